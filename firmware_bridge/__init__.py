@@ -1,0 +1,1 @@
+"""Flashing and running real and virtual boards."""

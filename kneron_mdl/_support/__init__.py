@@ -1,0 +1,1 @@
+"""Private plumbing that every host-side folder shares."""

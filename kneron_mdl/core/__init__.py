@@ -1,0 +1,1 @@
+"""What also runs under MicroPython. Import the modules by name: each one costs heap."""

@@ -1,0 +1,1 @@
+"""CPU knots, and the registry for custom ones."""

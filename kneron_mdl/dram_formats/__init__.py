@@ -1,0 +1,1 @@
+"""Arrays and pictures to and from the bytes that the NPU reads and writes."""
