@@ -1,5 +1,6 @@
 """Parameter types, options and displays that several subcommands share."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,7 +38,7 @@ def progress_display() -> Iterator[Callable[[str, int, int], None]]:
 
     A terminal gets bars with the time left; a log gets a line at each quarter of a stage.
     """
-    if not click.get_text_stream("stderr").isatty():
+    if not sys.stderr.isatty():
         quarters: dict[str, int] = {}
 
         def log(stage: str, done: int, total: int) -> None:
