@@ -1,0 +1,217 @@
+"""Command words to and from commands, for any chip with an instruction table in `core`."""
+
+import importlib
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from kneron_mdl.core.chips import find_chip
+from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
+
+Buffer = bytes | bytearray | memoryview
+
+# Loops included. The largest real stream executes about 25,000.
+MAX_EXECUTED = 2_000_000
+
+
+class Fields:
+    """The named bit ranges of one register or command."""
+
+    def __init__(self, owner: str, table: Iterable[tuple[str, int, int]]) -> None:
+        self.owner = owner
+        self.spans = {name: (low, (1 << high - low + 1) - 1) for name, high, low in table}
+        self.mask = sum(mask << low for low, mask in self.spans.values())
+
+    def unpack(self, bits: int) -> dict[str, int]:
+        return {name: bits >> low & mask for name, (low, mask) in self.spans.items()}
+
+    def pack(self, values: Mapping[str, int]) -> int:
+        bits = 0
+        for name, value in values.items():
+            if name not in self.spans:
+                known = ", ".join(self.spans) or "none"
+                raise InputError(f"{self.owner} has no field {name!r}; its fields: {known}")
+            low, mask = self.spans[name]
+            if not 0 <= value <= mask:
+                raise InputError(f"{self.owner}.{name} holds 0 to {mask}, not {value}")
+            bits |= int(value) << low
+        return bits
+
+
+class InstructionSet:
+    """One chip's table, indexed for use."""
+
+    def __init__(self, target: str, module: str) -> None:
+        table = importlib.import_module(f"kneron_mdl.core.{module}")
+        self.target = target
+        self.write_mask, self.write_pattern = table.WRITE
+        self.write = Fields("CONF", table.WRITE_FIELDS)
+        self.commands = {name: (bits, Fields(name, f)) for name, bits, f in table.COMMANDS}
+        self.registers = {number: Fields(name, f) for number, name, f in table.REGISTERS}
+        self.numbers = {fields.owner: number for number, fields in self.registers.items()}
+        self.default_queue = dict.fromkeys(table.ON_WEIGHT_QUEUE, table.WEIGHT_QUEUE)
+        self.locations = {name: (number, 0, 0xFFFFFFFF) for name, number in self.numbers.items()}
+        for number, fields in self.registers.items():
+            for name, span in fields.spans.items():
+                self.locations[f"{fields.owner}.{name}"] = (number, *span)
+
+    def is_write(self, word: int) -> bool:
+        return bool(word & self.write_mask == self.write_pattern)
+
+    def decode_write(self, word: int) -> dict[str, int] | None:
+        """The fields of a register write, or None if it has a bit or register of no known use."""
+        fields = self.write.unpack(word)
+        register = self.registers.get(fields["half"] >> 1)
+        if register is None or word & ~(self.write.mask | self.write_mask):
+            return None
+        return None if fields["value"] << 16 * (fields["half"] & 1) & ~register.mask else fields
+
+    def decode_command(self, half_word: int) -> tuple[str, dict[str, int]] | None:
+        for name, (bits, fields) in self.commands.items():
+            if half_word & ~fields.mask == bits:
+                return name, fields.unpack(half_word)
+        return None
+
+    def encode_command(self, name: str, arguments: Mapping[str, int]) -> int:
+        if name not in self.commands:
+            raise InputError(f"the {self.target} has no command {name!r}")
+        bits, fields = self.commands[name]
+        return int(bits | fields.pack(arguments))
+
+    def encode_write(self, half: int, value: int, flags: Mapping[str, int]) -> int:
+        return int(self.write_pattern | self.write.pack({"half": half, "value": value, **flags}))
+
+    def register(self, name: str) -> tuple[int, Fields]:
+        if name not in self.numbers:
+            raise InputError(f"the {self.target} has no register {name!r}")
+        return self.numbers[name], self.registers[self.numbers[name]]
+
+
+@cache
+def instruction_set(target: str) -> InstructionSet:
+    chip = find_chip(target)
+    if chip.instruction_table is None:
+        raise UnsupportedError(
+            f"{chip.name} files can be inspected but not simulated or disassembled: "
+            "the chip's instruction set is not public"
+        )
+    return InstructionSet(chip.name, chip.instruction_table)
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """A command as it executes. `command["CONV.mode"]` is a field of a register at that moment."""
+
+    offset: int
+    name: str  # "?" for bits of no known meaning, which are in arguments["bits"]
+    arguments: Mapping[str, int]
+    registers: tuple[int, ...]
+    isa: InstructionSet
+
+    def __getitem__(self, field: str) -> int:
+        number, low, mask = self.isa.locations[field]
+        return int(self.registers[number] >> low & mask)
+
+
+def words(stream: Buffer) -> tuple[int, ...]:
+    if len(stream) % 4:
+        raise FormatError(f"the commands are {len(stream)} bytes, which is not a multiple of 4")
+    return struct.unpack(f"<{len(stream) // 4}I", stream)
+
+
+def execution_order(target: str, stream: Buffer) -> Iterator[Command]:
+    """Every command but NOP, with loops unrolled and register writes applied."""
+    isa = instruction_set(target)
+    registers = [0] * (max(isa.registers) + 1)
+    for body, count in _loops(isa, stream):
+        for _ in range(count):
+            for offset, name, fields in body:
+                if name != "CONF":
+                    yield Command(offset, name, fields, tuple(registers), isa)
+                    continue
+                number, shift = fields["half"] >> 1, 16 * (fields["half"] & 1)
+                value = fields["value"]
+                if fields.get("inc"):
+                    value = (value + (registers[number] >> shift)) & 0xFFFF
+                registers[number] = registers[number] & ~(0xFFFF << shift) | value << shift
+
+
+_Item = tuple[int, str, dict[str, int]]
+
+
+def _items(isa: InstructionSet, stream: Buffer) -> Iterator[_Item]:
+    # Streams repeat few distinct words, so each is decoded once.
+    decode_write, decode_command = cache(isa.decode_write), cache(isa.decode_command)
+    for index, word in enumerate(words(stream)):
+        if isa.is_write(word):
+            fields = decode_write(word)
+            yield (4 * index, "CONF", fields) if fields else (4 * index, "?", {"bits": word})
+            continue
+        for offset, bits in ((4 * index, word & 0xFFFF), (4 * index + 2, word >> 16)):
+            name, arguments = decode_command(bits) or ("?", {"bits": bits})
+            if name != "NOP":
+                yield offset, name, arguments
+
+
+def _loops(isa: InstructionSet, stream: Buffer) -> list[tuple[list[_Item], int]]:
+    """The stream as runs of items, each with the number of times that it executes."""
+    if len(stream) > 4 * MAX_EXECUTED:
+        raise UnsupportedError(f"the stream has more than {MAX_EXECUTED} command words")
+    runs: list[tuple[list[_Item], int]] = []
+    body: list[_Item] = []
+    opened = None
+    for item in _items(isa, stream):
+        offset, name, arguments = item
+        if name not in ("DO", "LOOP"):
+            body.append(item)
+            continue
+        if name == "DO" and opened is not None:
+            raise UnsupportedError(f"command at {offset:#x}: what nested loops do is unknown")
+        if name == "LOOP" and opened is None:
+            raise FormatError(f"command at {offset:#x}: LOOP has no DO before it")
+        runs.append((body, arguments.get("repeats", 0) + 1))
+        body, opened = [], offset if name == "DO" else None
+    if opened is not None:
+        raise FormatError(f"command at {opened:#x}: DO has no LOOP after it")
+    runs.append((body, 1))
+    total = sum(max(len(body), 1) * count for body, count in runs)
+    if total > MAX_EXECUTED:
+        raise UnsupportedError(f"loops execute {total} commands; the limit is {MAX_EXECUTED}")
+    return runs
+
+
+class StreamBuilder:
+    """Writes a stream in the vendor's manner: one command a word, low register halves first."""
+
+    def __init__(self, target: str) -> None:
+        self._isa = instruction_set(target)
+        self._words: list[int] = []
+        self._last_command: int | None = None
+
+    def set(self, register: str, **fields: int) -> None:
+        """Write every half of `register` that has a field. Fields left out become 0."""
+        number, layout = self._isa.register(register)
+        bits = layout.pack(fields)
+        queue = {"queue": self._isa.default_queue.get(register, 0)}
+        for half in (0, 1):
+            if layout.mask >> 16 * half & 0xFFFF:
+                value = bits >> 16 * half & 0xFFFF
+                self._words.append(self._isa.encode_write(2 * number + half, value, queue))
+
+    def command(self, name: str, **arguments: int) -> None:
+        """Append a command, with a NOP on the same queue above it."""
+        queue = {"queue": self._isa.default_queue[name]} if name in self._isa.default_queue else {}
+        low = self._isa.encode_command(name, {**queue, **arguments})
+        self._last_command = len(self._words)
+        self._words.append(low | self._isa.encode_command("NOP", queue) << 16)
+
+    def sync(self, **arguments: int) -> None:
+        """Put a SYNC, by default a barrier, in place of the NOP of the latest command."""
+        if self._last_command is None:
+            raise InputError("a SYNC needs a command before it")
+        low = self._words[self._last_command] & 0xFFFF
+        self._words[self._last_command] = low | self._isa.encode_command("SYNC", arguments) << 16
+
+    def to_bytes(self) -> bytes:
+        return struct.pack(f"<{len(self._words)}I", *self._words)

@@ -1,0 +1,161 @@
+"""Command streams to and from text, without losing a bit.
+
+A line is an optional `offset:`, a command and its `field=value` pairs; `#` starts a comment.
+`CONF NAME` writes both halves of a register, and `NAME.L` or `NAME.H` one of them. `.word` and
+`.half` hold bits of no known meaning.
+"""
+
+import re
+import struct
+from collections.abc import Iterator, Mapping
+
+from kneron_mdl.core.errors import Error, InputError
+from kneron_mdl.npu_sim.isa import Buffer, InstructionSet, instruction_set, words
+
+_HEXADECIMAL = ("sa", "da", "base", "code", "bits")
+_HALVES = {"": (0, 1), "L": (0,), "H": (1,)}
+_OFFSET = re.compile(r"^\s*(0x)?[0-9a-f]+:", re.IGNORECASE)
+
+
+def disassemble(target: str, stream: Buffer) -> str:
+    """A listing of `stream` that `assemble` turns back into the same bytes."""
+    isa = instruction_set(target)
+    lines = (f"{offset:06x}:  {text}\n" for offset, text in _lines(isa, words(stream)))
+    return f".target {isa.target}\n" + "".join(lines)
+
+
+def _lines(isa: InstructionSet, stream: tuple[int, ...]) -> Iterator[tuple[int, str]]:
+    index = 0
+    while index < len(stream):
+        offset, word = 4 * index, stream[index]
+        index += 1
+        if not isa.is_write(word):
+            yield offset, _command_text(isa, word & 0xFFFF)
+            yield offset + 2, _command_text(isa, word >> 16)
+            continue
+        write = isa.decode_write(word)
+        if write is None:
+            yield offset, f".word {word:#010x}"
+            continue
+        half = write["half"] & 1
+        bits, suffix = write["value"] << 16 * half, (".L", ".H")[half]
+        following = stream[index] if index < len(stream) else 0
+        if not half and following >> 16 == (word >> 16) + 1 and isa.decode_write(following):
+            bits, suffix = bits | (following & 0xFFFF) << 16, ""
+            index += 1
+        yield offset, _write_text(isa, write, suffix, bits)
+
+
+def _write_text(isa: InstructionSet, write: Mapping[str, int], suffix: str, bits: int) -> str:
+    register = isa.registers[write["half"] >> 1]
+    written = sum(0xFFFF << 16 * half for half in _HALVES[suffix[1:]])
+    fields = {
+        name: bits >> low & mask
+        for name, (low, mask) in register.spans.items()
+        if mask << low & written
+    }
+    if write["queue"]:
+        fields["queue"] = write["queue"]
+    return _with_fields(f"{'INC' if write.get('inc') else 'CONF'} {register.owner}{suffix}", fields)
+
+
+def _command_text(isa: InstructionSet, half_word: int) -> str:
+    decoded = isa.decode_command(half_word)
+    if decoded is None:
+        return f".half {half_word:#06x}"
+    name, arguments = decoded
+    return _with_fields(name, {k: v for k, v in arguments.items() if v or k == "bank"})
+
+
+def _with_fields(head: str, fields: Mapping[str, int]) -> str:
+    pairs = (f"{k}={v:#x}" if k in _HEXADECIMAL else f"{k}={v}" for k, v in fields.items())
+    return " ".join((head, *pairs))
+
+
+def assemble(text: str, target: str | None = None) -> bytes:
+    """The bytes of a listing. `target` is needed when the listing has no `.target` line."""
+    isa = instruction_set(target) if target else None
+    halves: list[int] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        tokens = re.sub(r"\s*=\s*", "=", _OFFSET.sub("", line.partition("#")[0])).split()
+        try:
+            if not tokens:
+                continue
+            if tokens[0].lower() == ".target":
+                named = instruction_set(_only_operand(tokens))
+                if isa and isa.target != named.target:
+                    raise InputError(f"the listing is for the {named.target}, not the {isa.target}")
+                isa = named
+            elif isa is None:
+                raise InputError("name the chip first, with a line such as `.target KL520`")
+            else:
+                _assemble_line(isa, tokens, halves)
+        except Error as error:
+            raise InputError(f"line {number}: {error}") from error
+    if not halves:
+        raise InputError("the listing has no commands")
+    halves += [0] * (len(halves) % 2)
+    return struct.pack(f"<{len(halves)}H", *halves)
+
+
+def _assemble_line(isa: InstructionSet, tokens: list[str], halves: list[int]) -> None:
+    name = tokens[0].upper()
+    if name in ("CONF", "INC", ".WORD"):
+        halves += [0] * (len(halves) % 2)  # a NOP, since a write fills a whole word
+        whole = [_number(_only_operand(tokens), 32)] if name == ".WORD" else _writes(isa, tokens)
+        for word in whole:
+            halves += [word & 0xFFFF, word >> 16]
+        return
+    if name == ".HALF":
+        bits = _number(_only_operand(tokens), 16)
+    else:
+        bits = isa.encode_command(name, _fields(tokens[1:]))
+    if len(halves) % 2 and isa.is_write(bits << 16):
+        raise InputError(f"{bits:#x} in the upper half of a word would read as a register write")
+    halves.append(bits)
+
+
+def _writes(isa: InstructionSet, tokens: list[str]) -> list[int]:
+    if len(tokens) < 2:
+        raise InputError(f"{tokens[0]} needs a register")
+    name, _, suffix = tokens[1].upper().partition(".")
+    if suffix not in _HALVES:
+        raise InputError(f"a register half is .L or .H, not .{suffix}")
+    number, register = isa.register(name)
+    fields = _fields(tokens[2:])
+    flags = {"queue": fields.pop("queue", 0)}
+    if tokens[0].upper() == "INC":
+        flags["inc"] = 1
+    bits = register.pack(fields)
+    if suffix and bits & (0xFFFF0000 if suffix == "L" else 0xFFFF):
+        raise InputError(f"a value reaches outside the half {tokens[1]}")
+    return [
+        isa.encode_write(2 * number + half, bits >> 16 * half & 0xFFFF, flags)
+        for half in _HALVES[suffix]
+    ]
+
+
+def _only_operand(tokens: list[str]) -> str:
+    if len(tokens) != 2:
+        raise InputError(f"{tokens[0]} takes one operand")
+    return tokens[1]
+
+
+def _fields(tokens: list[str]) -> dict[str, int]:
+    fields = {}
+    for token in tokens:
+        name, equals, value = token.rstrip(",").lower().partition("=")
+        if not equals or name in fields:
+            raise InputError(f"expected a new field=value, found {token!r}")
+        fields[name] = _number(value, 32)
+    return fields
+
+
+def _number(text: str, bits: int) -> int:
+    try:
+        value = int(text, 16 if text.lower().startswith("0x") else 10)
+    except ValueError:
+        raise InputError(f"{text[:40]!r} is not a decimal or 0x number") from None
+    if not 0 <= value < 1 << bits:
+        raise InputError(f"{text[:40]} does not fit {bits} bits")
+    return value
