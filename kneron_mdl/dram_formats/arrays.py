@@ -1,0 +1,41 @@
+"""Reading and writing .npy files, without pickle and without trusting their headers."""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from kneron_mdl._support.files import PathLike, atomic_writer
+from kneron_mdl.core.errors import FormatError, InputError
+
+NPY_MAGIC = b"\x93NUMPY"
+
+
+def read_array(path: PathLike) -> np.ndarray:
+    """The numbers in a .npy file, mapped read-only so that a large file costs no memory."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(f"{path} is not a regular file")
+    try:
+        with open(path, "rb") as stream:
+            start = stream.read(len(NPY_MAGIC))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    if start != NPY_MAGIC:
+        hint = "; save one array with numpy.save" if start.startswith(b"PK") else ""
+        raise FormatError(f"{path} is not a .npy file{hint}")
+    try:
+        with np.errstate(over="ignore"):
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except Exception as error:  # the header is a Python literal, which fails in many ways
+        raise FormatError(
+            f"{path} is damaged, cut short or holds Python objects ({error})"
+        ) from error
+    if array.dtype.kind not in "fiu":
+        raise InputError(f"{path} holds {array.dtype}, but floats or integers are needed")
+    return np.asarray(array)
+
+
+def write_array(path: PathLike, array: np.ndarray, inputs: Iterable[PathLike] = ()) -> None:
+    """Save a .npy file atomically, never over one of `inputs`."""
+    with atomic_writer(path, inputs) as stream:
+        np.save(stream, array, allow_pickle=False)

@@ -1,0 +1,129 @@
+"""Arrays to and from the bytes of a DRAM layout."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats.fixed_point import (
+    Ties,
+    as_stored,
+    dequantize,
+    describe,
+    quantize,
+    stored_dtype,
+)
+from kneron_mdl.dram_formats.layouts import ENTRY_BYTES, Placement, place
+from kneron_mdl.parser.model import Tensor
+
+Buffer = bytes | bytearray | memoryview | np.ndarray
+
+
+def packed_size(tensor: Tensor, target: str) -> int:
+    """The bytes that the tensor takes in DRAM, padding included."""
+    return place(tensor, target).size_bytes
+
+
+def pack(q: ArrayLike, tensor: Tensor, target: str) -> bytearray:
+    """Lay stored values out as the chip `target` keeps them. Unused slots are zero."""
+    placement = place(tensor, target)
+    values = as_stored(q, tensor)
+    if values.shape != placement.shape:
+        raise InputError(
+            f"{describe(tensor)} has the shape {placement.shape}, but the array has {values.shape}"
+        )
+    buffer = bytearray(placement.size_bytes)
+    slots = np.frombuffer(buffer, placement.layout.dtype)
+    for in_slots, in_array in _matching_views(placement, slots, values):
+        _copy(in_slots, in_array)
+    if placement.layout.split:
+        _split_in_place(slots)
+    elif placement.even_only:
+        slots &= ~1
+    return buffer
+
+
+def unpack(buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
+    """A new array of the stored values at the start of `buffer`."""
+    placement = place(tensor, target)
+    view = memoryview(buffer)  # type: ignore[arg-type]
+    if view.nbytes < placement.size_bytes:
+        raise InputError(
+            f"{describe(tensor)} of shape {placement.shape} takes {placement.size_bytes} bytes "
+            f"in {tensor.layout}, but there are only {view.nbytes}"
+        )
+    raw = np.frombuffer(view if view.c_contiguous else bytes(view), np.uint8, placement.size_bytes)
+    slots = _join(raw) if placement.layout.split else raw.view(placement.layout.dtype)
+    values = np.empty(placement.shape, stored_dtype(tensor))
+    for in_slots, in_array in _matching_views(placement, slots, values):
+        in_array[...] = in_slots
+    if placement.even_only:
+        values &= ~1
+    return values
+
+
+def encode(x: ArrayLike, tensor: Tensor, target: str, ties: Ties = "even") -> bytearray:
+    """Quantise real values and pack them."""
+    return pack(quantize(x, tensor, ties), tensor, target)
+
+
+def decode(buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
+    """Unpack a tensor and return its real values, as float32."""
+    return dequantize(unpack(buffer, tensor, target), tensor)
+
+
+def _matching_views(
+    placement: Placement, slots: np.ndarray, values: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pairs of equally shaped views, into the slots and into the array, that cover the tensor."""
+    axis, strides = placement.group_axis, placement.strides
+    if axis is None:
+        yield _strided(slots, 0, values.shape, strides), values
+        return
+    group = placement.layout.channels
+    whole_groups, rest = divmod(values.shape[axis], group)
+    before = (slice(None),) * axis
+    if whole_groups:
+        shape = (*values.shape[:axis], whole_groups, group, *values.shape[axis + 1 :])
+        grouped = (*strides[:axis], placement.group_stride, *strides[axis:])
+        # Splitting one axis in two never copies.
+        part = values[(*before, slice(whole_groups * group))].reshape(shape)
+        yield _strided(slots, 0, shape, grouped), part
+    if rest:
+        part = values[(*before, slice(whole_groups * group, None))]
+        yield _strided(slots, whole_groups * placement.group_stride, part.shape, strides), part
+
+
+def _strided(
+    slots: np.ndarray, first: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> np.ndarray:
+    size = slots.itemsize
+    return np.ndarray(shape, slots.dtype, slots, first * size, [s * size for s in strides])
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy channel by channel where numpy would loop innermost over a pixel's few bytes."""
+    for axis, length in enumerate(target.shape):
+        if 1 < length <= 4 and target.strides[axis] == target.itemsize and target.size > 256:
+            for index in range(length):
+                channel = (slice(None),) * axis + (index,)
+                target[channel] = source[channel]
+            return
+    target[...] = source
+
+
+def _split_in_place(slots: np.ndarray) -> None:
+    values = slots.reshape(-1, ENTRY_BYTES)
+    low, high = (values >> 1) & 0x7F, values >> 8
+    pairs = slots.view(np.int8).reshape(-1, 2, ENTRY_BYTES)
+    pairs[:, 0] = low
+    pairs[:, 1] = high
+
+
+def _join(raw: np.ndarray) -> np.ndarray:
+    pairs = raw.reshape(-1, 2, ENTRY_BYTES)
+    values = pairs[:, 1].astype(np.uint16)
+    values <<= 8
+    values |= pairs[:, 0] << 1  # a byte's shift drops the unused bit 7
+    return values.view(np.int16).reshape(-1)

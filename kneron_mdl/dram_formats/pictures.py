@@ -1,0 +1,119 @@
+"""Reading picture files as people have them."""
+
+import io
+import os
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+
+from kneron_mdl._support.files import PathLike
+from kneron_mdl.core.errors import Error, FormatError, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 120_000_000
+PICTURE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .pnm .avif".split()  # noqa: SIM905
+)
+
+# Pillow knows more, but some of its readers start other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_ORIENTATION_TAG = 0x0112
+_UPRIGHTING = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_BAND_PIXELS = 1 << 20
+
+
+def read_picture(source: PathLike | bytes) -> np.ndarray:
+    """A picture file, or its bytes, as upright uint8 RGB of shape (height, width, 3).
+
+    Alpha is dropped and 16-bit samples keep their top byte, as in the vendor's host code.
+    """
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read(io.BytesIO(source), "the picture")
+    name = os.fspath(source)
+    if os.path.exists(name) and not os.path.isfile(name):
+        raise InputError(f"{name} is not a regular file")
+    try:
+        with open(name, "rb") as stream:
+            return _read(stream, name)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name}: {getattr(error, 'strerror', error)}") from error
+
+
+def _read(stream: BinaryIO, name: str) -> np.ndarray:
+    from PIL import Image
+
+    try:
+        image: Image.Image = _open(stream, name)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if image.mode == "F":
+            raise UnsupportedError(f"{name} has floating-point pixels; save it with 8 or 16 bits")
+        image.load()
+        if turn := _uprighting(image):
+            image = image.transpose(Image.Transpose[turn])
+        return _to_rgb(image)
+    except Image.DecompressionBombError:
+        raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels") from None
+    except Error:
+        raise
+    except Exception as error:  # Pillow's decoders raise many types
+        raise FormatError(f"{name} is a damaged or cut-short picture: {error}") from error
+
+
+def _open(stream: BinaryIO, name: str) -> "Image":
+    from PIL import Image
+
+    for picture_format in _FORMATS:
+        try:
+            return Image.open(stream, formats=[picture_format])
+        except (Image.UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks the format
+            continue
+    stream.seek(0)
+    raise FormatError(f"{name} {_what_else(stream.read(64))}")
+
+
+def _what_else(start: bytes) -> str:
+    if not start:
+        return "is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the picture; run `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "is a web page, not a picture; download the raw file"
+    if start[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+        return "is a HEIC photo, which cannot be read; save it as JPEG or PNG"
+    return f"is not a picture in a known format ({', '.join(_FORMATS)}), or its header is damaged"
+
+
+def _uprighting(image: "Image") -> str | None:
+    # Parsing EXIF imports the TIFF reader, which is slow to load.
+    if not {"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"} & image.info.keys():
+        return None
+    try:
+        return _UPRIGHTING.get(image.getexif().get(_ORIENTATION_TAG, 1))
+    except Exception:  # viewers show a photo whose metadata is damaged, too
+        return None
+
+
+def _to_rgb(image: "Image") -> np.ndarray:
+    """Convert in bands, so that a large photo is not held four times over."""
+    image.info.pop("transparency", None)
+    rgb = np.empty((image.height, image.width, 3), np.uint8)
+    step = max(_BAND_PIXELS // image.width, 1)
+    for top in range(0, image.height, step):
+        box = (0, top, image.width, min(top + step, image.height))
+        band = image if step >= image.height else image.crop(box)
+        if band.mode.startswith("I"):
+            rgb[top : top + step] = np.clip(np.asarray(band) >> 8, 0, 255)[..., None]
+        else:
+            rgb[top : top + step] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
+    return rgb
