@@ -1,5 +1,8 @@
 """The chips' rounding and saturation rules, on int64 arrays."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 
 INT16_MIN, INT16_MAX = -32768, 32767
@@ -20,3 +23,21 @@ def rnd(x: np.ndarray, shift: np.ndarray | int) -> np.ndarray:
     if shift.min(initial=0) < 0:
         x = x << (right - shift)
     return (x + ((1 << right) >> 1)) >> right
+
+
+Shift = Callable[[np.ndarray, np.ndarray | int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """How each step of a `FixedFinish` shifts. Only a trial of other rules changes one."""
+
+    block: Shift = rnd
+    scale: Shift = rnd
+    slope: Shift = rnd
+    total: Shift = rnd
+    average: Shift = rnd
+    store: Shift = rnd
+
+
+TIES_UP = Shifts()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph.arithmetic import rnd, sat8, sat16
+from kneron_mdl.graph.arithmetic import TIES_UP, Shift, Shifts, rnd, sat8, sat16
 from kneron_mdl.graph.graph import Graph
 from kneron_mdl.graph.layers import (
     Add,
@@ -112,38 +112,42 @@ def _conv_sums(layer: Conv, x: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _each(per_channel: np.ndarray) -> np.ndarray:
-    return per_channel.astype(np.float64 if per_channel.dtype.kind == "f" else np.int64)[
-        :, None, None
-    ]
+    wide = np.float64 if per_channel.dtype.kind == "f" else np.int64
+    return per_channel.astype(wide)[:, None, None]
 
 
-def _multiply(v: np.ndarray, by: Multiplier) -> np.ndarray:
-    return sat16(rnd(v * _each(by.factor), _each(by.shift)))
+def _multiply(v: np.ndarray, by: Multiplier, shift: Shift) -> np.ndarray:
+    return sat16(shift(v * _each(by.factor), _each(by.shift)))
 
 
-def accumulate(finish: FixedFinish, sums: Iterable[np.ndarray]) -> np.ndarray:
+def accumulate(
+    finish: FixedFinish,
+    sums: Iterable[np.ndarray],
+    shifts: Shifts = TIES_UP,
+    start: np.ndarray | int = 0,
+) -> np.ndarray:
     """The running int16 total after the last block, as int64."""
-    total = np.zeros((), np.int64)
+    total = np.asarray(start, np.int64)
     for block in sums:
-        total = sat16(total + rnd(block.astype(np.int64), _each(finish.sum_shift)))
+        total = sat16(total + shifts.block(block.astype(np.int64), _each(finish.sum_shift)))
     return total
 
 
-def finish_fixed(finish: FixedFinish, v: np.ndarray) -> np.ndarray:
+def finish_fixed(finish: FixedFinish, v: np.ndarray, shifts: Shifts = TIES_UP) -> np.ndarray:
     """Every step after `accumulate`."""
     v = sat16(v << _each(finish.sum_gain))
     v = sat16(rnd(v + _each(finish.bias), _each(finish.bias_shift)))
     if finish.scale:
-        v = _multiply(v, finish.scale)
+        v = _multiply(v, finish.scale, shifts.scale)
     if finish.slope:
-        v = np.where(v < 0, _multiply(v, finish.slope), v)
+        v = np.where(v < 0, _multiply(v, finish.slope, shifts.slope), v)
     v = _limit(v, finish)
     if finish.gain is not None:
         v = sat16(v << _each(finish.gain))
     if finish.global_sum:
-        total = rnd(v.sum(axis=(-2, -1), keepdims=True), _each(finish.global_sum.shift))
-        v = _multiply(total, finish.global_sum.multiplier)
-    return v.astype(np.int16) if finish.bits == 16 else sat8(rnd(v, 8)).astype(np.int8)
+        total = shifts.total(v.sum(axis=(-2, -1), keepdims=True), _each(finish.global_sum.shift))
+        v = _multiply(total, finish.global_sum.multiplier, shifts.average)
+    return v.astype(np.int16) if finish.bits == 16 else sat8(shifts.store(v, 8)).astype(np.int8)
 
 
 def finish_float(finish: FloatFinish, v: np.ndarray) -> np.ndarray:

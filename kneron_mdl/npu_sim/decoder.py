@@ -1,0 +1,193 @@
+"""What the chips' decoders share: the walk over a stream, and the notes taken on the way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from kneron_mdl.core.errors import FormatError
+from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool, Pass
+from kneron_mdl.graph.layers import Pads
+from kneron_mdl.graph.shapes import window_count
+from kneron_mdl.npu_sim.isa import Command, execution_order
+from kneron_mdl.npu_sim.rules import Rules
+from kneron_mdl.npu_sim.steps import ENTRY, Compute, Shape, Step, Stop
+from kneron_mdl.parser.model import Model
+
+# Far above what fits into on-chip memory, even where stride or pooling shrinks the result.
+_MAX_SUMS = 1 << 25
+
+
+@dataclass(frozen=True)
+class Use:
+    """A place where a stream uses a feature: the layer's position and the command's offset."""
+
+    layer: int
+    offset: int
+
+
+@dataclass
+class Program:
+    """A decoded stream. Its steps are complete only if no feature is `missing`."""
+
+    steps: list[Step] = field(default_factory=list)
+    missing: dict[str, list[Use]] = field(default_factory=dict)
+    unconfirmed: dict[str, list[Use]] = field(default_factory=dict)
+
+
+class Decoder(ABC):
+    """Turns commands into steps. After an unknown feature it only looks for further ones."""
+
+    def __init__(self, model: Model, rules: Rules) -> None:
+        self.model = model
+        self.rules = rules
+        self.program = Program()
+        self.layer = 0
+        self.command: Command
+        self._partial: Shape | None = None
+
+    @abstractmethod
+    def check(self, command: Command) -> None:
+        """Note every field value whose meaning is unknown."""
+
+    @abstractmethod
+    def translate(self, command: Command) -> Step | None:
+        """The step for a command that `check` has passed."""
+
+    @abstractmethod
+    def ends_model(self, command: Command, following: Command | None) -> bool:
+        """Whether this interrupt is the end, rather than a stop for a knot."""
+
+    @abstractmethod
+    def ends_layer(self, command: Command) -> bool: ...
+
+    def decode(self) -> Program:
+        commands = execution_order(self.model.target, self.model.commands)
+        following = next(commands, None)
+        while following:
+            self.command, following = following, next(commands, None)
+            if self.command.name == "?":
+                self.unknown(f"the command bits {self.command.arguments['bits']:#x}")
+            elif self.command.name == "INTR":
+                if self.ends_model(self.command, following):
+                    self._check_stops()
+                    return self.program
+                self.unconfirmed("a stop for a CPU knot")
+                self.program.steps.append(Stop(self.command.offset))
+                if following and following.name == "SYNC":
+                    following = next(commands, None)
+            elif self.command.name == "SYNC":
+                self.unknown("waiting for the CPU without a stop", self.command.arguments["wfc"])
+            else:
+                self._decode_work(self.command)
+        if not self.program.missing:
+            raise FormatError(f"model {self.model.id}: the commands stop without an end command")
+        return self.program
+
+    def _decode_work(self, command: Command) -> None:
+        self.check(command)
+        if not self.program.missing and (step := self.translate(command)):
+            self.program.steps.append(step)
+        self.layer += self.ends_layer(command)
+
+    def _check_stops(self) -> None:
+        stops = sum(isinstance(step, Stop) for step in self.program.steps)
+        knots = len(self.model.cpu_knots)
+        if stops < knots:
+            self.unknown(f"{knots} CPU knots sharing {stops} stops of the NPU")
+        elif stops > knots and not self.program.missing:
+            raise self.damaged(f"the stream stops {stops} times for {knots} CPU knots")
+
+    def unknown(self, feature: str, when: object = True) -> None:
+        if when:
+            self._note(self.program.missing, feature)
+
+    def unconfirmed(self, behaviour: str, when: object = True) -> None:
+        if when:
+            self._note(self.program.unconfirmed, behaviour)
+
+    def _note(self, notes: dict[str, list[Use]], what: str) -> None:
+        uses = notes.setdefault(what, [])
+        if not uses or uses[-1].layer != self.layer:
+            uses.append(Use(self.layer, self.command.offset))
+
+    def expect_zero(self, fields: Iterable[str]) -> None:
+        for name in fields:
+            if value := self.command[name]:
+                self.unknown(f"{name} = {value}")
+
+    def expect(self, name: str, *known: int, names: Mapping[int, str] | None = None) -> bool:
+        """Whether a field has a known value. `names` says what the others are called."""
+        value = self.command[name]
+        if value not in known:
+            meaning = f" ({names[value]})" if names and value in names else ""
+            self.unknown(f"{name} = {value}{meaning}")
+        return value in known
+
+    def check_alignment(self, address: int) -> None:
+        self.unknown("a buffer whose address is no multiple of 16", address % ENTRY)
+
+    @property
+    def place(self) -> str:
+        return f"model {self.model.id}, {self.command.name} at {self.command.offset:#x}"
+
+    def damaged(self, problem: str) -> FormatError:
+        return FormatError(f"{self.place}: {problem}")
+
+    def weight_range(self, start: int, size: int) -> np.ndarray:
+        """Bytes of the weights, counted from their start."""
+        if start < 0 or start + size > len(self.model.weights):
+            raise self.damaged(
+                f"it fetches bytes {start:#x} to {start + size:#x} of the weights, "
+                f"which end at {len(self.model.weights):#x}"
+            )
+        return np.frombuffer(self.model.weights, np.uint8)[start : start + size]
+
+    def result_shape(self, step: Compute) -> Shape:
+        """The shape that a step stores, after checking that its stages fit each other."""
+        channels = len(step.finish.bias)
+        sizes = [
+            len(range(n)[cut]) for n, cut in zip(step.operands[0].shape[1:], step.crop, strict=True)
+        ]
+        if isinstance(step.layer, Conv):
+            sizes = _windows(sizes, step.layer.weights.shape[2:], (1, 1), step.layer.pads)
+        sums = (channels, sizes[0], sizes[1])
+        if min(sums) < 1 or channels * sizes[0] * sizes[1] > _MAX_SUMS:
+            raise self.damaged(f"its sums would have the shape {sums}")
+        if step.resumes and self._partial != sums:
+            raise self.damaged(f"it resumes sums of shape {sums}, but {self._partial} were left")
+        if step.unit == "CONV":
+            self._partial = None if step.finishes else sums
+        sizes = [len(range(n)[cut]) for n, cut in zip(sizes, step.keep, strict=True)]
+        if step.pool:
+            sizes = _windows(sizes, step.pool.kernel, step.pool.strides, step.pool.pads)
+        if min(sizes) < 1:
+            raise self.damaged(f"nothing is left of its sums of shape {sums}")
+        if step.finish.global_sum or isinstance(step.layer, Dense):
+            return channels, 1, 1
+        return channels, sizes[0], sizes[1]
+
+
+def _windows(
+    sizes: list[int], kernel: tuple[int, ...], strides: tuple[int, int], pads: tuple[int, ...]
+) -> list[int]:
+    return [window_count(sizes[a], kernel[a], strides[a], pads[a], pads[a + 2]) for a in (0, 1)]
+
+
+def copy_layer(channels: int, bits: int = 8) -> Pass:
+    return Pass("", (), (), replace(FixedFinish.neutral(channels), bits=bits))
+
+
+def max_pool(size: int, stride: int, pads: Pads, rules: Rules) -> MaxPool:
+    zero = rules.pool_padding == "zero"
+    return MaxPool("", (), (), (size, size), (stride, stride), pads, zero_padding=zero)
+
+
+def pads_of(command: Command, prefix: str) -> Pads:
+    return (
+        command[prefix + "t"],
+        command[prefix + "l"],
+        command[prefix + "b"],
+        command[prefix + "r"],
+    )

@@ -1,0 +1,244 @@
+"""KL520 commands to steps."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, GlobalSum, Multiplier, Pass
+from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
+from kneron_mdl.npu_sim.decoder import Decoder, max_pool, pads_of
+from kneron_mdl.npu_sim.dram import buffer_range, check_range
+from kneron_mdl.npu_sim.isa import Command
+from kneron_mdl.npu_sim.kl520 import features, records
+from kneron_mdl.npu_sim.kl520.nmem import PACKINGS, View, line_count, tensor_lines
+from kneron_mdl.npu_sim.rules import Rules
+from kneron_mdl.npu_sim.steps import (
+    BY_CHANNEL,
+    BY_COLUMN,
+    BY_COLUMN_16,
+    BY_EIGHT,
+    ENTRY,
+    RGBA,
+    Compute,
+    Packing,
+    Placement,
+    Shape,
+    Step,
+    Transfer,
+)
+from kneron_mdl.parser.model import Model
+
+_END_OR_STOP = 0x81
+_RELU, _RELU6 = 0, 3
+_READS = {
+    records.CONV3: (BY_EIGHT, ["FM"]),
+    records.CONV1: (BY_CHANNEL, ["FM"]),
+    records.DEPTHWISE: (BY_COLUMN, ["FM"]),
+    records.CONV_RGBA: (RGBA, ["FM"]),
+    records.ADD: (BY_COLUMN, ["FM", "PS"]),
+    records.PASS8: (BY_COLUMN, ["PS"]),
+    records.PASS16: (BY_COLUMN_16, ["PS"]),
+}
+
+
+class Kl520Decoder(Decoder):
+    def __init__(self, model: Model, rules: Rules) -> None:
+        super().__init__(model, rules)
+        self._buffers = buffer_range(model)
+        self._queue = np.zeros(0, np.uint8)
+        self._replayed = False
+
+    def check(self, command: Command) -> None:
+        features.check(self, command)
+
+    def ends_model(self, command: Command, following: Command | None) -> bool:
+        code = command.arguments["code"]
+        self.unknown(f"the interrupt {code:#x}", code != _END_OR_STOP)
+        return not (following and following.name == "SYNC" and following.arguments["wfc"])
+
+    def ends_layer(self, command: Command) -> bool:
+        return command.name == "CONV" and bool(command["CONV.full_ch"])
+
+    def translate(self, command: Command) -> Step | None:
+        if command.name == "GETW":
+            start = command["GETW0.sa"] - self.model.segments["weights"].address
+            self._queue = self.weight_range(start, command["GETW1.len"])
+            self._replayed = bool(command.arguments["refetch"])
+            return None
+        return self._compute(command) if command.name == "CONV" else self._transfer(command)
+
+    def _view(self, name: str, lines: int, entries: int) -> View:
+        view = View.of(self.command, name)
+        if problem := view.problem(lines, entries):
+            raise self.damaged(problem)
+        return view
+
+    def _transfer(self, command: Command) -> Transfer:
+        address, pitch, length, rows = features.transfer_fields(command)
+        count = length // ENTRY
+        view = self._view(command.name, rows, count)
+        if command.arguments["bank"] == 2:
+            address += self.model.segments["input"].address
+        self.check_alignment(address)
+        check_range(self._buffers, address, (rows - 1) * pitch + length, self.place)
+
+        def entries() -> tuple[np.ndarray, np.ndarray]:
+            lines = np.arange(rows)
+            return lines[:, None] * (pitch // ENTRY) + np.arange(count), view.entries(lines, count)
+
+        return Transfer(command.offset, command.name == "WDMA", address, rows * length, entries)
+
+    def _placement(self, name: str, packing: Packing, shape: Shape, line: int = 0) -> Placement:
+        count = packing.grid(shape)[2]
+        view = self._view(name, line + line_count(packing, shape), count)
+        return Placement(
+            packing, shape, lambda: view.entries(line + tensor_lines(packing, shape), count)
+        )
+
+    def _operands(self, command: Command, mode: int) -> tuple[Placement, ...]:
+        rows, columns = command["FMAP0.row"], command["FMAP0.col"]
+        if mode != records.DENSE:
+            packing, views = _READS[mode]
+            shape = (command["FMAP1.ch"], rows, columns)
+            return tuple(self._placement(name, packing, shape) for name in views)
+        view = self._view("FM", rows, columns // ENTRY)
+
+        def down_the_columns() -> np.ndarray:
+            return view.entries(np.arange(rows), columns // ENTRY).T.reshape(-1, 1, 1)
+
+        return (Placement(BY_CHANNEL, (rows * columns, 1, 1), down_the_columns),)
+
+    def _compute(self, command: Command) -> Compute | None:
+        mode, first = command["CONV.mode"], command["NEXT0.ch_start"]
+        count = command["NEXT0.ch_end"] - first + 1
+        if count < 1:
+            raise self.damaged("its last channel comes before its first")
+        operands = self._operands(command, mode)
+        finish, bodies, fetched = FixedFinish.neutral(count), np.zeros((count, 0), np.uint8), 0
+        if command["CONV.en"] or command["PCONV.en"]:
+            inputs = 1 if mode == records.DEPTHWISE else operands[0].shape[0]
+            taken = self._take_records(mode, count, inputs)
+            headers = np.ascontiguousarray(taken[:, :ENTRY]).view(records.HEADER)[:, 0]
+            self._check_headers(headers, mode, inputs)
+            if self.program.missing:
+                return None
+            finish, bodies = _finish(command, headers), taken[:, ENTRY:]
+            fetched = 0 if self._replayed else taken.size
+        if command["NEXT1.format"] == 0:
+            finish = replace(finish, bits=16)
+        layer = _layer(command, operands[0].shape[0], bodies, finish)
+        step = Compute(
+            command.offset,
+            "CONV",
+            mode,
+            operands,
+            layer,
+            resumes=isinstance(layer, Conv) and bool(command["CONV.ch_resume"]),
+            finishes=bool(command["CONV.full_ch"]),
+            first_channel=first,
+            weight_bytes=fetched,
+        )
+        if step.finishes:
+            step = self._with_trim_and_pool(step, command)
+        shape = self.result_shape(step)
+        if not command["STORE.en"]:
+            return step
+        packing = PACKINGS[command["NEXT1.format"]]
+        return replace(step, result=self._placement("ST", packing, shape, command["NEXT2.line"]))
+
+    def _with_trim_and_pool(self, step: Compute, command: Command) -> Compute:
+        rows = slice(
+            command["TRIM.ho"], command["TRIM0.hc"] or None, 2 if command["TRIM.hm"] else 1
+        )
+        columns = slice(command["TRIM.wo"], command["TRIM0.wc"] or None, 1 + command["TRIM.w"])
+        pool = None
+        if _stage(command, "pool") and command["POOL.mode"] == features.MAX_POOL:
+            size, stride = 2 + command["POOL.size"], 1 + command["POOL.stride"]
+            pool = max_pool(size, stride, pads_of(command, "POOL.zpad_"), self.rules)
+        return replace(step, keep=(rows, columns), pool=pool)
+
+    def _take_records(self, mode: int, count: int, inputs: int) -> np.ndarray:
+        size = count * records.record_size(mode, inputs)
+        if size > len(self._queue):
+            raise self.damaged(
+                f"it needs {size} bytes of weights, but {len(self._queue)} are queued"
+            )
+        taken, self._queue = self._queue[:size], self._queue[size:]
+        return taken.reshape(count, -1)
+
+    def _check_headers(self, headers: np.ndarray, mode: int, inputs: int) -> None:
+        blocks = records.block_count(mode, inputs)
+        if (headers["marker"] != 0xFFFF).any() or (headers["kind"] != blocks << 5 | mode).any():
+            raise self.damaged(
+                f"the queued weights are not records of mode {mode}, {blocks} blocks"
+            )
+        spare = headers["sum"] & 0x88 | headers["bn_code"] & 0xF8 | headers["relu"] & 0xFFCF
+        self.unknown("reserved bits in a weight record", spare.any())
+        self.unknown("a batch-norm offset", headers["bn_offset"].any())
+        self.unknown("sum_code 0", not (headers["sum"] & 7).all())
+        self.unconfirmed("sum_code 7", (headers["sum"] & 7 == 7).any())
+        if mode not in records.BLOCKS:
+            changed = (headers["sum"] != 2).any() or headers["bias"].any()
+            self.unknown(f"a shift or bias in mode {mode}", changed)
+        if _stage(self.command, "bn"):
+            self.unknown("bn_code 3 to 5", not _BN_SHIFTS[headers["bn_code"] & 7].all())
+        if self.command["CONV.full_ch"] and not _stage(self.command, "relu"):
+            self.unknown("relu_gain without an activation", headers["relu"].any())
+
+
+_SUM_SHIFTS = np.array([records.SUM_SHIFTS.get(code, 0) for code in range(8)], np.int32)
+_BN_SHIFTS = np.array([records.BN_SHIFTS.get(code, 0) for code in range(8)], np.int32)
+
+
+def _stage(command: Command, name: str) -> bool:
+    return bool(command["PCONV.en"] and command[f"PCONV.{name}"])
+
+
+def _finish(command: Command, headers: np.ndarray) -> FixedFinish:
+    def column(name: str) -> np.ndarray:
+        return headers[name].astype(np.int32)
+
+    def every(value: int) -> np.ndarray:
+        return np.full(len(headers), value, np.int32)
+
+    finish = FixedFinish(
+        _SUM_SHIFTS[column("sum") & 7], column("sum") >> 4, column("bias"), every(0)
+    )
+    if _stage(command, "bn"):
+        finish = replace(
+            finish, scale=Multiplier(column("bn_scale"), _BN_SHIFTS[column("bn_code")])
+        )
+    if _stage(command, "relu"):
+        mode, gain = command["RELU.mode"], column("relu") >> 4
+        if gain.any():  # this chip limits before it shifts, so the low bits stay 0
+            finish = replace(finish, low=INT16_MIN >> gain, high=INT16_MAX >> gain, gain=gain)
+        if mode in (_RELU, _RELU6):
+            finish = replace(finish, low=every(0))
+        else:
+            finish = replace(finish, slope=Multiplier(column("slope"), every(records.SLOPE_SHIFT)))
+        if mode == _RELU6:
+            clamp = min(command["RELU6.clamp"], INT16_MAX)
+            finish = replace(finish, high=np.minimum(INT16_MAX >> gain, clamp))
+    if _stage(command, "pool") and command["POOL.mode"] == features.GLOBAL_POOL:
+        average = Multiplier(every(command["GAP.mul"]), every(23 - command["GAP.shift"]))
+        finish = replace(finish, global_sum=GlobalSum(every(0), average))
+    return finish
+
+
+def _layer(
+    command: Command, inputs: int, bodies: np.ndarray, finish: FixedFinish
+) -> Conv | Dense | Add | Pass:
+    mode = command["CONV.mode"]
+    if mode == records.ADD:
+        return Add("", (), (), finish, saturate=True)
+    if mode not in records.BLOCKS:
+        return Pass("", (), (), finish)
+    weights = records.unpack_weights(mode, bodies)
+    if mode == records.DENSE:
+        parts = np.arange(inputs, dtype=np.int32) // ENTRY
+        return Dense("", (), (), weights[:, :inputs, 0, 0], finish, parts, inputs // ENTRY)
+    pads = pads_of(command, "ZPAD.")
+    if mode == records.DEPTHWISE:
+        return Conv("", (), (), weights, finish, pads=pads, groups=inputs)
+    block = None if mode == records.CONV_RGBA else records.BLOCKS[mode][1]
+    return Conv("", (), (), weights, finish, pads=pads, block_channels=block)

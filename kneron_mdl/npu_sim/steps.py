@@ -1,0 +1,101 @@
+"""What commands do, in terms that serve every chip.
+
+A stream has no data-dependent control flow, so each chip's decoder turns it into these steps once,
+checking every field and address. Memory is counted in entries of 16 bytes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass
+
+ENTRY = 16
+Shape = tuple[int, int, int]
+EVERYTHING = (slice(None), slice(None))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What an entry holds: neighbouring columns of some channels, the channel varying fastest."""
+
+    channels: int
+    columns: int
+    dtype: str = "int8"
+
+    def grid(self, shape: Shape) -> Shape:
+        """The entries of a (C, H, W) tensor: channel groups, rows, entries in a row."""
+        return ceil_div(shape[0], self.channels), shape[1], ceil_div(shape[2], self.columns)
+
+
+BY_COLUMN = Packing(1, 16)
+BY_COLUMN_16 = Packing(1, 8, "int16")
+BY_EIGHT = Packing(8, 2)
+BY_CHANNEL = Packing(16, 1)
+RGBA = Packing(4, 4)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a (C, H, W) tensor is in on-chip memory."""
+
+    packing: Packing
+    shape: Shape
+    entries: Callable[[], np.ndarray]  # entry numbers, as (channel groups, rows, entries in a row)
+    first_lane: int = 0  # where channel 0 is among its entry's channels
+    shares_entries: bool = (
+        False  # a write keeps the entries' other channels, and does not clear them
+    )
+    steps: tuple[int, int] = (1, 1)  # the view picks every n-th row and column of what was stored
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy between DRAM and on-chip memory."""
+
+    offset: int
+    to_dram: bool
+    address: int
+    size: int  # bytes moved
+    # Two arrays of one shape: entries counted from `address`, and on-chip entry numbers.
+    entries: Callable[[], tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """One layer, or a part of one. The fields are in the order of the work."""
+
+    offset: int
+    unit: str
+    mode: int
+    operands: tuple[Placement, ...]
+    layer: Conv | Dense | Add | Pass  # stride 1; its inputs and outputs have no names
+    crop: tuple[slice, slice] = EVERYTHING  # of the operands, before any padding
+    resumes: bool = False  # goes on from the partial sums of the step before
+    finishes: bool = True  # otherwise it only leaves partial sums
+    keep: tuple[slice, slice] = EVERYTHING  # of the sums: the only form of stride
+    pool: MaxPool | None = None
+    result: Placement | None = None
+    first_channel: int = 0  # of the whole layer, which may take several steps
+    weight_bytes: int = 0  # fetched from DRAM for this step
+
+    @property
+    def finish(self) -> FixedFinish:
+        if not isinstance(self.layer.finish, FixedFinish):
+            raise TypeError("a step is always fixed point")
+        return self.layer.finish
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The NPU waits while the CPU runs the next knot."""
+
+    offset: int
+
+
+Step = Transfer | Compute | Stop
