@@ -1,0 +1,107 @@
+"""Runs one knot of a model."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from kneron_mdl import dram_formats
+from kneron_mdl.core import kl520_knots
+from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.cpu_ops.firmware import kl520_shapes
+from kneron_mdl.cpu_ops.operators._common import check_size
+from kneron_mdl.cpu_ops.registry import run_operator
+from kneron_mdl.cpu_ops.translation import KnotOperator, knot_operator
+from kneron_mdl.cpu_ops.views import long_axes
+from kneron_mdl.graph import Operator
+from kneron_mdl.parser.model import Knot
+
+Buffer = bytes | bytearray | memoryview | np.ndarray
+
+_sources = lru_cache(maxsize=64)(kl520_knots.sources)
+
+
+def run_knot(knot: Knot, target: str, input_buffers: Sequence[Buffer]) -> list[bytearray]:
+    """The DRAM bytes of a knot's outputs, from those of its inputs."""
+    form = _prepare(knot, target, input_buffers)
+    if form.moves_bytes:
+        return [_move_bytes(knot, input_buffers[0])]
+    arrays = [
+        dram_formats.unpack(buffer, tensor, target)
+        for buffer, tensor in zip(input_buffers, knot.inputs, strict=True)
+    ]
+    return [
+        dram_formats.pack(result, tensor, target)
+        for result, tensor in zip(_compute(knot, form, arrays), knot.outputs, strict=True)
+    ]
+
+
+def run_knot_arrays(knot: Knot, target: str, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The stored values of a knot's outputs, from those of its inputs."""
+    form = _prepare(knot, target, arrays)
+    for array, tensor in zip(arrays, knot.inputs, strict=True):
+        if array.shape != tensor.shape:
+            raise InputError(f"CPU knot {knot.name!r} reads {tensor.shape}, not {array.shape}")
+    if form.moves_bytes:
+        return [_upsample(knot, arrays[0], 2)[..., : knot.outputs[0].shape[3]]]
+    return _compute(knot, form, arrays)
+
+
+def _prepare(knot: Knot, target: str, inputs: Sequence[object]) -> KnotOperator:
+    if len(inputs) != len(knot.inputs):
+        raise InputError(f"CPU knot {knot.name!r} has {len(knot.inputs)} inputs, not {len(inputs)}")
+    for tensor in knot.outputs:
+        check_size(tensor.shape)
+    return knot_operator(knot, target)
+
+
+def _compute(knot: Knot, form: KnotOperator, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    values = [
+        view.from_npu(dram_formats.dequantize(array, tensor))
+        for array, tensor, view in zip(arrays, knot.inputs, form.input_views, strict=True)
+    ]
+    names = tuple(f"output {index}" for index in range(len(knot.outputs)))
+    operator = Operator(
+        knot.name, (), names, form.op_type, form.attributes, form.domain, form.opset
+    )
+    results = run_operator(
+        operator, [values[x] if isinstance(x, int) else x for x in form.operands]
+    )
+    stored = []
+    for result, tensor, view in zip(results, knot.outputs, form.output_views, strict=True):
+        if long_axes(result.shape) != long_axes(view.shape):
+            raise FormatError(
+                f"CPU knot {knot.name!r} ({knot.operator}) gives the shape {result.shape}, "
+                f"but its output {tensor.name!r} has {view.shape}"
+            )
+        floats = view.to_npu(result.astype(np.float32, copy=False))
+        try:
+            stored.append(dram_formats.quantize(floats, tensor))
+        except InputError as error:
+            raise InputError(f"CPU knot {knot.name!r} ({knot.operator}): {error}") from error
+    return stored
+
+
+def _move_bytes(knot: Knot, buffer: Buffer) -> bytearray:
+    (channels, rows, columns), after = kl520_shapes(knot)
+    shape = (rows, channels, kl520_knots.row_bytes(columns))
+    source = np.frombuffer(buffer, np.uint8)
+    if source.size < math.prod(shape):
+        raise InputError(
+            f"CPU knot {knot.name!r} reads {math.prod(shape)} bytes, not {source.size}"
+        )
+    moved = _upsample(knot, source[: math.prod(shape)].reshape(shape), 0)
+    result = np.zeros((after[1], channels, kl520_knots.row_bytes(after[2])), np.uint8)
+    result[..., : moved.shape[2]] = moved
+    return bytearray(result.data)
+
+
+def _upsample(knot: Knot, x: np.ndarray, row_axis: int) -> np.ndarray:
+    """A KL520 routine on an array whose last axis is the columns, with or without padding."""
+    rows, columns = _sources(knot.op_type, *kl520_shapes(knot))
+    result = x.take(columns, -1, mode="clip").take(rows, row_axis, mode="clip")
+    if knot.op_type == kl520_knots.ZERO_FILL:
+        result[..., np.less(columns, 0)] = 0
+        np.moveaxis(result, row_axis, 0)[np.less(rows, 0)] = 0
+    return result

@@ -1,0 +1,1 @@
+"""ONNX operators in numpy. Operands are positional, and attributes are keyword-only."""
