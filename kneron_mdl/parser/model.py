@@ -28,6 +28,10 @@ class Tensor:
     quantized_axis: int = 1
     strides: tuple[int, ...] | None = None  # in slots; only a KNE stores them
     data: memoryview | None = field(default=None, repr=False)  # a constant's bytes
+    segment: str = ""  # the key in `Model.segments` of the buffer that holds it, if known
+    onnx_shape: tuple[int, ...] | None = None  # in the source network; None if not stored
+    onnx_to_npu_axes: tuple[int, ...] | None = None
+    scale_type: str = "float32"  # how a KNE stores `scale`
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,23 @@ class Knot:
     options: Mapping[str, Any] = field(default_factory=dict)
     weights: tuple[Constant, ...] = ()
     op_type: int | None = None  # the number in a legacy setup.bin
+    options_type: str = ""  # the table that `options` came from, such as "SoftmaxOptions"
+    operand_order: tuple[str, ...] = ()  # KNE: "input" or "weight" for each ONNX operand
+    direct_fp: bool = False
+
+
+@dataclass(frozen=True)
+class Core:
+    """A step of a KNE model: "NPU", "CPU", "LOOP" or "NPU_CPU"."""
+
+    id: int
+    kind: str
+    dependencies: tuple[int, ...]
+    commands: memoryview = field(repr=False)
+    weights: memoryview = field(repr=False)
+    knots: tuple[Knot, ...] = ()
+    cores: tuple["Core", ...] = ()
+    max_trip_count: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,3 +91,12 @@ class Model:
     encrypted: bool = False
     name: str = ""
     version: int = 0
+    generation: str = "legacy"  # of the description: "legacy", "flatbuffers" or "kne"
+    addressing: str = "absolute"  # or "relative", as the file stores it
+    encryption: str = "none"  # or "efuse", "customer key", "unknown"
+    version_text: str = ""  # the NEF's label; "" if it has none
+    schema_version: tuple[int, ...] | None = None  # None if not stored in full
+    setup: memoryview = field(default=memoryview(b""), repr=False)
+    cores: tuple[Core, ...] = ()  # KNE only; `commands` and `weights` are the first NPU core's
+    spare_bytes: int = 0  # undeclared memory after the work buffer, which old models may use
+    obstacles: tuple[str, ...] = ()  # why it can be listed but not run; see `require_runnable`

@@ -1,0 +1,36 @@
+"""The field tables of `core.records` as construct structs."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import construct
+
+from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.core.records import record_size, word_type
+
+Record = dict[str, Any]
+
+_WORDS = {"I": construct.Int32ul, "i": construct.Int32sl, "f": construct.Float32l}
+
+
+@cache
+def _struct(table: str) -> Any:
+    return construct.Struct(*(name / _WORDS[word_type(name)] for name in table.split()))
+
+
+def parse_record(table: str, data: memoryview, offset: int, what: str) -> Record:
+    end = offset + record_size(table)
+    if end > len(data):
+        raise FormatError(f"{what} ends at {end:#x} but the data ends at {len(data):#x}")
+    parsed = _struct(table).parse(data[offset:end])
+    return {name: parsed[name] for name in table.split()}
+
+
+def build_record(table: str, values: Mapping[str, Any]) -> bytes:
+    """The bytes of a record. Fields that `values` lacks are 0."""
+    try:
+        return bytes(_struct(table).build({name: values.get(name, 0) for name in table.split()}))
+    except construct.ConstructError as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"a value does not fit its 32-bit field: {cause}") from error

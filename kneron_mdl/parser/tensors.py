@@ -1,0 +1,59 @@
+"""Completing and limiting the tensors that the readers find."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kneron_mdl.core.chips import Chip
+from kneron_mdl.core.errors import FormatError
+from kneron_mdl.parser.model import Segment, Tensor
+
+MAX_BYTES = 2**30 - 1  # of a tensor or a buffer
+MAX_RANK = 32
+
+
+def layout_name(chip: Chip, number: int) -> str:
+    return chip.layout_name(number) or f"unknown({number})"
+
+
+def needed_bytes(tensor: Tensor, chip: Chip) -> int | None:
+    """The bytes that the tensor's shape and layout take, or None if that is not known."""
+    # PLACEHOLDER
+    n, c, h, w = (tensor.shape + (1, 1, 1, 1))[:4]
+    a, b, k = {
+        "16W1C8B": (16, 1, 1),
+        "4W4C8B": (chip.rgba_alignment, 4, 1),
+        "1W16C8B": (1, 16, 1),
+        "8W1C16B": (8, 1, 2),
+    }.get(tensor.layout, (0, 0, 0))
+    return n * h * k * (w + -w % a) * (c + -c % b) if a else None
+
+
+def completed(tensor: Tensor, chip: Chip) -> Tensor:
+    """The tensor with its size filled in if the file has none. Refuses an absurd shape."""
+    shape = tensor.shape
+    if len(shape) > MAX_RANK:
+        raise FormatError(f"a tensor has {len(shape)} axes; the limit is {MAX_RANK}")
+    if min(shape, default=0) < 0 or tensor.size < 0:
+        raise FormatError(f"a tensor has a negative shape or size: {shape}, {tensor.size} bytes")
+    needed = needed_bytes(tensor, chip) or 0
+    largest = max(needed, tensor.size, math.prod(max(length, 1) for length in shape))
+    if largest > MAX_BYTES:
+        raise FormatError(
+            f"a tensor of shape {shape} would need {largest} bytes; the limit is 1 GiB"
+        )
+    return tensor if tensor.size else replace(tensor, size=needed)
+
+
+def checked_segment(name: str, address: int, size: int) -> Segment:
+    if size > MAX_BYTES:
+        raise FormatError(f"the {name} segment would need {size} bytes; the limit is 1 GiB")
+    return Segment(address, size)
+
+
+def segment_at(address: int, segments: Mapping[str, Segment]) -> str:
+    """The name of the first segment that holds `address`, or ""."""
+    for name, segment in segments.items():
+        if segment.address <= address < segment.address + segment.size:
+            return name
+    return ""
