@@ -19,6 +19,7 @@ Schema = tuple[str, ...]
 UnionTables = Callable[[str, int], str | None]
 
 UNKNOWN = "unknown_fields"  # marks a table that holds more than its schema describes
+VERSION_PARTS = ("major_num", "minor_num", "revision_num")
 MAX_DEPTH = 40
 MAX_ITEMS = 2_000_000  # numbers, with a table counted as several
 _TABLE_ITEMS = 20
@@ -44,6 +45,14 @@ def with_defaults(fields: Fields, slots: str) -> Fields:
     zeros = {"f": 0.0, "?": False}
     scalars = {name: zeros.get(kind, 0) for name, kind in slot_types(slots) if is_scalar(kind)}
     return scalars | fields
+
+
+def version_triple(fields: Fields | None) -> tuple[int, ...]:
+    return tuple((fields or {}).get(part, 0) for part in VERSION_PARTS)
+
+
+def version_fields(version: tuple[int, ...]) -> Fields:
+    return dict(zip(VERSION_PARTS, version, strict=True))
 
 
 class _Decoder:
@@ -104,7 +113,7 @@ class _Decoder:
         value = table.get(name)
         if not isinstance(value, Vector):
             return self.element(value, depth)
-        if value.kind == "B" or table.slots.startswith("ConstData ") and name == "values":  # noqa: RUF021
+        if value.kind == "B" or (name == "values" and table.slots.startswith("ConstData ")):
             self.count(len(value) // 4 if name == "scale" else 1)
             return value.raw()
         self.count(len(value) + 1)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from kneron_mdl.core import operator_options, setup_schema
 from kneron_mdl.core.chips import CHIPS, Chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
-from kneron_mdl.parser.fields import Fields, decode
+from kneron_mdl.parser.fields import Fields, decode, version_triple
 from kneron_mdl.parser.model import Model, Segment, Tensor
 from kneron_mdl.parser.nef import EMPTY
-from kneron_mdl.parser.operators import KnotReader, encryption_name, enum_name, version_triple
+from kneron_mdl.parser.operators import KnotReader, encryption_name, enum_name
 from kneron_mdl.parser.tensors import checked_segment, completed, layout_name, segment_at
 
 SCHEMA = setup_schema.TABLES + operator_options.KNE  # the second part for the pooling base

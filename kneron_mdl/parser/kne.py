@@ -7,7 +7,7 @@ from dataclasses import replace
 from kneron_mdl.core import flatbuffer, kne_schema, operator_options
 from kneron_mdl.core.chips import KL730
 from kneron_mdl.core.errors import FormatError, UnsupportedError
-from kneron_mdl.parser.fields import Fields, UnionTables, decode
+from kneron_mdl.parser.fields import VERSION_PARTS, Fields, UnionTables, decode, version_triple
 from kneron_mdl.parser.fw_info import MAX_MODELS
 from kneron_mdl.parser.model import Core, Model, Segment, Tensor
 from kneron_mdl.parser.nef import EMPTY
@@ -16,7 +16,6 @@ from kneron_mdl.parser.operators import (
     KnotReader,
     encryption_name,
     enum_name,
-    version_triple,
 )
 from kneron_mdl.parser.tensors import checked_segment, completed, layout_name
 
@@ -44,7 +43,7 @@ def kne_version(data: memoryview) -> tuple[int, ...]:
     stored = header.get("schema_version")
     if stored is None:
         raise FormatError("the KNE does not state its schema version")
-    version = tuple(stored.get(f"{part}_num") for part in ("major", "minor", "revision"))
+    version = tuple(stored.get(part) for part in VERSION_PARTS)
     if version < kne_schema.OLDEST_VERSION:
         raise UnsupportedError(
             f"this KNE (compiler {header.get('compiler_version')!r}, model ids {_ids(root)}) has "

@@ -1,6 +1,7 @@
 """What the FlatBuffers setup.bin and the KNE have in common: operators and their options."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from kneron_mdl.core import operator_options
@@ -25,8 +26,11 @@ def encryption_name(header: Fields) -> str:
     return enum_name(_ENCRYPTION, header.get("encrypt_info", {}).get("mode", 0))
 
 
-def version_triple(fields: Fields | None) -> tuple[int, ...]:
-    return tuple((fields or {}).get(f"{part}_num", 0) for part in ("major", "minor", "revision"))
+@lru_cache(maxsize=8)
+def option_tables(kne_version: tuple[int, ...] | None) -> dict[str, str]:
+    """The slot tables of the options by name, for a KNE of this version or for a setup.bin."""
+    tables = (operator_options.options_table(tag, kne_version) for tag in range(1, 256))
+    return {table.split()[0]: table for table in tables if table}
 
 
 class KnotReader:
@@ -39,8 +43,7 @@ class KnotReader:
     ) -> None:
         self.tensors = tensors
         self.kne_version = kne_version
-        tables = (operator_options.options_table(tag, kne_version) for tag in range(1, 256))
-        self.option_tables = {table.split()[0]: table for table in tables if table}
+        self.option_tables = option_tables(kne_version)
 
     def knot(self, fields: Fields) -> Knot:
         opcode = fields.get("opcode_index", 0)

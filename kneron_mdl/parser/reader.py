@@ -11,11 +11,11 @@ from pathlib import Path
 
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core import flatbuffer, nef_schema
-from kneron_mdl.core.chips import CHIPS, KL520, KL720, KL730, Chip
+from kneron_mdl.core.chips import CHIPS, KL520, KL720, KL730, Chip, find_chip
 from kneron_mdl.core.errors import Error, FormatError, InputError, UnsupportedError
 from kneron_mdl.parser import legacy
 from kneron_mdl.parser.checksums import HEADER_CRC, checksums
-from kneron_mdl.parser.fields import Fields, decode
+from kneron_mdl.parser.fields import Fields, decode, version_triple
 from kneron_mdl.parser.fw_info import BUFFERS, STORED, Entry, FwInfo, parse_fw_info, usual_sizes
 from kneron_mdl.parser.model import Model, Segment
 from kneron_mdl.parser.nef import EMPTY, Header, Nef
@@ -46,6 +46,14 @@ def load(source: Source, verify: bool = True) -> Nef:
         kind = type(source).__name__
         raise InputError(f"a model must be given as a path or as bytes, not {kind}") from None
     return _checked(_parse(data), verify)
+
+
+def load_parts(
+    fw_info: bytes | memoryview, all_models: bytes | memoryview, target: str | None = None
+) -> Nef:
+    """Parse and check the contents of fw_info.bin and all_models.bin."""
+    chip = find_chip(target) if target else None
+    return _checked(parse_loose(memoryview(fw_info), memoryview(all_models), chip), verify=True)
 
 
 @contextmanager
@@ -108,9 +116,9 @@ def _load_folder(folder: Path) -> Nef:
     return parse_loose(read_file(paths[0]), read_file(paths[1]))
 
 
-def parse_loose(fw_info: memoryview, all_models: memoryview) -> Nef:
+def parse_loose(fw_info: memoryview, all_models: memoryview, chip: Chip | None = None) -> Nef:
     try:
-        models = _image_models(fw_info, all_models, None)
+        models = _image_models(fw_info, all_models, chip)
     except FormatError:
         for name, data in (("fw_info.bin", fw_info), ("all_models.bin", all_models)):
             with _naming(name):
@@ -205,9 +213,7 @@ def _nef(data: memoryview, fields: Fields) -> Nef:
 
 def _header(fields: Fields) -> Header:
     known = {name: fields[name] for name in Header.__dataclass_fields__ if name in fields}
-    version = fields.get("schema_version", {})
-    parts = ("major_num", "minor_num", "revision_num")
-    return Header(**known | {"schema_version": tuple(version.get(part, 0) for part in parts)})
+    return Header(**known | {"schema_version": version_triple(fields.get("schema_version"))})
 
 
 def _chip(target_id: int) -> Chip:

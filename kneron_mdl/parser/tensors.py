@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kneron_mdl.core.chips import Chip
-from kneron_mdl.core.errors import FormatError
+from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.parser.model import Segment, Tensor
 
 MAX_BYTES = 2**30 - 1  # of a tensor or a buffer
@@ -14,6 +14,13 @@ MAX_RANK = 32
 
 def layout_name(chip: Chip, number: int) -> str:
     return chip.layout_name(number) or f"unknown({number})"
+
+
+def format_number(chip: Chip, layout: str) -> int:
+    number = chip.format_number(layout)
+    if number is None:
+        raise UnsupportedError(f"the {chip.name} has no layout {layout}")
+    return number
 
 
 def needed_bytes(tensor: Tensor, chip: Chip) -> int | None:
