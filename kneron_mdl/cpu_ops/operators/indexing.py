@@ -95,7 +95,11 @@ def _element_positions(chosen: Array, axis: int) -> tuple[Array, ...]:
 
 
 def _scatter(x: Array, positions: tuple[Array, ...], updates: Array, reduction: str) -> Array:
-    choose("reduction", reduction, ("none", *_COMBINE))
+    choose("reduction", reduction, ("none", "mean", *_COMBINE))
+    if reduction == "mean":
+        counts = _scatter(np.ones(x.shape), positions, np.ones(updates.shape), "add")
+        sums = _scatter(x.astype(np.float64), positions, updates, "add")
+        return (sums / counts if x.dtype.kind == "f" else sums // counts).astype(x.dtype)
     result = x.copy()
     if reduction == "none":
         result[positions] = updates

@@ -35,8 +35,9 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Array:
-    product = alpha * matmul(a.T if transA else a, b.T if transB else b)
-    if c is not None:
+    a = a.swapaxes(-1, -2) if transA and a.ndim > 1 else a
+    product = alpha * matmul(a, b.T if transB else b)
+    if c is not None and beta:
         product += beta * c
     return product.astype(a.dtype, copy=False)
 

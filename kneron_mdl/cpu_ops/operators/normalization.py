@@ -118,11 +118,13 @@ def layer_normalization(
 
 
 @built_in("MeanVarianceNormalization")
-def mean_variance_normalization(x: Array, *, axes: Ints = (0, 2, 3)) -> Array:
+def mean_variance_normalization(
+    x: Array, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Array:
     chosen = tuple(axes_of(axes, x.ndim))
     centred = x - x.mean(chosen, np.float64, keepdims=True)
     deviation = np.sqrt(np.square(centred).mean(chosen, keepdims=True))
-    return (centred / (deviation + 1e-9)).astype(x.dtype)
+    return (centred / (deviation + epsilon)).astype(x.dtype)
 
 
 @built_in("LpNormalization")

@@ -112,14 +112,17 @@ def pad(
     chosen = axes_of(axes, x.ndim)
     amounts = np.zeros((x.ndim, 2), np.int64)
     amounts[chosen] = np.reshape(ints(pads), (2, len(chosen))).T
-    crops = np.maximum(-amounts, 0).tolist()
-    kept = [slice(a, max(size - b, 0)) for (a, b), size in zip(crops, x.shape, strict=True)]
-    x = x[tuple(kept)]
     widths = np.maximum(amounts, 0).tolist()
-    check_size(size + a + b for (a, b), size in zip(widths, x.shape, strict=True))
-    if mode == "constant":
-        return np.pad(x, widths, constant_values=0 if value is None else value.item())
-    return np.pad(x, widths, mode)  # type: ignore[call-overload]
+    check_size(size + sum(width) for width, size in zip(widths, x.shape, strict=True))
+    if mode != "constant":  # what is cut off is not mirrored or repeated
+        return np.pad(_crop(x, amounts), widths, mode)  # type: ignore[call-overload]
+    return _crop(np.pad(x, widths, constant_values=0 if value is None else value.item()), amounts)
+
+
+def _crop(x: Array, amounts: Array) -> Array:
+    """Apply the negative ones of the (before, after) pads of each axis."""
+    cuts = zip(np.maximum(-amounts, 0).tolist(), x.shape, strict=True)
+    return x[tuple(slice(before, max(size - after, 0)) for (before, after), size in cuts)]
 
 
 @built_in("Pad")
