@@ -1,1 +1,67 @@
-"""Sessions and the devices they run on."""
+"""Running models: sessions, devices, memory, pipelines and watchers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kneron_mdl.runtime.burst import Burst
+    from kneron_mdl.runtime.devices import list_devices, register_provider
+    from kneron_mdl.runtime.futures import RunFuture
+    from kneron_mdl.runtime.jobs import Timing
+    from kneron_mdl.runtime.memory import Memory
+    from kneron_mdl.runtime.pipeline import Outcome, Pipeline
+    from kneron_mdl.runtime.plan import Placement, Plan
+    from kneron_mdl.runtime.providers import DeviceInfo, DeviceProvider, DeviceResult, LoadedModel
+    from kneron_mdl.runtime.session import Session
+    from kneron_mdl.runtime.tensor_info import TensorInfo
+    from kneron_mdl.runtime.watching import Dump, MinMax, Profile, Trace, Watcher
+
+# Names load on first use, so that one run does not pay for all of them.
+_HOMES = {
+    "burst": "Burst",
+    "devices": "list_devices register_provider",
+    "futures": "RunFuture",
+    "jobs": "Timing",
+    "memory": "Memory",
+    "pipeline": "Outcome Pipeline",
+    "plan": "Placement Plan",
+    "providers": "DeviceInfo DeviceProvider DeviceResult LoadedModel",
+    "session": "Session",
+    "tensor_info": "TensorInfo",
+    "watching": "Dump MinMax Profile Trace Watcher",
+}
+
+__all__ = [
+    "Burst",
+    "DeviceInfo",
+    "DeviceProvider",
+    "DeviceResult",
+    "Dump",
+    "LoadedModel",
+    "Memory",
+    "MinMax",
+    "Outcome",
+    "Pipeline",
+    "Placement",
+    "Plan",
+    "Profile",
+    "RunFuture",
+    "Session",
+    "TensorInfo",
+    "Timing",
+    "Trace",
+    "Watcher",
+    "list_devices",
+    "register_provider",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

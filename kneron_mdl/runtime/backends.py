@@ -1,0 +1,149 @@
+"""What stands behind a session: a compiled model on the simulator or on a board."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kneron_mdl import dram_formats
+from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
+from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.npu_sim.simulator import Simulator, Steps
+from kneron_mdl.parser.model import Model
+from kneron_mdl.runtime.jobs import Job
+from kneron_mdl.runtime.providers import DeviceResult, LoadedModel
+from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
+
+if TYPE_CHECKING:
+    from kneron_mdl.runtime.plan import Plan
+    from kneron_mdl.runtime.source.records import Records
+
+Arrays = list[np.ndarray]
+
+
+class Backend(ABC):
+    """Computes on stored integers where a tensor has them, and on real values elsewhere.
+
+    The session makes one call at a time.
+    """
+
+    inputs: TensorList
+    outputs: TensorList
+    device: str
+    engine: str | None = None
+    model: Model | None = None
+    records: "Records | None" = None
+    shapes_version = 0  # counts the resizes
+    shows_layers = False  # whether a probe sees the layers and their tensors
+
+    @abstractmethod
+    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+        """The outputs of one sample."""
+
+    @abstractmethod
+    def preprocess(self, info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
+        """The input that the device makes of a picture."""
+
+    @abstractmethod
+    def plan(self) -> "Plan":
+        """Where each layer runs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of threads and devices."""
+
+    def run_pictures(
+        self, pictures: Sequence[Any], options: Preprocessing, job: Job
+    ) -> Steps[Arrays]:
+        pairs = zip(self.inputs, pictures, strict=True)
+        return self.run([self.preprocess(info, picture, options) for info, picture in pairs], job)
+
+    def prepare(self) -> None:  # noqa: B027
+        """Compile what is still to be compiled."""
+
+    def resize(self, index: int, shape: tuple[int, ...]) -> None:
+        raise UnsupportedError(
+            "a compiled model has fixed shapes; resize its source model and compile that"
+        )
+
+
+class Compiled(Backend):
+    """One model of a NEF."""
+
+    model: Model
+
+    def __init__(self, model: Model, device: str) -> None:
+        self.model, self.device = model, device
+        self.inputs = TensorList.of_stored(model.inputs, "input")
+        self.outputs = TensorList.of_stored(model.outputs, "output")
+
+    def preprocess(self, info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
+        tensor = self.model.inputs[info.index]
+        return dram_formats.preprocess(picture, tensor, self.model.target, options)
+
+    def plan(self) -> "Plan":
+        from kneron_mdl.runtime.plan import plan_of_compiled
+
+        return plan_of_compiled(self.model, self.device)
+
+
+class OnSimulator(Compiled):
+    def __init__(self, model: Model, device: str, engine: str, threads: int | None) -> None:
+        self._simulator = Simulator(model, engine, threads)
+        super().__init__(model, device)
+        self.engine = self._simulator.engine
+        self.shows_layers = self._simulator.graph is not None
+
+    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+        began = time.perf_counter()
+        results = yield from self._simulator.steps(arrays, job.probe)
+        job.device_seconds += time.perf_counter() - began
+        return results
+
+    def close(self) -> None:
+        self._simulator.close()
+
+
+class OnBoard(Compiled):
+    def __init__(self, model: Model, device: str, loaded: LoadedModel) -> None:
+        super().__init__(model, device)
+        self._loaded = loaded
+
+    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+        pairs = zip(arrays, self.model.inputs, strict=True)
+        buffers = [dram_formats.pack(q, tensor, self.model.target) for q, tensor in pairs]
+        yield  # the last moment at which the run can be abandoned
+        began = time.perf_counter()
+        with job.probe.span(self.device, "board"):
+            result = self._loaded.run_buffers(buffers, job.seconds_left())
+        return self._unpack(result, job, began)
+
+    def run_pictures(
+        self, pictures: Sequence[Any], options: Preprocessing, job: Job
+    ) -> Steps[Arrays]:
+        began = time.perf_counter()
+        with job.probe.span(self.device, "board"):
+            result = self._loaded.run_pictures(pictures, options, job.seconds_left())
+        if result is None:
+            return (yield from super().run_pictures(pictures, options, job))
+        return self._unpack(result, job, began)
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def _unpack(self, result: DeviceResult, job: Job, began: float) -> Arrays:
+        elapsed = time.perf_counter() - began
+        job.device_seconds += elapsed if result.seconds is None else result.seconds
+        tensors = self.model.outputs
+        if len(result.buffers) != len(tensors):
+            raise DeviceError(
+                f"{self.device} returned {len(result.buffers)} outputs, "
+                f"but model {self.model.id} has {len(tensors)}"
+            )
+        try:
+            pairs = zip(result.buffers, tensors, strict=True)
+            return [dram_formats.unpack(data, t, self.model.target) for data, t in pairs]
+        except InputError as error:
+            raise DeviceError(f"{self.device} returned too little: {error}") from error

@@ -1,0 +1,31 @@
+"""Many runs in a row on one set of output arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kneron_mdl.core.errors import StateError
+from kneron_mdl.runtime.backends import Arrays
+
+
+class Burst:
+    """Each `run` overwrites and returns the arrays of the first. It belongs to one thread."""
+
+    def __init__(self, run: Callable[..., Arrays]) -> None:
+        self._run: Callable[..., Arrays] | None = run
+        self._outputs: Arrays | None = None
+
+    def run(self, /, *inputs: Any, **options: Any) -> Arrays:
+        """Takes what `Session.run` takes, but for `out`. Every batch must be of one size."""
+        if self._run is None:
+            raise StateError("the burst has ended")
+        self._outputs = self._run(*inputs, out=self._outputs, **options)
+        return list(self._outputs)
+
+    def close(self) -> None:
+        self._run = self._outputs = None
+
+    def __enter__(self) -> "Burst":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,75 @@
+"""From whatever a session is given to the backend that serves it."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from kneron_mdl import parser
+from kneron_mdl._support.notices import warn
+from kneron_mdl.core.errors import DeviceError, Error, FormatError, InputError, UnsupportedError
+from kneron_mdl.graph import Graph
+from kneron_mdl.runtime.backends import Backend
+from kneron_mdl.runtime.devices import open_compiled
+from kneron_mdl.runtime.options import Options
+
+_SOURCE_START = re.compile(rb"....TFL3|\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", re.DOTALL)
+
+
+def open_backend(
+    source: Any, model_id: int | None, options: Options, note_error: Callable[[Error], None]
+) -> Backend:
+    """`note_error` is told of each device that failed and was passed over."""
+    if isinstance(source, parser.Model):
+        if model_id not in (None, source.id):
+            raise InputError(f"the model has the id {source.id}, not {model_id!r}")
+        return _first_that_serves(None, source, options, note_error)
+    if not _is_source_model(source):
+        try:
+            nef = parser.load(source)
+        except FormatError:
+            if not _is_named_like_source(source):
+                raise
+        else:
+            return _first_that_serves(nef, nef.model(model_id), options, note_error)
+    if model_id is not None:
+        raise InputError("model_id picks a model of a NEF; a source model has none")
+    from kneron_mdl.runtime.source.backend import SourceBackend
+
+    return SourceBackend(source, options, note_error)
+
+
+def _is_source_model(source: Any) -> bool:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bool(_SOURCE_START.match(bytes(source[:8])))
+    if isinstance(source, str | os.PathLike):
+        if not os.path.isfile(source) or not os.access(source, os.R_OK):
+            return False
+        with open(source, "rb") as stream:
+            return bool(_SOURCE_START.match(stream.read(8)))
+    is_builder = type(source).__module__.startswith("kneron_mdl.compiler")
+    return isinstance(source, Graph) or is_builder or hasattr(source, "opset_import")
+
+
+def _is_named_like_source(source: Any) -> bool:
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path and os.fsdecode(source).lower().endswith((".onnx", ".tflite"))
+
+
+def _first_that_serves(
+    nef: parser.Nef | None,
+    model: parser.Model,
+    options: Options,
+    note_error: Callable[[Error], None],
+) -> Backend:
+    if options.input_shapes is not None:
+        raise UnsupportedError("a compiled model has fixed shapes; input_shapes cannot change them")
+    settings = (nef, model, options.engine, options.thread_count, options.device_options)
+    *preferred, last = options.devices
+    for device in preferred:
+        try:
+            return open_compiled(device, *settings)
+        except (DeviceError, UnsupportedError) as error:
+            note_error(error)
+            warn(f"{device} cannot serve ({error}); trying the next device")
+    return open_compiled(last, *settings)

@@ -1,0 +1,83 @@
+"""Everything that can be chosen when a session opens."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kneron_mdl._support.files import PathLike
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.npu_sim.simulator import check_engine
+from kneron_mdl.runtime.devices import check_device
+from kneron_mdl.runtime.jobs import check_timeout
+
+# Each preference, and the code generator's preference that serves it.
+PREFERENCES = {
+    "fast-single-answer": "performance",
+    "sustained-speed": "performance",
+    "low-power": "performance",
+    "memory": "memory",
+    "compile-time": "compile-time",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    devices: tuple[str, ...]
+    engine: str = "auto"
+    threads: int | None = None
+    device_options: Mapping[str, Any] = field(default_factory=dict)
+    preference: str = "fast-single-answer"
+    cpu_fallback: bool = True
+    # The rest applies to source models only.
+    input_shapes: Mapping[str, Sequence[int]] | Sequence[int] | None = None
+    placement: Mapping[str, str] = field(default_factory=dict)
+    calibration: Any = None
+    auto_compile: int | None = None
+    records_file: PathLike | None = None
+    cache_dir: PathLike | None = None
+    cache_token: str | bytes | None = None
+    compile_timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        check_engine(self.engine, self.threads)
+        check_timeout(self.compile_timeout, "compile_timeout")
+        for name in ("device_options", "placement"):
+            if not isinstance(getattr(self, name), Mapping):
+                raise InputError(f"{name} must be a mapping, not {getattr(self, name)!r}")
+        if not self.devices:
+            raise InputError("name at least one device")
+        for device in (*self.devices, *self.placement.values()):
+            check_device(device)
+        if not isinstance(self.preference, str) or self.preference not in PREFERENCES:
+            raise InputError(
+                f"unknown preference {self.preference!r}; choose from {', '.join(PREFERENCES)}"
+            )
+        self._check_compilation()
+
+    @property
+    def thread_count(self) -> int | None:
+        """The threads of one run. Saving power, or keeping cores free for others, takes one."""
+        frugal = self.preference in ("low-power", "sustained-speed")
+        return 1 if self.threads is None and frugal else self.threads
+
+    def _check_compilation(self) -> None:
+        count = self.auto_compile
+        if count is not None and (type(count) is not int or count < 1):
+            raise InputError(f"auto_compile is a number of records from 1, not {count!r}")
+        if count is not None and self.calibration is not None:
+            raise InputError("give calibration or auto_compile, not both")
+        if not isinstance(self.cache_token, str | bytes | None):
+            raise InputError(f"cache_token must be text or bytes, not {self.cache_token!r}")
+        if self.cache_token is not None and self.cache_dir is None:
+            raise InputError("cache_token needs a cache_dir")
+
+
+def collect_options(device: Any, engine: str, threads: int | None, more: dict[str, Any]) -> Options:
+    known = [each.name for each in dataclasses.fields(Options)][3:]
+    for name in more.keys() - known:
+        raise InputError(f"unknown option {name!r}; a session takes {', '.join(known)}")
+    devices = device if isinstance(device, list | tuple) else [device]
+    names = tuple(getattr(each, "name", each) for each in devices)
+    given = {name: value for name, value in more.items() if value is not None}
+    return Options(names, engine, threads, **given)
