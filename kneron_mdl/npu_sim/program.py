@@ -22,7 +22,7 @@ SIMULATED_CHIPS = tuple(_CHIPS)
 class Survey:
     """What a model's commands rely on. Each feature comes with the places that use it."""
 
-    evidence: str  # "board" or "spec"
+    evidence: str  # for the chip, the features below aside: "board" or "spec"
     missing: Mapping[str, Sequence[Use]]  # of unknown meaning: the model cannot run
     unconfirmed: Mapping[str, Sequence[Use]]  # it runs, but no board result covers these
 
@@ -47,7 +47,7 @@ def _walk(model: Model, rules: Rules | None) -> Program:
 def survey(model: Model) -> Survey:
     """Find every unknown or unconfirmed feature of a model, without running it."""
     program = _walk(model, None)
-    evidence = "spec" if program.missing or program.unconfirmed else _CHIPS[model.target][2]
+    evidence = _CHIPS[model.target][2]
     return Survey(evidence, program.missing, program.unconfirmed)
 
 

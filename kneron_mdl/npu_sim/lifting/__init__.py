@@ -1,0 +1,143 @@
+"""Lifting: from a command stream back to layers on whole tensors.
+
+The steps run once on memory that holds tags in place of bytes (`tracer`), which shows what part of
+which tensor each of them reads. Bands of rows, passes of a kernel and chunks of channels then fall
+together into the layers that the vendor's compiler had cut up.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from kneron_mdl import dram_formats
+from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.graph import Graph, Operator, Value
+from kneron_mdl.npu_sim.lifting.channels import ChunkJoiner, drop_unused_channels
+from kneron_mdl.npu_sim.lifting.naming import GraphWriter
+from kneron_mdl.npu_sim.lifting.nodes import Node, NotLiftable, Runs, Traffic
+from kneron_mdl.npu_sim.lifting.tracer import Tracer
+from kneron_mdl.npu_sim.program import decode
+from kneron_mdl.npu_sim.steps import Compute, Transfer
+from kneron_mdl.parser.model import Knot, Model, Tensor
+
+__all__ = ["Traffic", "dram_traffic", "lift"]
+
+
+@dataclass(frozen=True)
+class _KnotRun:
+    """A knot, with the nodes made since the one before it."""
+
+    after: Sequence[Node]
+    knot: Knot
+    operands: Sequence[Runs]
+    results: Sequence[Node]
+
+
+def lift(model: Model) -> Graph:
+    """The model as a fixed-point graph. Its k-th `Operator` is the model's k-th CPU knot."""
+    return _lift(model)[0]
+
+
+def dram_traffic(model: Model) -> dict[str, Traffic]:
+    """What each layer of `lift(model)` moves between the NPU and DRAM, by layer name."""
+    graph, nodes = _lift(model)
+    moved = {node.name: node.traffic for node in nodes}
+    return {layer.name: moved.get(layer.name, Traffic()) for layer in graph.layers}
+
+
+@contextmanager
+def _lifting(model: Model, place: str) -> Iterator[None]:
+    try:
+        yield
+    except NotLiftable as reason:
+        raise UnsupportedError(f"model {model.id} cannot be lifted at {place}: {reason}") from None
+
+
+def _value(tensor: Tensor) -> Value:
+    return Value(tensor.shape, dram_formats.stored_dtype(tensor).name, tensor.scale, tensor.radix)
+
+
+def _lift(model: Model) -> tuple[Graph, list[Node]]:
+    steps = decode(model).steps
+    tracer, writer = Tracer(model), GraphWriter()
+
+    def place(tensors: Sequence[Tensor], stem: str) -> list[Node]:
+        with _lifting(model, stem):
+            nodes = [tracer.dram.place(t, f"{stem}_{i}") for i, t in enumerate(tensors)]
+        writer.values.update((node.name, _value(t)) for node, t in zip(nodes, tensors, strict=True))
+        return nodes
+
+    def fetch(tensors: Sequence[Tensor], what: str) -> list[Runs]:
+        with _lifting(model, what):
+            return [tracer.dram.fetch(tensor) for tensor in tensors]
+
+    for node, tensor in zip(place(model.constants, "constant"), model.constants, strict=True):
+        writer.constants[node.name] = dram_formats.unpack(tensor.data or b"", tensor, model.target)
+    inputs = place(model.inputs, "input")
+    knots: list[_KnotRun] = []
+    for step in steps:
+        if isinstance(step, Transfer):
+            tracer.transfer(step)
+        elif isinstance(step, Compute):
+            with _lifting(model, f"the command at {step.offset:#x}"):
+                tracer.compute(step)
+        else:
+            knot, stem = model.cpu_knots[len(knots)], f"knot_{len(knots)}"
+            operands = fetch(knot.inputs, f"the inputs of CPU knot {len(knots)}")
+            knots.append(_KnotRun(tracer.take_nodes(), knot, operands, place(knot.outputs, stem)))
+    outputs = fetch(model.outputs, "its outputs")
+
+    joiner = ChunkJoiner()
+    with _lifting(model, "its layers"):
+        segments = [
+            joiner.join(nodes) for nodes in (*(k.after for k in knots), tracer.take_nodes())
+        ]
+        joiner.finish()
+    needed = [joiner.moved(runs) for runs in (*outputs, *(r for k in knots for r in k.operands))]
+    nodes = _live([node for segment in segments for node in segment], needed)
+    live = set(nodes)
+
+    def leaving(runs: Runs, tensor: Tensor) -> str:
+        name = writer.name_of(joiner.moved(runs))
+        if not writer.values[name].scale:
+            writer.values[name] = replace(
+                writer.values[name], scale=tensor.scale, radix=tensor.radix
+            )
+        return name
+
+    for index, segment in enumerate(segments):
+        for node in filter(live.__contains__, segment):
+            writer.add_node(node)
+        for run in knots[index : index + 1]:
+            names = list(map(leaving, run.operands, run.knot.inputs))
+            results = tuple(node.name for node in run.results)
+            writer.layers.append(_operator(run.knot, f"knot_{index}", names, results))
+    graph = Graph(
+        tuple(node.name for node in inputs),
+        tuple(map(leaving, outputs, model.outputs)),
+        tuple(writer.layers),
+        writer.values,
+        writer.constants,
+    )
+    return graph, nodes
+
+
+def _live(nodes: Sequence[Node], needed: Sequence[Runs]) -> list[Node]:
+    """The nodes that something reads, cut to the channels that are read."""
+    used: dict[Node, int] = {}
+
+    def mark(operands: Sequence[Runs]) -> None:
+        for runs in operands:
+            for node, _, stop in runs:
+                used[node] = max(used.get(node, 0), stop)
+
+    mark(needed)
+    for node in reversed(nodes):
+        if node in used:
+            drop_unused_channels(node, used[node])
+            mark(node.operands)
+    return [node for node in nodes if node in used]
+
+
+def _operator(knot: Knot, name: str, inputs: Sequence[str], outputs: tuple[str, ...]) -> Operator:
+    return Operator(name, tuple(inputs), outputs, knot.operator, dict(knot.options))

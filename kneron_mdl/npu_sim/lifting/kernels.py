@@ -1,0 +1,127 @@
+"""Joins the passes of a convolution into one kernel, placed on the whole input tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kneron_mdl.graph import Conv
+from kneron_mdl.graph.shapes import window_count
+from kneron_mdl.npu_sim.lifting.memory import Window
+from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, channel_count
+from kneron_mdl.npu_sim.steps import Compute
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a kernel moves along one axis of the whole input."""
+
+    start: int  # of its first tap for the first result; negative inside the padding
+    stride: int
+    count: int
+
+
+def check_edges(window: Window, axis: int, sweep: Sweep, taps: range, present: range) -> None:
+    """Padding that a tap meets must lie outside the whole tensor, and not just outside a band."""
+    if not taps:
+        return
+    if sweep.start + taps[0] < present.start and present.start:
+        raise NotLiftable("it pads inside a tensor")
+    if sweep.start + (sweep.count - 1) * sweep.stride + taps[-1] >= present.stop:
+        if axis == 0:
+            window.close(present.stop)
+        elif present.stop != window.width:
+            raise NotLiftable("it pads inside a tensor")
+
+
+def _span(used: np.ndarray) -> range:
+    where = np.flatnonzero(used)
+    return range(where[0], where[-1] + 1) if len(where) else range(0)
+
+
+def _place_pass(
+    layer: Conv,
+    crop: tuple[slice, slice],
+    keep: tuple[slice, slice],
+    window: Window,
+    taps: np.ndarray,
+) -> list[Sweep]:
+    sweeps = []
+    for axis in (0, 1):
+        step, origin = window.steps[axis], window.origin[axis]
+        present = range(origin, origin + window.size[axis] * step, step)[crop[axis]]
+        kernel, before, after = taps.shape[axis], layer.pads[axis], layer.pads[axis + 2]
+        if step > 1 and (kernel, before, after) != (1, 0, 0):
+            raise NotLiftable("it applies a kernel to a view that skips rows or columns")
+        kept = range(window_count(len(present), kernel, 1, before, after))[keep[axis]]
+        sweep = Sweep(present.start - before + kept.start * step, kept.step * step, len(kept))
+        check_edges(window, axis, sweep, _span(taps.any(axis=1 - axis)), present)
+        sweeps.append(sweep)
+    return sweeps
+
+
+def _known_inputs(layer: Conv, window: Window) -> np.ndarray:
+    """The weights without those of padding channels, which must be 0."""
+    known = channel_count(window.runs)
+    if known == layer.weights.shape[1] * layer.groups:
+        return layer.weights
+    if layer.groups > 1 or layer.weights[:, known:].any():
+        raise NotLiftable("its result depends on padding channels or on stale memory")
+    return layer.weights[:, :known]
+
+
+def join_passes(passes: Sequence[tuple[Compute, Conv, Window]]) -> tuple[Conv, list[Sweep]]:
+    """One unpadded convolution that does the work of all the passes, and where it sweeps."""
+    last, final, window = passes[-1]
+    tiles, used, places = [], [], []
+    for step, layer, own in passes:
+        if (
+            own.runs != window.runs
+            or own.steps != window.steps
+            or (step.mode, layer.weights.shape) != (last.mode, final.weights.shape)
+            or not np.array_equal(step.finish.sum_shift, last.finish.sum_shift)
+        ):
+            raise NotLiftable("the passes of one layer differ in their input or their shift")
+        tiles.append(_known_inputs(layer, own))
+        pointwise = tiles[-1].shape[2:] == (1, 1)
+        used.append(np.ones((1, 1), bool) if pointwise else _used_taps(tiles[-1]))
+        places.append(_place_pass(layer, step.crop, last.keep, own, used[-1]))
+    joined, sweeps = replace(final, weights=tiles[0]), places[0]
+    if len(passes) > 1:
+        corners = np.array([[sweep.start for sweep in place] for place in places])
+        weights, numbers, corner = _lay_out(tiles, used, corners)
+        joined = replace(final, weights=weights, passes=numbers)
+        sweeps = [replace(sweep, start=int(at)) for sweep, at in zip(sweeps, corner, strict=True)]
+    return replace(joined, strides=(sweeps[0].stride, sweeps[1].stride), pads=(0, 0, 0, 0)), sweeps
+
+
+def _used_taps(weights: np.ndarray) -> np.ndarray:
+    by_output = weights.reshape(len(weights), -1).any(axis=0)
+    return np.asarray(by_output.reshape(weights.shape[1:]).any(axis=0))
+
+
+def _lay_out(
+    tiles: Sequence[np.ndarray], used: Sequence[np.ndarray], corners: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The whole kernel, each tap's pass, and where the kernel's first tap is."""
+    corner = corners.min(axis=0)
+    size = corners.max(axis=0) - corner + tiles[0].shape[2:]
+    if size.max() > 64:
+        raise NotLiftable("the passes of one layer lie too far apart to be one kernel")
+    weights = np.zeros((*tiles[0].shape[:2], *size), np.int8)
+    numbers, taken = np.zeros(size, np.int32), np.zeros(size, bool)
+    for number, (tile, taps, (y, x)) in enumerate(zip(tiles, used, corners - corner, strict=True)):
+        area = np.s_[y : y + taps.shape[0], x : x + taps.shape[1]]
+        if (taken[area] & taps).any():
+            raise NotLiftable("two passes of one layer use the same tap")
+        weights[(..., *area)] += tile
+        numbers[area][~taken[area]] = number
+        taken[area] |= taps
+    # A kernel was filled up with zeros to whole passes.
+    rows, columns = (
+        min(max(_span(taken.any(axis=1 - axis)).stop, size[axis] - 2, 1), size[axis])
+        for axis in (0, 1)
+    )
+    numbers = numbers[:rows, :columns]
+    dense = np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape).astype(np.int32)
+    return weights[:, :, :rows, :columns], dense, corner

@@ -1,0 +1,135 @@
+"""Memory that holds, in place of each entry's bytes, a tag saying whose they are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, Runs, channel_count, cut, join
+from kneron_mdl.npu_sim.steps import Packing, Shape, ceil_div
+
+# A tag is a source number, a channel group, a row and a column of entries. 0 is "unknown".
+_BITS = 14
+_MASK = (1 << _BITS) - 1
+_ROW, _GROUP, _SOURCE = _BITS, 2 * _BITS, 3 * _BITS
+
+
+@dataclass(frozen=True)
+class Source:
+    """Some channels as stored in one packing. Lanes past the last channel hold nothing known."""
+
+    packing: Packing
+    runs: Runs
+    columns: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of whole tensors that a step reads or writes."""
+
+    runs: Runs
+    origin: tuple[int, int]
+    size: tuple[int, int]
+    steps: tuple[int, int] = (1, 1)
+
+    @property
+    def width(self) -> int:
+        return self.runs[0].node.width
+
+    def complete(self, channels: int) -> "Window":
+        """Itself, after checking that it has that many channels and all columns."""
+        if channel_count(self.runs) < channels:
+            raise NotLiftable("its result depends on padding channels or on stale memory")
+        if self.origin[1] or self.size[1] != self.width:
+            raise NotLiftable("it takes only some columns of a tensor")
+        return self
+
+    def close(self, rows: int) -> None:
+        for run in self.runs:
+            run.node.height.close(rows)
+
+
+class Tags:
+    """Makes tags, and finds the windows that arrays of them stand for."""
+
+    def __init__(self) -> None:
+        self.sources = [Source(Packing(1, 1), (), 0)]
+        self._numbers: dict[Source, int] = {}
+
+    def make(self, packing: Packing, window: Window, grid: Shape) -> np.ndarray:
+        """The tags of a (groups, rows, entries) array that holds `window`."""
+        row = window.origin[0]
+        if window.origin[1] or window.steps != (1, 1):
+            raise NotLiftable("it copies only some columns or rows of a tensor")
+        if max(grid[0], row + grid[1], grid[2]) > _MASK:
+            raise NotLiftable(f"a tensor has more than {_MASK} rows, columns or channel groups")
+        source = Source(packing, window.runs, window.size[1])
+        number = self._numbers.setdefault(source, len(self.sources))
+        if number == len(self.sources):
+            self.sources.append(source)
+        return _pattern(number << _SOURCE | row << _ROW, grid, (1, 1))
+
+    def source_of(self, tag: int) -> Source:
+        return self.sources[tag >> _SOURCE]
+
+    def window(
+        self, tags: np.ndarray, packing: Packing, shape: Shape, steps: tuple[int, int] = (1, 1)
+    ) -> Window:
+        """The window whose channels are the longest known beginning of those in `tags`."""
+        corners = tags[:, 0, 0]
+        starts = [0, *(np.flatnonzero(np.diff(corners) != 1 << _GROUP) + 1).tolist()]
+        corner = int(corners[0]) & (1 << _GROUP) - 1
+        origin = (corner >> _ROW, (corner & _MASK) * packing.columns)
+        last_column = origin[1] + (shape[2] - 1) * steps[1]
+        runs: Runs = ()
+        for start, stop in zip(starts, [*starts[1:], len(corners)], strict=True):
+            tag = int(corners[start])
+            source = self.source_of(tag)
+            first, wanted = (
+                (tag >> _GROUP & _MASK) * packing.channels,
+                (stop - start) * packing.channels,
+            )
+            found = cut(source.runs, first, first + wanted)
+            known = tags[start : start + ceil_div(channel_count(found), packing.channels)]
+            if not (
+                found
+                and source.packing == packing
+                and last_column < source.columns
+                and tag & (1 << _GROUP) - 1 == corner
+                and found[0].node.width == (runs or found)[0].node.width
+                and np.array_equal(known, _pattern(tag, known.shape, steps))
+            ):
+                break
+            runs += found
+            if channel_count(found) < wanted:
+                break
+        if not runs:
+            raise NotLiftable("it reads memory that holds no tensor of that shape and layout")
+        return Window(join(cut(runs, 0, shape[0])), origin, shape[1:], steps)
+
+    def elements(self, tags: np.ndarray) -> tuple[Runs, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For entries in any order: the channels they come from, and each byte's (c, y, x) in them.
+
+        A byte that holds nothing known has the channel -1.
+        """
+        numbers, lanes = tags >> _SOURCE, np.arange(16)
+        channel, column = np.full((2, len(tags), 16), -1)
+        row = np.repeat((tags >> _ROW & _MASK)[:, None], 16, axis=1)
+        runs: Runs = ()
+        for number in dict.fromkeys(numbers.tolist()):
+            source, chosen = self.sources[number], numbers == number
+            packing = source.packing
+            if not source.runs or packing.dtype != "int8":
+                continue
+            own = tags[chosen, None]
+            c = (own >> _GROUP & _MASK) * packing.channels + lanes % packing.channels
+            x = (own & _MASK) * packing.columns + lanes // packing.channels
+            known = (c < channel_count(source.runs)) & (x < source.columns)
+            channel[chosen], column[chosen] = np.where(known, c + channel_count(runs), -1), x
+            runs += source.runs
+        return join(runs), (channel.ravel(), row.ravel(), column.ravel())
+
+
+def _pattern(corner: int, grid: tuple[int, ...], steps: tuple[int, int]) -> np.ndarray:
+    lines = corner + (np.arange(grid[0], dtype=np.int64) << _GROUP)[:, None, None]
+    rows = (np.arange(grid[1], dtype=np.int64) * steps[0] << _ROW)[:, None]
+    return lines + (rows + np.arange(grid[2]) * steps[1])

@@ -1,0 +1,135 @@
+"""Whole tensors in the making: what the bands and channel chunks of a stream belong to."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kneron_mdl.graph import Layer
+
+
+class NotLiftable(Exception):
+    """The stream is sound, but does not amount to layers on whole tensors."""
+
+
+class Height:
+    """The number of rows, shared by all tensors that must have the same.
+
+    It is open until something relies on where the tensor ends: padding, a sum over all of it, or
+    leaving the NPU. Until then more bands may come.
+    """
+
+    def __init__(self, final: int | None = None) -> None:
+        self._parent: Height | None = None
+        self._final = final
+        self._reached = final or 0
+
+    def _root(self) -> "Height":
+        root = self
+        while root._parent:
+            root = root._parent
+        if root is not self:
+            self._parent = root
+        return root
+
+    def reach(self, rows: int) -> None:
+        root = self._root()
+        root._reached = max(root._reached, rows)
+        if root._final is not None and root._reached > root._final:
+            raise NotLiftable(f"a tensor of {root._reached} rows is taken to end at {root._final}")
+
+    def close(self, rows: int) -> None:
+        self.reach(rows)
+        self._root()._final = rows
+        self.reach(rows)
+
+    def settle(self, natural: int) -> int:
+        """The final height: `natural`, unless the stream says otherwise."""
+        root = self._root()
+        if root._final is None:
+            root._final = max(root._reached, natural)
+        return root._final
+
+    def share(self, other: "Height") -> None:
+        mine, theirs = self._root(), other._root()
+        if mine is not theirs:
+            theirs._parent = mine
+            mine.reach(theirs._reached)
+            if theirs._final is not None:
+                mine.close(theirs._final)
+
+    @property
+    def reached(self) -> int:
+        return self._root()._reached
+
+
+class Run(NamedTuple):
+    """Channels `start` to `stop - 1` of a node."""
+
+    node: "Node"
+    start: int
+    stop: int
+
+
+Runs = tuple[Run, ...]
+
+
+@dataclass
+class Traffic:
+    """The bytes that a layer moves between the NPU and DRAM for one input."""
+
+    read: int = 0
+    written: int = 0
+    weights: int = 0
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor and the layer that makes it. The layer's names and bottom padding come last."""
+
+    layer: Layer | None  # None: an input, a constant, or a knot's result
+    operands: tuple[Runs, ...]
+    channels: int
+    width: int
+    height: Height
+    first_channel: int = 0
+    summed_rows: int | None = None  # the rows that a convolution adds up into one
+    name: str = ""
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @property
+    def whole(self) -> Runs:
+        return (Run(self, 0, self.channels),)
+
+
+def channel_count(runs: Runs) -> int:
+    return sum(run.stop - run.start for run in runs)
+
+
+def cut(runs: Runs, start: int, stop: int) -> Runs:
+    """Channels `start` to `stop - 1` of the runs laid end to end."""
+    pieces = []
+    for node, first, last in runs:
+        if start < last - first and stop > 0:
+            pieces.append(Run(node, first + max(start, 0), min(first + stop, last)))
+        start, stop = start - (last - first), stop - (last - first)
+    return tuple(pieces)
+
+
+def join(runs: Runs) -> Runs:
+    """The same channels, with neighbouring runs of one node as one."""
+    joined: list[Run] = []
+    for run in runs:
+        if joined and joined[-1].node is run.node and joined[-1].stop == run.start:
+            run = run._replace(start=joined.pop().start)
+        joined.append(run)
+    return tuple(joined)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality by content, through dataclasses and arrays."""
+    if type(a) is not type(b):
+        return False
+    if is_dataclass(a):
+        return all(same(getattr(a, f.name), getattr(b, f.name)) for f in fields(a))
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)

@@ -1,0 +1,214 @@
+"""Follows a stream's steps on tagged memory, and joins bands of rows into whole layers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kneron_mdl.core.chips import find_chip
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass
+from kneron_mdl.graph.shapes import window_count
+from kneron_mdl.npu_sim.lifting.dram import TaggedDram
+from kneron_mdl.npu_sim.lifting.kernels import Sweep, check_edges, join_passes
+from kneron_mdl.npu_sim.lifting.memory import Tags, Window
+from kneron_mdl.npu_sim.lifting.nodes import (
+    Height,
+    Node,
+    NotLiftable,
+    Runs,
+    Traffic,
+    channel_count,
+    cut,
+    join,
+    same,
+)
+from kneron_mdl.npu_sim.steps import (
+    ENTRY,
+    Compute,
+    Placement,
+    Transfer,
+)
+from kneron_mdl.parser.model import Model
+
+
+class Tracer:
+    def __init__(self, model: Model) -> None:
+        self._nodes: list[Node] = []
+        self._tags = Tags()
+        self.dram = TaggedDram(model, self._tags)
+        self._nmem = np.zeros(find_chip(model.target).nmem_bytes // ENTRY, np.int64)
+        self._readers: dict[tuple[Runs, ...], list[Node]] = {}
+        self._passes: list[tuple[Compute, Conv, Window]] = []
+        self._fetched = Traffic()  # for the next layer that computes
+
+    def take_nodes(self) -> list[Node]:
+        """The layers that have begun since the last call."""
+        nodes, self._nodes = self._nodes, []
+        return nodes
+
+    def transfer(self, step: Transfer) -> None:
+        outside, inside = step.entries()
+        dram = self.dram.entries_from(step.address)
+        if step.to_dram:
+            dram[outside] = self._nmem[inside]
+            for run in self._tags.source_of(int(dram[0])).runs[:1]:
+                run.node.traffic.written += step.size
+        else:
+            self._nmem[inside] = dram[outside]
+            self._fetched.read += step.size
+
+    def compute(self, step: Compute) -> None:
+        self._fetched.weights += step.weight_bytes
+        if isinstance(step.layer, Dense):
+            window = self._dense(step, step.layer)
+        elif isinstance(step.layer, Conv) or self._moves(step):
+            layer = step.layer if isinstance(step.layer, Conv) else _as_conv(step)
+            own = (step, layer, self._read(step.operands[0]))
+            self._passes = [*self._passes, own] if step.resumes else [own]
+            if not step.finishes:
+                return
+            window = self._swept(*join_passes(self._passes), own[2], step.first_channel)
+        else:
+            window = self._pointwise(step, step.layer)
+        if step.pool:
+            window = self._pooled(step.pool, window)
+        if step.result:
+            self._write(step.result, window)
+
+    def _read(self, place: Placement) -> Window:
+        return self._tags.window(
+            self._nmem[place.entries()], place.packing, place.shape, place.steps
+        )
+
+    def _write(self, place: Placement, window: Window) -> None:
+        entries = place.entries()
+        if place.first_lane:
+            shape = (place.first_lane, *place.shape[1:])
+            before = self._tags.window(self._nmem[entries[:1]], place.packing, shape)
+            if channel_count(before.runs) < place.first_lane or before.origin != window.origin:
+                raise NotLiftable("it fills the channels of an entry out of order")
+            if before.width != window.width:
+                raise NotLiftable("it stores tensors of two widths in the same entries")
+            window = replace(window, runs=join(before.runs + window.runs))
+        self._nmem[entries] = self._tags.make(place.packing, window, entries.shape)
+
+    @staticmethod
+    def _moves(step: Compute) -> bool:
+        """Whether a step without a kernel drops rows or columns, or adds padding."""
+        sizes = step.operands[0].shape[1:]
+        left = [len(range(n)[a][b]) for n, a, b in zip(sizes, step.crop, step.keep, strict=True)]
+        return tuple(left) != sizes or step.operands[0].steps != (1, 1)
+
+    def _add(self, node: Node) -> Node:
+        for runs in node.operands:
+            for run in runs[1:]:
+                runs[0].node.height.share(run.node.height)
+        self._readers.setdefault(node.operands, []).append(node)
+        self._nodes.append(node)
+        return node
+
+    def _band(self, node: Node, row: int, rows: int) -> Window:
+        node.height.reach(row + rows)
+        node.traffic.read += self._fetched.read
+        node.traffic.weights += self._fetched.weights
+        self._fetched = Traffic()
+        return Window(node.whole, (row, 0), (rows, node.width))
+
+    def _swept(
+        self, layer: Conv | MaxPool, sweeps: Sequence[Sweep], window: Window, first_channel: int = 0
+    ) -> Window:
+        """The band that a moving kernel makes; the first band seen is taken to be the top one."""
+        rows, columns = sweeps
+        if isinstance(layer, Conv):
+            channels, kernel_columns = layer.weights.shape[::3]
+        else:
+            channels, kernel_columns = channel_count(window.runs), layer.kernel[1]
+        right = end_padding(window.width, kernel_columns, columns)
+        placed = replace(layer, pads=(-rows.start, -columns.start, 0, right))
+        operands = (window.runs,)
+        if isinstance(layer, Conv) and _sums_all(layer):
+            node = Node(placed, operands, channels, 1, Height(1), first_channel, rows.count)
+            return self._band(self._add(node), 0, 1)
+        for node in self._readers.get(operands, ()):
+            if isinstance(node.layer, Conv | MaxPool) and node.first_channel == first_channel:
+                row, phase = divmod(rows.start + node.layer.pads[0], rows.stride)
+                pads = (node.layer.pads[0], *placed.pads[1:])
+                if row >= 0 and not phase and same(node.layer, replace(placed, pads=pads)):
+                    return self._band(node, row, rows.count)
+        node = Node(placed, operands, channels, columns.count, Height(), first_channel)
+        return self._band(self._add(node), 0, rows.count)
+
+    def _pooled(self, pool: MaxPool, window: Window) -> Window:
+        sweeps = []
+        for axis, (origin, size) in enumerate(zip(window.origin, window.size, strict=True)):
+            kernel, stride, before = pool.kernel[axis], pool.strides[axis], pool.pads[axis]
+            count = window_count(size, kernel, stride, before, pool.pads[axis + 2])
+            sweeps.append(Sweep(origin - before, stride, count))
+            check_edges(window, axis, sweeps[-1], range(kernel), range(origin, origin + size))
+        return self._swept(pool, sweeps, window)
+
+    def _pointwise(self, step: Compute, layer: Add | Pass) -> Window:
+        windows = [self._read(place).complete(place.shape[0]) for place in step.operands]
+        window, channels = windows[0], step.operands[0].shape[0]
+        bits = 16 if step.operands[0].packing.dtype == "int16" else 8
+        if isinstance(layer, Pass) and same(
+            layer.finish, replace(FixedFinish.neutral(channels), bits=bits)
+        ):
+            return window
+        if window.origin != windows[-1].origin:
+            raise NotLiftable("it adds different rows of two tensors")
+        operands = tuple(own.runs for own in windows)
+        height = window.runs[0].node.height
+        height.share(windows[-1].runs[0].node.height)
+        if _sums_all(layer):
+            if window.origin[0]:
+                raise NotLiftable("it adds up only the lower rows of a tensor")
+            height.close(window.size[0])
+            node = Node(layer, operands, channels, 1, Height(1), step.first_channel)
+            return self._band(self._add(node), 0, 1)
+        earlier = (n for n in self._readers.get(operands, ()) if same(n.layer, layer))
+        node = next(earlier, None) or self._add(
+            Node(layer, operands, channels, window.width, height, step.first_channel)
+        )
+        return self._band(node, window.origin[0], window.size[0])
+
+    def _dense(self, step: Compute, layer: Dense) -> Window:
+        runs, (c, y, x) = self._tags.elements(self._nmem[step.operands[0].entries()].ravel())
+        known = c >= 0
+        if not runs or layer.parts is None or layer.weights[:, ~known].any():
+            raise NotLiftable("its result depends on padding channels or on stale memory")
+        runs = cut(runs, 0, int(c.max()) + 1)
+        rows, width = runs[0].node.height.reached, runs[0].node.width
+        for run in runs:
+            run.node.height.close(rows)
+        flat = ((c * rows + y) * width + x)[known]
+        if any(run.node.width != width for run in runs) or len(np.unique(flat)) < len(flat):
+            raise NotLiftable("a dense layer reads tensors of two sizes, or an element twice")
+        size = channel_count(runs) * rows * width
+        if np.array_equal(flat, np.arange(size)) and known[:size].all():
+            weights, parts = layer.weights[:, :size], layer.parts[:size]
+        else:
+            weights, parts = np.zeros((len(layer.weights), size), np.int8), np.zeros(size, np.int32)
+            weights[:, flat], parts[flat] = layer.weights[:, known], layer.parts[known]
+        whole = replace(layer, weights=weights, parts=parts)
+        node = Node(whole, (runs,), len(weights), 1, Height(1), step.first_channel)
+        return self._band(self._add(node), 0, 1)
+
+
+def end_padding(size: int, kernel: int, sweep: Sweep) -> int:
+    """The padding after `size` samples that gives the sweep its count: none, if that will do."""
+    needed = sweep.start + (sweep.count - 1) * sweep.stride + kernel - size
+    return 0 if -sweep.stride < needed < 0 else needed
+
+
+def _sums_all(layer: Conv | Add | Pass) -> bool:
+    return isinstance(layer.finish, FixedFinish) and layer.finish.global_sum is not None
+
+
+def _as_conv(step: Compute) -> Conv:
+    """A pass-through as a depthwise 1x1 kernel of ones, which can have a stride."""
+    if isinstance(step.layer, Add) or step.operands[0].packing.dtype != "int8":
+        raise NotLiftable("it drops rows or columns of a sum, or of a 16-bit tensor")
+    channels = step.operands[0].shape[0]
+    finish = replace(step.finish, sum_shift=step.finish.sum_shift - 8)
+    return Conv("", (), (), np.ones((channels, 1, 1, 1), np.int8), finish, groups=channels)
