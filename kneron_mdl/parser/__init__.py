@@ -12,12 +12,20 @@ from kneron_mdl.parser.soundness import require_runnable
 _HOMES = {
     "PLACEHOLDERS": "writer",
     "build_nef": "writer",
+    "check": "checks",
+    "Finding": "checks",
+    "combine": "combining",
+    "extract": "folders",
+    "pack": "folders",
     "lay_out": "writer",
     "nef_bytes": "writer",
     "new_model": "writer",
 }
 
 if TYPE_CHECKING:
+    from kneron_mdl.parser.checks import Finding, check
+    from kneron_mdl.parser.combining import combine
+    from kneron_mdl.parser.folders import extract, pack
     from kneron_mdl.parser.writer import PLACEHOLDERS, build_nef, lay_out, nef_bytes, new_model
 else:
 
@@ -31,6 +39,7 @@ __all__ = [
     "PLACEHOLDERS",
     "Constant",
     "Core",
+    "Finding",
     "Header",
     "Knot",
     "Model",
@@ -38,10 +47,14 @@ __all__ = [
     "Segment",
     "Tensor",
     "build_nef",
+    "check",
+    "combine",
+    "extract",
     "lay_out",
     "load",
     "load_parts",
     "nef_bytes",
     "new_model",
+    "pack",
     "require_runnable",
 ]

@@ -98,7 +98,7 @@ def _entry(data: memoryview, offset: int) -> Entry:
     return Entry(record["model_id"], record["version"], segments)
 
 
-def build_fw_info(entries: Sequence[Entry], all_models: bytes | bytearray) -> bytes:
+def build_fw_info(entries: Sequence[Entry], all_models: bytes | bytearray | memoryview) -> bytes:
     size = len(all_models)
     info = FwInfo(tuple(entries), 0, size, None, (), None)
     data = struct.pack("<I", len(entries)) + b"".join(map(_record, entries))

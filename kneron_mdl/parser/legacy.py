@@ -15,6 +15,7 @@ from kneron_mdl.parser.tensors import checked_segment, completed, layout_name, s
 
 MAX_NODES = 5000
 HEADERS = {"KL520": records.KL520_HEADER, "KL720": records.KL720_HEADER}
+HEADER_PREFIXES = {"input": "input", "work": "dram", "commands": "cmd", "weights": "weight"}
 SIZE_WORDS = NODES[CPU].split()[3:]
 _NODE_NAMES = ("start", "CPU", "output", "data", "super", "input")
 _UPSAMPLE_MODES = {100: "nearest", 101: "bilinear"}
@@ -81,10 +82,9 @@ def parse_legacy(setup: memoryview, chip: Chip, segments: Mapping[str, Segment] 
 
 
 def _header_segments(header: Record) -> dict[str, Segment]:
-    prefixes = {"input": "input", "work": "dram", "commands": "cmd", "weights": "weight"}
     return {
         name: checked_segment(name, header[prefix + "_start"], header[prefix + "_size"])
-        for name, prefix in prefixes.items()
+        for name, prefix in HEADER_PREFIXES.items()
     }
 
 

@@ -12,6 +12,13 @@ class Segment:
     address: int
     size: int
 
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+    def overlaps(self, other: "Segment") -> bool:
+        return max(self.address, other.address) < min(self.end, other.end)
+
 
 @dataclass(frozen=True)
 class Tensor:

@@ -39,7 +39,7 @@ def place(models: Sequence[Model], generation: str | None) -> list[Model]:
     placed = []
     for index, model in enumerate(models):
         starts = {"input": base, "output": outputs + index * largest["output"], "work": work}
-        if _overlap(model.segments["output"], model.segments["work"]):
+        if model.segments["output"].overlaps(model.segments["work"]):
             offset = model.segments["output"].address - model.segments["work"].address
             starts["output"] = work + offset
         buffers = {name: Segment(starts[name], model.segments[name].size) for name in BUFFERS}
@@ -47,16 +47,8 @@ def place(models: Sequence[Model], generation: str | None) -> list[Model]:
             placed.append(_moved(model, buffers, address, generation))
         except (FormatError, UnsupportedError) as error:
             raise type(error)(f"cannot place model {model.id}: {error}") from None
-        address = aligned(_end(placed[-1].segments["setup"]))
+        address = aligned(placed[-1].segments["setup"].end)
     return placed
-
-
-def _end(segment: Segment) -> int:
-    return segment.address + segment.size
-
-
-def _overlap(a: Segment, b: Segment) -> bool:
-    return max(a.address, b.address) < min(_end(a), _end(b))
 
 
 def _generation(models: Sequence[Model]) -> str:
@@ -88,8 +80,8 @@ def _left_in_place(models: Sequence[Model], fixed: Model, generation: str) -> li
     """The models as they are, if they already follow each other in one memory image."""
     stored = [model.segments[name] for model in models for name in STORED]
     buffers = [model.segments[name] for model in models for name in BUFFERS]
-    image = Segment(stored[0].address, _end(stored[-1]) - stored[0].address)
-    gaps = (b.address - _end(a) for a, b in pairwise(stored))
+    image = Segment(stored[0].address, stored[-1].end - stored[0].address)
+    gaps = (b.address - a.end for a, b in pairwise(stored))
     is_unchanged = all(
         len(getattr(model, name)) == model.segments[name].size and model.generation == generation
         for model in models
@@ -99,7 +91,7 @@ def _left_in_place(models: Sequence[Model], fixed: Model, generation: str) -> li
         not is_unchanged
         or not all(map(_setup_is_current, models))
         or any(not 0 <= gap < 2**26 for gap in gaps)
-        or any(_overlap(image, buffer) for buffer in buffers)
+        or any(image.overlaps(buffer) for buffer in buffers)
     ):
         raise UnsupportedError(f"model {fixed.id} would have to move, but {_immovable(fixed)}")
     return list(models)
@@ -111,10 +103,10 @@ def _with_whole_work_buffer(model: Model) -> Model:
         return model
     work, output = model.segments["work"], model.segments["output"]
     work = Segment(work.address, work.size + model.spare_bytes)
-    if _overlap(work, output):
+    if work.overlaps(output):
         if output.address < work.address:
             raise UnsupportedError(f"model {model.id}: its output and work buffers partly overlap")
-        work = Segment(work.address, max(_end(work), _end(output)) - work.address)
+        work = Segment(work.address, max(work.end, output.end) - work.address)
     return replace(model, segments={**model.segments, "work": work}, spare_bytes=0)
 
 
@@ -126,7 +118,7 @@ def _moved(model: Model, buffers: Mapping[str, Segment], address: int, generatio
     room = aligned(len(model.commands))
     while True:
         segments = {**buffers, "weights": Segment(address + room, len(model.weights))}
-        if _end(segments["weights"]) >= 2**32:
+        if segments["weights"].end >= 2**32:
             raise InputError("the models do not fit in a 32-bit address space")
         move = mover(old, segments)
         commands = bytes(model.commands)
@@ -137,7 +129,7 @@ def _moved(model: Model, buffers: Mapping[str, Segment], address: int, generatio
         room = aligned(len(commands))
     if aligned(len(commands)) < room:  # the KL520's loader expects no gap beyond the alignment
         commands = commands.ljust(room, b"\0")
-    setup_address = aligned(_end(segments["weights"]))
+    setup_address = aligned(segments["weights"].end)
     segments |= {"commands": Segment(address, len(commands)), "setup": Segment(setup_address, 0)}
     moved = replace(moved_tensors(model, segments), commands=memoryview(commands))
     if model.generation == generation and _setup_is_current(model):

@@ -14,6 +14,7 @@ from kneron_mdl.parser.fw_info import MAX_MODELS, STORED, Entry, build_fw_info
 from kneron_mdl.parser.model import Knot, Model, Segment, Tensor
 from kneron_mdl.parser.nef import Header, Nef
 from kneron_mdl.parser.placement import aligned, place
+from kneron_mdl.parser.reader import parse_setup
 from kneron_mdl.parser.tensors import completed
 
 # Where a new model's segments lie until `build_nef` gives them their real addresses.
@@ -124,7 +125,7 @@ def build_nef(
     check_company(models)
     if any(model.generation == "kne" for model in models):
         raise UnsupportedError("KL730 models cannot be built, only combined with `combine`")
-    if header is None and any(model.encrypted for model in models):
+    if not (header and header.encryption_mode) and any(map(_only_header_encrypts, models)):
         raise InputError("an encrypted model needs the header of its own file")
     placed = place(models, generation)
     image_address = placed[0].segments["commands"].address
@@ -135,6 +136,13 @@ def build_nef(
             image += getattr(model, name)
     fw_info = build_fw_info([Entry(m.id, m.version, m.segments) for m in placed], image)
     return wrap(placed, fw_info, image, header)
+
+
+def _only_header_encrypts(model: Model) -> bool:
+    """Whether nothing but the header of its NEF says that the model is encrypted."""
+    if not model.encrypted or not model.setup:
+        return model.encrypted
+    return not parse_setup(model.setup, find_chip(model.target), model.segments).encrypted
 
 
 def check_company(models: Sequence[Model]) -> None:
@@ -178,7 +186,11 @@ def wrap(
         "solution_tag": header.solution_tag or None,
     }
     labels = [
-        {"name": model.name, "id": model.id, "version": model.version_text or str(model.version)}
+        {
+            "name": model.name,
+            "id": _signed(model.id),
+            "version": model.version_text or str(model.version),
+        }
         for model in models
     ]
     payload = {"fw_info": fw_info, "all_models": all_models}
@@ -186,3 +198,7 @@ def wrap(
     data = encode(fields, nef_schema.TABLES, alignment=64)
     data += struct.pack("<I", zlib.crc32(data))
     return bytes(data)
+
+
+def _signed(word: int) -> int:
+    return word - 2**32 if word >= 2**31 else word

@@ -1,0 +1,24 @@
+"""`kneron-mdl pack`."""
+
+from pathlib import Path
+
+import click
+
+from kneron_mdl import parser
+from kneron_mdl._support.files import write_atomically
+from kneron_mdl._support.notices import printable
+from kneron_mdl.cli._common import PATH
+
+
+@click.command("pack")
+@click.argument("folder", type=PATH)
+@click.option("-o", "--out", type=PATH, required=True, help="The file to write.")
+def command(folder: Path, out: Path) -> None:
+    """Rebuild a file from a FOLDER that `extract` wrote, or from fw_info.bin and all_models.bin.
+
+    With nothing changed, the result has the bytes of the original.
+    """
+    data = parser.pack(folder)
+    patterns = ("*.bin", "manifest.json", "models.kne", "model_*/*.bin")
+    write_atomically(out, data, [path for pattern in patterns for path in folder.glob(pattern)])
+    click.echo(f"Wrote {printable(out)}: {len(data)} bytes")
