@@ -39,6 +39,23 @@ class Integers(click.ParamType):
         return tuple(map(int, parts))
 
 
+class Reals(Integers):
+    """Finite numbers between commas."""
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[Any, ...]:
+        if isinstance(value, tuple):
+            return value
+        try:
+            numbers = tuple(map(float, re.split(r"\s*[,x]\s*|\s+", value.strip("()[] "))))
+        except ValueError:
+            numbers = ()
+        if not numbers or self.count not in (None, len(numbers)) or not np.isfinite(numbers).all():
+            self.fail(f"{value!r} does not have the form {self.name}", param, ctx)
+        return numbers
+
+
 def _image_format(ctx: click.Context, param: click.Parameter, value: str) -> str:
     try:
         return dram_formats.image_format_name(value)

@@ -10,7 +10,7 @@ from kneron_mdl.dram_formats.fixed_point import (
 )
 from kneron_mdl.dram_formats.frames import IMAGE_FORMATS, Frame, frame_size, image_format_name
 from kneron_mdl.dram_formats.packing import decode, encode, pack, packed_size, unpack
-from kneron_mdl.dram_formats.pictures import PICTURE_SUFFIXES, read_picture
+from kneron_mdl.dram_formats.pictures import PICTURE_SUFFIXES, read_picture, write_picture
 from kneron_mdl.dram_formats.preprocessing import (
     NORMALIZATIONS,
     RESIZE_MODES,
@@ -49,4 +49,5 @@ __all__ = [
     "stored_dtype",
     "unpack",
     "write_array",
+    "write_picture",
 ]

@@ -165,14 +165,15 @@ def _encode(rgb: np.ndarray, planes: dict[str, np.ndarray], name: str) -> None:
         planes["y"][...] = 0.3 * red + 0.59 * green + 0.11 * blue
         return
 
-    luma = 0.299 * red + 0.587 * green + 0.114 * blue
+    # Unlike grey, these pass through float32, which keeps 254.99999... from becoming 254.
+    luma = (0.299 * red + 0.587 * green + 0.114 * blue).astype(np.float32)
     if "y1" in planes:
         planes["y0"][...], planes["y1"][...] = luma[:, 0::2], luma[:, 1::2]
     else:
         planes["y" if "y" in planes else "y0"][...] = luma
     red, green, blue = (_shared_mean(plane, planes["cb"].shape) for plane in (red, green, blue))
-    planes["cb"][...] = -0.169 * red - 0.331 * green + 0.5 * blue + 128
-    planes["cr"][...] = 0.5 * red - 0.419 * green - 0.081 * blue + 128
+    planes["cb"][...] = (-0.169 * red - 0.331 * green + 0.5 * blue + 128).astype(np.float32)
+    planes["cr"][...] = (0.5 * red - 0.419 * green - 0.081 * blue + 128).astype(np.float32)
     if IMAGE_FORMATS[name].signed_chroma:
         planes["cb"] ^= 0x80
         planes["cr"] ^= 0x80

@@ -2,11 +2,12 @@
 
 import io
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.files import PathLike, atomic_writer
 from kneron_mdl.core.errors import Error, FormatError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -47,6 +48,18 @@ def read_picture(source: PathLike | bytes) -> np.ndarray:
             return _read(stream, name)
     except (OSError, ValueError) as error:
         raise InputError(f"{name}: {getattr(error, 'strerror', error)}") from error
+
+
+def write_picture(path: PathLike, rgb: np.ndarray, inputs: Iterable[PathLike] = ()) -> None:
+    """Save RGB pixels atomically, in the format that the name's ending says."""
+    from PIL import Image
+
+    suffix = os.path.splitext(path)[1].lower()
+    picture_format = Image.registered_extensions().get(suffix)
+    if picture_format not in _FORMATS:
+        raise InputError(f"cannot tell a picture format from {path}; end the name in .png or .jpg")
+    with atomic_writer(path, inputs) as stream:
+        Image.fromarray(rgb).save(stream, picture_format, quality=90)
 
 
 def _read(stream: BinaryIO, name: str) -> np.ndarray:

@@ -58,8 +58,10 @@ def preprocess(
     picture: np.ndarray | Frame, tensor: Tensor, target: str, options: Preprocessing | None = None
 ) -> np.ndarray:
     """The int8 NCHW input that the chip `target` makes of an RGB array or a `Frame`."""
-    options = options or Preprocessing()
-    return _preprocess(picture, tensor, target, options)[0]
+    q, _, doubt = prepare(picture, tensor, target, options or Preprocessing())
+    if doubt:
+        warn(doubt)
+    return q
 
 
 def preprocess_to_dram(
@@ -67,13 +69,13 @@ def preprocess_to_dram(
 ) -> bytearray:
     """The input buffer after `preprocess`, with what the KL520 leaves in its unused bytes."""
     options = options or Preprocessing()
-    q, geometry = _preprocess(picture, tensor, target, options)
+    q, where = preprocess(picture, tensor, target, options), geometry(picture, tensor, options)
     buffer = pack(q, tensor, target)
     if find_chip(target).name == "KL520" and tensor.layout == "4W4C8B" and q.shape[1] < 4:
-        width, height = geometry.input_size
+        width, height = where.input_size
         pixels = np.frombuffer(buffer, np.int8).reshape(height, -1, 4)
         pixels[:, :width, 3] = _normalize(np.zeros(1, np.uint8), options.normalize)
-        pixels[(*_picture_area(geometry), 3)] = 0
+        pixels[(*_picture_area(where), 3)] = 0
         pixels[:, width:] = -128
     return buffer
 
@@ -111,9 +113,10 @@ def input_range(tensor: Tensor, options: Preprocessing) -> tuple[float, float]:
     return float(black), float(white)
 
 
-def _preprocess(
+def prepare(
     picture: np.ndarray | Frame, tensor: Tensor, target: str, options: Preprocessing
-) -> tuple[np.ndarray, Geometry]:
+) -> tuple[np.ndarray, Geometry, str | None]:
+    """The input, its geometry, and the warning that `preprocess` would give."""
     chip = find_chip(target).name
     where = geometry(picture, tensor, options)
     image_format = picture.image_format if isinstance(picture, Frame) else options.image_format
@@ -121,20 +124,19 @@ def _preprocess(
         raise UnsupportedError(f"the {chip} does not take yuv420 images; use yuyv or rgb565")
 
     taps = plan_taps(where, options.resize, chip == "KL520", 4 if image_format == "raw8" else 2)
-    if taps.doubt:
-        warn(f"{taps.doubt}; a board may give slightly different pixels")
+    doubt = taps.doubt and f"{taps.doubt}; a board may give slightly different pixels"
     source, masks = _device_pixels(picture, image_format)
     resized = _normalize(resample(source, taps, masks), options.normalize)
 
     channels = tensor.shape[1]
     if channels <= 3 and where.resized_size == where.input_size:
-        return resized[None, :channels], where
+        return resized[None, :channels], where, doubt
     black = _normalize(np.zeros(1, np.uint8), options.normalize)
     q = np.full(tensor.shape, black[0], np.int8)
     rows, columns = _picture_area(where)
     q[0, :3, rows, columns] = resized[:channels]
     q[0, 3:, rows, columns] = 0
-    return q, where
+    return q, where, doubt
 
 
 def _device_pixels(

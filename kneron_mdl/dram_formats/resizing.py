@@ -1,7 +1,7 @@
 """The device's bilinear resize, as one table of taps for the rows and one for the columns.
 
-A table is int32 of shape (3, outputs): first source index, second source index, and the weight
-of the second in 1/4096. The KL520's tiles are cut in each direction separately, so they fit too.
+A table is int32 of shape (2, outputs): a source index, and the weight of the sample after it in
+1/4096. The KL520's tiles are cut in each direction separately, so they fit too.
 """
 
 from dataclasses import dataclass
@@ -68,10 +68,11 @@ def plan_taps(geometry: Geometry, resize: str, tiled: bool, column_multiple: int
         doubt = "the device's resize is not known for a single row or column"
 
     row_taps = np.hstack([_row_taps(*tile, tiled) for tile in row_tiles])
-    if row_taps[1].max() >= y + height:
-        row_taps[1] = np.minimum(row_taps[1], y + height - 1)
+    outside = (row_taps[0] == y + height - 1) & (row_taps[1] > 0)
+    if outside.any():
+        row_taps[1, outside] = 0
         doubt = doubt or "the device reads one row below the picture at these sizes"
-    column_taps = np.hstack([_taps(*tile, _step(*tile[1:])) for tile in column_tiles])
+    column_taps = np.hstack([_taps(left, size, _step(n, size)) for left, n, size in column_tiles])
     return Taps(row_taps, column_taps, doubt)
 
 
@@ -80,12 +81,13 @@ def resample(source: np.ndarray, taps: Taps, masks: tuple[int, int, int]) -> np.
 
     The result is uint8 (3, rows, columns). Rows are resized first and truncated to bytes.
     """
-    needed, position = np.unique(taps.rows[:2].ravel(), return_inverse=True)
-    lines = source[needed]
-    left, right = (_planes(lines.take(index, axis=1), masks) for index in taps.columns[:2])
-    narrow = _blend(left, right, taps.columns[2])
+    (row, row_weight), (column, column_weight) = taps.rows, taps.columns
+    needed, position = np.unique(np.concatenate([row, row + 1]), return_inverse=True)
+    lines = source[np.minimum(needed, len(source) - 1)]
+    left, right = (_planes(lines.take(column + i, axis=1, mode="clip"), masks) for i in (0, 1))
+    narrow = _blend(left, right, column_weight)
     upper, lower = (narrow.take(index, axis=1) for index in position.reshape(2, -1))
-    return _blend(upper, lower, taps.rows[2][:, None]).astype(np.uint8)
+    return _blend(upper, lower, row_weight[:, None]).astype(np.uint8)
 
 
 def _planes(pixels: np.ndarray, masks: tuple[int, int, int]) -> np.ndarray:
@@ -113,20 +115,19 @@ def _step(source: int, output: int) -> int:
     return (source - 1) * ONE // max(output - 1, 1)
 
 
-def _taps(start: int, source: int, output: int, step: int) -> np.ndarray:
+def _taps(start: int, output: int, step: int) -> np.ndarray:
     position = np.arange(output, dtype=np.int64) * step
     first = np.maximum(position - 1, 0) >> 12
-    second = np.minimum(first + 1, source - 1)
-    return np.array([start + first, start + second, position - ONE * first], np.int32)
+    return np.array([start + first, position - ONE * first], np.int32)
 
 
 def _row_taps(start: int, source: int, output: int, shorten_step: bool) -> np.ndarray:
     step = _step(source, output)
     if shorten_step and step not in (0, ONE) and step * (output - 1) % ONE == 0:
         step -= 1
-    taps = _taps(start, source, output, step)
+    taps = _taps(start, output, step)
     if step != ONE:
-        taps[1] += taps[2] == ONE  # an exact hit takes the row after it
+        taps[0] += taps[1] == ONE  # an exact hit takes the row after it
     return taps
 
 

@@ -1,0 +1,198 @@
+"""`kneron-mdl convert`: arrays, pictures and DRAM bytes into each other."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from kneron_mdl import dram_formats
+from kneron_mdl._support.files import refuse_overwrite, write_atomically
+from kneron_mdl._support.notices import printable, warn
+from kneron_mdl.cli._common import PATH, model_option
+from kneron_mdl.cli._image_options import (
+    Integers,
+    Reals,
+    Size,
+    image_options,
+    is_array_file,
+    read_image,
+    read_tensor_array,
+    size_option,
+)
+from kneron_mdl.core.chips import find_chip
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import Frame, Preprocessing
+from kneron_mdl.dram_formats.fixed_point import Ties
+from kneron_mdl.dram_formats.layouts import find_layout
+from kneron_mdl.parser.model import Model, Tensor
+
+
+@click.command("convert")
+@click.argument("source", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="A .npy file, or else DRAM bytes.")
+@click.option("--like", "model_file", type=PATH, help="Take the tensor from this model file.")
+@model_option
+@click.option("--tensor", "which", metavar="NAME", help="A name, input:N or output:N.")
+@click.option("--chip", "--target", "chip", metavar="CHIP", help="KL520, KL720, ...")
+@click.option("--layout", metavar="LAYOUT", help="4W4C8B, 16W1C8B, 1W16C8BHL, ...")
+@click.option("--shape", type=Integers("N,C,H,W"), help="Default: that of the .npy file.")
+@click.option("--strides", type=Integers("S,..."), help="KL730: a KNE tensor's strides.")
+@click.option("--radix", type=Integers("R,..."), help="One, or one for each channel.")
+@click.option("--scale", type=Reals("S,..."), help="One, or one for each channel.  [default: 1]")
+@click.option("--axis", "quantized_axis", type=int, help="The channel axis.  [default: 1]")
+@click.option("--to-layout", metavar="LAYOUT", help="Write this layout instead.")
+@click.option("--to-chip", metavar="CHIP", help="Write for this chip instead.")
+@click.option("--to-strides", type=Integers("S,..."), help="KL730: write with these strides.")
+@click.option("--raw", is_flag=True, help="Write the stored integers to .npy, not real values.")
+@click.option(
+    "--ties",
+    type=click.Choice(["even", "away"]),
+    default="even",
+    show_default=True,
+    help="How a value half-way between two integers is rounded.",
+)
+@image_options
+@size_option
+def command(
+    source: Path,
+    output: Path,
+    model_file: Path | None,
+    model_id: int | None,
+    which: str | None,
+    chip: str | None,
+    to_layout: str | None,
+    to_chip: str | None,
+    to_strides: tuple[int, ...] | None,
+    raw: bool,
+    ties: Ties,
+    preprocessing: Preprocessing,
+    size: Size | None,
+    **fields: Any,
+) -> None:
+    """Convert between .npy arrays and DRAM bytes, or from one layout to another.
+
+    SOURCE is a .npy file (floats are quantised, integers are used as they are), a picture (which
+    is pre-processed as on the device) or DRAM bytes. Describe the tensor with --like, or with
+    --chip, --layout and --shape. With neither, a picture becomes a headerless image file.
+    """
+    inputs = [source, *filter(None, [model_file])]
+    refuse_overwrite(output, inputs)
+    is_image = not is_array_file(source) and (
+        size is not None or source.suffix.lower() in dram_formats.PICTURE_SUFFIXES
+    )
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if is_image and not (model_file or chip or fields):
+        _convert_image(read_image(source, preprocessing, size), preprocessing, output)
+        return
+
+    if "layout" in fields:
+        fields["layout"] = fields["layout"].upper()
+        find_layout(fields["layout"])
+    if model_file:
+        from kneron_mdl.parser import load
+
+        model = load(model_file).model(model_id)
+        tensor = _pick_tensor(model, which, is_dram=not is_image and not is_array_file(source))
+        tensor, target = _overridden(tensor, fields), chip or model.target
+    else:
+        tensor, target = _from_flags(source, chip, fields), str(chip)
+    target = find_chip(target).name
+    dram_formats.packed_size(tensor, target)
+    scaled = bool(model_file) or "radix" in fields or "scale" in fields
+
+    if is_image:
+        image = read_image(source, preprocessing, size)
+        stored = dram_formats.preprocess(image, tensor, target, preprocessing)
+    elif is_array_file(source):
+        stored = _read_array(source, tensor, ties, scaled)
+    else:
+        stored = _read_dram(source, tensor, target)
+
+    if output.suffix.lower() == ".npy":
+        array = stored if raw or not scaled else dram_formats.dequantize(stored, tensor)
+        dram_formats.write_array(output, array)
+        click.echo(f"{printable(output)}: {array.dtype}, shape {array.shape}")
+        return
+    written, target = tensor, find_chip(to_chip or target).name
+    if to_layout or to_chip or to_strides:
+        written = replace(tensor, layout=(to_layout or tensor.layout).upper(), strides=to_strides)
+    data = _repack(stored, tensor, written, target, ties)
+    write_atomically(output, data)
+    click.echo(f"{printable(output)}: {len(data)} bytes, {target} {written.layout} {written.shape}")
+
+
+def _convert_image(image: np.ndarray | Frame, preprocessing: Preprocessing, output: Path) -> None:
+    rgb = image.to_rgb() if isinstance(image, Frame) else image
+    if output.suffix.lower() == ".npy" or preprocessing.crop:
+        raise click.UsageError("pre-processing needs a tensor: give --like, or --chip and --layout")
+    if output.suffix.lower() in dram_formats.PICTURE_SUFFIXES:
+        dram_formats.write_picture(output, rgb)
+        click.echo(f"{printable(output)}: {rgb.shape[1]}x{rgb.shape[0]}")
+    else:
+        frame = Frame.from_rgb(rgb, preprocessing.image_format)
+        write_atomically(output, bytes(frame.data))
+        click.echo(f"{printable(output)}: {frame.width}x{frame.height} {frame.image_format}")
+
+
+def _pick_tensor(model: Model, which: str | None, is_dram: bool) -> Tensor:
+    """Without a choice, DRAM bytes are taken for the only output and all else for the input."""
+    choices = {f"input:{index}": tensor for index, tensor in enumerate(model.inputs)}
+    choices |= {f"output:{index}": tensor for index, tensor in enumerate(model.outputs)}
+    named = {tensor.name: tensor for tensor in choices.values()} | choices
+    usual = model.outputs if is_dram else model.inputs
+    if which is None and len(usual) == 1:
+        return usual[0]
+    if which is not None and which in named:
+        return named[which]
+    problem = "choose one with --tensor" if which is None else f"there is no tensor {which!r}"
+    listing = ", ".join(f"{key} {tensor.shape}" for key, tensor in choices.items())
+    raise InputError(f"{problem}; model {model.id} has {listing}")
+
+
+def _overridden(tensor: Tensor, fields: dict[str, Any]) -> Tensor:
+    if "layout" in fields or "shape" in fields:
+        tensor = replace(tensor, strides=None, size=0)
+    return replace(tensor, **fields)
+
+
+def _from_flags(source: Path, chip: str | None, fields: dict[str, Any]) -> Tensor:
+    defaults: dict[str, Any] = {"name": "", "radix": (0,), "scale": (1.0,)}
+    if is_array_file(source):
+        shape = dram_formats.read_array(source).shape
+        defaults["shape"] = (1, *shape) if len(shape) == 3 and "strides" not in fields else shape
+    fields = defaults | fields
+    missing = [f"--{name}" for name in ("layout", "shape") if name not in fields]
+    if not chip or missing:
+        needed = " and ".join(missing if chip else ["--chip", *missing])
+        raise click.UsageError(f"describe the tensor: give --like FILE, or {needed}")
+    return Tensor(**fields)
+
+
+def _read_array(source: Path, tensor: Tensor, ties: Ties, scaled: bool) -> np.ndarray:
+    array = read_tensor_array(source, tensor)
+    if array.dtype.kind != "f":
+        return dram_formats.as_stored(array, tensor)
+    if not scaled and tensor.layout != "RAW_FLOAT":
+        raise click.UsageError("floats need --radix (and perhaps --scale) to be quantised")
+    return dram_formats.quantize(array, tensor, ties)
+
+
+def _read_dram(source: Path, tensor: Tensor, target: str) -> np.ndarray:
+    expected, found = dram_formats.packed_size(tensor, target), source.stat().st_size
+    if not source.is_file() or not expected <= found <= max(expected, tensor.size):
+        raise InputError(
+            f"{source} has {found} bytes, but the shape {tensor.shape} takes {expected} "
+            f"in {tensor.layout} on the {target}"
+        )
+    return dram_formats.unpack(source.read_bytes(), tensor, target)
+
+
+def _repack(stored: np.ndarray, tensor: Tensor, to: Tensor, target: str, ties: Ties) -> bytearray:
+    if (tensor.layout == "RAW_FLOAT") != (to.layout == "RAW_FLOAT"):
+        return dram_formats.encode(dram_formats.dequantize(stored, tensor), to, target, ties)
+    data = dram_formats.pack(stored, to, target)
+    if stored.dtype.kind == "i" and (dram_formats.unpack(data, to, target) != stored).any():
+        warn(f"{to.layout} does not keep bit 0 on the {target}; odd values were rounded down")
+    return data

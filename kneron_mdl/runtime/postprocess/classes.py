@@ -1,0 +1,95 @@
+"""Softmax, the best classes, and their names."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kneron_mdl._support.files import PathLike
+from kneron_mdl.core.errors import FormatError, InputError
+
+MAX_LABELS_BYTES = 16 << 20
+
+_NUMBERED_LINE = r"\{?\s*(\d{1,9})\s*[\s:,;]\s*(.+)"
+
+
+def softmax(logits: ArrayLike, axis: int = -1) -> np.ndarray:
+    """Probabilities in float64."""
+    values = np.asarray(logits, np.float64)
+    powers = np.exp(values - values.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def top_classes(scores: ArrayLike, count: int = 5) -> list[tuple[int, float]]:
+    """(index, score) of the highest scores of one sample; the lower index wins a tie."""
+    values = np.asarray(scores, np.float64).ravel()
+    return [(int(i), float(values[i])) for i in np.argsort(-values, kind="stable")[:count]]
+
+
+def is_vector(shape: Sequence[int]) -> bool:
+    """Whether a tensor of this shape has exactly one axis longer than 1."""
+    return sum(length != 1 for length in shape) == 1
+
+
+def label_of(index: int, labels: Sequence[str]) -> str:
+    return labels[index] if 0 <= index < len(labels) else ""
+
+
+def read_text(path: PathLike, limit_bytes: int, encoding: str | None = None) -> str:
+    """A text file in UTF-8, -16 or -32, or else in the named encoding."""
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: no such file")
+    if os.path.getsize(path) > limit_bytes:
+        raise InputError(f"{path} is larger than the limit of {limit_bytes >> 20} MB")
+    with open(path, "rb") as stream:
+        data = stream.read()
+    try:
+        return data.decode(encoding or json.detect_encoding(data)).lstrip("\ufeff")
+    except UnicodeError as error:
+        raise FormatError(
+            f"{path} is not {encoding or 'Unicode'} text ({error}); save it as UTF-8, "
+            "or name its encoding, as in --encoding cp1252"
+        ) from error
+    except LookupError as error:
+        raise InputError(f"unknown text encoding {encoding!r}") from error
+
+
+def read_labels(path: PathLike, encoding: str | None = None) -> list[str]:
+    """Class names: one a line, numbered from 0 or not at all, or a JSON list or object."""
+    text = read_text(path, MAX_LABELS_BYTES, encoding)
+    if os.fspath(path).lower().endswith(".json"):
+        labels = _from_json(text, path)
+    else:
+        labels = _from_lines([line.strip() for line in text.strip().splitlines()], path)
+    if not labels:
+        raise FormatError(f"{path} holds no class names")
+    return labels
+
+
+def _from_lines(lines: list[str], path: PathLike) -> list[str]:
+    names = [line for line in lines if line]
+    matches = [re.fullmatch(_NUMBERED_LINE, line) for line in names]
+    numbered = {int(match[1]): match[2].strip("'\",} ") for match in matches if match}
+    if sorted(numbered) == list(range(len(names))):
+        return [numbered[index] for index in range(len(names))]
+    if len(names) != len(lines):
+        raise FormatError(
+            f"{path}: an empty line follows {lines[lines.index('') - 1]!r}, and may or may not "
+            "stand for a class; remove it or give that class a name"
+        )
+    return names
+
+
+def _from_json(text: str, path: PathLike) -> list[str]:
+    try:
+        entries = json.loads(text)
+        if isinstance(entries, dict):
+            entries = [entries[str(index)] for index in range(len(entries))]
+        return [" ".join(entry) if isinstance(entry, list) else str(entry) for entry in entries]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FormatError(
+            f'{path} is neither a JSON list of names nor an object like {{"0": "cat"}}'
+        ) from error
