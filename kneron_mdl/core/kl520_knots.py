@@ -3,8 +3,7 @@
 Shapes are (channels, rows, columns).
 """
 
-import struct
-
+from kneron_mdl.core.elements import float32
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 
 TYPE_CHECKING = False
@@ -83,9 +82,5 @@ def _spread(count: int) -> "list[int]":
 
 
 def _nearest(size: int, count: int) -> "list[int]":
-    ratio = _float32(count / size)
-    return [int(_float32(index / ratio)) for index in range(count)]
-
-
-def _float32(value: float) -> float:
-    return struct.unpack("f", struct.pack("f", value))[0]
+    ratio = float32(count / size)
+    return [int(float32(index / ratio)) for index in range(count)]
