@@ -5,7 +5,7 @@ checking every field and address. Memory is counted in entries of 16 bytes.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -99,3 +99,10 @@ class Stop:
 
 
 Step = Transfer | Compute | Stop
+
+
+def as_conv(finish: FixedFinish) -> Conv:
+    """A pass-through of int8 values as a depthwise 1x1 kernel, which can have stride and padding."""
+    channels = len(finish.bias)
+    finish = replace(finish, sum_shift=finish.sum_shift - 8)
+    return Conv("", (), (), np.ones((channels, 1, 1, 1), np.int8), finish, groups=channels)

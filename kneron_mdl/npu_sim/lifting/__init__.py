@@ -17,7 +17,7 @@ from kneron_mdl.npu_sim.lifting.naming import GraphWriter
 from kneron_mdl.npu_sim.lifting.nodes import Node, NotLiftable, Runs, Traffic
 from kneron_mdl.npu_sim.lifting.tracer import Tracer
 from kneron_mdl.npu_sim.program import decode
-from kneron_mdl.npu_sim.steps import Compute, Transfer
+from kneron_mdl.npu_sim.steps import Stop
 from kneron_mdl.parser.model import Knot, Model, Tensor
 
 __all__ = ["Traffic", "dram_traffic", "lift"]
@@ -69,6 +69,7 @@ def _lift(model: Model) -> tuple[Graph, list[Node]]:
 
     def fetch(tensors: Sequence[Tensor], what: str) -> list[Runs]:
         with _lifting(model, what):
+            tracer.flush()
             return [tracer.dram.fetch(tensor) for tensor in tensors]
 
     for node, tensor in zip(place(model.constants, "constant"), model.constants, strict=True):
@@ -76,11 +77,9 @@ def _lift(model: Model) -> tuple[Graph, list[Node]]:
     inputs = place(model.inputs, "input")
     knots: list[_KnotRun] = []
     for step in steps:
-        if isinstance(step, Transfer):
-            tracer.transfer(step)
-        elif isinstance(step, Compute):
+        if not isinstance(step, Stop):
             with _lifting(model, f"the command at {step.offset:#x}"):
-                tracer.compute(step)
+                tracer.follow(step)
         else:
             knot, stem = model.cpu_knots[len(knots)], f"knot_{len(knots)}"
             operands = fetch(knot.inputs, f"the inputs of CPU knot {len(knots)}")

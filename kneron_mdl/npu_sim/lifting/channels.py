@@ -13,36 +13,36 @@ from kneron_mdl.npu_sim.lifting.nodes import Node, Run, Runs, join
 _SHARED = ("passes", "parts")
 
 
-def _outline(item: Any, name: str = "") -> Hashable:
+def outline(item: Any, name: str = "") -> Hashable:
     """What two chunks of one layer have in common."""
     if is_dataclass(item):
-        own = (_outline(getattr(item, f.name), f.name) for f in fields(item) if f.name != "groups")
+        own = (outline(getattr(item, f.name), f.name) for f in fields(item) if f.name != "groups")
         return (type(item), *own)
     if isinstance(item, np.ndarray):
         return item.tobytes() if name in _SHARED else item.shape[1:]
     return item  # type: ignore[no-any-return]
 
 
-def _per_channel(
-    items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], np.ndarray]
-) -> Any:
+def per_channel(items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Any:
     """The first item, with each per-channel array replaced by `combine` of those of all items."""
     if isinstance(items[0], np.ndarray):
         return combine(items)
     if not is_dataclass(items[0]) or isinstance(items[0], type):
         return items[0]
     names = [f.name for f in fields(items[0]) if f.name not in _SHARED]
-    changes = {name: _per_channel([getattr(i, name) for i in items], combine) for name in names}
+    changes = {name: per_channel([getattr(i, name) for i in items], combine) for name in names}
     return replace(items[0], **changes)
 
 
 class ChunkJoiner:
-    """Folds each chunk into the first one of its layer, which grows in place."""
+    """Folds a layer that works on the next channels of an input into the one before it.
+
+    That makes one grouped convolution of its groups. The first one grows in place.
+    """
 
     def __init__(self) -> None:
         self._homes: dict[Node, tuple[Node, int]] = {}
-        self._chunks: dict[Node, list[Layer]] = {}
-        self._grouped: set[Node] = set()
+        self._chunks: dict[Node, list[Layer | None]] = {}
         self._expected: dict[Hashable, Node] = {}
 
     def moved(self, runs: Runs) -> Runs:
@@ -61,42 +61,34 @@ class ChunkJoiner:
     def finish(self) -> None:
         """Give the layers that grew the weights and numbers of all their chunks."""
         for home, chunks in self._chunks.items():
-            if len(chunks) > 1:
-                home.layer = _per_channel(chunks, np.concatenate)
-            if home in self._grouped and isinstance(home.layer, Conv):
+            home.layer = per_channel(chunks, np.concatenate)
+            if isinstance(home.layer, Conv):
                 groups = sum(chunk.groups for chunk in chunks if isinstance(chunk, Conv))
                 home.layer = replace(home.layer, groups=groups)
 
     def _fold(self, node: Node) -> bool:
-        """A chunk has the next outputs for the same input, or works on the input's next channels."""
         layer = node.layer
-        if layer is None:
+        if (
+            layer is None
+            or isinstance(layer, Dense)
+            or any(len(runs) > 1 for runs in node.operands)
+        ):
             return False
-        outline = (_outline(layer), node.width, node.summed_rows, node.height.reached)
         per_group = node.channels // layer.groups if isinstance(layer, Conv) else 1
-        more_outputs = (outline, node.operands, node.first_channel)
-        home = self._expected.pop(more_outputs, None) if _mixes_channels(layer) else None
-        if home in self._grouped:
-            home = None
-        if home is None and not isinstance(layer, Dense):
-            home = self._expected.pop((outline, per_group, _edges(node, end=False)), None)
-            if home and (home in self._grouped or len(self._chunks[home]) == 1):
-                self._grouped.add(home)
-                pairs = zip(home.operands, node.operands, strict=True)
-                home.operands = tuple(join(mine + next_) for mine, next_ in pairs)
-            else:
-                home = None
+        kind = (outline(layer), per_group, node.width, node.summed_rows, node.height.reached)
+        starts = tuple((run.node, run.start) for (run,) in node.operands)
+        home = self._expected.pop((kind, starts), None)
+        ends = tuple((run.node, run.stop) for (run,) in node.operands)
+        self._expected[kind, ends] = home or node
         if home:
+            self._chunks.setdefault(home, [home.layer]).append(layer)
             self._absorb(home, node)
-        owner = home or node
-        self._chunks.setdefault(owner, []).append(layer)
-        if _mixes_channels(layer):
-            self._expected[outline, node.operands, node.first_channel + node.channels] = owner
-        self._expected[outline, per_group, _edges(node, end=True)] = owner
         return home is not None
 
     def _absorb(self, home: Node, node: Node) -> None:
         self._homes[node] = (home, home.channels)
+        pairs = zip(home.operands, node.operands, strict=True)
+        home.operands = tuple(join(mine + following) for mine, following in pairs)
         home.channels += node.channels
         home.height.share(node.height)
         home.traffic.read += node.traffic.read
@@ -108,15 +100,8 @@ def _mixes_channels(layer: Layer | None) -> bool:
     return isinstance(layer, Dense) or (isinstance(layer, Conv) and layer.groups == 1)
 
 
-def _edges(node: Node, end: bool) -> Hashable:
-    """Where each operand starts or ends; nothing follows an operand that is itself a join."""
-    if any(len(runs) > 1 for runs in node.operands):
-        return object()
-    return tuple((run.node, run.stop if end else run.start) for (run,) in node.operands)
-
-
 def drop_unused_channels(node: Node, used: int) -> None:
     """Cut a layer whose outputs were padded to a batch size back to those that are read."""
     if used < node.channels and _mixes_channels(node.layer):
-        node.layer = _per_channel([node.layer], lambda arrays: arrays[0][:used])
+        node.layer = per_channel([node.layer], lambda arrays: arrays[0][:used])
         node.channels = used

@@ -106,16 +106,19 @@ class Tags:
             raise NotLiftable("it reads memory that holds no tensor of that shape and layout")
         return Window(join(cut(runs, 0, shape[0])), origin, shape[1:], steps)
 
-    def elements(self, tags: np.ndarray) -> tuple[Runs, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def elements(
+        self, tags: np.ndarray, needed: np.ndarray
+    ) -> tuple[Runs, tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For entries in any order: the channels they come from, and each byte's (c, y, x) in them.
 
-        A byte that holds nothing known has the channel -1.
+        A byte that holds nothing known has the channel -1, as do those of a source of which no
+        entry is `needed`: they may be left over from earlier layers.
         """
         numbers, lanes = tags >> _SOURCE, np.arange(16)
         channel, column = np.full((2, len(tags), 16), -1)
         row = np.repeat((tags >> _ROW & _MASK)[:, None], 16, axis=1)
         runs: Runs = ()
-        for number in dict.fromkeys(numbers.tolist()):
+        for number in dict.fromkeys(numbers[needed].tolist() or [int(numbers[0])]):
             source, chosen = self.sources[number], numbers == number
             packing = source.packing
             if not source.runs or packing.dtype != "int8":

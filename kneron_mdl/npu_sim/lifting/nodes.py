@@ -92,7 +92,6 @@ class Node:
     channels: int
     width: int
     height: Height
-    first_channel: int = 0
     summed_rows: int | None = None  # the rows that a convolution adds up into one
     name: str = ""
     traffic: Traffic = field(default_factory=Traffic)

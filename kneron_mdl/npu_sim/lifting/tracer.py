@@ -1,13 +1,14 @@
 """Follows a stream's steps on tagged memory, and joins bands of rows into whole layers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass
 from kneron_mdl.graph.shapes import window_count
+from kneron_mdl.npu_sim.lifting.channels import outline, per_channel
 from kneron_mdl.npu_sim.lifting.dram import TaggedDram
 from kneron_mdl.npu_sim.lifting.kernels import Sweep, check_edges, join_passes
 from kneron_mdl.npu_sim.lifting.memory import Tags, Window
@@ -27,8 +28,27 @@ from kneron_mdl.npu_sim.steps import (
     Compute,
     Placement,
     Transfer,
+    as_conv,
 )
 from kneron_mdl.parser.model import Model
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Some output channels of a convolution, for one band."""
+
+    step: Compute
+    layer: Conv
+    sweeps: list[Sweep]
+    window: Window
+
+    def fits(self, other: "_Chunk") -> bool:
+        return (
+            (self.window.runs, self.sweeps) == (other.window.runs, other.sweeps)
+            and self.layer.groups == 1
+            and outline(self.layer) == outline(other.layer)
+            and same(self.step.pool, other.step.pool)
+        )
 
 
 class Tracer:
@@ -39,14 +59,24 @@ class Tracer:
         self._nmem = np.zeros(find_chip(model.target).nmem_bytes // ENTRY, np.int64)
         self._readers: dict[tuple[Runs, ...], list[Node]] = {}
         self._passes: list[tuple[Compute, Conv, Window]] = []
+        self._chunks: list[_Chunk] = []
+        self._unwritten = np.zeros(len(self._nmem), bool)  # what those chunks will store to
         self._fetched = Traffic()  # for the next layer that computes
 
     def take_nodes(self) -> list[Node]:
         """The layers that have begun since the last call."""
+        self.flush()
         nodes, self._nodes = self._nodes, []
         return nodes
 
-    def transfer(self, step: Transfer) -> None:
+    def follow(self, step: Transfer | Compute) -> None:
+        if isinstance(step, Transfer):
+            self._transfer(step)
+        else:
+            self._compute(step)
+
+    def _transfer(self, step: Transfer) -> None:
+        self.flush()
         outside, inside = step.entries()
         dram = self.dram.entries_from(step.address)
         if step.to_dram:
@@ -57,23 +87,56 @@ class Tracer:
             self._nmem[inside] = dram[outside]
             self._fetched.read += step.size
 
-    def compute(self, step: Compute) -> None:
+    def _compute(self, step: Compute) -> None:
+        if not step.resumes and not self._goes_on(step):
+            self.flush()
         self._fetched.weights += step.weight_bytes
         if isinstance(step.layer, Dense):
-            window = self._dense(step, step.layer)
+            self._store([step], self._dense(step, step.layer))
         elif isinstance(step.layer, Conv) or self._moves(step):
-            layer = step.layer if isinstance(step.layer, Conv) else _as_conv(step)
-            own = (step, layer, self._read(step.operands[0]))
-            self._passes = [*self._passes, own] if step.resumes else [own]
-            if not step.finishes:
-                return
-            window = self._swept(*join_passes(self._passes), own[2], step.first_channel)
+            self._convolve(step, step.layer if isinstance(step.layer, Conv) else _as_conv(step))
         else:
-            window = self._pointwise(step, step.layer)
-        if step.pool:
-            window = self._pooled(step.pool, window)
+            self._store([step], self._pointwise(step, step.layer))
+
+    def _convolve(self, step: Compute, layer: Conv) -> None:
+        if self._unwritten[step.operands[0].entries()].any():
+            self.flush()
+        window = self._read(step.operands[0])
+        self._passes = [*(self._passes if step.resumes else ()), (step, layer, window)]
+        if not step.finishes:
+            return
+        chunk = _Chunk(step, *join_passes(self._passes), window)
+        if self._chunks and not (self._goes_on(step) and chunk.fits(self._chunks[-1])):
+            self.flush()
+        self._chunks.append(chunk)
         if step.result:
-            self._write(step.result, window)
+            self._unwritten[step.result.entries()] = True
+
+    def _goes_on(self, step: Compute) -> bool:
+        """Whether a step has the channels that follow those of the chunks held back."""
+        if not self._chunks or not isinstance(step.layer, Conv):
+            return False
+        last = self._chunks[-1]
+        return step.first_channel == last.step.first_channel + len(last.layer.weights)
+
+    def flush(self) -> None:
+        """Join the chunks held back. Bands of one layer need not be cut into the same chunks."""
+        chunks, self._chunks = self._chunks, []
+        if chunks:
+            self._unwritten[:] = False
+            layers = [chunk.layer for chunk in chunks]
+            layer = per_channel(layers, np.concatenate) if layers[1:] else layers[0]
+            window = self._swept(layer, chunks[0].sweeps, chunks[0].window)
+            self._store([chunk.step for chunk in chunks], window)
+
+    def _store(self, steps: Sequence[Compute], window: Window) -> None:
+        if steps[0].pool:
+            window = self._pooled(steps[0].pool, window)
+        for step in steps:
+            start = step.first_channel - steps[0].first_channel
+            if step.result:
+                runs = cut(window.runs, start, start + step.result.shape[0])
+                self._write(step.result, replace(window, runs=runs))
 
     def _read(self, place: Placement) -> Window:
         return self._tags.window(
@@ -114,9 +177,7 @@ class Tracer:
         self._fetched = Traffic()
         return Window(node.whole, (row, 0), (rows, node.width))
 
-    def _swept(
-        self, layer: Conv | MaxPool, sweeps: Sequence[Sweep], window: Window, first_channel: int = 0
-    ) -> Window:
+    def _swept(self, layer: Conv | MaxPool, sweeps: Sequence[Sweep], window: Window) -> Window:
         """The band that a moving kernel makes; the first band seen is taken to be the top one."""
         rows, columns = sweeps
         if isinstance(layer, Conv):
@@ -127,15 +188,15 @@ class Tracer:
         placed = replace(layer, pads=(-rows.start, -columns.start, 0, right))
         operands = (window.runs,)
         if isinstance(layer, Conv) and _sums_all(layer):
-            node = Node(placed, operands, channels, 1, Height(1), first_channel, rows.count)
+            node = Node(placed, operands, channels, 1, Height(1), rows.count)
             return self._band(self._add(node), 0, 1)
         for node in self._readers.get(operands, ()):
-            if isinstance(node.layer, Conv | MaxPool) and node.first_channel == first_channel:
+            if isinstance(node.layer, Conv | MaxPool):
                 row, phase = divmod(rows.start + node.layer.pads[0], rows.stride)
                 pads = (node.layer.pads[0], *placed.pads[1:])
                 if row >= 0 and not phase and same(node.layer, replace(placed, pads=pads)):
                     return self._band(node, row, rows.count)
-        node = Node(placed, operands, channels, columns.count, Height(), first_channel)
+        node = Node(placed, operands, channels, columns.count, Height())
         return self._band(self._add(node), 0, rows.count)
 
     def _pooled(self, pool: MaxPool, window: Window) -> Window:
@@ -164,18 +225,20 @@ class Tracer:
             if window.origin[0]:
                 raise NotLiftable("it adds up only the lower rows of a tensor")
             height.close(window.size[0])
-            node = Node(layer, operands, channels, 1, Height(1), step.first_channel)
+            node = Node(layer, operands, channels, 1, Height(1))
             return self._band(self._add(node), 0, 1)
         earlier = (n for n in self._readers.get(operands, ()) if same(n.layer, layer))
         node = next(earlier, None) or self._add(
-            Node(layer, operands, channels, window.width, height, step.first_channel)
+            Node(layer, operands, channels, window.width, height)
         )
         return self._band(node, window.origin[0], window.size[0])
 
     def _dense(self, step: Compute, layer: Dense) -> Window:
-        runs, (c, y, x) = self._tags.elements(self._nmem[step.operands[0].entries()].ravel())
+        weighted = layer.weights.any(axis=0)
+        tags = self._nmem[step.operands[0].entries()].ravel()
+        runs, (c, y, x) = self._tags.elements(tags, weighted.reshape(-1, ENTRY).any(axis=1))
         known = c >= 0
-        if not runs or layer.parts is None or layer.weights[:, ~known].any():
+        if not runs or layer.parts is None or weighted[~known].any():
             raise NotLiftable("its result depends on padding channels or on stale memory")
         runs = cut(runs, 0, int(c.max()) + 1)
         rows, width = runs[0].node.height.reached, runs[0].node.width
@@ -191,7 +254,7 @@ class Tracer:
             weights, parts = np.zeros((len(layer.weights), size), np.int8), np.zeros(size, np.int32)
             weights[:, flat], parts[flat] = layer.weights[:, known], layer.parts[known]
         whole = replace(layer, weights=weights, parts=parts)
-        node = Node(whole, (runs,), len(weights), 1, Height(1), step.first_channel)
+        node = Node(whole, (runs,), len(weights), 1, Height(1))
         return self._band(self._add(node), 0, 1)
 
 
@@ -206,9 +269,6 @@ def _sums_all(layer: Conv | Add | Pass) -> bool:
 
 
 def _as_conv(step: Compute) -> Conv:
-    """A pass-through as a depthwise 1x1 kernel of ones, which can have a stride."""
     if isinstance(step.layer, Add) or step.operands[0].packing.dtype != "int8":
         raise NotLiftable("it drops rows or columns of a sum, or of a 16-bit tensor")
-    channels = step.operands[0].shape[0]
-    finish = replace(step.finish, sum_shift=step.finish.sum_shift - 8)
-    return Conv("", (), (), np.ones((channels, 1, 1, 1), np.int8), finish, groups=channels)
+    return as_conv(step.finish)

@@ -1,0 +1,37 @@
+"""The KL720's on-chip memory: 2048 columns of 32 entries, addressed through views."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kneron_mdl.npu_sim.isa import Command
+from kneron_mdl.npu_sim.steps import ceil_div
+
+ROWS, COLUMNS = 32, 2048
+
+
+@dataclass(frozen=True)
+class View:
+    """Lines of elements. A line is folded into strips of `w` entries, which are stacked 32 deep."""
+
+    offset_x: int
+    w: int
+    s: int  # entries from one element to the next
+    offset_s: int
+
+    @classmethod
+    def of(cls, command: Command, name: str) -> "View":
+        return cls(
+            *(command[f"NMEM_{name}{f}"] for f in ("0.offset_x", "1.w", "2.s", "2.offset_s"))
+        )
+
+    def entries(self, lines: np.ndarray, count: int) -> np.ndarray:
+        """The numbers of the entries of lines of `count` elements, along a new last axis."""
+        folds = ceil_div(count * self.s, self.w)
+        last = (count - 1) * self.s + self.offset_s
+        strips = lines[..., None] * folds + np.arange(last // self.w + 1)
+        columns = (self.offset_x + strips // ROWS * self.w)[..., None] + np.arange(
+            min(self.w, last + 1)
+        )
+        numbers = (strips % ROWS * COLUMNS)[..., None] + (columns & COLUMNS - 1)
+        return numbers.reshape(*lines.shape, -1)[..., self.offset_s : last + 1 : self.s]
