@@ -1,0 +1,90 @@
+"""Finding and loading the C library, and choosing an instruction set."""
+
+import ctypes
+import functools
+import itertools
+import os
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from importlib.machinery import EXTENSION_SUFFIXES
+from typing import NamedTuple
+
+from kneron_mdl.core.errors import UnsupportedError
+
+INTERFACE = 1  # KM_INTERFACE in src/plan.h
+CHOICE_VARIABLE = "KNERON_MDL_INSTRUCTION_SET"
+
+
+class InstructionSet(NamedTuple):
+    """One build of the kernels."""
+
+    name: str
+    lanes: int  # int32 values in a vector
+    unsigned_bytes: bool  # byte products take an unsigned input, and saturate in pairs
+    address: int = 0
+
+
+class _Kernels(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("lanes", c_int), ("unsigned_bytes", c_int))
+
+
+_SIGNATURES = {
+    "km_instruction_set": (POINTER(_Kernels), c_int),
+    "km_pool_open": (c_void_p, c_int, c_int64),
+    "km_pool_close": (None, c_void_p),
+    "km_run": (None, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
+    "km_resize": (c_int, c_void_p),
+    "km_quantize": (c_int, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int64, c_int),
+}
+
+
+@functools.cache
+def functions() -> ctypes.CDLL:
+    """The library. Every call into it releases the GIL."""
+    stem = os.path.join(os.path.dirname(__file__), "_kernels")
+    paths = [stem + suffix for suffix in EXTENSION_SUFFIXES if os.path.exists(stem + suffix)]
+    if not paths:
+        raise UnsupportedError("the C library was not built; install again with a C compiler")
+    try:
+        library = ctypes.CDLL(paths[0])
+        interface = library.km_interface()
+    except (OSError, AttributeError) as error:
+        raise UnsupportedError(f"the C library does not load ({error}); install again") from error
+    if interface != INTERFACE:
+        raise UnsupportedError("the C library is from another version; install again")
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@functools.cache
+def instruction_sets() -> dict[str, InstructionSet]:
+    """Those that this processor runs, fastest first."""
+    pointers = itertools.takewhile(bool, map(functions().km_instruction_set, itertools.count()))
+    found = (
+        InstructionSet(k.name.decode(), k.lanes, bool(k.unsigned_bytes), ctypes.addressof(k))
+        for k in (pointer.contents for pointer in pointers)
+    )
+    return {kernels.name: kernels for kernels in found}
+
+
+def instruction_set() -> InstructionSet:
+    """The one in use. Raises `UnsupportedError`, with the reason, when there is none."""
+    wanted = os.environ.get(CHOICE_VARIABLE, "").strip().lower()
+    if wanted == "none":
+        raise UnsupportedError(f"{CHOICE_VARIABLE}=none switches the C library off")
+    usable = instruction_sets()
+    if wanted and wanted not in usable:
+        raise UnsupportedError(
+            f"{CHOICE_VARIABLE} is {wanted!r}, but this processor runs {', '.join(usable)}"
+        )
+    return usable[wanted or next(iter(usable))]
+
+
+def available() -> bool:
+    """Whether the C kernels can be used."""
+    try:
+        instruction_set()
+    except UnsupportedError:
+        return False
+    return True

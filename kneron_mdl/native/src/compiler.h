@@ -1,0 +1,37 @@
+/* Spelling that differs between compilers. Define TARGET first, to name an instruction set. */
+#if defined(__GNUC__) || defined(__clang__)
+#ifdef TARGET
+#define TARGETED __attribute__((target(TARGET)))
+#else
+#define TARGETED
+#endif
+#define INLINE static inline __attribute__((always_inline)) TARGETED
+#define KERNEL static __attribute__((noinline)) TARGETED
+#define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
+#else
+#define INLINE static __forceinline
+#define KERNEL static __declspec(noinline)
+#define PREFETCH(address) ((void)0)
+#endif
+
+/* ROLLED keeps GCC from unrolling a short loop before it has had the chance to vectorise it. */
+#if defined(__clang__)
+#define UNROLLED _Pragma("unroll")
+#define ROLLED
+#elif defined(__GNUC__)
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+#else
+#define UNROLLED
+#define ROLLED
+#endif
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+INLINE int32_t read_int32(const void *address)
+{
+    int32_t value;
+    memcpy(&value, address, sizeof value);
+    return value;
+}

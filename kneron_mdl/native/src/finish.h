@@ -1,0 +1,133 @@
+/* From a tile of sums to stored integers. A stage is limit((x * factor + offset) >> shift). */
+
+typedef struct {
+    vec factor, offset, shift, low, high;
+} stage;
+
+INLINE stage load_stage(const km_op *op, char *const *memory, int64_t vector, int64_t row)
+{
+    const int32_t *table = (const int32_t *)memory[op->table] + vector * LANES;
+    stage s = {load(table), load(table + row), load(table + 2 * row), load(table + 3 * row),
+               load(table + 4 * row)};
+    return s;
+}
+
+INLINE vec rescale(vec x, const stage *s, int multiplies)
+{
+    return shift_right(add(multiplies ? multiply(x, s->factor) : x, s->offset), s->shift);
+}
+
+INLINE void apply_stage(vec *tile, int64_t count, stage s, int multiplies)
+{
+    for (int64_t i = 0; i < count; i++)
+        tile[i] = limit(rescale(tile[i], &s, multiplies), s.low, s.high);
+}
+
+INLINE void apply_leaky(vec *tile, int64_t count, stage s)
+{
+    for (int64_t i = 0; i < count; i++)
+        tile[i] = limit(replace_negative(tile[i], rescale(tile[i], &s, 1)), s.low, s.high);
+}
+
+/* A stage whose products may not fit into 32 bits; its table is int64. */
+KERNEL void apply_wide(vec *tile, int64_t count, const int64_t *table, int64_t row, int leaky)
+{
+    for (int64_t i = 0; i < count; i++) {
+        int32_t lanes[LANES];
+        memcpy(lanes, &tile[i], sizeof lanes);
+        for (int lane = 0; lane < LANES; lane++) {
+            const int64_t *t = table + lane;
+            int64_t x = lanes[lane];
+            if (!leaky || x < 0)
+                x = (int64_t)((uint64_t)x * (uint64_t)t[0] + (uint64_t)t[row]) >> t[2 * row];
+            lanes[lane] = (int32_t)limit_wide(x, t[3 * row], t[4 * row]);
+        }
+        tile[i] = load(lanes);
+    }
+}
+
+INLINE char *tile_address(const km_tensor *tensor, char *const *memory, int64_t pixel,
+                          int64_t vector)
+{
+    return first_byte(tensor, memory) + pixel * tensor->pixel_pitch +
+           vector * LANES * tensor->element_bytes;
+}
+
+INLINE void load_tile(vec *tile, int64_t count, const char *p, const km_tensor *source)
+{
+    const int64_t pitch = source->pixel_pitch;
+    if (source->element_bytes == 1) {
+        for (int64_t i = 0; i < count; i++)
+            tile[i] = load_bytes(p + i * pitch);
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            tile[i] = load_words(p + i * pitch);
+    }
+}
+
+INLINE void store_byte_tile(const vec *tile, int64_t count, char *p, int64_t pitch, stage s,
+                            int multiplies)
+{
+    vec four[4];
+    for (; count >= 4; count -= 4, tile += 4, p += 4 * pitch) {
+        UNROLLED for (int n = 0; n < 4; n++)
+            four[n] = rescale(tile[n], &s, multiplies);
+        store_bytes(p, pitch, four, s.low, s.high);
+    }
+    for (; count; count--, tile++, p += pitch) {
+        four[0] = four[1] = four[2] = four[3] = rescale(*tile, &s, multiplies);
+        store_bytes(p, 0, four, s.low, s.high);
+    }
+}
+
+INLINE void store_tile(const vec *tile, int64_t count, char *p, const km_tensor *result, stage s,
+                       int multiplies)
+{
+    const int64_t pitch = result->pixel_pitch;
+    if (result->element_bytes == 2) {
+        for (int64_t i = 0; i < count; i++)
+            store_words(p + i * pitch, limit(rescale(tile[i], &s, 1), s.low, s.high));
+    } else if (multiplies) {
+        store_byte_tile(tile, count, p, pitch, s, 1);
+    } else {
+        store_byte_tile(tile, count, p, pitch, s, 0);
+    }
+}
+
+KERNEL void finish(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
+                   vec *sums)
+{
+    vec operand[KM_MAX_CHUNK];
+    const km_op *ops = (const km_op *)memory[step->ops];
+    const int64_t count = task->count, row = padded_channels(step);
+    for (const km_op *op = ops; op < ops + step->op_count; op++) {
+        vec *tile = op->tile ? operand : sums;
+        switch (op->kind) {
+        case OP_LOAD:
+            load_tile(tile, count, tile_address(&op->source, memory, task->first, vector),
+                      &op->source);
+            break;
+        case OP_STAGE:
+            if (op->multiplies)
+                apply_stage(tile, count, load_stage(op, memory, vector, row), 1);
+            else
+                apply_stage(tile, count, load_stage(op, memory, vector, row), 0);
+            break;
+        case OP_LEAKY:
+            apply_leaky(tile, count, load_stage(op, memory, vector, row));
+            break;
+        case OP_WIDE:
+        case OP_WIDE_LEAKY:
+            apply_wide(tile, count, (const int64_t *)memory[op->table] + vector * LANES, row,
+                       op->kind == OP_WIDE_LEAKY);
+            break;
+        case OP_ADD:
+            for (int64_t i = 0; i < count; i++)
+                sums[i] = add(sums[i], operand[i]);
+            break;
+        default:
+            store_tile(sums, count, tile_address(&step->result, memory, task->first, vector),
+                       &step->result, load_stage(op, memory, vector, row), (int)op->multiplies);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+/* A plan is a list of steps over numbered buffers. plan.py mirrors these records and checks every
+ * size in them, so the kernels check nothing. */
+#ifndef KM_PLAN_H
+#define KM_PLAN_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define KM_INTERFACE 1 /* changes whenever a record or a table's layout does */
+#define KM_MAX_CHUNK 112
+
+#if defined(_WIN32)
+#define KM_EXPORT __declspec(dllexport)
+#else
+#define KM_EXPORT __attribute__((visibility("default")))
+#endif
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define KM_X86 1
+#elif defined(__aarch64__) && !defined(__AARCH64EB__)
+#define KM_NEON 1
+#endif
+
+/* Pitches and the offset are in bytes. Only a copy accepts channels that are not adjacent. */
+typedef struct {
+    int64_t buffer, offset, element_bytes;
+    int64_t rows, columns, channels;
+    int64_t row_pitch, pixel_pitch, channel_pitch;
+} km_tensor;
+
+enum { OP_LOAD, OP_STAGE, OP_LEAKY, OP_WIDE, OP_WIDE_LEAKY, OP_ADD, OP_STORE };
+
+/* One operation of a step's finish, on one of two tiles of int32 values. */
+typedef struct {
+    int64_t kind, tile;
+    int64_t table; /* rows of per-channel values: factor, offset, shift, low, high */
+    int64_t multiplies;
+    km_tensor source;
+} km_op;
+
+enum {
+    STEP_COPY,
+    STEP_MAX_POOL,
+    STEP_FINISH,
+    STEP_TOTAL,
+    STEP_CONV,
+    STEP_DEPTHWISE,
+    STEP_DENSE,
+    STEP_WIDE_CONV,
+    STEP_WIDE_DENSE
+};
+
+/* A task makes `chunk` pixels by `span` vectors of channels of the result. */
+typedef struct {
+    int64_t kind;
+    km_tensor source, result;
+    int64_t chunk, span;
+    int64_t kernel_rows, kernel_columns, row_stride, column_stride, top, left, fill;
+    /* A tap is four bytes of input, at a fixed offset from a window's first byte. */
+    int64_t weights;      /* [vector][tap][lane], four bytes each */
+    int64_t tap_offsets;  /* int32 [tap] */
+    int64_t block_ends;   /* int32 [block] */
+    int64_t block_flags;  /* uint8 [vector][block] */
+    int64_t table;        /* rows of per-channel values */
+    int64_t taps, blocks;
+    int64_t group_vectors, group_pitch;
+    int64_t ops, op_count;
+} km_step;
+
+typedef struct {
+    int64_t first, count;    /* pixels */
+    int64_t vector, vectors; /* channels, as the first vector and the one after the last */
+} km_task;
+
+typedef struct {
+    const char *name;
+    int lanes;
+    int unsigned_bytes; /* byte products take an unsigned input and saturate in pairs */
+    void (*run)(const km_step *step, char *const *memory, const km_task *task);
+    int (*quantize)(const float *x, int8_t *q, int64_t count, float factor, int ties_away);
+} km_kernels;
+
+/* The instruction sets that this processor runs, fastest first; NULL after the last. */
+KM_EXPORT const km_kernels *km_instruction_set(int index);
+
+typedef struct km_pool km_pool;
+KM_EXPORT km_pool *km_pool_open(int threads, int64_t steps);
+KM_EXPORT void km_pool_close(km_pool *pool);
+
+/* `pool` and `seconds` (one entry a step) may be NULL. */
+KM_EXPORT void km_run(const km_kernels *kernels, const km_step *steps, int64_t count,
+                      char *const *memory, km_pool *pool, double *seconds);
+
+#endif

@@ -1,0 +1,56 @@
+/* Which instruction sets this processor and its operating system can run. */
+#include "plan.h"
+
+extern const km_kernels km_avx512, km_avx2, km_neon, km_portable;
+
+#ifdef KM_X86
+#ifdef _MSC_VER
+#include <intrin.h>
+static void identify(unsigned leaf, unsigned r[4]) { __cpuidex((int *)r, (int)leaf, 0); }
+static unsigned saved_registers(void) { return (unsigned)_xgetbv(0); }
+#else
+#include <cpuid.h>
+static void identify(unsigned leaf, unsigned r[4]) { __cpuid_count(leaf, 0, r[0], r[1], r[2], r[3]); }
+static unsigned saved_registers(void)
+{
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+#endif
+
+enum { XSAVE_AND_AVX = 3 << 27, YMM_STATE = 0x06, ZMM_STATE = 0xE6 };
+enum { AVX2 = 1 << 5, AVX512F = 1 << 16, AVX512BW = 1 << 30 };
+
+static int supports(unsigned state, unsigned features)
+{
+    unsigned r[4];
+    identify(0, r);
+    if (r[0] < 7)
+        return 0;
+    identify(1, r);
+    if ((r[2] & XSAVE_AND_AVX) != XSAVE_AND_AVX || (saved_registers() & state) != state)
+        return 0;
+    identify(7, r);
+    return (r[1] & features) == features;
+}
+#endif
+
+KM_EXPORT int km_interface(void) { return KM_INTERFACE; }
+
+KM_EXPORT const km_kernels *km_instruction_set(int index)
+{
+    const km_kernels *usable[3];
+    int count = 0;
+#ifdef KM_X86
+    if (supports(ZMM_STATE, AVX2 | AVX512F | AVX512BW))
+        usable[count++] = &km_avx512;
+    if (supports(YMM_STATE, AVX2))
+        usable[count++] = &km_avx2;
+#endif
+#ifdef KM_NEON
+    usable[count++] = &km_neon;
+#endif
+    usable[count++] = &km_portable;
+    return index >= 0 && index < count ? usable[index] : NULL;
+}

@@ -1,0 +1,92 @@
+/* Kernels in plain C: those that need 64 bits, and quantisation, which compilers vectorise. */
+
+INLINE int64_t round_shift(int64_t x, int64_t shift)
+{
+    if (shift <= 0)
+        return (int64_t)((uint64_t)x << -shift);
+    return (x + ((int64_t)1 << (shift - 1))) >> shift;
+}
+
+/* The sum of an int16 tensor's pixels. The int64 table holds shift, factor, shift. */
+KERNEL void global_total(const km_step *step, char *const *memory, int64_t vector, vec *tile)
+{
+    const km_tensor *in = &step->source;
+    const char *source = tile_address(in, memory, 0, vector);
+    const int64_t *table = (const int64_t *)memory[step->table] + vector * LANES;
+    const int64_t pixels = in->rows * in->columns, row = padded_channels(step);
+    int64_t totals[LANES] = {0};
+    int32_t lanes[LANES];
+    for (int64_t first = 0; first < pixels; first += 65536) {
+        vec sum = splat(0);
+        for (int64_t i = first; i < MIN(first + 65536, pixels); i++)
+            sum = add(sum, load_words(source + i * in->pixel_pitch));
+        memcpy(lanes, &sum, sizeof lanes);
+        for (int lane = 0; lane < LANES; lane++)
+            totals[lane] += lanes[lane];
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        const uint64_t total = (uint64_t)round_shift(totals[lane], table[lane]);
+        const int64_t product = (int64_t)(total * (uint64_t)table[row + lane]);
+        lanes[lane] = (int32_t)limit_wide(round_shift(product, table[2 * row + lane]), INT16_MIN, INT16_MAX);
+    }
+    tile[0] = load(lanes);
+}
+
+INLINE int64_t wide_block(const filter *f, const char *window, int64_t block, int lane)
+{
+    int64_t sum = 0;
+    for (int64_t tap = block ? f->block_ends[block - 1] : 0; tap < f->block_ends[block]; tap++) {
+        const int16_t *x = (const int16_t *)(window + f->tap_offsets[tap]);
+        const int16_t *w = (const int16_t *)(f->weights + tap * VECTOR_BYTES) + 2 * lane;
+        sum += x[0] * w[0] + x[1] * w[1];
+    }
+    return round_shift(sum, f->table[ROW_RIGHT * f->row + lane] - f->table[ROW_LEFT * f->row + lane]);
+}
+
+/* The narrowed total of a convolution or dense layer whose block sums may not fit into 32 bits. */
+KERNEL void wide_sums(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
+                      vec *tile)
+{
+    const filter f = load_filter(step, memory, vector);
+    const int64_t group_offset = vector / step->group_vectors * step->group_pitch;
+    const int is_dense = step->kind == STEP_WIDE_DENSE;
+    const char *windows[TILE_SIZE];
+    find_windows(step, memory, task, windows);
+    for (int64_t i = 0; i < task->count; i++) {
+        const int64_t first = is_dense ? task->first + i : 0, end = is_dense ? first + 1 : f.blocks;
+        int32_t totals[LANES] = {0};
+        for (int lane = 0; lane < LANES; lane++)
+            for (int64_t block = first; block < end; block++) {
+                const int64_t sum = wide_block(&f, windows[i] + group_offset, block, lane);
+                totals[lane] = (int32_t)limit_wide(totals[lane] + sum, INT16_MIN, INT16_MAX);
+            }
+        tile[i] = load(totals);
+    }
+}
+
+INLINE int quantize_run(const float *__restrict x, int8_t *__restrict q, int64_t count,
+                        float factor, int ties_away)
+{
+    int32_t not_a_number = 0;
+    for (int64_t i = 0; i < count; i++) {
+        float v = x[i] * factor;
+        not_a_number |= v != v;
+        v = v > -128.0f ? v : -128.0f;
+        v = v < 127.0f ? v : 127.0f;
+        if (ties_away) {
+            /* The largest float below a half: a whole half would also carry that value up. */
+            q[i] = (int8_t)(int32_t)(v + (v < 0 ? -0.49999997f : 0.49999997f));
+        } else {
+            /* At 1.5 * 2^23 a float's last bit is worth 1, so the addition rounds. */
+            v += 12582912.0f;
+            q[i] = (int8_t)read_int32(&v);
+        }
+    }
+    return not_a_number;
+}
+
+/* Returns whether a product was NaN. */
+KERNEL int quantize(const float *x, int8_t *q, int64_t count, float factor, int ties_away)
+{
+    return ties_away ? quantize_run(x, q, count, factor, 1) : quantize_run(x, q, count, factor, 0);
+}

@@ -1,0 +1,36 @@
+"""Builds the optional C library. The package's metadata is in setup.cfg."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("kneron_mdl/native/src")
+
+
+class BuildLibrary(build_ext):
+    """The library is loaded with ctypes, so it needs no Python headers and has no PyInit."""
+
+    def get_export_symbols(self, extension: Extension) -> list[str]:
+        return []
+
+    def build_extension(self, extension: Extension) -> None:
+        if self.compiler.compiler_type != "msvc":
+            flags = ["-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden", "-pthread"]
+            extension.extra_compile_args = flags
+            extension.extra_link_args = ["-pthread"]
+        super().build_extension(extension)
+
+
+setup(
+    cmdclass={"build_ext": BuildLibrary},
+    ext_modules=[
+        Extension(
+            "kneron_mdl.native._kernels",
+            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            optional=True,
+            py_limited_api=True,
+        )
+    ],
+)
