@@ -91,7 +91,6 @@ def _lift(model: Model) -> tuple[Graph, list[Node]]:
         segments = [
             joiner.join(nodes) for nodes in (*(k.after for k in knots), tracer.take_nodes())
         ]
-        joiner.finish()
     needed = [joiner.moved(runs) for runs in (*outputs, *(r for k in knots for r in k.operands))]
     nodes = _live([node for segment in segments for node in segment], needed)
     live = set(nodes)

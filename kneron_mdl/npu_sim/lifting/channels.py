@@ -1,6 +1,6 @@
 """Joins layers that a stream runs a few channels at a time, and drops padding channels."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -35,15 +35,13 @@ def per_channel(items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], 
 
 
 class ChunkJoiner:
-    """Folds a layer that works on the next channels of an input into the one before it.
+    """Makes one layer of those that work alike on neighbouring channels of an input.
 
-    That makes one grouped convolution of its groups. The first one grows in place.
+    That turns the groups of a convolution, in whatever order they ran, into a grouped one.
     """
 
     def __init__(self) -> None:
         self._homes: dict[Node, tuple[Node, int]] = {}
-        self._chunks: dict[Node, list[Layer | None]] = {}
-        self._expected: dict[Hashable, Node] = {}
 
     def moved(self, runs: Runs) -> Runs:
         """Where these channels are now."""
@@ -51,49 +49,65 @@ class ChunkJoiner:
         return join(tuple(Run(home, at + run.start, at + run.stop) for run, home, at in homes))
 
     def join(self, nodes: Sequence[Node]) -> list[Node]:
-        kept = []
-        for node in nodes:
-            node.operands = tuple(map(self.moved, node.operands))
-            if not self._fold(node):
-                kept.append(node)
-        return kept
+        """The nodes of one NPU segment, each joined layer standing where its first chunk stood."""
+        for level in _by_depth(nodes):
+            alike: dict[Hashable, list[Node]] = {}
+            for node in level:
+                node.operands = tuple(map(self.moved, node.operands))
+                if kind := _chunk_kind(node):
+                    alike.setdefault(kind, []).append(node)
+            for chunks in alike.values():
+                for neighbours in _neighbours(chunks):
+                    self._merge(neighbours)
+        return list(dict.fromkeys(self._homes.get(node, (node,))[0] for node in nodes))
 
-    def finish(self) -> None:
-        """Give the layers that grew the weights and numbers of all their chunks."""
-        for home, chunks in self._chunks.items():
-            home.layer = per_channel(chunks, np.concatenate)
-            if isinstance(home.layer, Conv):
-                groups = sum(chunk.groups for chunk in chunks if isinstance(chunk, Conv))
-                home.layer = replace(home.layer, groups=groups)
+    def _merge(self, chunks: Sequence[Node]) -> None:
+        home = chunks[0]
+        layers = [chunk.layer for chunk in chunks]
+        home.layer = per_channel(layers, np.concatenate)
+        if isinstance(home.layer, Conv):
+            groups = sum(layer.groups for layer in layers if isinstance(layer, Conv))
+            home.layer = replace(home.layer, groups=groups)
+        for chunk in chunks[1:]:
+            self._homes[chunk] = (home, home.channels)
+            pairs = zip(home.operands, chunk.operands, strict=True)
+            home.operands = tuple(join(mine + following) for mine, following in pairs)
+            home.channels += chunk.channels
+            home.height.share(chunk.height)
+            home.traffic.read += chunk.traffic.read
+            home.traffic.written += chunk.traffic.written
+            home.traffic.weights += chunk.traffic.weights
 
-    def _fold(self, node: Node) -> bool:
-        layer = node.layer
-        if (
-            layer is None
-            or isinstance(layer, Dense)
-            or any(len(runs) > 1 for runs in node.operands)
-        ):
-            return False
-        per_group = node.channels // layer.groups if isinstance(layer, Conv) else 1
-        kind = (outline(layer), per_group, node.width, node.summed_rows, node.height.reached)
-        starts = tuple((run.node, run.start) for (run,) in node.operands)
-        home = self._expected.pop((kind, starts), None)
-        ends = tuple((run.node, run.stop) for (run,) in node.operands)
-        self._expected[kind, ends] = home or node
-        if home:
-            self._chunks.setdefault(home, [home.layer]).append(layer)
-            self._absorb(home, node)
-        return home is not None
 
-    def _absorb(self, home: Node, node: Node) -> None:
-        self._homes[node] = (home, home.channels)
-        pairs = zip(home.operands, node.operands, strict=True)
-        home.operands = tuple(join(mine + following) for mine, following in pairs)
-        home.channels += node.channels
-        home.height.share(node.height)
-        home.traffic.read += node.traffic.read
-        home.traffic.written += node.traffic.written
-        home.traffic.weights += node.traffic.weights
+def _by_depth(nodes: Sequence[Node]) -> Iterable[list[Node]]:
+    depths: dict[Node, int] = {}
+    levels: dict[int, list[Node]] = {}
+    for node in nodes:
+        depths[node] = 1 + max(depths.get(run.node, 0) for runs in node.operands for run in runs)
+        levels.setdefault(depths[node], []).append(node)
+    return levels.values()
+
+
+def _chunk_kind(node: Node) -> Hashable:
+    """What the other chunks of a node's layer share with it; None if it cannot be a chunk."""
+    layer = node.layer
+    if isinstance(layer, Dense) or any(r[1:] or r == r[0].node.whole for r in node.operands):
+        return None
+    per_group = node.channels // layer.groups if isinstance(layer, Conv) else 1
+    first = node.operands[0][0].start
+    sources = tuple((run.node, run.start - first) for (run,) in node.operands)
+    return outline(layer), per_group, node.width, node.summed_rows, node.height.reached, sources
+
+
+def _neighbours(chunks: Sequence[Node]) -> list[list[Node]]:
+    """The series of two or more chunks in which each starts where the one before stops."""
+    series: list[list[Node]] = []
+    for chunk in sorted(chunks, key=lambda node: node.operands[0][0].start):
+        if series and series[-1][-1].operands[0][0].stop == chunk.operands[0][0].start:
+            series[-1].append(chunk)
+        else:
+            series.append([chunk])
+    return [chunks for chunks in series if chunks[1:]]
 
 
 def _mixes_channels(layer: Layer | None) -> bool:
