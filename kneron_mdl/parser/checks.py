@@ -51,7 +51,7 @@ def firmware_needed(nef: Nef) -> str:
             "SDK or Kneron PLUS 2. For 1.x firmware, compile with flatbuffer=False"
         )
     if "flatbuffers" in generations:
-        return f"FlatBuffers setup.bin; needs {nef.target} firmware, all of which reads it"
+        return f"FlatBuffers setup.bin; needs {nef.target} firmware"
     return f"legacy setup.bin; any {nef.target} firmware reads it (SDK 1 or 2)"
 
 

@@ -77,8 +77,8 @@ def relocate_kl520(commands: bytes | memoryview, move: Move) -> bytes:
     new: dict[int, int] = {}
     unused: dict[int, int] = {}  # where in `words` a half was written since its last use
     for index, (word,) in enumerate(struct.iter_unpack("<I", commands)):
-        if word & isa.WRITE[0] == isa.WRITE[1]:
-            half = word >> _HALF_SHIFT & 0x3FF
+        if _is_write(word):
+            half = _half(word)
             old[half] = word & 0xFFFF
             unused[half] = len(words)
         else:
@@ -114,3 +114,34 @@ def _address_registers(word: int, offset: int) -> list[str]:
 def _write(register: str, half: int, value: int) -> int:
     queue = isa.WEIGHT_QUEUE if register in isa.ON_WEIGHT_QUEUE else 0
     return isa.WRITE[1] | queue << _QUEUE_SHIFT | half << _HALF_SHIFT | value
+
+
+def portable_commands(model: Model) -> tuple[list[int], list[int]]:
+    """A KL520 stream in a form that moving the model leaves alone.
+
+    That is its words without the writes of addresses, and its addresses within their segments.
+    """
+    work = model.segments["work"]
+    old = {**model.segments, "work": Segment(work.address, work.size + model.spare_bytes)}
+    move = mover(old, {name: Segment(rank << 32, 0) for rank, name in enumerate(sorted(old))})
+    addresses = []
+
+    def record(address: int) -> int:
+        addresses.append(move(address))
+        return 0
+
+    registers = {_NUMBERS[name] for name in _ADDRESS_OF.values()}
+    words = [
+        word
+        for (word,) in struct.iter_unpack("<I", relocate_kl520(model.commands, record))
+        if word and not (_is_write(word) and _half(word) // 2 in registers)
+    ]
+    return words, addresses
+
+
+def _is_write(word: int) -> bool:
+    return word & isa.WRITE[0] == isa.WRITE[1]
+
+
+def _half(word: int) -> int:
+    return word >> _HALF_SHIFT & 0x3FF

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
+from kneron_mdl.core.layouts import tensor_bytes
 from kneron_mdl.parser.model import Segment, Tensor
 
 MAX_BYTES = 2**30 - 1  # of a tensor or a buffer
@@ -25,15 +26,7 @@ def format_number(chip: Chip, layout: str) -> int:
 
 def needed_bytes(tensor: Tensor, chip: Chip) -> int | None:
     """The bytes that the tensor's shape and layout take, or None if that is not known."""
-    # PLACEHOLDER
-    n, c, h, w = (tensor.shape + (1, 1, 1, 1))[:4]
-    a, b, k = {
-        "16W1C8B": (16, 1, 1),
-        "4W4C8B": (chip.rgba_alignment, 4, 1),
-        "1W16C8B": (1, 16, 1),
-        "8W1C16B": (8, 1, 2),
-    }.get(tensor.layout, (0, 0, 0))
-    return n * h * k * (w + -w % a) * (c + -c % b) if a else None
+    return tensor_bytes(tensor.layout, tensor.shape, chip, tensor.strides)
 
 
 def completed(tensor: Tensor, chip: Chip) -> Tensor:

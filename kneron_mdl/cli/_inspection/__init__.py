@@ -1,0 +1,1 @@
+"""The two faces of `inspect`: tables in a terminal, and a web page."""

@@ -1,0 +1,44 @@
+"""`kneron-mdl inspect`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from kneron_mdl import parser
+from kneron_mdl._support.files import write_atomically
+from kneron_mdl._support.notices import printable
+from kneron_mdl.cli._common import NUMBER, PATH, json_option
+from kneron_mdl.runtime.inspection import describe
+
+
+@click.command("inspect")
+@click.argument("file", type=PATH)
+@click.option("--model", "model_id", type=NUMBER, help="Show only the model with this id.")
+@click.option("--layers", is_flag=True, help="Add the network's layers (KL520 and KL720).")
+@click.option("--html", "page", type=PATH, help="Write a self-contained page with everything.")
+@click.option("--ignore-checksums", is_flag=True, help="Show a damaged file as far as it parses.")
+@json_option
+def command(
+    file: Path,
+    model_id: int | None,
+    layers: bool,
+    page: Path | None,
+    ignore_checksums: bool,
+    as_json: bool,
+) -> None:
+    """Show what FILE holds: a NEF, a KNE, a setup.bin, or fw_info.bin and all_models.bin."""
+    nef = parser.load(file, verify=not ignore_checksums)
+    description = describe(nef, layers or page is not None, model_id)
+    if page:
+        from kneron_mdl.cli._inspection.page import render_page
+
+        inputs = [file, file.parent] if nef.kind == "folder" else [file]
+        write_atomically(page, render_page(file.name, nef, description).encode(), inputs)
+        click.echo(f"Wrote {printable(page)}", err=as_json)
+    if as_json:
+        click.echo(json.dumps(description, indent=2))
+    elif layers or not page:
+        from kneron_mdl.cli._inspection.terminal import show
+
+        show(str(file), description)

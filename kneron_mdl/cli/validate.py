@@ -1,0 +1,63 @@
+"""`kneron-mdl validate`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from kneron_mdl._support.notices import printable
+from kneron_mdl.cli._common import PATH, json_option
+from kneron_mdl.core.errors import FormatError
+from kneron_mdl.parser import Finding
+from kneron_mdl.runtime.validation import Validation, validate
+
+
+@click.command("validate")
+@click.argument("file", type=PATH)
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--quick", is_flag=True, help="Leave the NPU commands unchecked.")
+@json_option
+def command(file: Path, strict: bool, quick: bool, as_json: bool) -> None:
+    """Check FILE: checksums, bounds, commands, the fit in memory, and the firmware it needs.
+
+    The exit status is 0 only for a sound file.
+    """
+    result = validate(file, commands=not quick)
+    fatal = ("error", "warning") if strict else ("error",)
+    failures = [finding for finding in result.findings if finding.severity in fatal]
+    if as_json:
+        click.echo(json.dumps(_as_json(result), indent=2))
+    else:
+        _show(file, result)
+    if failures:
+        more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
+        raise FormatError(f"{file} did not pass: {_text(failures[0])}{more}")
+    if not as_json:
+        warnings = sum(finding.severity == "warning" for finding in result.findings)
+        click.echo(f"The file is sound, with {warnings} warning(s)." if warnings else "OK: sound.")
+
+
+def _as_json(result: Validation) -> dict[str, object]:
+    return {
+        "sound": result.sound,
+        "target": result.nef.target,
+        "firmware": result.firmware,
+        "checksums": result.checksums,
+        "findings": [asdict(finding) for finding in result.findings],
+    }
+
+
+def _text(finding: Finding) -> str:
+    place = "" if finding.model_id is None else f"model {finding.model_id}: "
+    return printable(place + finding.message)
+
+
+def _show(file: Path, result: Validation) -> None:
+    nef = result.nef
+    ids = ", ".join(str(model.id) for model in nef.models)
+    click.echo(f"{printable(file)}: {nef.kind} for the {nef.target}, model ids {ids}")
+    click.echo(f"Generation: {result.firmware}")
+    click.echo(f"Checksums tested: {result.checksums}")
+    for finding in result.findings:
+        click.echo(f"{finding.severity}: {_text(finding)}")
