@@ -1,8 +1,8 @@
 """The models of a NEF, a KNE or a flashed image, found without loading their weights."""
 
 from kneron_mdl.core import flatbuffer, nef_schema
+from kneron_mdl.core.description import describe
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.core.mdl_parser import KL730_TGT, MDL_SEG_CMD, MDL_SEG_SETUP, describe
 from kneron_mdl.core.records import FW_RECORD, read_field, read_number, record_size
 from kneron_mdl.core.storage import Window, part, view
 
@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from kneron_mdl.core.description import Description
 
 _MAX_MODELS = 256
+_KL730 = 4
+_COMMANDS, _SETUP = (
+    4,
+    6,
+)  # segment numbers, as in `mdl_parser`, which is too large to import for them
 _RECORD_BYTES = record_size(FW_RECORD)
 
 
@@ -38,7 +43,7 @@ class Container:
         if self.fw_info is None:
             from kneron_mdl.core.describe_kne import models
 
-            self.target_id = KL730_TGT
+            self.target_id = _KL730
             self.count = len(models(self.image)[0])
         else:
             self.count = read_number(self.fw_info, 0)
@@ -59,7 +64,7 @@ class Container:
         self.encryption_mode = header.get("encryption_mode")
         self.labels = root.get("model_info") or ()
         fw_info, image = payload.get("fw_info"), payload.get("all_models")
-        if image is None or not (fw_info or self.target_id == KL730_TGT):
+        if image is None or not (fw_info or self.target_id == _KL730):
             raise FormatError("it has no models")
         self.nef = self.image
         self.image = part(self.nef, image.start, len(image))
@@ -102,7 +107,7 @@ class Container:
     def segment(self, position: int, seg: int) -> "Any":
         """The stored bytes of `MDL_SEG_CMD`, `MDL_SEG_WT` or `MDL_SEG_SETUP`, unread."""
         record = self.record(position)
-        if record is None or not MDL_SEG_CMD <= seg <= MDL_SEG_SETUP:
+        if record is None or not _COMMANDS <= seg <= _SETUP:
             raise InputError("segment %r is not stored as one piece of this file" % (seg,))
         origin = read_field(self.record(0), 0, FW_RECORD, "cmd_addr")
         address, size = read_number(record, 8 * seg), read_number(record, 8 * seg + 4)
@@ -111,7 +116,7 @@ class Container:
     def open(self, position: int = 0) -> "Description":
         """A session for the `mdl_parse_` functions."""
         record = self.record(position)
-        setup = self.image if record is None else self.segment(position, MDL_SEG_SETUP)
+        setup = self.image if record is None else self.segment(position, _SETUP)
         session = describe(setup, record, position, self.target_id)
         if record is None and not hasattr(session, "model"):
             raise FormatError("the file's models are not in a KNE, as they should be")

@@ -119,7 +119,7 @@ class Kne(FlatBuffers):
         start = item.get("start_addr")
         tensor.address = self._buffer(item.get("location"))[0] + start
         if item.get("location") == _CONSTANT_LOCATION:
-            tensor.data = part(in_place(self.model, "const_input"), start, tensor.size)
+            tensor.data = part(in_place(self.model, "const_input"), start, tensor.size_bytes())
             tensor.data_address = start
         return tensor
 

@@ -81,7 +81,7 @@ class Legacy(Description):
             for at in self.nodes[OUTPUTS]:
                 address = self._stored_address(at)
                 start = min(start, address) if end else address
-                end = max(end, address + self._tensor(at).size)
+                end = max(end, address + self._tensor(at).size_bytes())
             return start, end - start
         name = (None, "input", None, "dram", "cmd", "weight", None)[number]
         return (self.word(0, name + "_start"), self.word(0, name + "_size")) if name else (0, 0)

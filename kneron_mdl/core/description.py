@@ -1,14 +1,16 @@
 """What the readers of the four generations of model description have in common."""
 
-from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import FormatError
-from kneron_mdl.core.layouts import Placement, tensor_bytes
-from kneron_mdl.core.records import FW_RECORD, read_number
+from kneron_mdl.core.records import FW_RECORD, LEGACY_MAGIC, read_number, record_size
+from kneron_mdl.core.storage import part, view
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any
+
+    from kneron_mdl.core.chips import Chip
+    from kneron_mdl.core.layouts import Placement
 
 INPUTS, OUTPUTS, KNOTS, CONSTANTS = range(4)
 
@@ -26,27 +28,35 @@ class Tensor:
     data: "Any" = b""  # a constant's bytes, in place
     data_address = 0
 
-    def __init__(self, chip: Chip, number: int, shape: "tuple[int, ...]", size: int = 0) -> None:
+    def __init__(self, chip: "Chip", number: int, shape: "tuple[int, ...]", size: int = 0) -> None:
         if size < 0 or (shape and min(shape) < 0):
             raise FormatError("a tensor has a negative shape or size")
         self.chip = chip
         self.format = number  # the chip's own
         self.layout = chip.layout_name(number) or "unknown(%d)" % number
         self.shape = shape
-        self.size = size or tensor_bytes(self.layout, shape, chip, self.strides) or 0
+        self._size = size
 
     def cell(self, index: int) -> "tuple[float, int]":
         """The (scale, radix) of the tensor, or of one index of `axis`."""
         return self.scale, self.radix
 
-    def placement(self) -> Placement:
+    def size_bytes(self) -> int:
+        """The length of its buffer; 0 if neither the file nor the layout tells."""
+        from kneron_mdl.core.layouts import tensor_bytes
+
+        return self._size or tensor_bytes(self.layout, self.shape, self.chip, self.strides) or 0
+
+    def placement(self) -> "Placement":
+        from kneron_mdl.core.layouts import Placement
+
         return Placement(self.layout, self.shape, self.chip, self.strides)
 
 
 class Description:
     """One model, read in place. An item is whatever a reader needs to find a tensor or a knot."""
 
-    chip: Chip
+    chip: "Chip"
     target_id = 0
     addressing = 2
     encryption = 0  # as the parser header numbers it; -1 if encrypted in an unknown way
@@ -83,3 +93,23 @@ class Description:
 
         def weights(self, knot: "Any") -> "list[tuple[str, tuple[int, ...], int, Any]]":
             """The name, shape, element type and bytes of each constant operand."""
+
+
+def describe(setup: "Any", record: "Any" = None, model: int = 0, target: int = 0) -> Description:
+    """The reader for a setup.bin and its fw_info.bin record, or for one model of a KNE."""
+    setup = view(setup)
+    if record is not None:
+        record = bytes(part(view(record), 0, record_size(FW_RECORD))[:])
+    if read_number(setup, 0) == LEGACY_MAGIC:
+        from kneron_mdl.core.describe_legacy import Legacy
+
+        return Legacy(setup, record, target)
+    from kneron_mdl.core import flatbuffer, setup_schema
+
+    if flatbuffer.root(setup, setup_schema.TABLES).position("outputs"):  # a KNE lacks this slot
+        from kneron_mdl.core.describe_flat import Setup
+
+        return Setup(setup, record, target)
+    from kneron_mdl.core.describe_kne import Kne
+
+    return Kne(setup, model)

@@ -6,10 +6,8 @@ a length as 0.
 """
 
 from kneron_mdl.core.chips import KL630
-from kneron_mdl.core.description import Description, Tensor
+from kneron_mdl.core.description import Description, Tensor, describe
 from kneron_mdl.core.errors import Error
-from kneron_mdl.core.records import FW_RECORD, LEGACY_MAGIC, read_number, record_size
-from kneron_mdl.core.storage import part, view
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,26 +84,6 @@ class Handle:
         self.kind = kind
         self.items = items
         self.last: "tuple[int, Tensor | None]" = (-1, None)
-
-
-def describe(setup: "Any", record: "Any" = None, model: int = 0, target: int = 0) -> Description:
-    """Like `mdl_parser_open`, but raises an error that says what is wrong."""
-    setup = view(setup)
-    if record is not None:
-        record = bytes(part(view(record), 0, record_size(FW_RECORD))[:])
-    if read_number(setup, 0) == LEGACY_MAGIC:
-        from kneron_mdl.core.describe_legacy import Legacy
-
-        return Legacy(setup, record, target)
-    from kneron_mdl.core import flatbuffer, setup_schema
-
-    if flatbuffer.root(setup, setup_schema.TABLES).position("outputs"):  # a KNE lacks this slot
-        from kneron_mdl.core.describe_flat import Setup
-
-        return Setup(setup, record, target)
-    from kneron_mdl.core.describe_kne import Kne
-
-    return Kne(setup, model)
 
 
 def _guard(failure: "Any", function: "Callable[..., Any]", *arguments: "Any") -> "Any":
@@ -258,7 +236,7 @@ def mdl_parse_get_out_addr(session: "Any", hdl: "Any", idx: int) -> int:
 
 def mdl_parse_get_out_len(hdl: "Any", idx: int) -> int:
     tensor = mdl_parse_get_tensor(hdl, idx)
-    return tensor.size if tensor else 0
+    return _guard(0, tensor.size_bytes) if tensor else 0
 
 
 def mdl_parse_get_const_data_addr(hdl: "Any", idx: int) -> int:
