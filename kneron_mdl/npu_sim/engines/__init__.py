@@ -1,7 +1,9 @@
 """The fast engines, which run one NPU segment as a fixed-point `Graph`."""
 
+from kneron_mdl import native
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.graph import Graph
+from kneron_mdl.native.library import instruction_set
 from kneron_mdl.npu_sim.engines.base import Engine
 
 __all__ = ["Engine", "available_engines", "describe_engines", "open_engine"]
@@ -9,20 +11,27 @@ __all__ = ["Engine", "available_engines", "describe_engines", "open_engine"]
 
 def open_engine(graph: Graph, name: str = "auto", threads: int | None = None) -> Engine:
     """An engine for a graph without operators. `auto` is the fastest one installed."""
-    if name not in ("auto", "numpy", "native"):
-        raise InputError(f"unknown engine {name!r}; choose auto, numpy or native")
+    if name == "auto":
+        name = available_engines()[0]
     if name == "native":
-        raise UnsupportedError("the native engine is not built")
-    from kneron_mdl.npu_sim.engines.numpy_engine import NumpyEngine
+        from kneron_mdl.npu_sim.engines.native_engine import NativeEngine
 
-    return NumpyEngine(graph, threads)
+        return NativeEngine(graph, threads)
+    if name == "numpy":
+        from kneron_mdl.npu_sim.engines.numpy_engine import NumpyEngine
+
+        return NumpyEngine(graph, threads)
+    raise InputError(f"unknown engine {name!r}; choose auto, numpy or native")
 
 
 def available_engines() -> tuple[str, ...]:
     """The names that `open_engine` can serve here, fastest first."""
-    return ("numpy",)
+    return ("native", "numpy") if native.available() else ("numpy",)
 
 
 def describe_engines() -> str:
     """One line that says which engine `auto` uses."""
-    return "engine: numpy"
+    try:
+        return f"engine: native ({instruction_set().name})"
+    except UnsupportedError as error:
+        return f"engine: numpy ({error})"

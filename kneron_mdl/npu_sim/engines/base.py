@@ -9,6 +9,7 @@ import numpy as np
 
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph
+from kneron_mdl.npu_sim.engines.checks import check_graph
 
 
 class Engine(ABC):
@@ -19,6 +20,7 @@ class Engine(ABC):
     def __init__(self, graph: Graph, threads: int | None) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InputError(f"threads must be a whole number from 1, not {threads!r}")
+        check_graph(graph)
         self.graph = graph
         self.threads = threads
         self._lock = threading.Lock()

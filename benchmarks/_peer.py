@@ -1,0 +1,114 @@
+"""A lifted network rebuilt for ONNX Runtime, as its users would bring it.
+
+The peer has the layer shapes and the weights, but none of the chip's extra work: no narrowing after
+blocks, and no rescales, which an ordinary export folds into the weights. The int8 build takes uint8
+activations and symmetric int8 weights, which select ONNX Runtime's fastest x86 kernels.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+from kneron_mdl.graph import Add, Concat, Conv, Dense, FixedFinish, Graph, Layer, MaxPool, Slice
+
+ACTIVATION_SCALE = 1 / 32
+
+
+class _Builder:
+    def __init__(self, graph: Graph, quantized: bool) -> None:
+        self.graph, self.quantized = graph, quantized
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+        self.names = {name: name for name in graph.inputs}
+        self.coding = [self.constant(np.float32(ACTIVATION_SCALE)), self.constant(np.uint8(128))]
+        for layer in graph.layers:
+            self.names[layer.outputs[0]] = self.layer(layer, [self.names[n] for n in layer.inputs])
+
+    def constant(self, array: Any) -> str:
+        self.constants.append(numpy_helper.from_array(np.asarray(array), f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(op_type, inputs, [f"v{len(self.nodes)}"], **attributes))
+        return self.nodes[-1].output[0]
+
+    def layer(self, layer: Layer, inputs: list[str]) -> str:
+        x = inputs[0]
+        if isinstance(layer, MaxPool):
+            window = {"kernel_shape": layer.kernel, "strides": layer.strides}
+            return self.node("MaxPool", x, pads=[max(pad, 0) for pad in layer.pads], **window)
+        if isinstance(layer, Concat):
+            return self.node("Concat", *inputs, axis=1)
+        if isinstance(layer, Slice):
+            return self.node(
+                "Slice", x, *(self.constant([n]) for n in (layer.start, layer.stop, 1))
+            )
+        if isinstance(layer, Add) and self.quantized:
+            operands = x, *self.coding, inputs[1], *self.coding, *self.coding
+            x = self.node("QLinearAdd", *operands, domain="com.microsoft")
+        elif isinstance(layer, Add):
+            x = self.node("Add", *inputs)
+        elif isinstance(layer, Dense):
+            shape = self.graph.values[layer.inputs[0]].shape[1:]
+            return self.activate(self.conv(x, layer.weights.reshape(-1, *shape)), layer.finish)
+        elif isinstance(layer, Conv) and layer.weights[0].size > 1:
+            pads = [max(pad, 0) for pad in layer.pads]
+            x = self.conv(x, layer.weights, strides=layer.strides, pads=pads, group=layer.groups)
+        x = self.activate(x, layer.finish)
+        return self.average(x) if layer.finish.global_sum else x
+
+    def conv(self, x: str, weights: np.ndarray, **attributes: Any) -> str:
+        # Keeps the activations near 1, away from denormal floats.
+        scale = np.float32(1 / np.sqrt(np.square(weights, dtype=float).sum() / len(weights) + 1))
+        if not self.quantized:
+            bias = self.constant(np.full(len(weights), 0.1, np.float32))
+            return self.node("Conv", x, self.constant(weights * scale), bias, **attributes)
+        filters = self.constant(weights), self.constant(scale), self.constant(np.int8(0))
+        bias = self.constant(np.ones(len(weights), np.int32))
+        return self.node("QLinearConv", x, *self.coding, *filters, *self.coding, bias, **attributes)
+
+    def activate(self, x: str, finish: FixedFinish) -> str:
+        if self.quantized:  # a ReLU is part of the quantised range
+            leaky = x, *self.coding, *self.coding
+            return (
+                self.node("QLinearLeakyRelu", *leaky, domain="com.microsoft") if finish.slope else x
+            )
+        if finish.slope:
+            return self.node("LeakyRelu", x)
+        return self.node("Relu", x) if finish.low is not None and not finish.low.any() else x
+
+    def average(self, x: str) -> str:
+        if not self.quantized:
+            return self.node("GlobalAveragePool", x)
+        operands = x, *self.coding, *self.coding
+        return self.node("QLinearGlobalAveragePool", *operands, domain="com.microsoft")
+
+
+def open_peer(graph: Graph, quantized: bool, threads: int = 1) -> Callable[[], object]:
+    """One inference of the float or the int8 build, on noise."""
+    builder = _Builder(graph, quantized)
+    element = TensorProto.UINT8 if quantized else TensorProto.FLOAT
+    inputs = [
+        helper.make_tensor_value_info(n, element, graph.values[n].shape) for n in graph.inputs
+    ]
+    outputs = [
+        helper.make_tensor_value_info(builder.names[n], element, None) for n in graph.outputs
+    ]
+    model = helper.make_model(
+        helper.make_graph(builder.nodes, "peer", inputs, outputs, builder.constants),
+        opset_imports=[helper.make_opsetid("", 13), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=8,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    rng = np.random.default_rng(0)
+    noise = {n: rng.integers(0, 256, graph.values[n].shape, np.uint8) for n in graph.inputs}
+    feeds = noise if quantized else {n: x / np.float32(128) - 1 for n, x in noise.items()}
+    return lambda: session.run(None, feeds)

@@ -1,0 +1,192 @@
+"""From fused nodes to the steps of a native plan."""
+
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.graph import Concat, Conv, GlobalSum, Graph, MaxPool, Slice, Value
+from kneron_mdl.native.library import InstructionSet
+from kneron_mdl.native.plan import MAX_CHUNK, Op, OpKind, Step, StepKind, Tensor, encode
+from kneron_mdl.npu_sim.engines import packing
+from kneron_mdl.npu_sim.engines.fusion import Node, Products, fuse, last_uses
+from kneron_mdl.npu_sim.engines.memory import Memory
+from kneron_mdl.npu_sim.engines.stages import INT32_LIMIT, Operand, Stage
+from kneron_mdl.npu_sim.engines.tasks import divide_work
+
+PICTURE_CHANNELS = 4  # up to here, padding an input's channels would multiply a kernel's work
+
+
+def _element_bytes(value: Value) -> int:
+    return 1 if value.dtype == "int8" else 2
+
+
+class Planner:
+    """Lays out one checked graph for one instruction set."""
+
+    def __init__(self, graph: Graph, kernels: InstructionSet, threads: int) -> None:
+        self.memory = Memory()
+        self.steps: list[Step] = []
+        self.layer_of_step: list[int] = []
+        self._kernels, self._threads = kernels, threads
+        self._tensors: dict[str, Tensor] = {}
+        self._layer_index = 0
+
+        self.inputs = {
+            name: self._import(graph, name) for name in (*graph.inputs, *graph.constants)
+        }
+        nodes = fuse(graph)
+        for node, released in zip(nodes, last_uses(nodes, graph.outputs), strict=True):
+            self._layer_index = node.layer_index
+            self._add_node(node)
+            for name in released:
+                self.memory.release(self._tensors.pop(name))
+        self.outputs = [self._export(graph, name) for name in graph.outputs]
+
+    def _emit(self, kind: StepKind, source: Tensor, result: Tensor, **fields: Any) -> None:
+        step = Step(kind, source, result, **fields)
+        self.steps.append(divide_work(step, self._kernels.lanes, self._threads))
+        self.layer_of_step.append(self._layer_index)
+
+    def _import(self, graph: Graph, name: str) -> Tensor:
+        value = graph.values[name]
+        planes = self.memory.planes(value.shape, _element_bytes(value))
+        tight = planes.channels <= PICTURE_CHANNELS
+        self._tensors[name] = self.memory.pixels(value.shape, planes.element_bytes, tight)
+        self._emit(StepKind.COPY, planes, self._tensors[name])
+        return planes
+
+    def _export(self, graph: Graph, name: str) -> Tensor:
+        value = graph.values[name]
+        planes = self.memory.planes(value.shape, _element_bytes(value))
+        self._emit(StepKind.COPY, self._tensors[name], planes)
+        return planes
+
+    def _add_node(self, node: Node) -> None:
+        head, source = node.head, self._tensors[node.inputs[0]]
+        result = self.memory.pixels(node.value.shape, _element_bytes(node.value))
+        self._tensors[node.output] = result
+        if isinstance(head, Products):
+            if packing.is_depthwise(head, source):
+                self._add_depthwise(node, head, source, result)
+            else:
+                self._add_filter(node, head, source, result)
+        elif isinstance(head, GlobalSum):
+            rows = head.shift, head.multiplier.factor, head.multiplier.shift
+            table = self._table(rows, np.int64)
+            self._emit(StepKind.TOTAL, source, result, table=table, **self._finish(node))
+        elif isinstance(head, MaxPool):
+            self._add_pool(head, source, result)
+        elif isinstance(head, Slice):
+            self._emit(StepKind.COPY, _channels(source, head.start, result.channels), result)
+        elif isinstance(head, Concat):
+            start = 0
+            for part in (self._tensors[name] for name in node.inputs):
+                self._emit(StepKind.COPY, part, _channels(result, start, part.channels))
+                start += part.channels
+        else:
+            load = Op(OpKind.LOAD, source=source)
+            self._emit(StepKind.FINISH, source, result, **self._finish(node, load))
+
+    def _add_pool(self, layer: MaxPool, source: Tensor, result: Tensor) -> None:
+        fill = 0 if layer.zero_padding else -1 << (8 * source.element_bytes - 1)
+        top, left = layer.pads[:2]
+        window = {"kernel": tuple(layer.kernel), "strides": tuple(layer.strides)}
+        self._emit(StepKind.MAX_POOL, source, result, top=top, left=left, fill=fill, **window)
+
+    def _add_depthwise(self, node: Node, head: Products, source: Tensor, result: Tensor) -> None:
+        layer = head.layer
+        assert isinstance(layer, Conv)
+        halves = self._kernels.unsigned_bytes and head.input_range[0] < 0
+        weights = packing.pack_depthwise(layer.weights, self._kernels.lanes, halves)
+        first = []
+        if halves:
+            excess = 128 * head.weights.sum(axis=1, dtype=np.int64)
+            ones = np.ones_like(excess)
+            reach = ones * head.reach
+            stage = Stage(ones, -excess, 0 * ones, -reach, reach, 2 * reach)
+            first.append(self._stage_op(stage))
+        self._emit(
+            StepKind.DEPTHWISE,
+            source,
+            result,
+            strides=tuple(layer.strides),
+            top=layer.pads[0],
+            left=layer.pads[1],
+            weights=self.memory.constant(weights),
+            taps=weights.shape[1],
+            table=self.memory.constant(np.zeros(source.row_pitch + MAX_CHUNK, np.uint8)),
+            **self._finish(node, *first),
+        )
+
+    def _add_filter(self, node: Node, head: Products, source: Tensor, result: Tensor) -> None:
+        layer, fits = head.layer, packing.fits_int32(head)
+        widen = not fits or (self._kernels.unsigned_bytes and head.input_range[0] < 0)
+        if isinstance(layer, Conv):
+            kind = StepKind.CONV if fits else StepKind.WIDE_CONV
+            pads, strides = layer.pads, tuple(layer.strides)
+        else:
+            kind = StepKind.DENSE if fits else StepKind.WIDE_DENSE
+            pads, strides = (0, 0, 0, 0), (0, 0)
+        padded = self._pad(source, pads, 2 if widen else source.element_bytes)
+        packed = packing.pack_filter(head, padded, self._kernels)
+        self.memory.reserve(padded, packed.group_pitch)  # the last joined group may be incomplete
+        self._emit(
+            kind,
+            padded,
+            result,
+            strides=strides,
+            weights=self.memory.constant(packed.weights),
+            tap_offsets=self.memory.constant(packed.tap_offsets),
+            block_ends=self.memory.constant(packed.block_ends),
+            block_flags=self.memory.constant(packed.block_flags),
+            table=self.memory.constant(packed.table),
+            taps=len(packed.tap_offsets),
+            blocks=head.blocks,
+            group_vectors=packed.group_vectors,
+            group_pitch=packed.group_pitch,
+            **self._finish(node),
+        )
+        if padded is not source:
+            self.memory.release(padded)
+
+    def _pad(self, source: Tensor, pads: tuple[int, ...], element_bytes: int) -> Tensor:
+        if not any(pads) and element_bytes == source.element_bytes:
+            return source
+        top, left, bottom, right = pads
+        stored = source.pixel_pitch // source.element_bytes
+        shape = stored, top + source.rows + bottom, left + source.columns + right
+        padded = self.memory.pixels(shape, element_bytes, tight=True)
+        self._emit(StepKind.COPY, source._replace(channels=stored), padded, top=top, left=left)
+        return padded._replace(channels=source.channels)
+
+    def _table(self, rows: tuple[np.ndarray, ...], dtype: type) -> int:
+        return self.memory.constant(packing.channel_table(rows, self._kernels.lanes, dtype))
+
+    def _stage_op(self, stage: Stage, tile: int = 0) -> Op:
+        if stage.peak >= INT32_LIMIT:
+            kind = OpKind.WIDE_LEAKY if stage.leaky else OpKind.WIDE
+            return Op(kind, tile, self._table(stage[:5], np.int64))
+        rows = stage.factor, stage.offset, np.minimum(stage.shift, 31), stage.low, stage.high
+        kind = OpKind.LEAKY if stage.leaky else OpKind.STAGE
+        return Op(kind, tile, self._table(rows, np.int32), stage.multiplies)
+
+    def _finish(self, node: Node, *first: Op) -> dict[str, int]:
+        """The fields of a step that name the node's stages, after the operations `first`."""
+        ops = list(first)
+        for step in node.steps:
+            if isinstance(step, Operand):
+                ops.append(Op(OpKind.LOAD, 1, source=self._tensors[step.source]))
+                ops.extend(self._stage_op(stage, 1) for stage in step.stages)
+                ops.append(Op(OpKind.ADD))
+            else:
+                ops.append(self._stage_op(step))
+        if ops[-1].kind != OpKind.STAGE:
+            ones = np.ones(node.value.shape[1], np.int64)
+            high = ones * np.iinfo(node.value.dtype).max
+            ops.append(self._stage_op(Stage(ones, 0 * ones, 0 * ones, ~high, high, high)))
+        ops[-1] = ops[-1]._replace(kind=OpKind.STORE)
+        return {"ops": self.memory.constant(encode(ops)), "op_count": len(ops)}
+
+
+def _channels(tensor: Tensor, start: int, count: int) -> Tensor:
+    return tensor._replace(offset=tensor.offset + start * tensor.channel_pitch, channels=count)
