@@ -4,7 +4,7 @@ Shapes are (channels, rows, columns).
 """
 
 from kneron_mdl.core.elements import float32
-from kneron_mdl.core.errors import FormatError, UnsupportedError
+from kneron_mdl.core.errors import UnsupportedError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 NEAREST = 100
 ZERO_FILL = 102
 _WIDEST_INPUT = 256  # the firmware keeps a source column in one byte
+_LONGEST_AXIS = 1 << 16  # far beyond what the NPU's fields hold
 
 
 def row_bytes(columns: int) -> int:
@@ -26,7 +27,7 @@ def refusal(op_type: int, before: "Shape", after: "Shape") -> "str | None":
     if op_type not in (NEAREST, ZERO_FILL):
         return "the KL520 firmware has no routine for operation %d" % op_type
     channels, rows, columns = before
-    if min(before) < 1 or min(after) < 1 or after[0] != channels:
+    if min(before + after) < 1 or max(before + after) > _LONGEST_AXIS or after[0] != channels:
         return "an upsample cannot turn %r into %r" % (before, after)
     if op_type == NEAREST and after[2] == 2 * columns:
         if after[1] != 2 * rows:
@@ -54,27 +55,24 @@ def sources(op_type: int, before: "Shape", after: "Shape") -> "tuple[list[int], 
     return _nearest(before[1], after[1]), _nearest(before[2], after[2])
 
 
-def run(op_type: int, source: "Any", before: "Shape", target: "Any", after: "Shape") -> None:
-    """Run a knot from the buffer `source` into the buffer `target`, which must not overlap."""
+def run(
+    op_type: int, memory: "Any", source: int, before: "Shape", target: int, after: "Shape"
+) -> None:
+    """Run a knot between two addresses of a `program.Memory`, holding one line at a time."""
+    rows, columns = sources(op_type, before, after)
     channels = before[0]
     source_step = row_bytes(before[2])
-    target_step = row_bytes(after[2])
-    if len(source) < before[1] * channels * source_step:
-        raise FormatError("a knot's input buffer is too small for the shape %r" % (before,))
-    if len(target) < after[1] * channels * target_step:
-        raise FormatError("a knot's output buffer is too small for the shape %r" % (after,))
-    rows, columns = sources(op_type, before, after)
-    blank = bytes(target_step)
-    at = 0
+    line = bytearray(row_bytes(after[2]))
+    blank = bytes(len(line))
     for row in rows:
         for channel in range(channels):
-            target[at : at + target_step] = blank
             if row >= 0:
-                start = (row * channels + channel) * source_step
+                stored = memory.read(source + (row * channels + channel) * source_step, source_step)
                 for offset, column in enumerate(columns):
                     if column >= 0:
-                        target[at + offset] = source[start + column]
-            at += target_step
+                        line[offset] = stored[column]
+            memory.write(target, line if row >= 0 else blank)
+            target += len(line)
 
 
 def _spread(count: int) -> "list[int]":
