@@ -4,8 +4,9 @@ A stream has no data-dependent control flow, so each chip's decoder turns it int
 checking every field and address. Memory is counted in entries of 16 bytes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,16 @@ EVERYTHING = (slice(None), slice(None))
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def consecutive(starts: np.ndarray, count: int, step: int = 1) -> np.ndarray:
+    """`count` numbers from each start, along a new last axis."""
+    if count > 8:
+        return starts[..., None] + np.arange(0, count * step, step)
+    numbers = np.empty((*starts.shape, count), starts.dtype)
+    for index in range(count):  # numpy is slow at broadcasting along a short axis
+        np.add(starts, index * step, out=numbers[..., index])
+    return numbers
 
 
 @dataclass(frozen=True)
@@ -40,13 +51,23 @@ BY_CHANNEL = Packing(16, 1)
 RGBA = Packing(4, 4)
 
 
+class Deferred(NamedTuple):
+    """Entry numbers, worked out only when needed. Equal ones stand for the same entries."""
+
+    function: Callable[..., np.ndarray]
+    arguments: tuple[Hashable, ...]
+
+    def __call__(self) -> np.ndarray:
+        return self.function(*self.arguments)
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where a (C, H, W) tensor is in on-chip memory."""
 
     packing: Packing
     shape: Shape
-    entries: Callable[[], np.ndarray]  # entry numbers, as (channel groups, rows, entries in a row)
+    entries: Deferred  # as (channel groups, rows, entries in a row)
     first_lane: int = 0  # where channel 0 is among its entry's channels
     shares_entries: bool = (
         False  # a write keeps the entries' other channels, and does not clear them

@@ -10,7 +10,13 @@ from kneron_mdl.npu_sim.decoder import Decoder, max_pool, pads_of
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl520 import features, records
-from kneron_mdl.npu_sim.kl520.nmem import PACKINGS, View, line_count, tensor_lines
+from kneron_mdl.npu_sim.kl520.nmem import (
+    PACKINGS,
+    View,
+    down_the_columns,
+    line_count,
+    tensor_entries,
+)
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
     BY_CHANNEL,
@@ -20,11 +26,13 @@ from kneron_mdl.npu_sim.steps import (
     ENTRY,
     RGBA,
     Compute,
+    Deferred,
     Packing,
     Placement,
     Shape,
     Step,
     Transfer,
+    consecutive,
 )
 from kneron_mdl.parser.model import Model
 
@@ -84,16 +92,13 @@ class Kl520Decoder(Decoder):
 
         def entries() -> tuple[np.ndarray, np.ndarray]:
             lines = np.arange(rows)
-            return lines[:, None] * (pitch // ENTRY) + np.arange(count), view.entries(lines, count)
+            return consecutive(lines * (pitch // ENTRY), count), view.entries(lines, count)
 
         return Transfer(command.offset, command.name == "WDMA", address, rows * length, entries)
 
     def _placement(self, name: str, packing: Packing, shape: Shape, line: int = 0) -> Placement:
-        count = packing.grid(shape)[2]
-        view = self._view(name, line + line_count(packing, shape), count)
-        return Placement(
-            packing, shape, lambda: view.entries(line + tensor_lines(packing, shape), count)
-        )
+        view = self._view(name, line + line_count(packing, shape), packing.grid(shape)[2])
+        return Placement(packing, shape, Deferred(tensor_entries, (view, packing, shape, line)))
 
     def _operands(self, command: Command, mode: int) -> tuple[Placement, ...]:
         rows, columns = command["FMAP0.row"], command["FMAP0.col"]
@@ -102,11 +107,8 @@ class Kl520Decoder(Decoder):
             shape = (command["FMAP1.ch"], rows, columns)
             return tuple(self._placement(name, packing, shape) for name in views)
         view = self._view("FM", rows, columns // ENTRY)
-
-        def down_the_columns() -> np.ndarray:
-            return view.entries(np.arange(rows), columns // ENTRY).T.reshape(-1, 1, 1)
-
-        return (Placement(BY_CHANNEL, (rows * columns, 1, 1), down_the_columns),)
+        entries = Deferred(down_the_columns, (view, rows, columns // ENTRY))
+        return (Placement(BY_CHANNEL, (rows * columns, 1, 1), entries),)
 
     def _compute(self, command: Command) -> Compute | None:
         mode, first = command["CONV.mode"], command["NEXT0.ch_start"]

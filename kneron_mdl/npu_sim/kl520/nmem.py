@@ -1,6 +1,7 @@
 """The KL520's on-chip memory: two banks of 32 rows by 512 entries, addressed through views."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from kneron_mdl.npu_sim.steps import (
     Packing,
     Shape,
     ceil_div,
+    consecutive,
 )
 
 ROWS, COLUMNS = 32, 512
@@ -23,7 +25,7 @@ PACKINGS = {8: BY_COLUMN, 0: BY_COLUMN_16, 9: BY_EIGHT, 10: BY_CHANNEL}  # by NE
 class View:
     """`h` lines of `w * strips` entries, whose vertical strips are stored one after another."""
 
-    name: str
+    name: str = field(compare=False)
     bank: int
     offset_x: int
     w: int
@@ -32,8 +34,8 @@ class View:
 
     @classmethod
     def of(cls, command: Command, name: str) -> "View":
-        fields = ("0.config", "0.offset_x", "1.w", "1.h", "2.l")
-        return cls(name, *(command[f"NMEM_{name}{field}"] for field in fields))
+        parts = ("0.config", "0.offset_x", "1.w", "1.h", "2.l")
+        return cls(name, *(command[f"NMEM_{name}{part}"] for part in parts))
 
     def problem(self, lines: int, entries: int) -> str | None:
         """Why the view cannot hold that many lines of that many entries, if it cannot."""
@@ -50,9 +52,9 @@ class View:
     def entries(self, lines: np.ndarray, count: int) -> np.ndarray:
         """The numbers of the first `count` entries of each line, along a new last axis."""
         stacked = lines[..., None] + np.arange(ceil_div(count, self.w)) * self.h
-        row = (self.bank - 1) * ROWS + stacked % ROWS
-        starts = row * COLUMNS + self.offset_x + stacked // ROWS * self.w
-        return (starts[..., None] + np.arange(self.w)).reshape(*lines.shape, -1)[..., :count]
+        corner = (self.bank - 1) * ROWS * COLUMNS + self.offset_x
+        starts = (stacked & ROWS - 1) * COLUMNS + (stacked // ROWS * self.w + corner)
+        return consecutive(starts, self.w).reshape(*lines.shape, -1)[..., :count]
 
 
 def line_count(packing: Packing, shape: Shape) -> int:
@@ -60,7 +62,17 @@ def line_count(packing: Packing, shape: Shape) -> int:
     return rows * (ceil_div(groups, 4) * 4 if packing == BY_CHANNEL else groups)
 
 
-def tensor_lines(packing: Packing, shape: Shape) -> np.ndarray:
+@lru_cache(maxsize=4)  # what one command stores, the next one mostly reads
+def tensor_entries(view: View, packing: Packing, shape: Shape, first_line: int) -> np.ndarray:
+    return view.entries(first_line + _tensor_lines(packing, shape), packing.grid(shape)[2])
+
+
+def down_the_columns(view: View, lines: int, count: int) -> np.ndarray:
+    """A dense layer's input: the first entry of every line, then the second, and so on."""
+    return view.entries(np.arange(lines), count).T.reshape(-1, 1, 1)
+
+
+def _tensor_lines(packing: Packing, shape: Shape) -> np.ndarray:
     """The line of each channel group and row."""
     rows = shape[1]
     lines = np.arange(line_count(packing, shape))

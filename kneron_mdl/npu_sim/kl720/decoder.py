@@ -1,5 +1,6 @@
 """KL720 commands to steps."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import features, records
 from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES, TABLE_BYTES, CodeTable
-from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, View
+from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, View, tensor_entries
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
     BY_CHANNEL,
@@ -21,6 +22,7 @@ from kneron_mdl.npu_sim.steps import (
     ENTRY,
     RGBA,
     Compute,
+    Deferred,
     Packing,
     Placement,
     Shape,
@@ -128,26 +130,19 @@ class Kl720Decoder(Decoder):
     def _source(
         self, view: View, packing: Packing, shape: Shape, line: int, skip: int = 0
     ) -> Placement:
-        groups, rows, count = packing.grid(shape)
-        self._check_fit(groups * rows * count)
-
-        def entries() -> np.ndarray:
-            lines = np.arange(groups * rows).reshape(groups, rows)
-            return view.entries(line + lines * (1 + skip), count)
-
+        grid = packing.grid(shape)
+        self._check_fit(math.prod(grid))
+        entries = Deferred(tensor_entries, (view, grid, line, shape[1] * (1 + skip), 1 + skip))
         return Placement(packing, shape, entries, steps=(1 + skip, view.s))
 
     def _destination(self, view_name: str, stem: str, packing: Packing, shape: Shape) -> Placement:
         command, view = self.command, View.of(self.command, view_name)
         group, lane = divmod(command[f"{stem}0.ch_start"], packing.channels)
-        groups, rows, count = packing.grid((lane + shape[0], *shape[1:]))
-        self._check_fit(groups * rows * count)
-        line, group_lines = command[f"{stem}1.line"], command[f"{stem}2.line_cg"]
-
-        def entries() -> np.ndarray:
-            starts = line + np.arange(group, group + groups) * group_lines
-            return view.entries(starts[:, None] + np.arange(rows), count)
-
+        grid = packing.grid((lane + shape[0], *shape[1:]))
+        self._check_fit(math.prod(grid))
+        group_lines = command[f"{stem}2.line_cg"]
+        line = command[f"{stem}1.line"] + group * group_lines
+        entries = Deferred(tensor_entries, (view, grid, line, group_lines, 1))
         return Placement(packing, shape, entries, lane, shares_entries=packing.channels > 1)
 
     def _operands(self, command: Command, mode: int) -> tuple[Placement, ...]:

@@ -1,11 +1,12 @@
 """The KL720's on-chip memory: 2048 columns of 32 entries, addressed through views."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from kneron_mdl.npu_sim.isa import Command
-from kneron_mdl.npu_sim.steps import ceil_div
+from kneron_mdl.npu_sim.steps import Shape, ceil_div, consecutive
 
 ROWS, COLUMNS = 32, 2048
 
@@ -30,8 +31,16 @@ class View:
         folds = ceil_div(count * self.s, self.w)
         last = (count - 1) * self.s + self.offset_s
         strips = lines[..., None] * folds + np.arange(last // self.w + 1)
-        columns = (self.offset_x + strips // ROWS * self.w)[..., None] + np.arange(
-            min(self.w, last + 1)
-        )
-        numbers = (strips % ROWS * COLUMNS)[..., None] + (columns & COLUMNS - 1)
+        columns = consecutive(strips // ROWS * self.w + self.offset_x, min(self.w, last + 1))
+        numbers = columns & COLUMNS - 1
+        numbers += ((strips & ROWS - 1) * COLUMNS)[..., None]
         return numbers.reshape(*lines.shape, -1)[..., self.offset_s : last + 1 : self.s]
+
+
+@lru_cache(maxsize=8)  # what one command stores, the next one mostly reads
+def tensor_entries(
+    view: View, grid: Shape, line: int, group_step: int, row_step: int
+) -> np.ndarray:
+    """The entries of (channel groups, rows, entries in a row), with steps counted in lines."""
+    groups, rows, count = grid
+    return view.entries(consecutive(line + np.arange(groups) * group_step, rows, row_step), count)

@@ -76,7 +76,7 @@ class Tags:
     ) -> Window:
         """The window whose channels are the longest known beginning of those in `tags`."""
         corners = tags[:, 0, 0]
-        starts = [0, *(np.flatnonzero(np.diff(corners) != 1 << _GROUP) + 1).tolist()]
+        starts = [0, *(np.flatnonzero(corners[1:] - corners[:-1] != 1 << _GROUP) + 1).tolist()]
         corner = int(corners[0]) & (1 << _GROUP) - 1
         origin = (corner >> _ROW, (corner & _MASK) * packing.columns)
         last_column = origin[1] + (shape[2] - 1) * steps[1]
@@ -96,7 +96,7 @@ class Tags:
                 and last_column < source.columns
                 and tag & (1 << _GROUP) - 1 == corner
                 and found[0].node.width == (runs or found)[0].node.width
-                and np.array_equal(known, _pattern(tag, known.shape, steps))
+                and (known == _pattern(tag, known.shape, steps)).all()
             ):
                 break
             runs += found
@@ -133,6 +133,6 @@ class Tags:
 
 
 def _pattern(corner: int, grid: tuple[int, ...], steps: tuple[int, int]) -> np.ndarray:
-    lines = corner + (np.arange(grid[0], dtype=np.int64) << _GROUP)[:, None, None]
-    rows = (np.arange(grid[1], dtype=np.int64) * steps[0] << _ROW)[:, None]
-    return lines + (rows + np.arange(grid[2]) * steps[1])
+    groups = np.arange(corner, corner + (grid[0] << _GROUP), 1 << _GROUP, np.int64)
+    plane = (np.arange(grid[1]) * (steps[0] << _ROW))[:, None] + np.arange(grid[2]) * steps[1]
+    return (groups[:, None] + plane.ravel()).reshape(grid)

@@ -127,8 +127,8 @@ def join(runs: Runs) -> Runs:
 
 def same(a: Any, b: Any) -> bool:
     """Equality by content, through dataclasses and arrays."""
-    if type(a) is not type(b):
-        return False
+    if a is b or type(a) is not type(b):
+        return a is b
     if is_dataclass(a):
         return all(same(getattr(a, f.name), getattr(b, f.name)) for f in fields(a))
-    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
+    return bool(a.shape == b.shape and (a == b).all() if isinstance(a, np.ndarray) else a == b)

@@ -61,6 +61,8 @@ class Tracer:
         self._passes: list[tuple[Compute, Conv, Window]] = []
         self._chunks: list[_Chunk] = []
         self._unwritten = np.zeros(len(self._nmem), bool)  # what those chunks will store to
+        self._marked = 0  # how many of them it covers so far
+        self._windows: dict[Placement, Window] = {}  # as read since the last write
         self._fetched = Traffic()  # for the next layer that computes
 
     def take_nodes(self) -> list[Node]:
@@ -84,6 +86,7 @@ class Tracer:
             for run in self._tags.source_of(int(dram[0])).runs[:1]:
                 run.node.traffic.written += step.size
         else:
+            self._windows.clear()
             self._nmem[inside] = dram[outside]
             self._fetched.read += step.size
 
@@ -99,7 +102,7 @@ class Tracer:
             self._store([step], self._pointwise(step, step.layer))
 
     def _convolve(self, step: Compute, layer: Conv) -> None:
-        if self._unwritten[step.operands[0].entries()].any():
+        if self._chunks and self._reads_held_result(step.operands[0]):
             self.flush()
         window = self._read(step.operands[0])
         self._passes = [*(self._passes if step.resumes else ()), (step, layer, window)]
@@ -109,8 +112,13 @@ class Tracer:
         if self._chunks and not (self._goes_on(step) and chunk.fits(self._chunks[-1])):
             self.flush()
         self._chunks.append(chunk)
-        if step.result:
-            self._unwritten[step.result.entries()] = True
+
+    def _reads_held_result(self, place: Placement) -> bool:
+        for chunk in self._chunks[self._marked :]:
+            if chunk.step.result:
+                self._unwritten[chunk.step.result.entries()] = True
+        self._marked = len(self._chunks)
+        return bool(self._unwritten[place.entries()].any())
 
     def _goes_on(self, step: Compute) -> bool:
         """Whether a step has the channels that follow those of the chunks held back."""
@@ -123,7 +131,7 @@ class Tracer:
         """Join the chunks held back. Bands of one layer need not be cut into the same chunks."""
         chunks, self._chunks = self._chunks, []
         if chunks:
-            self._unwritten[:] = False
+            self._unwritten[:], self._marked = False, 0
             layers = [chunk.layer for chunk in chunks]
             layer = per_channel(layers, np.concatenate) if layers[1:] else layers[0]
             window = self._swept(layer, chunks[0].sweeps, chunks[0].window)
@@ -139,11 +147,13 @@ class Tracer:
                 self._write(step.result, replace(window, runs=runs))
 
     def _read(self, place: Placement) -> Window:
-        return self._tags.window(
-            self._nmem[place.entries()], place.packing, place.shape, place.steps
-        )
+        if place not in self._windows:
+            tags = self._nmem[place.entries()]
+            self._windows[place] = self._tags.window(tags, place.packing, place.shape, place.steps)
+        return self._windows[place]
 
     def _write(self, place: Placement, window: Window) -> None:
+        self._windows.clear()
         entries = place.entries()
         if place.first_lane:
             shape = (place.first_lane, *place.shape[1:])
