@@ -156,6 +156,11 @@ def read_input(
     if not is_array_file(path):
         image = read_image(path, preprocessing, size)
         return dram_formats.preprocess(image, tensor, target, preprocessing)
+    return read_stored(path, tensor)
+
+
+def read_stored(path: Path, tensor: Tensor) -> np.ndarray:
+    """A .npy file as stored integers: floats are quantised, integers are used as they are."""
     array = read_tensor_array(path, tensor)
     try:
         if array.dtype.kind == "f":

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kneron_mdl import native
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.dram_formats.layouts import find_layout
 from kneron_mdl.parser.model import Tensor
@@ -40,6 +41,10 @@ def quantize(x: ArrayLike, tensor: Tensor, ties: Ties = "even") -> np.ndarray:
         _refuse_nan(real, tensor)
         return real
     factors = _factor_for(real, tensor)
+    if dtype.itemsize == 1 and native.available():
+        quick = native.quantize(real, factors, real.ndim - factors.ndim, ties == "away")
+        if quick is not None:  # a NaN is reported below
+            return quick
     stored = np.empty(real.shape, dtype)
     with np.errstate(over="ignore"):
         if factors.size > 1:

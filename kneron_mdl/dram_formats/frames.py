@@ -157,8 +157,8 @@ def _encode(rgb: np.ndarray, planes: dict[str, np.ndarray], name: str) -> None:
             planes[key][...] = rgb[..., channel]
         return
     if name == "rgb565":
-        red, green, blue = (rgb[..., channel].astype(np.uint16) for channel in range(3))
-        planes["words"][...] = (red >> 3 << 11) | (green >> 2 << 5) | (blue >> 3)
+        r, g, b = (rgb[..., channel].astype(np.uint16) for channel in range(3))
+        planes["words"][...] = (r >> 3 << 11) | (g >> 2 << 5) | (b >> 3)
         return
     red, green, blue = (rgb[..., channel].astype(np.float64) for channel in range(3))
     if name == "raw8":

@@ -84,12 +84,12 @@ def _read(stream: BinaryIO, name: str) -> np.ndarray:
 
 
 def _open(stream: BinaryIO, name: str) -> "Image":
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     for picture_format in _FORMATS:
         try:
             return Image.open(stream, formats=[picture_format])
-        except (Image.UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks the format
+        except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks the format
             continue
     stream.seek(0)
     raise FormatError(f"{name} {_what_else(stream.read(64))}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kneron_mdl import native
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import InputError, UnsupportedError
@@ -74,7 +75,7 @@ def preprocess_to_dram(
     if find_chip(target).name == "KL520" and tensor.layout == "4W4C8B" and q.shape[1] < 4:
         width, height = where.input_size
         pixels = np.frombuffer(buffer, np.int8).reshape(height, -1, 4)
-        pixels[:, :width, 3] = _normalize(np.zeros(1, np.uint8), options.normalize)
+        pixels[:, :width, 3] = _black(options.normalize)
         pixels[(*_picture_area(where), 3)] = 0
         pixels[:, width:] = -128
     return buffer
@@ -126,16 +127,16 @@ def prepare(
     taps = plan_taps(where, options.resize, chip == "KL520", 4 if image_format == "raw8" else 2)
     doubt = taps.doubt and f"{taps.doubt}; a board may give slightly different pixels"
     source, masks = _device_pixels(picture, image_format)
-    resized = _normalize(resample(source, taps, masks), options.normalize)
 
-    channels = tensor.shape[1]
-    if channels <= 3 and where.resized_size == where.input_size:
-        return resized[None, :channels], where, doubt
-    black = _normalize(np.zeros(1, np.uint8), options.normalize)
-    q = np.full(tensor.shape, black[0], np.int8)
-    rows, columns = _picture_area(where)
-    q[0, :3, rows, columns] = resized[:channels]
-    q[0, 3:, rows, columns] = 0
+    q = np.full(tensor.shape, _black(options.normalize), np.int8)
+    area = q[(0, slice(None), *_picture_area(where))]
+    area[3:] = 0
+    if native.available():
+        subtract, halve = NORMALIZATIONS[options.normalize]
+        rows, columns = (taps.rows[0], taps.rows[1]), (taps.columns[0], taps.columns[1])
+        native.resize(source, rows, columns, area[:3], masks, 128 * subtract, int(halve))
+    else:
+        area[:3] = _normalize(resample(source, taps, masks), options.normalize)[: len(area)]
     return q, where, doubt
 
 
@@ -164,6 +165,10 @@ def _normalize(pixels: np.ndarray, mode: str) -> np.ndarray:
         shifted = pixels.view(np.int8) if subtract else pixels
         shifted >>= 1
     return pixels.view(np.int8)
+
+
+def _black(mode: str) -> int:
+    return int(_normalize(np.zeros(1, np.uint8), mode)[0])
 
 
 def _picture_area(where: Geometry) -> tuple[slice, slice]:

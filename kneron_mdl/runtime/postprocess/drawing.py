@@ -27,7 +27,7 @@ def draw_boxes(
         hue = (index * _GOLDEN_RATIO + 0.7) % 1
         colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.7, 1))
         pen.rectangle((left, top, right, bottom), outline=colour, width=line)
-        caption = f"{printable(label_of(index, labels)[:40]) or f'class {index}'} {score:.2f}"
+        caption = f"{printable(label_of(index, labels)[:40]) or f'class {index}'}: {score:.0%}"
         _, _, width, height = pen.textbbox((0, 0), caption, font)
         width, height = width + 2 * line, height + line
         left, top = max(min(left, image.width - width), 0), max(top - height, 0)

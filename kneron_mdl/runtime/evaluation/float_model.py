@@ -1,0 +1,71 @@
+"""The float network that a compiled model is compared with."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.parser.model import Model
+from kneron_mdl.runtime.session import Session
+from kneron_mdl.runtime.tensor_info import TensorInfo
+
+
+class FloatModel:
+    """Runs on the host, taking and giving arrays in the compiled model's shapes and order."""
+
+    def __init__(self, source: bytes, compiled: Model) -> None:
+        self._session = Session(source, device="cpu", threads=1)
+        self._compiled = compiled
+        shape = compiled.inputs[0].shape
+        inputs = self._session.inputs
+        if len(inputs) != 1:
+            raise InputError(f"the float model has {len(inputs)} inputs, the compiled one has 1")
+        self._channels_last = not _fits(inputs[0].shape, shape)
+        if self._channels_last and not _fits(inputs[0].shape, _nhwc(shape)):
+            raise InputError(f"the float model takes {inputs[0].shape}, the compiled one {shape}")
+        self._order = self._pair_outputs(self._run(np.zeros(shape, np.float32)))
+
+    def run(self, x: np.ndarray) -> list[np.ndarray]:
+        arrays = self._run(x)
+        return [
+            self._as_compiled(arrays[index], tensor.shape)
+            for index, tensor in zip(self._order, self._compiled.outputs, strict=True)
+        ]
+
+    def _run(self, x: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(x.transpose(0, 2, 3, 1) if self._channels_last else x)
+
+    def _pair_outputs(self, arrays: list[np.ndarray]) -> list[int]:
+        """The vendor's compiler reorders outputs, so they are paired by name, or else by shape."""
+        free: list[TensorInfo] = list(self._session.outputs)
+        order = []
+        for tensor in self._compiled.outputs:
+            alike = [info for info in free if _same_data(arrays[info.index].shape, tensor.shape)]
+            if not alike:
+                shapes = ", ".join(str(array.shape) for array in arrays)
+                raise InputError(
+                    f"no output of the float model ({shapes}) matches the compiled {tensor.shape}"
+                )
+            match = next((info for info in alike if info.name == tensor.name), alike[0])
+            free.remove(match)
+            order.append(match.index)
+        return order
+
+    def _as_compiled(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        if array.shape == _nhwc(shape) and (self._channels_last or array.shape != shape):
+            return array.transpose(0, 3, 1, 2)
+        return array.reshape(shape)
+
+
+def _nhwc(shape: Sequence[int]) -> tuple[int, ...]:
+    return (shape[0], *shape[2:], shape[1])
+
+
+def _fits(declared: Sequence[int], shape: Sequence[int]) -> bool:
+    return len(declared) == len(shape) and all(
+        length in (-1, wanted) for length, wanted in zip(declared, shape, strict=True)
+    )
+
+
+def _same_data(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return found == _nhwc(shape) or [n for n in found if n != 1] == [n for n in shape if n != 1]

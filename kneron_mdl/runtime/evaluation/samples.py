@@ -1,0 +1,123 @@
+"""The pictures of a data set, and how their labels become class numbers."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import PICTURE_SUFFIXES
+
+MAX_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One picture and what is known to be in it."""
+
+    name: str  # unique in its data set
+    path: Path
+    label: str | None = None  # classification
+    boxes: Sequence[Sequence[float]] | None = None  # class, x, y, width, height, area, crowd
+    relative: bool = False  # the boxes are in fractions of the picture, and lack their area
+    id: int | str | None = None  # in a COCO file
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Samples that are read as they are iterated, once."""
+
+    description: str
+    samples: Iterable[Sample]
+    categories: Sequence[tuple[int, str]] = ()  # detection: id and name of each class of `boxes`
+    files: tuple[Path, ...] = ()  # the folder and the list that it was read from
+
+
+def has_picture_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in PICTURE_SUFFIXES
+
+
+def walk_pictures(folder: Path) -> Iterator[tuple[str, Path]]:
+    """(relative name, path) of each picture in a tree, in order, passing over hidden files."""
+    return _walk(folder, "", (os.path.realpath(folder),))
+
+
+def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+    if len(ancestors) > MAX_DEPTH:
+        raise InputError(f"{folder} lies more than {MAX_DEPTH} folders deep")
+    for name in sorted(os.listdir(folder)):
+        if name.startswith(".") or name == "__MACOSX":
+            continue
+        path = folder / name
+        if path.is_dir():
+            real = os.path.realpath(path)
+            if real not in ancestors:
+                yield from _walk(path, f"{prefix}{name}/", (*ancestors, real))
+        elif has_picture_suffix(name):
+            yield prefix + name, path
+
+
+def number_classes(found: Iterable[str], count: int, labels: Sequence[str]) -> dict[str, int]:
+    """The model's class for each label in a data set.
+
+    Labels are looked up in `labels`, or are class numbers, or else stand for all the model's
+    classes in sorted order, as training libraries number class folders.
+    """
+    names = sorted(found)
+    look_up = name_finder(labels)
+    known = {name: look_up(name) for name in names}
+    if None in known.values() and all(_as_number(name) is not None for name in names):
+        known = {name: _as_number(name) for name in names}
+    elif not labels:
+        return _number_in_order(names, count)
+    numbers = {}
+    for name, number in known.items():
+        if number is None:
+            raise InputError(f"the label {name!r} does not match exactly one of the class names")
+        if number >= count:
+            raise InputError(
+                f"the label {name!r} is class {number}, but the model's classes are 0 to "
+                f"{count - 1}; classes count from 0"
+            )
+        numbers[name] = number
+    return numbers
+
+
+def name_finder(labels: Sequence[str]) -> Callable[[str], int | None]:
+    """Look a class up by its whole name, then loosely: "n01440764 tench, Tinca" has three."""
+    whole: dict[str, set[int]] = {}
+    loose: dict[str, set[int]] = {}
+    for index, label in enumerate(labels):
+        whole.setdefault(label, set()).add(index)
+        for part in [label, *re.split(r",|(?<=^n\d{8})\s", label)]:
+            loose.setdefault(_folded(part), set()).add(index)
+
+    def find(name: str) -> int | None:
+        matches = whole.get(name) or loose.get(_folded(name), set())
+        return min(matches) if len(matches) == 1 else None
+
+    return find
+
+
+def _number_in_order(names: list[str], count: int) -> dict[str, int]:
+    if len(names) != count:
+        shown = ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
+        raise InputError(
+            f"the data has {len(names)} labels ({shown}) and the model {count} classes; "
+            "give the model's class names with --labels, or label with class numbers"
+        )
+    return {name: index for index, name in enumerate(names)}
+
+
+def _folded(name: str) -> str:
+    import unicodedata
+
+    # macOS stores an accent apart from its letter.
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def _as_number(name: str) -> int | None:
+    """A whole number, perhaps as a spreadsheet writes it: 3, 3.0 or 3,00."""
+    match = re.fullmatch(r"'?\+?(\d{1,9})(?:[.,]0{1,2})?", name)
+    return int(match[1]) if match else None
