@@ -123,7 +123,7 @@ def _segment_faults(nef: Nef) -> Iterator[str]:
 
 def _model_findings(model: Model, nef: Nef) -> Iterator[Finding]:
     errors = list(tensor_faults(model))
-    warnings = []
+    warnings: list[str] = []
     if model.target != nef.target:
         errors.append(f"it is for the {model.target}, but the file is for the {nef.target}")
     if nef.kind != "fw_info.bin":

@@ -26,7 +26,7 @@ class Checksum:
     def complaint(self) -> str:
         return (
             f"wrong checksum (CRC) of {self.covers}: stored {self.stored:#010x}, computed "
-            f"{self.computed:#010x}; the file is damaged or was edited"
+            f"{self.computed:#010x}; the file is damaged, cut short or was edited"
         )
 
 
@@ -57,6 +57,10 @@ def checksums(nef: Nef) -> list[Checksum]:
         end = len(data) - 4
         found.insert(0, Checksum("the whole file", read_number(data, end), crcs.between(0, end)))
     return found
+
+
+def ends_with_its_crc(data: memoryview) -> bool:
+    return bool(zlib.crc32(data[:-4]) == read_number(data, len(data) - 4))
 
 
 class _RangeCrcs:

@@ -21,7 +21,9 @@ UnionTables = Callable[[str, int], str | None]
 UNKNOWN = "unknown_fields"  # marks a table that holds more than its schema describes
 VERSION_PARTS = ("major_num", "minor_num", "revision_num")
 MAX_DEPTH = 40
-MAX_ITEMS = 2_000_000  # numbers, with a table counted as several
+# An item is a number; a table counts as several. A large file may hold one for every two bytes.
+MAX_ITEMS = 2_000_000
+MAX_REUSE = 8  # how many times the size of the file its items and byte vectors may add up to
 _TABLE_ITEMS = 20
 
 
@@ -63,12 +65,19 @@ class _Decoder:
 
     def __init__(self, size: int, unions: UnionTables) -> None:
         self.unions = unions
-        self.limit = min(MAX_ITEMS, 20_000 + 8 * size)
+        self.limit = min(max(MAX_ITEMS, size // 2), 20_000 + MAX_REUSE * size)
+        self.size = size
+        self.bytes = 0
         self.items = 0
-        self.seen: dict[tuple[int, str, int], tuple[Fields, int]] = {}
+        self.seen: dict[tuple[int, str, int], tuple[Fields, int, int]] = {}
 
-    def count(self, items: int) -> None:
+    def count(self, items: int, data_bytes: int = 0) -> None:
         self.items += items
+        self.bytes += data_bytes
+        if self.bytes > MAX_REUSE * self.size:
+            raise FormatError(
+                f"its tables use the same bytes over {MAX_REUSE} times; offsets repeat"
+            )
         if self.items > self.limit:
             raise FormatError(
                 f"its tables describe over {self.limit} items, more than a file of this size may; "
@@ -80,13 +89,13 @@ class _Decoder:
             raise FormatError(f"tables are nested more than {MAX_DEPTH} deep; do offsets loop?")
         key = (table.start, table.slots, depth)
         if key in self.seen:
-            fields, items = self.seen[key]
-            self.count(items)
+            fields, items, data_bytes = self.seen[key]
+            self.count(items, data_bytes)
             return fields
-        before = self.items
+        items, data_bytes = self.items, self.bytes
         self.count(4 if table.slots.startswith("FxpInfo ") else _TABLE_ITEMS)
         fields = self.stored_fields(table, depth)
-        self.seen[key] = fields, self.items - before
+        self.seen[key] = fields, self.items - items, self.bytes - data_bytes
         return fields
 
     def stored_fields(self, table: Table, depth: int) -> Fields:
@@ -114,7 +123,7 @@ class _Decoder:
         if not isinstance(value, Vector):
             return self.element(value, depth)
         if value.kind == "B" or (name == "values" and table.slots.startswith("ConstData ")):
-            self.count(len(value) // 4 if name == "scale" else 1)
+            self.count(len(value) // 2 if name == "scale" else 1, len(value) * value.step)
             return value.raw()
         self.count(len(value) + 1)
         if is_scalar(value.kind):

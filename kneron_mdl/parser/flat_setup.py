@@ -56,6 +56,7 @@ def parse_flat_setup(
         addressing="absolute" if absolute else "relative",
         # An absent part has the default of the writer's schema, which cannot be known.
         schema_version=version_triple(version) if len(version) >= 3 else None,
+        file_schema_version=version_triple(header.get("file_schema_version")),
         setup=setup,
     )
 

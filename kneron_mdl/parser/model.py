@@ -103,6 +103,7 @@ class Model:
     encryption: str = "none"  # or "efuse", "customer key", "unknown"
     version_text: str = ""  # the NEF's label; "" if it has none
     schema_version: tuple[int, ...] | None = None  # None if not stored in full
+    file_schema_version: tuple[int, ...] = (0, 0, 0)  # a second number, of unknown meaning
     setup: memoryview = field(default=memoryview(b""), repr=False)
     cores: tuple[Core, ...] = ()  # KNE only; `commands` and `weights` are the first NPU core's
     spare_bytes: int = 0  # undeclared memory after the work buffer, which old models may use

@@ -3,7 +3,6 @@
 import mmap
 import os
 import stat
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ from kneron_mdl.core import flatbuffer, nef_schema
 from kneron_mdl.core.chips import CHIPS, KL520, KL720, KL730, Chip, find_chip
 from kneron_mdl.core.errors import Error, FormatError, InputError, UnsupportedError
 from kneron_mdl.parser import legacy
-from kneron_mdl.parser.checksums import HEADER_CRC, checksums
+from kneron_mdl.parser.checksums import HEADER_CRC, checksums, ends_with_its_crc
 from kneron_mdl.parser.fields import Fields, decode, version_triple
 from kneron_mdl.parser.fw_info import BUFFERS, STORED, Entry, FwInfo, parse_fw_info, usual_sizes
 from kneron_mdl.parser.model import Model, Segment
@@ -25,7 +24,6 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Nef
 
 MAX_FILE_BYTES = 2**31 - 1
 _LARGE_FILE_BYTES = 2**26
-_CRC_RESIDUE = 0x2144DF1C  # the CRC of any data that ends with its own
 _NEF_ENCRYPTION = {1: "customer key", 2: "efuse"}
 
 
@@ -141,7 +139,9 @@ def _parse(data: memoryview) -> Nef:
     if kind == "setup.bin":
         model = parse_setup(data, None, None)
         lack = "a setup.bin alone has no commands or weights; use the NEF that it came from"
-        return Nef(model.target, (replace(model, obstacles=(lack,)),), kind, data=data)
+        return Nef(
+            model.target, (replace(model, obstacles=(lack, *model.obstacles)),), kind, data=data
+        )
     models = tuple(map(_bare_model, parse_fw_info(data).entries))
     return Nef(models[0].target, _unique(models), kind, fw_info=data, data=data)
 
@@ -186,7 +186,7 @@ def _parse_nef(data: memoryview) -> Nef:
     try:
         return _nef(data, fields)
     except (FormatError, UnsupportedError) as error:
-        if zlib.crc32(data) == _CRC_RESIDUE:
+        if ends_with_its_crc(data):
             raise
         raise FormatError(f"a damaged NEF, with a wrong checksum (CRC): {error}") from None
 
@@ -213,7 +213,8 @@ def _nef(data: memoryview, fields: Fields) -> Nef:
 
 def _header(fields: Fields) -> Header:
     known = {name: fields[name] for name in Header.__dataclass_fields__ if name in fields}
-    return Header(**known | {"schema_version": version_triple(fields.get("schema_version"))})
+    known["schema_version"] = version_triple(fields.get("schema_version"))
+    return Header(**known)
 
 
 def _chip(target_id: int) -> Chip:
@@ -246,8 +247,10 @@ def _image_models(fw_info: memoryview, image: memoryview, chip: Chip | None) -> 
     if len(fw_info) not in usual_sizes(len(info.entries)):
         warn(f"fw_info.bin has the unusual size {len(fw_info)}; its last checksums are ignored")
     parts = [_stored_parts(entry, info, image) for entry in info.entries]
-    if sum(len(part["setup"]) for part in parts) > len(image):
-        raise FormatError("the setup.bin files of the models overlap")
+    if sum(len(data) for part in parts for data in part.values()) > 2 * len(image):
+        raise FormatError(
+            "the segments in all_models.bin overlap: together they are twice its size"
+        )
     buffers = [entry.segments[name] for entry in info.entries for name in BUFFERS]
     gap = info.image_address - max(buffer.address + buffer.size for buffer in buffers)
     models = []

@@ -6,6 +6,7 @@ from kneron_mdl.core import flatbuffer, kne_schema, nef_schema, setup_schema
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.core.flatbuffer import Table
 from kneron_mdl.core.records import LEGACY_MAGIC, read_number
+from kneron_mdl.parser.checksums import ends_with_its_crc
 from kneron_mdl.parser.fw_info import is_fw_info
 
 _COMPILE = "; build a NEF from it with `kneron-mdl compile`"
@@ -15,7 +16,8 @@ _FOREIGN = (
     (rb"II\*\0|MM\0\*", "a Nikon raw photo (also named .nef) or another TIFF picture"),
     (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "a zip archive" + _UNPACK),
     (rb"\x1f\x8b\x08", "a gzip archive" + _UNPACK),
-    (rb"7z\xbc\xaf|Rar!|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|.{257}ustar", "an archive" + _UNPACK),
+    (rb"7z\xbc\xaf|Rar!|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd", "an archive" + _UNPACK),
+    (rb".{257}ustar(\x0000|  \0)", "a tar archive" + _UNPACK),
     (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX file" + _COMPILE),
     (rb"....TFL3", "a TensorFlow Lite model" + _COMPILE),
     (rb"\x89HDF", "an HDF5 (Keras) file; export it to ONNX or TFLite and compile that"),
@@ -42,9 +44,11 @@ _TEXT = (
 
 def recognise(data: memoryview) -> str:
     """One of "NEF", "KNE", "setup.bin" and "fw_info.bin". Says what the file is otherwise."""
-    if kind := _model_kind(data):
+    kind = _model_kind(data)
+    if kind != "NEF":
+        refuse_foreign(data)  # TensorFlow Lite files are FlatBuffers too
+    if kind:
         return kind
-    refuse_foreign(data)
     head = bytes(data[:2048])
     if len(data) < 64:
         raise FormatError(
@@ -99,7 +103,7 @@ def _flatbuffer_kind(data: memoryview) -> str | None:
     if not root.position("model_bin"):
         has_models = flatbuffer.root(data, kne_schema.TABLES).position("models")
         return "KNE" if has_models else None
-    if _is_setup(flatbuffer.root(data, setup_schema.TABLES)):
+    if _is_setup(flatbuffer.root(data, setup_schema.TABLES)) and not ends_with_its_crc(data):
         return "setup.bin"
     return "NEF"
 

@@ -19,8 +19,10 @@ from kneron_mdl.runtime.layer_differences import array_change, layer_changes
 
 Change = tuple[str, str]  # what it is about, and how it changed
 
-_HEADER_FIELDS = ("toolchain_version", "compiler_version", "platform", "schema_version")
-_HEADER_FIELDS += ("encryption_mode", "kn_number", "solution_id", "solution_tag")
+_HEADER_FIELDS = (
+    *("toolchain_version", "compiler_version", "platform", "schema_version"),
+    *("encryption_mode", "kn_number", "solution_id", "solution_tag"),
+)
 _MODEL_FIELDS = ("id", "name", "version", "generation", "addressing", "encryption")
 _TENSOR_FIELDS = ("name", "shape", "layout", "onnx_shape", "onnx_to_npu_axes", "strides")
 

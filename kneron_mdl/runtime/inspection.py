@@ -57,6 +57,7 @@ def _model(model: Model, layers: bool) -> Description:
         "target": model.target,
         "generation": model.generation,
         "schema_version": plain(model.schema_version),
+        "file_schema_version": list(model.file_schema_version),
         "addressing": model.addressing,
         "encrypted": model.encrypted,
         "encryption": model.encryption,

@@ -171,16 +171,19 @@ def _node(name: str, kind: str, inputs: Sequence[str], shape: Sequence[int] = ()
 def _outline(model: Description, sources: list[Description]) -> list[Description]:
     """What is known of a model that cannot be lifted: its knots, and the NPU as one step."""
     nodes = [_node("npu", "NPU commands", [source["name"] for source in sources])]
+    makers: dict[tuple[str, int], str] = {}
+
+    def maker(tensor: Description) -> str:
+        return makers.get((tensor["segment"], tensor["address"]), "npu")
+
     for index, knot in enumerate(model["cpu_knots"]):
+        name, kind = f"knot_{index}", f"{knot['operator']} (CPU)"
         shape = knot["outputs"][0]["shape"] if knot["outputs"] else ()
-        nodes.append(
-            _node(f"knot_{index}", f"{knot['operator']} (CPU)", [nodes[-1]["name"]], shape)
-        )
-    last = nodes[-1]["name"]
-    outputs = (
-        _node(f"output_{t['index']}", "Output", [last], t["shape"]) for t in model["outputs"]
-    )
-    return [*nodes, *outputs]
+        nodes.append(_node(name, kind, list(map(maker, knot["inputs"])), shape))
+        makers.update({(tensor["segment"], tensor["address"]): name for tensor in knot["outputs"]})
+    for tensor in model["outputs"]:
+        nodes.append(_node(f"output_{tensor['index']}", "Output", [maker(tensor)], tensor["shape"]))
+    return nodes
 
 
 def _node_class(node: Description) -> str:
