@@ -10,9 +10,11 @@ _HOMES = (
         "CancelledError",
     ),
     ("_support.notices", "KneronWarning"),
-    ("parser", "load Nef Model Tensor"),
+    ("parser", "load combine Nef Model Tensor"),
     ("graph", "Graph"),
+    ("npu_sim", "lift"),
     ("runtime", "Session"),
+    ("runtime.validation", "validate"),
 )
 
 

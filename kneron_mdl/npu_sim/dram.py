@@ -17,9 +17,9 @@ def buffer_range(model: Model) -> range:
         raise FormatError(f"model {model.id} has no commands or no buffers, so it cannot run")
     start = min(segment.address for segment in buffers) // ENTRY * ENTRY
     end = max(segment.address + segment.size for segment in buffers)
-    if model.cpu_knots:
-        # The vendor puts knots' tensors after the work buffer without declaring the space.
-        end = max(end, model.segments["commands"].address)
+    work = model.segments.get("work")
+    if work and model.spare_bytes:  # old models use memory after it without saying so
+        end = max(end, work.address + work.size + model.spare_bytes)
     if end - start > MAX_BYTES:
         raise UnsupportedError(
             f"model {model.id}: its buffers span {end - start} bytes; the limit is {MAX_BYTES}"

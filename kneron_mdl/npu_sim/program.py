@@ -8,7 +8,7 @@ from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.npu_sim.decoder import Program, Use
 from kneron_mdl.npu_sim.isa import instruction_set
 from kneron_mdl.npu_sim.rules import Rules
-from kneron_mdl.parser.model import Model
+from kneron_mdl.parser import Model, require_runnable
 
 # For each chip that we simulate: its decoder, and how its results are known.
 _CHIPS = {
@@ -30,10 +30,7 @@ class Survey:
 def check_readable(model: Model) -> None:
     """Raise unless the model's commands are in the clear and in a known instruction set."""
     instruction_set(model.target)
-    if model.encrypted:
-        raise UnsupportedError(
-            f"model {model.id} is encrypted: it can be listed and checked, but not run or disassembled"
-        )
+    require_runnable(model)
 
 
 def _walk(model: Model, rules: Rules | None) -> Program:

@@ -123,7 +123,7 @@ Step = Transfer | Compute | Stop
 
 
 def as_conv(finish: FixedFinish) -> Conv:
-    """A pass-through of int8 values as a depthwise 1x1 kernel, which can have stride and padding."""
+    """An int8 pass-through as a depthwise 1x1 kernel, which can have stride and padding."""
     channels = len(finish.bias)
     finish = replace(finish, sum_shift=finish.sum_shift - 8)
     return Conv("", (), (), np.ones((channels, 1, 1, 1), np.int8), finish, groups=channels)

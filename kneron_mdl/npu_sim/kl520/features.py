@@ -20,7 +20,11 @@ CONVOLUTIONS = (*KERNEL_MODES, CONV1)
 MAX_POOL, GLOBAL_POOL = 0, 3
 
 # No real stream writes these.
-_UNUSED = ["CODE", "CLEN", "RUN", "ELEN", "VER", "MODE", "DMA", "RDMA2_SRC3", "NMEM_LB", "RESHAPE", "FORMAT", "RESIZE", "CHAN", "PREP0", "PREP1", "PREP2", "ENCRYPT", "KEY", "INTEN", "INT", "DBG0", "DBG1", "DBG2", "REGM"]  # fmt: skip
+_UNUSED = (
+    "CODE", "CLEN", "RUN", "ELEN", "VER", "MODE", "DMA", "RDMA2_SRC3", "NMEM_LB", "RESHAPE",
+    "FORMAT", "RESIZE", "CHAN", "PREP0", "PREP1", "PREP2", "ENCRYPT", "KEY", "INTEN", "INT",
+    "DBG0", "DBG1", "DBG2", "REGM",
+)  # fmt: skip
 # No stage; batch norm; that and an activation; an activation; that and pooling; pooling.
 _STAGES = (0x00, 0x10, 0x30, 0x22, 0x62, 0x44)
 

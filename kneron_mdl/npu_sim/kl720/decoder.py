@@ -40,7 +40,7 @@ _DENSE_ROWS = 8
 class Kl720Decoder(Decoder):
     def __init__(self, model: Model, rules: Rules) -> None:
         super().__init__(model, rules)
-        self._buffers = buffer_range(model)
+        buffer_range(model)  # refuses absurd buffers
         self._queue = records.RecordQueue()
         self._table: CodeTable | None = None
         self._last_fetch = (0, np.zeros(0, np.uint8))  # its stored size and its plain bytes
@@ -110,11 +110,7 @@ class Kl720Decoder(Decoder):
         name = _BANKS[command.arguments["bank"]]
         bank = self.model.segments[name]
         self.check_alignment(bank.address)
-        end = (
-            self._buffers.stop
-            if name == "work" and self.model.cpu_knots
-            else bank.address + bank.size
-        )
+        end = bank.address + bank.size + (self.model.spare_bytes if name == "work" else 0)
         span = (planes - 1) * plane_pitch + (lines - 1) * line_pitch + length
         check_range(range(bank.address, end), bank.address + start, span, self.place)
 

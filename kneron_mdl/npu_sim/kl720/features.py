@@ -59,7 +59,7 @@ def check(notes: Decoder, command: Command) -> None:
 
 
 def transfer_registers(command: Command) -> tuple[str, str, str]:
-    """The stem of a transfer's DRAM registers, its on-chip register, and its block registers' stem."""
+    """How the names of a transfer's DRAM, on-chip and block registers begin."""
     unit = f"{command.name}{command.arguments['bank']}"
     outside, inside = ("SRC", "DST") if command.name == "RDMA" else ("DST", "SRC")
     return f"{unit}_{outside}", f"{unit}_{inside}", f"{unit}_BLK"

@@ -13,14 +13,14 @@ from kneron_mdl.npu_sim.lifting.nodes import Node, Run, Runs, join
 _SHARED = ("passes", "parts")
 
 
-def outline(item: Any, name: str = "") -> Hashable:
+def outline(item: Any, name: str = "") -> Any:
     """What two chunks of one layer have in common."""
     if is_dataclass(item):
         own = (outline(getattr(item, f.name), f.name) for f in fields(item) if f.name != "groups")
         return (type(item), *own)
     if isinstance(item, np.ndarray):
         return item.tobytes() if name in _SHARED else item.shape[1:]
-    return item  # type: ignore[no-any-return]
+    return item
 
 
 def per_channel(items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Any:

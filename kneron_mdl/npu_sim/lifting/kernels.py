@@ -34,8 +34,9 @@ def check_edges(window: Window, axis: int, sweep: Sweep, taps: range, present: r
             raise NotLiftable("it pads inside a tensor")
 
 
-def _span(used: np.ndarray) -> range:
-    where = np.flatnonzero(used)
+def _span(taps: np.ndarray, axis: int) -> range:
+    """From the first to the last row or column that has a tap in use."""
+    where = np.flatnonzero(taps.any(axis=1 - axis))
     return range(where[0], where[-1] + 1) if len(where) else range(0)
 
 
@@ -55,7 +56,7 @@ def _place_pass(
             raise NotLiftable("it applies a kernel to a view that skips rows or columns")
         kept = range(window_count(len(present), kernel, 1, before, after))[keep[axis]]
         sweep = Sweep(present.start - before + kept.start * step, kept.step * step, len(kept))
-        check_edges(window, axis, sweep, _span(taps.any(axis=1 - axis)), present)
+        check_edges(window, axis, sweep, _span(taps, axis), present)
         sweeps.append(sweep)
     return sweeps
 
@@ -119,8 +120,7 @@ def _lay_out(
         taken[area] |= taps
     # A kernel was filled up with zeros to whole passes.
     rows, columns = (
-        min(max(_span(taken.any(axis=1 - axis)).stop, size[axis] - 2, 1), size[axis])
-        for axis in (0, 1)
+        min(max(_span(taken, axis).stop, size[axis] - 2, 1), size[axis]) for axis in (0, 1)
     )
     numbers = numbers[:rows, :columns]
     dense = np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape).astype(np.int32)

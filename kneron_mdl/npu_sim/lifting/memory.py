@@ -60,13 +60,24 @@ class Tags:
         row = window.origin[0]
         if window.origin[1] or window.steps != (1, 1):
             raise NotLiftable("it copies only some columns or rows of a tensor")
-        if max(grid[0], row + grid[1], grid[2]) > _MASK:
+        runs, group = window.runs, 0
+        node, start, stop = runs[0]
+        if not (
+            runs[1:]
+            or start % packing.channels
+            or (stop % packing.channels and stop < node.channels)
+        ):
+            # The same entry must get the same tag, whatever chunk of channels it is stored in.
+            runs, group = node.whole, start // packing.channels
+        if max(group + grid[0], row + grid[1], grid[2]) > _MASK:
             raise NotLiftable(f"a tensor has more than {_MASK} rows, columns or channel groups")
-        source = Source(packing, window.runs, window.size[1])
+        source = Source(packing, runs, window.size[1])
         number = self._numbers.setdefault(source, len(self.sources))
         if number == len(self.sources):
             self.sources.append(source)
-        return _pattern(number << _SOURCE | row << _ROW, grid, (1, 1))
+        tags = _pattern(number << _SOURCE | group << _GROUP | row << _ROW, grid, (1, 1))
+        tags[ceil_div(channel_count(window.runs), packing.channels) :] = 0
+        return tags
 
     def source_of(self, tag: int) -> Source:
         return self.sources[tag >> _SOURCE]
@@ -112,13 +123,15 @@ class Tags:
         """For entries in any order: the channels they come from, and each byte's (c, y, x) in them.
 
         A byte that holds nothing known has the channel -1, as do those of a source of which no
-        entry is `needed`: they may be left over from earlier layers.
+        byte is `needed`: they may be left over from earlier layers.
         """
         numbers, lanes = tags >> _SOURCE, np.arange(16)
         channel, column = np.full((2, len(tags), 16), -1)
         row = np.repeat((tags >> _ROW & _MASK)[:, None], 16, axis=1)
         runs: Runs = ()
-        for number in dict.fromkeys(numbers[needed].tolist() or [int(numbers[0])]):
+        for number in dict.fromkeys(
+            numbers[needed.reshape(-1, 16).any(axis=1)].tolist() or [int(numbers[0])]
+        ):
             source, chosen = self.sources[number], numbers == number
             packing = source.packing
             if not source.runs or packing.dtype != "int8":
@@ -133,6 +146,6 @@ class Tags:
 
 
 def _pattern(corner: int, grid: tuple[int, ...], steps: tuple[int, int]) -> np.ndarray:
-    groups = np.arange(corner, corner + (grid[0] << _GROUP), 1 << _GROUP, np.int64)
+    groups = np.arange(corner, corner + (grid[0] << _GROUP), 1 << _GROUP, dtype=np.int64)
     plane = (np.arange(grid[1]) * (steps[0] << _ROW))[:, None] + np.arange(grid[2]) * steps[1]
     return (groups[:, None] + plane.ravel()).reshape(grid)

@@ -244,9 +244,9 @@ class Tracer:
         return self._band(node, window.origin[0], window.size[0])
 
     def _dense(self, step: Compute, layer: Dense) -> Window:
-        weighted = layer.weights.any(axis=0)
+        weighted = np.asarray(layer.weights.any(axis=0))
         tags = self._nmem[step.operands[0].entries()].ravel()
-        runs, (c, y, x) = self._tags.elements(tags, weighted.reshape(-1, ENTRY).any(axis=1))
+        runs, (c, y, x) = self._tags.elements(tags, weighted)
         known = c >= 0
         if not runs or layer.parts is None or weighted[~known].any():
             raise NotLiftable("its result depends on padding channels or on stale memory")
