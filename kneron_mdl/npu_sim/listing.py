@@ -1,8 +1,9 @@
 """Command streams to and from text, without losing a bit.
 
 A line is an optional `offset:`, a command and its `field=value` pairs; `#` starts a comment.
-`CONF NAME` writes both halves of a register, and `NAME.L` or `NAME.H` one of them. `.word` and
-`.half` hold bits of no known meaning.
+`CONF NAME` writes both halves of a register, and `NAME.L` or `NAME.H` one of them; such a line
+also shows what an earlier CONF left in the other half. `.word` and `.half` hold bits of no known
+meaning.
 """
 
 import re
@@ -26,6 +27,7 @@ def disassemble(target: str, stream: Buffer) -> str:
 
 def _lines(isa: InstructionSet, stream: tuple[int, ...]) -> Iterator[tuple[int, str]]:
     index = 0
+    held: dict[int, int] = {}  # by half number, where a CONF has set it
     while index < len(stream):
         offset, word = 4 * index, stream[index]
         index += 1
@@ -37,23 +39,33 @@ def _lines(isa: InstructionSet, stream: tuple[int, ...]) -> Iterator[tuple[int, 
         if write is None:
             yield offset, f".word {word:#010x}"
             continue
-        half = write["half"] & 1
-        bits, suffix = write["value"] << 16 * half, (".L", ".H")[half]
+        writes = [write]
         following = stream[index] if index < len(stream) else 0
-        if not half and following >> 16 == (word >> 16) + 1 and isa.decode_write(following):
-            bits, suffix = bits | (following & 0xFFFF) << 16, ""
-            index += 1
-        yield offset, _write_text(isa, write, suffix, bits)
+        if not write["half"] & 1 and following >> 16 == (word >> 16) + 1:
+            writes += filter(None, [isa.decode_write(following)])
+            index += len(writes) - 1
+        yield offset, _write_text(isa, writes, held)
 
 
-def _write_text(isa: InstructionSet, write: Mapping[str, int], suffix: str, bits: int) -> str:
-    register = isa.registers[write["half"] >> 1]
-    written = sum(0xFFFF << 16 * half for half in _HALVES[suffix[1:]])
-    fields = {
-        name: bits >> low & mask
-        for name, (low, mask) in register.spans.items()
-        if mask << low & written
-    }
+def _note_write(held: dict[int, int], half: int, value: int, increments: object) -> None:
+    if increments:  # in a loop, so it has no one value
+        held.pop(half, None)
+    else:
+        held[half] = value
+
+
+def _write_text(isa: InstructionSet, writes: list[dict[str, int]], held: dict[int, int]) -> str:
+    write = writes[0]
+    register, other = isa.registers[write["half"] >> 1], write["half"] ^ 1
+    shown = {other: held[other]} if other in held and not write.get("inc") else {}
+    for own in writes:
+        shown[own["half"]] = own["value"]
+        _note_write(held, own["half"], own["value"], own.get("inc"))
+    bits = sum(value << 16 * (half & 1) for half, value in shown.items())
+    known = sum(0xFFFF << 16 * (half & 1) for half in shown)
+    spans = register.spans.items()
+    fields = {name: bits >> low & mask for name, (low, mask) in spans if mask << low & known}
+    suffix = "" if writes[1:] else (".L", ".H")[write["half"] & 1]
     if write["queue"]:
         fields["queue"] = write["queue"]
     return _with_fields(f"{'INC' if write.get('inc') else 'CONF'} {register.owner}{suffix}", fields)
@@ -76,6 +88,7 @@ def assemble(text: str, target: str | None = None) -> bytes:
     """The bytes of a listing. `target` is needed when the listing has no `.target` line."""
     isa = instruction_set(target) if target else None
     halves: list[int] = []
+    held: dict[int, int] = {}
     for number, line in enumerate(text.splitlines(), 1):
         tokens = re.sub(r"\s*=\s*", "=", _OFFSET.sub("", line.partition("#")[0])).split()
         try:
@@ -89,7 +102,7 @@ def assemble(text: str, target: str | None = None) -> bytes:
             elif isa is None:
                 raise InputError("name the chip first, with a line such as `.target KL520`")
             else:
-                _assemble_line(isa, tokens, halves)
+                _assemble_line(isa, tokens, halves, held)
         except Error as error:
             raise InputError(f"line {number}: {error}") from error
     if not halves:
@@ -98,11 +111,15 @@ def assemble(text: str, target: str | None = None) -> bytes:
     return struct.pack(f"<{len(halves)}H", *halves)
 
 
-def _assemble_line(isa: InstructionSet, tokens: list[str], halves: list[int]) -> None:
+def _assemble_line(
+    isa: InstructionSet, tokens: list[str], halves: list[int], held: dict[int, int]
+) -> None:
     name = tokens[0].upper()
     if name in ("CONF", "INC", ".WORD"):
         halves += [0] * (len(halves) % 2)  # a NOP, since a write fills a whole word
-        whole = [_number(_only_operand(tokens), 32)] if name == ".WORD" else _writes(isa, tokens)
+        whole = (
+            [_number(_only_operand(tokens), 32)] if name == ".WORD" else _writes(isa, tokens, held)
+        )
         for word in whole:
             halves += [word & 0xFFFF, word >> 16]
         return
@@ -115,7 +132,7 @@ def _assemble_line(isa: InstructionSet, tokens: list[str], halves: list[int]) ->
     halves.append(bits)
 
 
-def _writes(isa: InstructionSet, tokens: list[str]) -> list[int]:
+def _writes(isa: InstructionSet, tokens: list[str], held: dict[int, int]) -> list[int]:
     if len(tokens) < 2:
         raise InputError(f"{tokens[0]} needs a register")
     name, _, suffix = tokens[1].upper().partition(".")
@@ -127,12 +144,16 @@ def _writes(isa: InstructionSet, tokens: list[str]) -> list[int]:
     if tokens[0].upper() == "INC":
         flags["inc"] = 1
     bits = register.pack(fields)
-    if suffix and bits & (0xFFFF0000 if suffix == "L" else 0xFFFF):
-        raise InputError(f"a value reaches outside the half {tokens[1]}")
-    return [
-        isa.encode_write(2 * number + half, bits >> 16 * half & 0xFFFF, flags)
-        for half in _HALVES[suffix]
-    ]
+    encoded = []
+    for half, value in ((2 * number, bits & 0xFFFF), (2 * number + 1, bits >> 16)):
+        if half & 1 in _HALVES[suffix]:
+            encoded.append(isa.encode_write(half, value, flags))
+            _note_write(held, half, value, "inc" in flags)
+        elif value not in (0, held.get(half)):
+            raise InputError(
+                f"a value changes bits outside the half {tokens[1]}; write {name} whole"
+            )
+    return encoded
 
 
 def _only_operand(tokens: list[str]) -> str:

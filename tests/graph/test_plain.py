@@ -72,7 +72,7 @@ def test_float_layers_agree_with_pytorch():
 
 
 @pytest.mark.parametrize(("layer", "message"), [
-    (g.Conv("c", ("x",), ("y",), np.zeros((1, 5, 1, 1)), g.FloatFinish()), "expected 5 input channels"),
+    (g.Conv("c", ("x",), ("y",), np.zeros((1, 5, 1, 1)), g.FloatFinish()), "5 input channels"),
     (g.MaxPool("c", ("x",), ("y",), (9, 9), (1, 1)), "leaves no result"),
     (g.Pass("c", ("z",), ("y",), g.FloatFinish()), "nothing before it makes its input 'z'"),
     (g.Operator("c", ("x",), ("y",), "Erf"), "must be given"),

@@ -121,7 +121,7 @@ def load(listing, weights, inputs, outputs, **more):
 
 
 def every_mode(edit=lambda listing: listing):
-    """Compressed weights, a loop, all five units, a grouped convolution, an add and a dense layer."""
+    """Compressed weights, a loop, all five units, a grouped convolution, add and dense."""
     rng = np.random.default_rng(3)
     k6, k1, k7, k5, k9 = (
         rng.integers(-100, 100, shape).astype(np.int8)

@@ -108,12 +108,10 @@ def vendor_lines(text):
 
 def test_the_vendors_listing_agrees_field_by_field(corpus):
     folder = corpus / "kl520_resnet50_listing"
-    ours, held = [], {}
+    ours = []
     for line in disassemble("KL520", (folder / "command.bin").read_bytes()).splitlines()[1:]:
         offset, name = re.match(r"(\w+):  (CONF \w+|\w+)", line).groups()
         fields = {key: int(value, 0) for key, value in re.findall(r"(\w+)=(\w+)", line)}
-        if name.startswith("CONF"):  # the vendor shows the whole register after a write to a half
-            fields = held[name] = held.get(name, {}) | fields
         ours.append((int(offset, 16), name, fields))
     assert len(ours) > 15000
     assert ours == list(vendor_lines((folder / "command.txt").read_text()))

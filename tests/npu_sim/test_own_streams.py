@@ -53,7 +53,17 @@ def test_bands_passes_and_chunks_lift_to_one_layer():
 def test_groups_lift_to_one_layer_and_padding_channels_go():
     graph = npu_sim.lift(BUILDERS["kl720 modes"]()[0])
     kinds = [layer.name.split("_")[0] for layer in graph.layers]
-    assert kinds == ["conv", "maxpool", "conv", "depthwise", "depthwise", "add", "conv", "depthwise", "dense"]
+    assert kinds == [
+        "conv",
+        "maxpool",
+        "conv",
+        "depthwise",
+        "depthwise",
+        "add",
+        "conv",
+        "depthwise",
+        "dense",
+    ]
     assert isinstance(graph.layers[2], Conv)
     assert graph.layers[2].groups == 2
     assert graph.layers[-1].weights.shape == (10, 24)
