@@ -1,0 +1,38 @@
+# `make demo` and `make test` set up a virtual environment in .venv first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := setup.cfg setup.py $(wildcard kneron_mdl/native/src/*)
+
+.PHONY: demo test lint benchmarks clean
+
+demo: $(VENV)/base-installed
+	$(BIN)/kneron-mdl demo
+
+test: $(VENV)/dev-installed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n auto --dist worksteal -q -rs $(ARGS)
+
+lint: $(VENV)/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/dev-installed
+	@status=0; for script in benchmarks/[a-z]*.py; do \
+		echo "== $$script"; $(BIN)/python $$script || status=1; \
+	done; exit $$status
+
+clean:
+	rm -rf $(VENV) .tools build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/base-installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/dev-installed: $(SOURCES) constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@ $(VENV)/base-installed
