@@ -128,7 +128,22 @@ class _Decoder:
         self.count(len(value) + 1)
         if is_scalar(value.kind):
             return struct.unpack(f"<{len(value)}{value.kind}", value.raw())
-        return [self.element(value[index], depth) for index in range(len(value))]
+        return self.elements(value, depth)
+
+    def elements(self, vector: Vector, depth: int) -> list[Any]:
+        """The tables or strings of a vector. Repeats cost a look-up, so refusing them is quick."""
+        known: dict[int, tuple[Any, int, int]] = {}
+        elements = []
+        for index, (offset,) in enumerate(struct.iter_unpack("<I", vector.raw())):
+            if repeat := known.get(4 * index + offset):
+                element, items, data_bytes = repeat
+                self.count(items, data_bytes)
+            else:
+                items, data_bytes = self.items, self.bytes
+                element = self.element(vector[index], depth)
+                known[4 * index + offset] = element, self.items - items, self.bytes - data_bytes
+            elements.append(element)
+        return elements
 
     def element(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):

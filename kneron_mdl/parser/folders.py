@@ -21,7 +21,8 @@ from kneron_mdl.parser.kne import all_cores, parse_kne
 from kneron_mdl.parser.manifest import MANIFEST, Manifest, make_manifest, read_manifest
 from kneron_mdl.parser.model import Core, Model
 from kneron_mdl.parser.nef import Nef
-from kneron_mdl.parser.reader import Source, load, parse_loose, parse_setup, read_file
+from kneron_mdl.parser.reader import Source, load, parse_loose, parse_setup
+from kneron_mdl.parser.storage import read_file
 from kneron_mdl.parser.writer import nef_bytes, wrap
 
 _SHELL = "container.bin"  # a NEF without its all_models.bin, kept to give back the same bytes

@@ -10,7 +10,7 @@ from typing import Any
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.parser.model import Model
 from kneron_mdl.parser.nef import Header, Nef
-from kneron_mdl.parser.reader import read_file
+from kneron_mdl.parser.storage import read_file
 
 MANIFEST = "manifest.json"
 VERSION = 1

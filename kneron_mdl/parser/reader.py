@@ -1,8 +1,6 @@
 """Reading any Kneron model file."""
 
-import mmap
 import os
-import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,11 +17,10 @@ from kneron_mdl.parser.fw_info import BUFFERS, STORED, Entry, FwInfo, parse_fw_i
 from kneron_mdl.parser.model import Model, Segment
 from kneron_mdl.parser.nef import EMPTY, Header, Nef
 from kneron_mdl.parser.recognise import recognise, refuse_foreign
+from kneron_mdl.parser.storage import read_file
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Nef
 
-MAX_FILE_BYTES = 2**31 - 1
-_LARGE_FILE_BYTES = 2**26
 _NEF_ENCRYPTION = {1: "customer key", 2: "efuse"}
 
 
@@ -72,24 +69,6 @@ def _checked(nef: Nef, verify: bool) -> Nef:
             raise FormatError(checksum.complaint())
         warn(checksum.complaint())  # the vendor's library ignores this one
     return nef
-
-
-def read_file(path: Path, recognised: bool = False) -> memoryview:
-    """A file's bytes. With `recognised`, a large file of another kind is refused unread."""
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"cannot read {path}: it is not a regular file")
-        if recognised and status.st_size > _LARGE_FILE_BYTES:
-            with path.open("rb") as stream:
-                recognise(memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)))
-        if status.st_size > MAX_FILE_BYTES:
-            raise FormatError(f"{path.name} has {status.st_size} bytes; the limit is 2 GiB")
-        return memoryview(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"cannot read {str(path)!r}: {error}") from error
 
 
 def _load_path(path: Path) -> Nef:

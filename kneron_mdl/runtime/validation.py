@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kneron_mdl import cpu_ops, npu_sim, parser
 from kneron_mdl.core.errors import Error, FormatError
+from kneron_mdl.npu_sim.lint import lint
 from kneron_mdl.npu_sim.program import describe_uses
 from kneron_mdl.parser import Finding, Model, Nef
 from kneron_mdl.parser.checks import firmware_needed
@@ -71,3 +72,4 @@ def _command_findings(model: Model) -> Iterator[Finding]:
     for what, uses in survey.missing.items():
         message = f"the simulator cannot check or run {what}: {describe_uses(uses)}"
         yield Finding("warning", message, model.id)
+    yield from lint(model)

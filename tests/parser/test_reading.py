@@ -205,3 +205,11 @@ def test_unknown_operators_and_layouts_are_kept_as_numbers():
     data = files()["kl720.nef"]
     nef = load(samples.with_word(data, samples.setup_offset(data, 17), 3))
     assert nef.model().inputs[0].layout == "unknown(3)"
+
+
+def test_a_large_file_outlives_its_path(tmp_path):
+    path = tmp_path / "large.nef"
+    path.write_bytes(build_nef([legacy_model("KL720", weights=bytes(17 << 20) + b"end")]))
+    weights = load(path).model().weights
+    path.write_bytes(b"")
+    assert weights[-3:] == b"end"
