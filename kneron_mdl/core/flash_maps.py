@@ -75,10 +75,10 @@ class FlashMap:
 
 
 def _firmware_end(chip: str, kind: str) -> int:
-    """The end of the last firmware slot or boot record in any known map."""
+    """The end of what the chip needs in order to boot, in any known map."""
     if chip == "KL520":
         return 0x07A000
-    return 0x4C0000 if kind == "nand" else 0x44A000
+    return 0x280000 if kind == "nand" else 0x229000
 
 
 # The first map of a chip is that of its stock firmware.

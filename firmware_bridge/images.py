@@ -1,0 +1,84 @@
+"""The vendor's stub and firmware files: reading them, and telling the wrong one early."""
+
+import hashlib
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.notices import warn
+from kneron_mdl.core.errors import InputError
+
+STUB_ADDRESSES = {"KL520": 0x10100000, "KL720": 0x1FFE0000}
+MAX_STUB_BYTES = 256 * 1024
+
+_PERIPHERALS = 0xE0000000  # no Cortex-M runs code from here on
+
+# By SHA-256: what the vendor's known stubs can write.
+_KNOWN_STUBS = {
+    "5bdfd3a43966fc12489c4c7cf20f6d5f48960e7aea76f5a4584dd8e56aaba969": "nand",
+    "7c8c0419ec8e69dcfe2cbf3a946d866ee2a889acbd7aab154c9be3c74d868156": "nor",
+    "2d05604affa6479c613501e9f6e877d6e1956db4f11ba3163ae4b96a5c18ef8c": "ram",
+}
+
+Image = PathLike | bytes
+
+
+def read_image(source: Image, what: str, limit_bytes: int) -> bytes:
+    """A firmware file's bytes, if there are some and they fit."""
+    if isinstance(source, bytes):
+        data = source
+    else:
+        try:
+            with open(source, "rb") as file:
+                data = file.read(limit_bytes + 1)
+        except OSError as error:
+            raise InputError(f"cannot read {what} {source}: {error.strerror}") from error
+    if not data:
+        raise InputError(f"{what} is empty")
+    if len(data) > limit_bytes:
+        raise InputError(f"{what} is larger than the {limit_bytes} bytes that the chip has for it")
+    if data.startswith((b"version https://", b"<!DOCTYPE", b"<!doctype", b"<html")):
+        raise InputError(f"{what} is a Git LFS pointer or a web page; download the file itself")
+    return data
+
+
+def entry_point(image: bytes) -> int | None:
+    """Where a Cortex-M image starts, or None if its first two words are no vector table."""
+    if len(image) < 8:
+        return None
+    stack, entry = struct.unpack_from("<II", image)
+    sound = stack and stack % 4 == 0 and entry % 2 and entry < _PERIPHERALS
+    return int(entry) if sound else None
+
+
+@dataclass(frozen=True)
+class Stub:
+    """A program for the boot ROM. `kind` is "nand", "nor" or "ram" where the file shows it."""
+
+    data: bytes
+    kind: str | None
+
+
+def load_stub(source: Image, chip: str) -> Stub:
+    data = read_image(source, "the stub", MAX_STUB_BYTES)
+    entry = entry_point(data)
+    if entry is None:
+        raise InputError(
+            "the stub is not a Cortex-M program: it does not begin with a stack pointer and an "
+            "odd entry point; take the .bin from utils/flash_programmer in the vendor's SDK"
+        )
+    owners = [name for name, at in STUB_ADDRESSES.items() if 0 <= entry - at < MAX_STUB_BYTES]
+    if not owners:
+        warn(f"the stub starts at {entry:#x}, but a {chip} loads it at {STUB_ADDRESSES[chip]:#x}")
+    elif chip not in owners:
+        raise InputError(f"the stub is for the {owners[0]}, and a {chip} needs its own")
+    return Stub(data, _KNOWN_STUBS.get(hashlib.sha256(data).hexdigest()) or _named_kind(source))
+
+
+def _named_kind(source: Image) -> str | None:
+    if isinstance(source, bytes):
+        return None
+    kinds = {"nand", "nor"}.intersection(re.split(r"[^a-z]+", Path(source).stem.lower()))
+    return kinds.pop() if len(kinds) == 1 else None

@@ -1,0 +1,230 @@
+"""A model on a board, as `Session` uses it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from firmware_bridge import picture_codes
+from firmware_bridge.kdp2_client import INFERENCE_WAIT_S, Job, Kdp2Client
+from firmware_bridge.kdp_client import KdpClient
+from firmware_bridge.model_image import ModelImage
+from kneron_mdl import dram_formats
+from kneron_mdl.core import kdp, kdp2, raw_output
+from kneron_mdl.core.chips import find_chip
+from kneron_mdl.core.errors import DeviceError, StateError, UnsupportedError
+from kneron_mdl.dram_formats import Frame, Preprocessing
+from kneron_mdl.parser import Model, Nef
+from kneron_mdl.runtime.providers import Buffer, DeviceResult, LoadedModel
+
+_ISI_APPLICATIONS = {"KL520": 3, "KL720": 9}  # those that take any model
+_NOT_FLASHED = "the board's flash does not hold this file; write it with `kneron-mdl flash`"
+
+
+class Kdp2Model(LoadedModel):
+    """`source` is "flash" to use the stored copy, "send" to send one, or "auto"."""
+
+    def __init__(self, client: Kdp2Client, nef: Nef, model: Model, source: str) -> None:
+        self._client = client
+        self._model = model
+        self._closed = False
+        if len(model.inputs) > kdp2.MAX_INPUTS:
+            raise UnsupportedError(f"KDP2 firmware takes {kdp2.MAX_INPUTS} inputs at most")
+        image = ModelImage.of(nef)
+        image.check_device(client.connect().kn_number)
+        self._load(image, source)
+        client.prepare_queues(
+            max(len(each.inputs) for each in nef.models),
+            max(tensor.size for each in nef.models for tensor in each.inputs),
+            max(each.segments["output"].size for each in nef.models),
+            max(len(each.outputs) for each in nef.models),
+        )
+
+    def _load(self, image: ModelImage, source: str) -> None:
+        client = self._client
+        loaded = client.loaded_info()
+        # Without a checksum, equal records do not show that the weights are equal.
+        if source == "auto" and image.info.checksum is not None and image.is_listed(loaded):
+            return
+        if loaded is not None:
+            client.reboot()
+        if source != "flash":
+            client.send_model(image)
+        elif not client.load_flashed_model() or not image.is_listed(client.loaded_info()):
+            raise DeviceError(_NOT_FLASHED)
+
+    def run_buffers(self, buffers: Sequence[Buffer], timeout: float | None = None) -> DeviceResult:
+        number, model_id, count = self._client.next_number(), self._model.id, len(buffers)
+        jobs = [
+            (kdp2.data_job(number, model_id, len(data), index, count), data)
+            for index, data in enumerate(map(bytes, buffers))
+        ]
+        return self._run(jobs, timeout)
+
+    def run_pictures(
+        self, pictures: Sequence[np.ndarray], options: Preprocessing, timeout: float | None = None
+    ) -> DeviceResult | None:
+        frames = _device_frames(pictures, self._model, options)
+        if frames is None or (options.crop and len(frames) > 1):
+            return None
+        number, crops = self._client.next_number(), (options.crop,) if options.crop else ()
+        jobs = []
+        for index, frame in enumerate(frames):
+            data, settings = bytes(frame.data), picture_codes.kdp2_settings(frame, options)
+            header = kdp2.image_job(
+                number, self._model.id, len(data), settings, crops, index, len(frames)
+            )
+            jobs.append((header, data))
+        return None if self._client.obstacle(jobs) else self._run(jobs, timeout)
+
+    def _run(self, jobs: Sequence[Job], timeout: float | None) -> DeviceResult:
+        _check_open(self._closed)
+        return _result(self._client.infer(jobs, _wait_s(timeout)), self._model)
+
+    def close(self) -> None:
+        self._closed = True
+        self._client.link.close()
+
+
+class KdpModel(LoadedModel):
+    """A model in flash runs through ISI, and one that is sent through DME.
+
+    On a UART, sending takes long enough that "auto" prefers an equal copy in flash.
+    """
+
+    def __init__(
+        self, client: KdpClient, nef: Nef, model: Model, source: str, reboot_after: bool
+    ) -> None:
+        self._client = client
+        self._model = model
+        self._on_uart = client.channel.piece_bytes is not None
+        self._reboot_after = reboot_after
+        self._closed = False
+        self._settings: tuple[int, ...] = ()
+        self._image_id = 0
+        if len(model.inputs) != 1:
+            raise UnsupportedError(
+                f"KDP carries one input and model {model.id} has {len(model.inputs)}; it needs "
+                "KDP2 firmware on USB"
+            )
+        image = ModelImage.of(nef)
+        if image.kn_number is not None:
+            image.check_device(client.kn_number())
+        wants_flash = source == "flash" or (source == "auto" and self._on_uart)
+        self._from_flash = wants_flash and self._starts_from_flash(image, source == "flash")
+        if not self._from_flash:
+            self._send(image)
+
+    def _starts_from_flash(self, image: ModelImage, required: bool) -> bool:
+        client = self._client
+        try:
+            if client.model_crc(False) != image.checksum:
+                raise DeviceError(_NOT_FLASHED)
+            if tuple(client.model_ids(False)) != image.model_ids:
+                raise DeviceError(_NOT_FLASHED)
+            self._from_flash = True
+            self._configure(*self._raw_settings())
+        except DeviceError:
+            if required:
+                raise
+            return False
+        return True
+
+    def _send(self, image: ModelImage) -> None:
+        self._client.dme_start(image.fw_info, image.all_models)
+        checkable = self._on_uart and image.info.checksum is not None
+        if checkable and self._client.model_crc(True) not in (None, image.checksum):
+            raise DeviceError("the model was damaged on its way to the board; check the cable")
+
+    def run_buffers(self, buffers: Sequence[Buffer], timeout: float | None = None) -> DeviceResult:
+        return self._run(bytes(buffers[0]), self._raw_settings(), timeout)
+
+    def run_pictures(
+        self, pictures: Sequence[np.ndarray], options: Preprocessing, timeout: float | None = None
+    ) -> DeviceResult | None:
+        if self._on_uart or options.crop:  # on a UART, the smaller finished input is quicker
+            return None
+        frames = _device_frames(pictures, self._model, options)
+        if frames is None:
+            return None
+        frame = frames[0]
+        channels = {"rgba8888": 4, "raw8": 1}.get(frame.image_format, 3)
+        settings = frame.width, frame.height, channels, picture_codes.kdp_format(frame, options)
+        return self._run(bytes(frame.data), settings, timeout)
+
+    def _raw_settings(self) -> tuple[int, int, int, int]:
+        _, channels, height, width = self._model.inputs[0].shape
+        return width, height, channels, kdp.RAW_OUTPUT | kdp.SKIP_PREPROCESSING
+
+    def _configure(self, width: int, height: int, channels: int, format_word: int) -> None:
+        model, client = self._model, self._client
+        if (width, height, channels, format_word) == self._settings:
+            return
+        self._settings = ()
+        if self._from_flash:
+            table = raw_output.table_bytes(model.target, 1, len(model.outputs))
+            size = (table + model.segments["output"].size + 1023) // 1024 * 1024
+            application = _ISI_APPLICATIONS[model.target]
+            client.isi_start(kdp.isi_start(application, size, width, height, format_word), model.id)
+        else:
+            outputs = len(model.outputs)
+            client.dme_configure(
+                kdp.dme_configuration(model.id, outputs, width, height, channels, format_word)
+            )
+        self._settings = (width, height, channels, format_word)
+
+    def _run(self, data: bytes, settings: tuple[int, ...], timeout: float | None) -> DeviceResult:
+        _check_open(self._closed)
+        self._configure(*settings)
+        self._image_id += 1
+        if self._from_flash:
+            nodes = self._client.isi_infer(self._image_id, data, _wait_s(timeout))
+        else:
+            nodes = self._client.dme_infer(self._model.id, data, _wait_s(timeout))
+        return _result(nodes, self._model)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._client.leave(self._reboot_after)
+            self._client.channel.close()
+
+
+def _check_open(closed: bool) -> None:
+    if closed:
+        raise StateError("the device is closed")
+
+
+def _wait_s(timeout: float | None) -> float:
+    return INFERENCE_WAIT_S if timeout is None else timeout
+
+
+def _device_frames(
+    pictures: Sequence[np.ndarray], model: Model, options: Preprocessing
+) -> list[Frame] | None:
+    frames = []
+    for picture, tensor in zip(pictures, model.inputs, strict=True):
+        dram_formats.geometry(picture, tensor, options)  # a clearer refusal than the board's
+        frame = picture_codes.device_frame(picture, options)
+        if frame is None:
+            return None
+        frames.append(frame)
+    return frames
+
+
+def _result(nodes: Sequence[raw_output.Node], model: Model) -> DeviceResult:
+    if len(nodes) != len(model.outputs):
+        raise DeviceError(
+            f"the board returned {len(nodes)} outputs, but model {model.id} has "
+            f"{len(model.outputs)}"
+        )
+    chip = find_chip(model.target)
+    nodes = sorted(nodes, key=lambda node: node.index)
+    for node, tensor in zip(nodes, model.outputs, strict=True):
+        found = node.shape, chip.layout_name(node.layout)
+        size = dram_formats.packed_size(tensor, model.target)
+        if found != (tensor.shape[1:], tensor.layout) or len(node.data) < size:
+            raise DeviceError(
+                f"the board returned {len(node.data)} bytes of {found[0]} in {found[1]} for output "
+                f"{tensor.index}, but the file has {size} of {tensor.shape[1:]} in {tensor.layout}"
+            )
+    return DeviceResult([node.data for node in nodes])

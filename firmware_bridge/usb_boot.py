@@ -1,0 +1,100 @@
+"""Loading KDP2 firmware into a device that has not booted from flash."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from firmware_bridge.images import read_image
+from firmware_bridge.ram_boot import MAX_NCPU_BYTES, MAX_SCPU_BYTES, SCPU_ADDRESSES
+from firmware_bridge.usb_link import UsbLink
+from kneron_mdl._support.files import PathLike
+from kneron_mdl.core import kdp2, programmer
+from kneron_mdl.core.errors import DeviceError, InputError
+from kneron_mdl.core.kdp import word
+
+KL720_SCPU_ADDRESS = 0x1FFC0000
+_KL720_NCPU_ADDRESSES = (0x6F000000, 0x80020000)  # of its first 128 KiB, and of the rest
+_KL720_FAST_BYTES = 128 * 1024
+_KL720_NCPU_BYTES = 2 << 20
+_LOADER_PIECE_BYTES = 0xF0000
+_LOADER_REPLY_BYTES = 84
+
+DFU_OUT, DFU_IN = 0x21, 0xA1
+DFU_DOWNLOAD, DFU_STATUS = 1, 3
+_DFU_BLOCK_BYTES = 2048
+_DFU_BUSY_STATES = (3, 4, 6, 7)
+_DFU_WAIT_S = 10.0
+
+
+def load_firmware(link: UsbLink, folder: PathLike | None) -> None:
+    """Start the fw_scpu.bin and fw_ncpu.bin of `folder`, or of its subfolder for the chip."""
+    if folder is None:
+        raise InputError(
+            f"{link.device.name} runs no firmware yet; name the folder res/firmware of Kneron PLUS "
+            "2.1 with the device option firmware=FOLDER or with KNERON_MDL_FIRMWARE"
+        )
+    folder = Path(folder)
+    if (folder / link.chip).is_dir():
+        folder /= link.chip
+    ncpu_limit = MAX_NCPU_BYTES if link.chip == "KL520" else _KL720_NCPU_BYTES
+    scpu = read_image(folder / "fw_scpu.bin", "the SCPU firmware", MAX_SCPU_BYTES)
+    ncpu = read_image(folder / "fw_ncpu.bin", "the NCPU firmware", ncpu_limit)
+    if link.chip == "KL520":
+        load_kl520(link, scpu, ncpu)
+        return
+    if link.device.firmware == "dfu":
+        _download(link, read_image(folder / "usb_minion.bin", "the USB loader", MAX_SCPU_BYTES))
+    _load_kl720(link, scpu, ncpu)
+
+
+def load_kl520(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
+    link.write(kdp2.load_firmware(1, SCPU_ADDRESSES[2], len(scpu)))
+    link.write(scpu)
+    link.reconnect()
+    link.control(kdp2.EMPTY_QUEUES)
+    time.sleep(0.05)
+    link.write(kdp2.load_firmware(2, SCPU_ADDRESSES[2], len(ncpu)))
+    link.write(ncpu)
+    time.sleep(0.01)
+
+
+def _load_kl720(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
+    parts = (ncpu[:_KL720_FAST_BYTES], ncpu[_KL720_FAST_BYTES:])
+    for address, image in (
+        (KL720_SCPU_ADDRESS, scpu),
+        *zip(_KL720_NCPU_ADDRESSES, parts, strict=True),
+    ):
+        for offset in range(0, len(image), _LOADER_PIECE_BYTES):
+            piece = image[offset : offset + _LOADER_PIECE_BYTES]
+            link.write(programmer.loader_request(programmer.MEMORY_WRITE, address + offset, piece))
+            if code := word(link.read(_LOADER_REPLY_BYTES), 0):
+                raise DeviceError(f"the USB loader refused {address + offset:#x} with {code}")
+    with suppress(DeviceError):  # it may leave the bus before the transfer is confirmed
+        link.write(programmer.loader_request(programmer.RUN, KL720_SCPU_ADDRESS))
+    link.reconnect()
+    link.control(kdp2.EMPTY_QUEUES)
+
+
+def _download(link: UsbLink, image: bytes) -> None:
+    """Send the KL720's loader to its ROM, which is a standard DFU device."""
+    blocks = [image[at : at + _DFU_BLOCK_BYTES] for at in range(0, len(image), _DFU_BLOCK_BYTES)]
+    for number, block in enumerate([*blocks, b""]):
+        _await_dfu(link)
+        link.control(DFU_DOWNLOAD, number, 0, block, DFU_OUT)
+    _await_dfu(link)
+    link.reset_port()
+    link.reconnect()
+    if link.device.firmware != "ram-loader":
+        raise DeviceError("usb_minion.bin was sent but did not start; is it the KL720's loader?")
+
+
+def _await_dfu(link: UsbLink) -> None:
+    end = time.monotonic() + _DFU_WAIT_S
+    while time.monotonic() < end:
+        status = link.control(DFU_STATUS, 0, 0, 6, DFU_IN)
+        if len(status) < 5 or status[0]:
+            raise DeviceError(f"the ROM refused the USB loader (DFU status {status.hex(' ')})")
+        if status[4] not in _DFU_BUSY_STATES:
+            return
+        time.sleep(0.01)
+    raise DeviceError(f"the ROM stayed busy for {_DFU_WAIT_S:g} s while taking the USB loader")

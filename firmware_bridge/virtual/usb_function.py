@@ -1,0 +1,108 @@
+"""The USB side of a program on a virtual board."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from kneron_mdl.core.kdp2 import END_MARK
+
+if TYPE_CHECKING:
+    from firmware_bridge.virtual.board import VirtualBoard
+
+MAX_BULK_BYTES = 128 << 20  # no board has more memory
+
+Then = Callable[[bytes], None]
+
+
+class Stall(Exception):
+    """The device refuses a control request."""
+
+
+class BulkData:
+    """Announced bytes that are still coming in."""
+
+    def __init__(self, size: int, then: Then) -> None:
+        self.size = size
+        self.then = then
+        self.data = bytearray()
+
+    @property
+    def missing(self) -> int:
+        return self.size - len(self.data)
+
+
+class UsbFunction:
+    """Endpoints that work in whole transfers. `release` is the descriptor's `bcdDevice`."""
+
+    endpoints: tuple[int, ...] = (0x02, 0x81)
+
+    def __init__(self, board: "VirtualBoard", release: int, first_generation: bool = False) -> None:
+        self.board = board
+        self.release = release
+        is_kl520 = board.chip == "KL520"
+        self.product_id = 0x0100 if is_kl520 else 0x0200 if first_generation else 0x0720
+        self.packet_bytes = 512 if is_kl520 else 1024
+        self.receiving = True
+        self._replies: deque[bytes] = deque()
+        self._bulk: BulkData | None = None
+        self._mark_due = False
+        self._after_replies: Callable[[], None] | None = None
+
+    def handle(self, transfer: bytes) -> None:
+        """A transfer that is not announced data."""
+
+    def control(
+        self, request_type: int, request: int, value: int, index: int, data: bytes
+    ) -> bytes:
+        raise Stall
+
+    def port_reset(self) -> None:
+        self.clear()
+
+    def write(self, transfer: bytes) -> None:
+        mark_due, self._mark_due = self._mark_due, False
+        if not transfer or (mark_due and transfer == END_MARK):
+            return
+        if mark_due:
+            self.board.complain("a transfer filled its last packet, but no end mark followed")
+        bulk = self._bulk
+        if bulk is not None and len(transfer) < bulk.missing:
+            bulk.data += transfer
+            return
+        self._mark_due = len(transfer) % self.packet_bytes == 0
+        self._bulk = None
+        if bulk is not None:
+            bulk.then(bytes(bulk.data + transfer[: bulk.missing]))
+        elif transfer != END_MARK:  # firmware that has just started did not see what it ends
+            self.handle(transfer)
+
+    def read(self, size: int) -> bytes | None:
+        """The next transfer or as much of it as fits, or None if there is none."""
+        if not self._replies:
+            return None
+        reply = self._replies.popleft()
+        if len(reply) > size or (len(reply) == size and size % self.packet_bytes == 0):
+            self._replies.appendleft(reply[size:])
+        if not self._replies and self._after_replies:
+            self._after_replies()
+        return reply[:size]
+
+    def send(self, transfer: bytes) -> None:
+        self._replies.append(transfer)
+
+    def expect(self, size: int, then: Then) -> None:
+        """Call `then` with the next `size` bytes."""
+        if size:
+            self._bulk = BulkData(size, then)
+        else:
+            then(b"")
+
+    def reboot(self) -> None:
+        """Restart once the host has read what is waiting."""
+        self._after_replies = self.board.reset
+        if not self._replies:
+            self.board.reset()
+
+    def clear(self) -> None:
+        self._replies.clear()
+        self._bulk = None

@@ -1,0 +1,96 @@
+"""`kneron-mdl certify`: a board's arithmetic against the simulator's."""
+
+import json
+from pathlib import Path
+
+import click
+
+from firmware_bridge.certification import STYLES, Certificate, certify
+from kneron_mdl._support.files import atomic_writer
+from kneron_mdl._support.notices import printable
+from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
+from kneron_mdl.npu_sim.rules import candidates
+
+_FAILURES = {
+    "other-rules": "the board follows other rules than the simulator; please send us the report",
+    "unexplained": "the board differs from the simulator, and no rules that were tried explain it",
+    "unstable": "the board gave two different results for one input; check its power and cable",
+}
+
+
+@click.command("certify")
+@click.argument("file", type=PATH)
+@click.option("--device", default="usb", show_default=True, help="The board.")
+@click.option("--model", "model_id", type=NUMBER, help="Use only this model of the file.")
+@click.option("-o", "--out", type=PATH, default="certify.json", show_default=True)
+@click.option(
+    "--runs",
+    type=click.IntRange(1, 1000),
+    default=len(STYLES),
+    show_default=True,
+    help="Inputs for each model.",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option(
+    "--tries",
+    type=click.IntRange(0),
+    default=500,
+    show_default=True,
+    help="Simulations to spend on finding other rules; 0 only compares.",
+)
+@json_option
+def command(
+    file: Path,
+    device: str,
+    model_id: int | None,
+    out: Path,
+    runs: int,
+    seed: int,
+    tries: int,
+    as_json: bool,
+) -> None:
+    """Compare a board's arithmetic with the simulator's. The exit status is 1 if they differ.
+
+    The report holds no weights and no outputs.
+    """
+    with atomic_writer(out, [file]) as report, progress_display() as progress:
+        result = certify(
+            file, device, model_id, runs=runs, seed=seed, tries=tries, progress=progress
+        )
+        text = json.dumps(result.to_json(), indent=2)
+        report.write(text.encode() + b"\n")
+    click.echo(text if as_json else "\n".join([*_lines(result), f"Report: {printable(out)}"]))
+    if result.verdict in _FAILURES:
+        raise click.ClickException(_FAILURES[result.verdict])
+
+
+def _lines(result: Certificate) -> list[str]:
+    lines = [
+        f"Model {run.model_id}, {run.style}: "
+        + (
+            f"{run.differing} of {run.values} values differ, by {run.largest_difference} at most"
+            if run.differing
+            else f"all {run.values} values equal"
+        )
+        for run in result.runs
+    ]
+    if result.verdict == "equal":
+        lines.append("The board equals the simulator.")
+    if result.rules:
+        lines.append("These rules give the board's outputs:")
+        lines += [f"  {rule}: {_choice(result, rule)}" for rule in candidates(result.chip)]
+    elif result.exhausted:
+        lines.append("No combination of the candidate rules fits.")
+    elif result.simulations:
+        lines.append(f"Stopped after {result.simulations} simulations; --tries allows more.")
+    return lines
+
+
+def _choice(result: Certificate, rule: str) -> str:
+    if rule in result.unused:
+        return "not exercised by this file"
+    choice, own = getattr(result.rules, rule), candidates(result.chip)[rule][0]
+    others = result.undecided.get(rule, ())
+    notes = [f"the simulator has {own}"] if choice != own and own not in others else []
+    notes += [f"these runs cannot tell it from {', '.join(others)}"] if others else []
+    return f"{choice} ({'; '.join(notes)})" if notes else choice

@@ -1,0 +1,57 @@
+"""`kneron-mdl monitor`: the boxes that the UART-out firmware prints."""
+
+import json
+from contextlib import closing, suppress
+from dataclasses import asdict
+
+import click
+
+from firmware_bridge import monitor
+from kneron_mdl._support.notices import printable
+from kneron_mdl.cli._board_options import PORT_HELP, SECONDS
+from kneron_mdl.cli._common import json_option
+from kneron_mdl.core.chips import find_chip
+
+
+@click.command("monitor")
+@click.option("--port", required=True, help=PORT_HELP)
+@click.option("--start", type=click.Choice(monitor.CAMERAS), help="Start this camera first.")
+@click.option("--chip", help="KL520 or KL720; their keys for --start differ.")
+@click.option("--frames", type=click.IntRange(1), help="Stop after this many frames.")
+@click.option(
+    "--wait",
+    "wait_s",
+    type=SECONDS,
+    default=30.0,
+    show_default=True,
+    help="Give up after this long without a frame.",
+)
+@json_option
+def command(
+    port: str, start: str | None, chip: str | None, frames: int | None, wait_s: float, as_json: bool
+) -> None:
+    """Decode the text stream of the UART-out firmware. Its other lines go to stderr."""
+    if start and not chip:
+        raise click.UsageError("--start needs --chip")
+    events = monitor.watch(port, find_chip(chip).name if chip else None, start, wait_s)
+    count = 0
+    with suppress(KeyboardInterrupt), closing(events):  # Ctrl-C is how watching ends
+        for event in events:
+            if isinstance(event, str):
+                click.echo(printable(event), err=True)
+                continue
+            click.echo(json.dumps(asdict(event)) if as_json else _lines(count, event))
+            count += 1
+            if count == frames:
+                return
+
+
+def _lines(number: int, frame: monitor.Frame) -> str:
+    time = "" if frame.seconds is None else f" at {frame.seconds:.3f} s"
+    lost = "" if frame.complete else " (some lines were lost)"
+    lines = [f"Frame {number}, {frame.camera}{time}: {len(frame.boxes)} box(es){lost}"]
+    lines += [
+        f"  class {box.label}  score {box.score:.3f}  ({box.x1}, {box.y1}) to ({box.x2}, {box.y2})"
+        for box in frame.boxes
+    ]
+    return "\n".join(lines)
