@@ -9,6 +9,8 @@ from kneron_mdl import dram_formats
 from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.parser.model import Tensor
 
+pytestmark = pytest.mark.usefixtures("each_implementation")
+
 
 def cases(shared, name, count):
     folder = shared / "oracle" / "layouts"

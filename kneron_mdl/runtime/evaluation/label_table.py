@@ -53,6 +53,10 @@ def _samples(text: str, path: Path, folder: Path, label_column: str | None) -> I
             warn(f"{path}, line {line} names no picture and is left out")
         elif not label:
             raise FormatError(f"{path}, line {line}: {name} has no label")
+        elif "\n" in label or "\r" in label:
+            raise FormatError(
+                f"{path}, line {line}: a label has a line break; is a quote unclosed?"
+            )
         else:
             yield Sample(name.replace("\\", "/"), found or folder / name, label)
 

@@ -1,0 +1,141 @@
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from kneron_mdl.runtime.evaluation.average_precision import AveragePrecision
+from kneron_mdl.runtime.postprocess import Detections
+from tests.running.models import save_cells
+
+COCO_ORDER = (
+    *("map", "map50", "map75", "map_small", "map_medium", "map_large"),
+    *("recall_at_1", "recall_at_10", "recall", "recall_small", "recall_medium", "recall_large"),
+)
+
+
+def assert_equals_pycocotools(summary, document, results):
+    truth = COCO()
+    truth.dataset = {"info": {}, **document}
+    truth.createIndex()
+    scoring = COCOeval(truth, truth.loadRes(results), "bbox")
+    scoring.evaluate()
+    scoring.accumulate()
+    scoring.summarize()
+    ours = [-1 if summary[key] is None else summary[key] for key in COCO_ORDER]
+    assert ours == pytest.approx(scoring.stats.tolist(), abs=1e-12)
+
+
+def coco_document(truths, category_ids):
+    annotations = [
+        {"image_id": image, "category_id": category_ids[int(row[0])], "bbox": list(row[1:5])}
+        | {"area": row[5], "iscrowd": int(row[6])}
+        for image, rows in enumerate(truths)
+        for row in rows
+    ]
+    return {
+        "images": [{"id": image, "file_name": f"{image}.png"} for image in range(len(truths))],
+        "categories": [{"id": number, "name": f"kind {number}"} for number in category_ids],
+        "annotations": [entry | {"id": n} for n, entry in enumerate(annotations, 1)],
+    }
+
+
+def random_picture(rng):
+    """On a coarse lattice and with few scores, so that overlaps and scores often tie."""
+    count = rng.integers(0, 9)
+    boxes = rng.integers(1, 9, (count, 4)) * rng.choice([4, 16], (count, 1))
+    areas = boxes[:, 2] * boxes[:, 3] * rng.choice([1, 0.5], count)
+    truth = np.column_stack([rng.integers(0, 3, count), boxes, areas, rng.random(count) < 0.15])
+    truth = truth[rng.integers(0, max(count, 1), count)]
+    found = np.repeat(truth[:, :5], rng.choice([0, 1, 3, 60], count, p=[0.2, 0.4, 0.35, 0.05]), 0)
+    found[:, 1:] += rng.choice([0, 0, 0, 2, -2, 8], (len(found), 4))
+    found = np.vstack([found, rng.integers(1, 4, (rng.integers(0, 3), 5)) * [1, 9, 9, 20, 20]])
+    return truth, found, rng.integers(1, 20, len(found)) / 20
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_all_twelve_figures_equal_pycocotools(seed):
+    rng = np.random.default_rng(seed)
+    pictures = [random_picture(rng) for _ in range(12)]
+    results = []
+    with closing(AveragePrecision(4)) as precision:
+        for image, (truth, found, scores) in enumerate(pictures):
+            corners = np.hstack([found[:, 1:3], found[:, 1:3] + found[:, 3:]])
+            precision.add(Detections(corners, scores, found[:, 0].astype(int)), truth)
+            results += [
+                {"image_id": image, "category_id": int(row[0]), "bbox": row[1:], "score": score}
+                for row, score in zip(found.tolist(), scores, strict=True)
+            ]
+        summary = precision.summary()
+    assert 0.02 < summary["map"] < 0.9
+    assert_equals_pycocotools(summary, coco_document([p[0] for p in pictures], range(4)), results)
+
+
+# Class, x, y, width and height in a 64x64 picture: one exact, one shifted, and one that is absent.
+TRUTHS = [[(0, 16, 32, 16, 16), (1, 50, 0, 14, 16)], [(0, 0, 0, 16, 16)], []]
+
+
+@pytest.fixture
+def scenes(tmp_path):
+    cells = [{(1, 2): "red", (3, 0): "green"}, {(2, 2): "red"}, {}]
+    for number, scene in enumerate(cells):
+        save_cells(tmp_path / f"set/images/{number}.png", scene)
+    return tmp_path / "set"
+
+
+def write_yolo(folder):
+    folder.mkdir(exist_ok=True)
+    for number, rows in enumerate(TRUTHS[:2]):
+        lines = [
+            f"{c} {(x + w / 2) / 64} {(y + h / 2) / 64} {w / 64} {h / 64}\r\n"
+            for c, x, y, w, h in rows
+        ]
+        (folder / f"{number}.txt").write_text("".join(lines))
+
+
+def test_coco_and_yolo_labels_from_end_to_end(kneron, detector, scenes, tmp_path):
+    def score(*options):
+        return json.loads(
+            kneron(
+                "eval", detector, scenes, "--post", "yolox", "--threshold", 0.5, "--json", *options
+            ).stdout
+        )
+
+    write_yolo(scenes / "labels")
+    from_yolo = score("--html", tmp_path / "page.html")
+    assert (tmp_path / "page.html").read_text().count("<polyline") == 3
+    assert [row["ap"] for row in from_yolo["classes"]] == pytest.approx([51 / 101, 0.8])
+
+    document = coco_document(
+        [[(*row, row[3] * row[4], 0) for row in rows] for rows in TRUTHS], (3, 8)
+    )
+    (scenes / "instances.json").write_text(json.dumps(document))
+    from_coco = score("--out", tmp_path / "out")
+    assert [from_coco[key] for key in COCO_ORDER] == [from_yolo[key] for key in COCO_ORDER]
+    results = json.loads((tmp_path / "out/detections.json").read_text())
+    assert_equals_pycocotools(from_coco, document, results)
+
+    (tmp_path / "names.txt").write_text("kind 8\nkind 3")
+    assert score("--labels", tmp_path / "names.txt")["map"] < 0.1
+    assert "1 kind 8" in kneron("eval", detector, scenes, "--post", "yolox").stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("notes.md", "", "no picture in"),
+        ("images/0.txt", "0 16 32 16 16", "line 1: expected a class"),
+        ("images/0.txt", "\n0 0.5 nan 0.1 0.1", "line 2"),
+        ("images/0.txt", "2 0.5 0.5 0.1 0.1", "classes are 0 to 1"),
+        ("a.json", "[1]", "not a sound COCO file"),
+        ("a.json", '{"images": []}', "'categories' is missing"),
+        ("a.json", json.dumps(coco_document([[]], (1, 2, 3))), "3 categories and the model 2"),
+        ("a.json", json.dumps(coco_document([[(0, 0, 0, np.inf, 1, 1, 0)]], (1, 2))), "finite"),
+    ],
+    ids=range(8),
+)
+def test_unsound_labels(kneron, detector, scenes, name, text, message):
+    (scenes / name).write_text(text)
+    assert message in kneron("eval", detector, scenes, "--post", "yolox", status=1).stderr

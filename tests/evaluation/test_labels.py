@@ -1,0 +1,117 @@
+import pytest
+
+import kneron_mdl as km
+from kneron_mdl.runtime.evaluation import open_dataset
+from kneron_mdl.runtime.evaluation.samples import number_classes
+
+EXPECTED = [("1.png", "café"), ("2 b.jpg", "big dog")]
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name, _ in EXPECTED:
+        (tmp_path / "sub" / name).touch()
+
+    def labelled(text, saved_as="utf-8", **options):
+        (tmp_path / "labels.csv").write_bytes(text.encode(saved_as))
+        samples = list(open_dataset(tmp_path, **options).samples)
+        assert all(sample.path.is_file() for sample in samples)
+        return [(sample.path.name, sample.label) for sample in samples]
+
+    return labelled
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sub/1.png,café\nsub/2 b.jpg,big dog",
+        "file,label\r\nsub\\1.png,café\r\nsub\\2 b.jpg,big dog\r\n",
+        'sep=;\nBild;Tier\n"sub/1.png";"café"\n;\nsub/2 b.jpg; big dog ;;\n',
+        "Survey, 2024\t\t\n\nNo\tClass\tPicture\tNote\n"
+        "1\tcafé\tsub/1.png\t\n2\tbig dog\tsub/2 b.jpg\ta, b",
+        "id,breed\rsub/1,café\rsub/2 b,big dog",
+        ',file,Label,note\n0,sub/1.png,café,"two\nlines"\n,file,Label,note\n1,sub/2 b.jpg,big dog,',
+        'sub/1.png café\n"sub/2 b.jpg" "big dog"',
+    ],
+)
+def test_tables_as_people_save_them(read, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert read(text, encoding) == EXPECTED
+
+
+def test_what_is_ambiguous_is_asked(read):
+    text = "file,animal,place\nsub/1.png,café,here\nsub/2 b.jpg,big dog,there"
+    with pytest.raises(km.FormatError, match="'animal' or 'place'"):
+        read(text)
+    with pytest.raises(km.FormatError, match="--encoding"):
+        read(text, "cp1252", label_column="Animal")
+    assert read(text, "cp1252", label_column="2", encoding="cp1252") == EXPECTED
+
+
+def test_a_footer_is_left_out_with_a_warning(read):
+    with pytest.warns(km.KneronWarning, match="line 3"):
+        assert read("sub/1.png,café\nsub/2 b.jpg,big dog\nTotal,2") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\nc,d", "no row with a picture"),
+        ("sub/1.png,cat\nsub/2 b.jpg,", "line 2: sub/2 b.jpg has no label"),
+        ('sub/1.png,"cat\nsub/2 b.jpg,dog', "line break"),
+    ],
+)
+def test_unsound_tables(read, text, message):
+    with pytest.raises(km.FormatError, match=message):
+        read(text)
+
+
+def test_a_picture_listed_twice(kneron, classifier, folders):
+    table = folders / "labels.csv"
+    table.write_text("red/0.png,0\nred/0.png,0\nblue/0.png,2.0\nblue/gone.png,2\n")
+    assert (
+        "2 pictures (labels in labels.csv); 1 unreadable"
+        in kneron("eval", classifier, table).stdout
+    )
+    table.write_text("red/0.png,0\nred/0.png,1\n")
+    assert "listed twice" in kneron("eval", classifier, folders, status=1).stderr
+
+
+def test_a_link_back_up_is_not_followed(folders):
+    (folders / "red/again").symlink_to(folders)
+    assert len(list(open_dataset(folders).samples)) == 20
+
+
+@pytest.mark.parametrize(
+    ("found", "labels", "expected"),
+    [
+        (["b", "c", "a"], [], [1, 2, 0]),
+        (["2", "00"], [], [2, 0]),
+        (["2", "0"], ["x", "y", "z"], [2, 0]),
+        (["2", "0"], ["2", "1", "0"], [0, 2]),
+        (
+            ["n01443537", "Great_White"],
+            ["x", "n01443537 goldfish", "n01484850 great white, shark"],
+            [1, 2],
+        ),
+        (["cafe\u0301"], ["tea", "caf\u00e9", "milk"], [1]),
+    ],
+)
+def test_labels_become_class_numbers(found, labels, expected):
+    assert number_classes(found, 3, labels) == dict(zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("found", "labels", "message"),
+    [
+        (["a", "b"], [], "2 labels .* 3 classes"),
+        (["1", "2", "3"], [], "count from 0"),
+        (["cow"], ["cat", "dog", "hen"], "'cow' does not match"),
+        (["crane"], ["crane", "crane", "hen"], "exactly one"),
+    ],
+)
+def test_labels_that_do_not_suit(found, labels, message):
+    with pytest.raises(km.InputError, match=message):
+        number_classes(found, 3, labels)
