@@ -161,12 +161,11 @@ def _choose_program(
     except UnsupportedError as error:
         # If the stream has unknown features, this raises with the list of all of them.
         reference = _OnDram(model, None)
-        problem = f"model {model.id} cannot be lifted to whole layers ({error})"
         if engine != "auto":
             raise UnsupportedError(
-                f"{problem}, which the {engine} engine needs; use the engine reference or auto"
+                f"{error}; the {engine} engine needs whole layers, so use reference or auto"
             ) from error
-        warn(f"{problem}, so it runs on the slow reference engine")
+        warn(f"{error}; so it runs on the slow reference engine")
         return reference
     return _OnArrays(model, graph, engine, threads)
 

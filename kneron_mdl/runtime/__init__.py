@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kneron_mdl.runtime.plan import Placement, Plan
     from kneron_mdl.runtime.providers import DeviceInfo, DeviceProvider, DeviceResult, LoadedModel
     from kneron_mdl.runtime.session import Session
+    from kneron_mdl.runtime.support import Support, supported_operators
     from kneron_mdl.runtime.tensor_info import TensorInfo
     from kneron_mdl.runtime.watching import Dump, MinMax, Profile, Trace, Watcher
 
@@ -27,6 +28,7 @@ _HOMES = {
     "plan": "Placement Plan",
     "providers": "DeviceInfo DeviceProvider DeviceResult LoadedModel",
     "session": "Session",
+    "support": "Support supported_operators",
     "tensor_info": "TensorInfo",
     "watching": "Dump MinMax Profile Trace Watcher",
 }
@@ -47,12 +49,14 @@ __all__ = [
     "Profile",
     "RunFuture",
     "Session",
+    "Support",
     "TensorInfo",
     "Timing",
     "Trace",
     "Watcher",
     "list_devices",
     "register_provider",
+    "supported_operators",
 ]
 
 

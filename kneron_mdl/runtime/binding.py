@@ -16,11 +16,11 @@ Target = np.ndarray | Memory | None  # where an output goes; None makes a new ar
 
 def gather(infos: TensorList, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
     """One argument for each input, from positions, names, one list or one mapping."""
-    if len(positional) == 1 and not isinstance(positional[0], np.ndarray):
-        if isinstance(positional[0], Mapping):
-            positional, named = (), {**positional[0], **named}
-        elif _is_list_of_arrays(positional[0]):
-            positional = positional[0]
+    if len(positional) == 1 and not isinstance(only := positional[0], np.ndarray):
+        if isinstance(only, Mapping):
+            positional, named = [], {**only, **named}
+        elif _is_list_of_arrays(only):
+            positional = only
     if len(positional) == len(infos) and not named:
         return positional
     if len(positional) > len(infos):

@@ -96,9 +96,9 @@ class ArrayRun(Run):
 
 
 class PictureRun(Run):
-    def bind(self, given: Sequence[Any], options: Preprocessing | None, out: Any) -> "PictureRun":
+    def bind(self, given: Sequence[Any], options: Preprocessing, out: Any) -> "PictureRun":
         inputs = self._setup.inputs
-        if not isinstance(options, Preprocessing | None):
+        if not isinstance(options, Preprocessing):
             raise InputError(f"preprocessing must be a Preprocessing, not {options!r}")
         if len(given) != len(inputs):
             raise InputError(
@@ -111,7 +111,7 @@ class PictureRun(Run):
         counts = set(map(len, self._batches))
         if len(counts) != 1 or 0 in counts:
             raise InputError("every input needs the same number of pictures, and at least one")
-        self._options = options or Preprocessing()
+        self._options = options
         self._bind_out(out, counts.pop())
         return self
 

@@ -57,6 +57,13 @@ def simulated_chip(device: str) -> str | None:
     return find_chip(chip).name if kind == SIMULATOR and chip else None
 
 
+def chip_refusal(chip: str | None) -> str | None:
+    """Why a source model cannot be compiled for a chip; None if it can, or the chip is open."""
+    if chip in (None, COMPILED_TARGET):
+        return None
+    return f"source models compile only for the {COMPILED_TARGET}"
+
+
 def check_device(device: object) -> str:
     """`device`, if it is a well-formed name of a known kind."""
     if not isinstance(device, str):

@@ -4,6 +4,7 @@ import math
 import mmap
 import operator
 import os
+import stat
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -51,8 +52,8 @@ class Memory:
         skip = offset % mmap.ALLOCATIONGRANULARITY
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         try:
-            # Windows would silently make a short file longer.
-            if os.name == "nt" and os.fstat(fd).st_size < offset + size:
+            status = os.fstat(fd)  # mmap would take -1 for no file, and on Windows extend one
+            if stat.S_ISREG(status.st_mode) and status.st_size < offset + size:
                 raise ValueError("the file is too short")
             mapped = mmap.mmap(fd, skip + size, access=access, offset=offset - skip)
         except (OSError, ValueError, TypeError, OverflowError) as error:
@@ -87,7 +88,7 @@ class Memory:
             raise InputError(f"the roles differ in type: {', '.join(r.dtype for r in roles)}")
         stored = roles[0].stored
         is_raw = all(stores_alike(stored, role.stored) and not role.transposed for role in roles)
-        dtype = roles[0].raw_dtype if is_raw else roles[0].dtype
+        dtype = (is_raw and roles[0].raw_dtype) or roles[0].dtype
         shape = _common_shape(roles, shape)
         _byte_count(shape, dtype)
         memory = cls(np.zeros(shape, dtype))
@@ -159,16 +160,16 @@ class _Block:
 
         size = _byte_count(shape, dtype)
         try:
-            self._block: Any = SharedMemory(name, create, size)
+            block: Any = SharedMemory(name, create, size)
         except (OSError, ValueError, TypeError) as error:
             verb = "create" if create else "attach"
             raise InputError(f"cannot {verb} the shared memory {name!r}: {error}") from error
-        self.name, self._created = self._block.name, create
+        self._block, self.name, self._created = block, block.name, create
         if not create:
             self._track(False)  # or Python would remove it when this process ends
         if self._block.size < size:
             raise InputError(f"shared memory {name!r} has {self._block.size} bytes, not {size}")
-        view = np.frombuffer(self._block.buf, dtype, math.prod(shape)).reshape(shape)
+        view = np.frombuffer(self._block.buf, np.dtype(dtype), math.prod(shape)).reshape(shape)
         self.__array_interface__ = view.__array_interface__
 
     def release(self) -> None:

@@ -17,13 +17,33 @@ _SOURCE_START = re.compile(rb"....TFL3|\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\
 
 
 def open_backend(
-    source: Any, model_id: int | None, options: Options, note_error: Callable[[Error], None]
+    source: Any,
+    model_id: int | None,
+    options: Options,
+    note_error: Callable[[Error], None],
+    prepare: bool,
 ) -> Backend:
     """`note_error` is told of each device that failed and was passed over."""
+    compiled = load_compiled(source, model_id)
+    if compiled is not None:
+        return _first_that_serves(*compiled, options, note_error)
+    from kneron_mdl.runtime.source.backend import SourceBackend
+
+    return SourceBackend(source, options, note_error, prepare)
+
+
+def load_compiled(
+    source: Any, model_id: int | None
+) -> tuple[parser.Nef | None, parser.Model] | None:
+    """The file and its chosen model, or None for a source model."""
     if isinstance(source, parser.Model):
         if model_id not in (None, source.id):
             raise InputError(f"the model has the id {source.id}, not {model_id!r}")
-        return _first_that_serves(None, source, options, note_error)
+        return None, source
+    if isinstance(source, Graph) and any(source.values[name].radix for name in source.inputs):
+        from kneron_mdl.compiler import codegen
+
+        source = codegen.generate({1 if model_id is None else model_id: source}).nef
     if not _is_source_model(source):
         try:
             nef = parser.load(source)
@@ -31,12 +51,10 @@ def open_backend(
             if not _is_named_like_source(source):
                 raise
         else:
-            return _first_that_serves(nef, nef.model(model_id), options, note_error)
+            return nef, nef.model(model_id)
     if model_id is not None:
         raise InputError("model_id picks a model of a NEF; a source model has none")
-    from kneron_mdl.runtime.source.backend import SourceBackend
-
-    return SourceBackend(source, options, note_error)
+    return None
 
 
 def _is_source_model(source: Any) -> bool:

@@ -1,15 +1,18 @@
 """Everything that can be chosen when a session opens."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kneron_mdl._support.files import PathLike
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.npu_sim.simulator import check_engine
 from kneron_mdl.runtime.devices import check_device
 from kneron_mdl.runtime.jobs import check_timeout
+from kneron_mdl.runtime.providers import DeviceInfo
 
 # Each preference, and the code generator's preference that serves it.
 PREFERENCES = {
@@ -27,6 +30,7 @@ class Options:
     engine: str = "auto"
     threads: int | None = None
     device_options: Mapping[str, Any] = field(default_factory=dict)
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
     preference: str = "fast-single-answer"
     cpu_fallback: bool = True
     # The rest applies to source models only.
@@ -45,6 +49,8 @@ class Options:
         for name in ("device_options", "placement"):
             if not isinstance(getattr(self, name), Mapping):
                 raise InputError(f"{name} must be a mapping, not {getattr(self, name)!r}")
+        if not isinstance(self.preprocessing, Preprocessing):
+            raise InputError(f"preprocessing must be a Preprocessing, not {self.preprocessing!r}")
         if not self.devices:
             raise InputError("name at least one device")
         for device in (*self.devices, *self.placement.values()):
@@ -61,12 +67,22 @@ class Options:
         frugal = self.preference in ("low-power", "sustained-speed")
         return 1 if self.threads is None and frugal else self.threads
 
+    def devices_for(self, *keys: str) -> tuple[str, ...]:
+        """The devices for a node in order of preference, given its name and then its types."""
+        placed = [self.placement[key] for key in keys if key in self.placement]
+        return (*placed[:1], *self.devices)
+
     def _check_compilation(self) -> None:
         count = self.auto_compile
         if count is not None and (type(count) is not int or count < 1):
             raise InputError(f"auto_compile is a number of records from 1, not {count!r}")
         if count is not None and self.calibration is not None:
             raise InputError("give calibration or auto_compile, not both")
+        if self.records_file is not None and count is None:
+            raise InputError("records_file needs auto_compile")
+        for name in ("records_file", "cache_dir"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                raise InputError(f"{name} must be a path, not {getattr(self, name)!r}")
         if not isinstance(self.cache_token, str | bytes | None):
             raise InputError(f"cache_token must be text or bytes, not {self.cache_token!r}")
         if self.cache_token is not None and self.cache_dir is None:
@@ -78,6 +94,6 @@ def collect_options(device: Any, engine: str, threads: int | None, more: dict[st
     for name in more.keys() - known:
         raise InputError(f"unknown option {name!r}; a session takes {', '.join(known)}")
     devices = device if isinstance(device, list | tuple) else [device]
-    names = tuple(getattr(each, "name", each) for each in devices)
+    names = tuple(each.name if isinstance(each, DeviceInfo) else each for each in devices)
     given = {name: value for name, value in more.items() if value is not None}
     return Options(names, engine, threads, **given)

@@ -128,7 +128,8 @@ class Pipeline:
             if thread is not threading.current_thread():
                 thread.join()
         with self._lock:
-            for items in (self._in_order, self._ready, *self._waiting):
+            self._ready.clear()
+            for items in (self._in_order, *self._waiting):
                 items.clear()
 
     def __iter__(self) -> Iterator[Outcome]:

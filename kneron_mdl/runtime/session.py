@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kneron_mdl.core.errors import Error, InputError, StateError, UnsupportedError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.parser import Model
-from kneron_mdl.runtime.backends import Arrays
+from kneron_mdl.runtime.backends import Arrays, Backend
 from kneron_mdl.runtime.calls import ArrayRun, Change, History, PictureRun, Setup
 from kneron_mdl.runtime.dispatcher import Dispatcher
 from kneron_mdl.runtime.jobs import Timing
@@ -48,17 +48,11 @@ class Session:
     ) -> None:
         self.options = collect_options(device, engine, threads, options)
         history = History()
-        backend = open_backend(source, model_id, self.options, history.note_error)
+        backend = open_backend(source, model_id, self.options, history.note_error, prepare)
         self._setup = Setup(backend, backend.inputs, backend.outputs, history)
         self._dispatcher = Dispatcher()
         self._setup_lock = threading.Lock()
-        self._prepared = self._closed = False
-        if prepare:
-            try:
-                self.prepare()
-            except BaseException:
-                self.close()
-                raise
+        self._prepared, self._closed = prepare, False
 
     @property
     def inputs(self) -> TensorList:
@@ -93,7 +87,7 @@ class Session:
         """The ranges that automatic compilation has recorded."""
         records = self._open().backend.records
         if records is None:
-            raise StateError("only a source model opened with auto_compile keeps records")
+            raise StateError("records need a prepared source model, opened with auto_compile")
         return records
 
     @property
@@ -163,8 +157,9 @@ class Session:
 
         A picture is a file, its bytes, a uint8 RGB array, or a `dram_formats.Frame`.
         """
+        options = self.options.preprocessing if preprocessing is None else preprocessing
         job = PictureRun(self._ready(), raw, priority, timeout)
-        return self._dispatcher.call(job.bind(pictures, preprocessing, out))
+        return self._dispatcher.call(job.bind(pictures, options, out))
 
     def burst(self, raw: bool = False) -> "Burst":
         """For many runs in a row that reuse one set of output arrays."""
@@ -245,7 +240,7 @@ class Session:
             raise StateError("the session was opened with prepare=False; call prepare() first")
         return self._setup
 
-    def _change(self, action: Any) -> None:
+    def _change(self, action: Callable[[Backend], None]) -> None:
         backend = self._setup.backend
 
         def apply() -> None:

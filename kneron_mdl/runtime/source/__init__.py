@@ -1,0 +1,1 @@
+"""Source models in a session: partitioning, compiling, caching and recording."""

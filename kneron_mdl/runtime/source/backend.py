@@ -1,0 +1,193 @@
+"""What stands behind a session on a source model."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl._support.notices import warn
+from kneron_mdl.core.errors import Error, StateError
+from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.npu_sim.simulator import Steps
+from kneron_mdl.runtime.backends import Arrays, Backend
+from kneron_mdl.runtime.devices import CPU
+from kneron_mdl.runtime.jobs import Job
+from kneron_mdl.runtime.options import Options
+from kneron_mdl.runtime.plan import Plan
+from kneron_mdl.runtime.source.background import Background
+from kneron_mdl.runtime.source.cache import fingerprint
+from kneron_mdl.runtime.source.calibration import Calibration, picture_input
+from kneron_mdl.runtime.source.model import SourceModel
+from kneron_mdl.runtime.source.preparing import Preparation
+from kneron_mdl.runtime.source.records import Ranges, Records
+from kneron_mdl.runtime.source.stages import OpenBuild
+from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
+
+
+class SourceBackend(Backend):
+    """Runs the present build. Under automatic compilation that is first one that records."""
+
+    def __init__(
+        self, source: Any, options: Options, note_error: Callable[[Error], None], prepare: bool
+    ) -> None:
+        self._options, self._note_error = options, note_error
+        self._source = SourceModel(source, options, options.input_shapes)
+        self._calibration = None
+        if options.calibration is not None:
+            self._calibration = Calibration(options.calibration, options.preprocessing)
+        self.device = options.devices[0]
+        self._open: OpenBuild | None = None
+        self._is_recording = False
+        self._compiling: Background[OpenBuild] | None = None
+        self._failure: Error | None = None
+        self._switch_lock = threading.Lock()
+        if prepare:
+            self.prepare()
+        else:
+            self.inputs, self.outputs = map(TensorList, self._source.tensors())
+
+    def prepare(self) -> None:
+        self._prepare(self._source)
+
+    def resize(self, index: int, shape: tuple[int, ...]) -> None:
+        shapes = [shape if info.index == index else info.shape for info in self.inputs]
+        source = self._source.resized(self.inputs.names, shapes)
+        if self._open is None:
+            self.inputs, self.outputs = map(TensorList, source.tensors())
+            self._source = source
+        else:
+            source.tensors()  # a shape that the model cannot take leaves the session as it is
+            self._release()  # a board serves one build at a time
+            try:
+                self._prepare(source)
+            except BaseException:
+                self._reopen()
+                raise
+        self.shapes_version += 1
+
+    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+        if self._compiling is not None:
+            self._switch(0)
+        current = self._current()
+        results = yield from current.run(arrays, job)
+        count = len(self.outputs)
+        if len(results) > count:
+            self._record(
+                dict(zip(current.build.edges.outputs[count:], results[count:], strict=True))
+            )
+        return results[:count]
+
+    def preprocess(self, info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
+        return picture_input(info, picture, options)
+
+    def plan(self) -> Plan:
+        return self._current().plan()
+
+    def close(self) -> None:
+        self._release()
+        if self._is_recording:
+            self._save_records()
+
+    def _current(self) -> OpenBuild:
+        if self._open is None:
+            raise StateError("the session is not prepared")
+        return self._open
+
+    def _prepare(self, source: SourceModel) -> None:
+        options, records = self._options, self._records_for(source)
+        is_recording = (
+            records is not None and records.count < records.needed and bool(records.names)
+        )
+        if is_recording:
+            from kneron_mdl.runtime.source.compiling import recording_build
+
+            opened = OpenBuild(recording_build(source), options)
+        else:
+            data = self._calibration if records is None else records.ranges
+            opened = self._compile_now(source, data)
+        self._source, self.records, self._is_recording = source, records, is_recording
+        self._install(opened)
+        if records is None and self._calibration is None and options.devices[0] != CPU:
+            warn(
+                "without calibration or auto_compile, a source model runs in float on the CPU; "
+                "device='cpu' asks for that"
+            )
+
+    def _compile_now(self, source: SourceModel, data: Calibration | Ranges | None) -> OpenBuild:
+        preparation = Preparation(source, data, self._note_error)
+        if self._options.compile_timeout is None:
+            return preparation.run(lambda stage, done, total: None)
+        return Background(preparation.run, OpenBuild.close, self._options.compile_timeout).result()
+
+    def _install(self, opened: OpenBuild) -> None:
+        build = opened.build
+        used = [stage.device for stage in build.stages]
+        order = [*self._options.devices, *used, CPU]
+        self.device = next(device for device in order if device in (used or [CPU]))
+        self.inputs, self.outputs = TensorList(build.inputs), TensorList(build.outputs)
+        self.engine, self.shows_layers = opened.engine, opened.shows_layers
+        self._open = opened
+
+    def _release(self) -> None:
+        with self._switch_lock:
+            compiling, self._compiling = self._compiling, None
+        if compiling is not None:
+            compiling.abandon()
+        if self._open is not None:
+            self._open.close()
+
+    def _reopen(self) -> None:
+        build, self._open = self._current().build, None
+        self._install(OpenBuild(build, self._options))
+
+    def _records_for(self, source: SourceModel) -> Records | None:
+        if self._options.auto_compile is None:
+            return None
+        from kneron_mdl.runtime.source.compiling import recorded_channels
+
+        channels = recorded_channels(source.network.graph)
+        identity = fingerprint([*source.content(), channels])
+        if self.records is not None and self.records.model == identity:
+            return self.records
+        path = self._options.records_file if self.records is None else None
+        return Records(identity, channels, self._options.auto_compile, path, self._wait)
+
+    def _record(self, values: dict[str, np.ndarray]) -> None:
+        records = self.records
+        if records is None or not self._is_recording or self._compiling is not None:
+            return
+        records.add(values)
+        if records.count >= records.needed:
+            self._save_records()
+            preparation = Preparation(self._source, records.ranges, self._note_error)
+            timeout = self._options.compile_timeout
+            self._compiling = Background(preparation.run, OpenBuild.close, timeout)
+
+    def _save_records(self) -> None:
+        if self.records is not None and self.records.path is not None and self.records.count:
+            try:
+                self.records.save()
+            except (Error, OSError) as error:
+                warn(f"the records are not saved: {error}")
+
+    def _switch(self, timeout: float | None) -> None:
+        """Take over the compiled build if it is ready in time. The float one needs no closing."""
+        compiling = self._compiling
+        if compiling is None or not compiling.wait(timeout):
+            return
+        with self._switch_lock:
+            if self._compiling is not compiling:
+                return
+            self._is_recording, self._compiling = False, None
+            try:
+                self._install(compiling.result())
+            except Error as error:
+                self._failure = error
+                warn(f"automatic compilation failed, so the model stays in float: {error}")
+
+    def _wait(self, timeout: float | None) -> bool:
+        self._switch(timeout)
+        if self._failure is not None:
+            raise self._failure
+        return not self._is_recording

@@ -1,0 +1,136 @@
+"""Calibration data for a session, and pictures as a source model's input."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl import dram_formats
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.parser import Tensor
+from kneron_mdl.parser.storage import read_file
+from kneron_mdl.runtime import binding
+from kneron_mdl.runtime.devices import COMPILED_TARGET
+from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
+
+MAX_SAMPLES = 100_000
+
+# The radix at which the device's integers are the values that each mode is named for.
+_RADIXES = {"kneron": 8, "tensorflow": 7, "yolo": 7}
+
+
+def picture_input(info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
+    """What the device's pre-processing makes of a picture, as real values in the model's layout."""
+    if info.layout is None:
+        raise InputError(f"the input {info.name!r} of shape {info.shape} does not take a picture")
+    planes = info.with_layout("NCHW")
+    tensor = Tensor(
+        info.name, planes.shape, "4W4C8B", (_RADIXES.get(options.normalize, 0),), (1.0,)
+    )
+    if info.dtype in ("uint8", "int8"):
+        options = replace(options, normalize="none" if info.dtype == "uint8" else "sub128")
+    q = dram_formats.preprocess(picture, tensor, COMPILED_TARGET, options)
+    pixels = q.view(np.uint8) if options.normalize == "none" else q
+    real = dram_formats.dequantize(pixels, tensor) if info.dtype.startswith("float") else pixels
+    return np.ascontiguousarray(planes.in_model_order(real), info.dtype)
+
+
+class Calibration:
+    """A folder of pictures, a .npy file, stacked arrays, or an iterable of what `run` takes."""
+
+    def __init__(self, data: Any, preprocessing: Preprocessing) -> None:
+        self._preprocessing = preprocessing
+        self._pictures: list[Path] = []
+        self._batches: list[Any] = []
+        if isinstance(data, str | os.PathLike) and os.path.isdir(data):
+            self._pictures = _pictures_in(Path(data))
+        elif isinstance(data, str | os.PathLike):
+            self._batches = [dram_formats.read_array(data)]
+        elif isinstance(data, np.ndarray | Mapping):
+            self._batches = [_as_arrays(data)]
+        else:
+            self._batches = _listed(data)
+
+    def content(self) -> Iterator[Any]:
+        """Plain data that differs whenever the calibration does."""
+        if self._pictures:
+            yield self._preprocessing
+        yield from (read_file(path).tobytes() for path in self._pictures)
+        yield from self._batches
+
+    def samples(self, inputs: Sequence[TensorInfo]) -> list[list[np.ndarray]]:
+        """One list of inputs for each sample. Arrays may have other sizes than `inputs`."""
+        if self._pictures and len(inputs) != 1:
+            raise InputError(f"pictures calibrate one input, but the model has {len(inputs)}")
+        samples = [
+            [picture_input(inputs[0], dram_formats.read_picture(path), self._preprocessing)]
+            for path in self._pictures
+        ]
+        for number, batch in enumerate(self._batches):
+            try:
+                samples += _split(TensorList(inputs), batch)
+            except InputError as error:
+                raise InputError(f"calibration item {number}: {error}") from error
+        if not samples:
+            raise InputError("the calibration data is empty")
+        if len({tuple(x.shape for x in sample) for sample in samples}) > 1:
+            raise InputError("the calibration samples differ in shape")
+        return samples
+
+
+def _pictures_in(folder: Path) -> list[Path]:
+    found = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in dram_formats.PICTURE_SUFFIXES and not path.name.startswith(".")
+    ]
+    if not 0 < len(found) <= MAX_SAMPLES:
+        raise InputError(f"{folder} holds {len(found)} pictures; give 1 to {MAX_SAMPLES}")
+    return found
+
+
+def _listed(data: Any) -> list[Any]:
+    if not hasattr(data, "__iter__"):
+        raise InputError(f"calibration takes a folder, a .npy file or arrays, not {data!r}")
+    items = [_as_arrays(item) for _, item in zip(range(MAX_SAMPLES + 1), data, strict=False)]
+    if len(items) > MAX_SAMPLES:
+        raise InputError(f"calibration takes at most {MAX_SAMPLES} items")
+    return items
+
+
+def _as_arrays(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _as_arrays(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_as_arrays(value) for value in item]
+    array = np.array(item)  # a copy, since a generator may fill one array again and again
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"calibration takes arrays of numbers, not {array.dtype}")
+    return array
+
+
+def _split(inputs: TensorList, batch: Any) -> list[list[np.ndarray]]:
+    given = [np.asarray(x) for x in binding.gather(inputs, [batch], {})]
+    # A stack of whole samples has one axis more, and a sample without its batch axis one less.
+    given = [
+        x.reshape(-1, *x.shape[x.ndim - len(info.shape) + 1 :])
+        if x.size and abs(x.ndim - len(info.shape)) == 1 and x.ndim >= len(info.shape) - 1 > 0
+        else x
+        for info, x in zip(inputs, given, strict=True)
+    ]
+    as_given = TensorList(map(_with_sizes_of, inputs, given))
+    arrays, count = binding.bind_inputs(as_given, given, raw=False, copy=False)
+    return [arrays] if count == 1 else [[x[i : i + 1] for x in arrays] for i in range(count)]
+
+
+def _with_sizes_of(info: TensorInfo, x: np.ndarray) -> TensorInfo:
+    """The input, resized to the array's rows and columns."""
+    if info.layout is None or x.ndim != 4:
+        return info
+    spatial = (2, 3) if info.layout == "NCHW" else (1, 2)
+    shape = [x.shape[axis] if axis in spatial else size for axis, size in enumerate(info.shape)]
+    return replace(info, shape=tuple(shape))

@@ -1,0 +1,118 @@
+"""A source model at one set of input shapes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kneron_mdl import cpu_ops
+from kneron_mdl.cpu_ops.registry import is_custom
+from kneron_mdl.graph import Graph, Operator
+from kneron_mdl.parser.storage import read_file
+from kneron_mdl.runtime.devices import CPU
+from kneron_mdl.runtime.options import Options
+from kneron_mdl.runtime.tensor_info import TensorInfo
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler.importing.network import Network
+
+_TO_NCHW, _TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
+
+
+@dataclass(frozen=True, eq=False)
+class SourceModel:
+    """It is imported on first need, which a hit in the cache never has."""
+
+    source: Any
+    options: Options
+    shapes: Any = None
+
+    @cached_property
+    def network(self) -> "Network":
+        from kneron_mdl.compiler.importing import read_network
+
+        options = self.options
+        picks = options.placement or options.devices[0] == CPU or custom_operators()
+        return read_network(self.source, self.shapes, self._keeps_on_host if picks else None)
+
+    def resized(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> "SourceModel":
+        return replace(self, shapes=dict(zip(names, map(tuple, shapes), strict=True)))
+
+    def content(self) -> Iterator[Any]:
+        """Plain data that differs whenever the model does."""
+        source = self.source
+        if isinstance(source, str | os.PathLike):
+            data = read_file(Path(source)).tobytes()
+            yield data
+            if b"location" in data:  # how ONNX points to weights in other files
+                yield from (read_file(path).tobytes() for path in sorted(self._other_files(data)))
+        elif isinstance(source, bytes | bytearray | memoryview):
+            yield bytes(source)
+        elif hasattr(source, "SerializeToString"):
+            yield source.SerializeToString()
+        else:
+            yield self.network.graph
+
+    def tensors(self) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+        """The inputs and the outputs, in the model's own layouts."""
+        graph = self.network.graph
+        last = self._channels_last(graph)
+        return _describe(graph, graph.inputs, last), _describe(graph, graph.outputs, last)
+
+    def _keeps_on_host(self, name: str, op_type: str) -> bool:
+        return is_custom(op_type) or self.options.devices_for(name, op_type)[0] == CPU
+
+    def _other_files(self, data: bytes) -> set[Path]:
+        from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx
+
+        model = parse_onnx(data)
+        return set() if model is None else external_files(model, Path(self.source).parent)
+
+    def _channels_last(self, graph: Graph) -> set[str]:
+        """The inputs that are transposed to NCHW before any window, and outputs from NCHW."""
+        if self._is_tflite():
+            return {*graph.inputs, *graph.outputs}
+        origins = {name: name for name in graph.inputs}  # through steps that keep the shape
+        found = set()
+        for layer in graph.layers:
+            if not isinstance(layer, Operator) or layer.op_type.endswith(("Conv", "Pool")):
+                continue
+            source, result = next(iter(layer.inputs), ""), layer.outputs[0]
+            order = list(layer.attributes.get("perm", ())) if layer.op_type == "Transpose" else None
+            keeps_shape = source in graph.values and result in graph.values
+            keeps_shape = keeps_shape and graph.values[source].shape == graph.values[result].shape
+            if order == _TO_NCHW and source in origins:
+                found.add(origins[source])
+            elif order == _TO_NHWC or (order is None and keeps_shape and source in found):
+                found.add(result)
+            elif order is None and keeps_shape and source in origins:
+                origins[result] = origins[source]
+        return found
+
+    def _is_tflite(self) -> bool:
+        if isinstance(self.source, str | os.PathLike):
+            with open(self.source, "rb") as stream:
+                return stream.read(8)[4:] == b"TFL3"
+        return (
+            isinstance(self.source, bytes | bytearray | memoryview) and self.source[4:8] == b"TFL3"
+        )
+
+
+def custom_operators() -> list[str]:
+    return [name for name in cpu_ops.operator_names() if is_custom(name)]
+
+
+def _describe(
+    graph: Graph, names: Sequence[str], channels_last: set[str]
+) -> tuple[TensorInfo, ...]:
+    infos = []
+    for index, name in enumerate(names):
+        value = graph.values[name]
+        layout = "NHWC" if name in channels_last else "NCHW"
+        shape = tuple(map(int, value.shape))
+        infos.append(
+            TensorInfo(index, name, shape, value.dtype, layout if len(shape) == 4 else None)
+        )
+    return tuple(infos)
