@@ -9,7 +9,7 @@ from kneron_mdl import parser
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import NUMBER, PATH, json_option
-from kneron_mdl.runtime.inspection import describe
+from kneron_mdl.runtime.inspection import describe, stored_fields
 
 
 @click.command("inspect")
@@ -17,6 +17,7 @@ from kneron_mdl.runtime.inspection import describe
 @click.option("--model", "model_id", type=NUMBER, help="Show only the model with this id.")
 @click.option("--layers", is_flag=True, help="Add the network's layers (KL520 and KL720).")
 @click.option("--html", "page", type=PATH, help="Write a self-contained page with everything.")
+@click.option("--fields", is_flag=True, help="Print only the raw stored fields, as JSON.")
 @click.option("--ignore-checksums", is_flag=True, help="Show a damaged file as far as it parses.")
 @json_option
 def command(
@@ -24,11 +25,17 @@ def command(
     model_id: int | None,
     layers: bool,
     page: Path | None,
+    fields: bool,
     ignore_checksums: bool,
     as_json: bool,
 ) -> None:
     """Show what FILE holds: a NEF, a KNE, a setup.bin, or fw_info.bin and all_models.bin."""
+    if fields and (layers or page or model_id is not None):
+        raise click.UsageError("--fields does not go with --layers, --html or --model")
     nef = parser.load(file, verify=not ignore_checksums)
+    if fields:
+        click.echo(json.dumps(stored_fields(nef), indent=2))
+        return
     description = describe(nef, layers or page is not None, model_id)
     if page:
         from kneron_mdl.cli._inspection.page import render_page

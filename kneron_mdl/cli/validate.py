@@ -8,7 +8,7 @@ import click
 
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, json_option
-from kneron_mdl.core.errors import FormatError
+from kneron_mdl.core.errors import Error, FormatError
 from kneron_mdl.parser import Finding
 from kneron_mdl.runtime.validation import Validation, validate
 
@@ -23,7 +23,13 @@ def command(file: Path, strict: bool, quick: bool, as_json: bool) -> None:
 
     The exit status is 0 only for a sound file.
     """
-    result = validate(file, commands=not quick)
+    try:
+        result = validate(file, commands=not quick)
+    except Error as error:
+        if as_json:
+            finding = asdict(Finding("error", str(error)))
+            click.echo(json.dumps({"sound": False, "findings": [finding]}, indent=2))
+        raise
     fatal = ("error", "warning") if strict else ("error",)
     failures = [finding for finding in result.findings if finding.severity in fatal]
     if as_json:

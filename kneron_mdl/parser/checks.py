@@ -131,6 +131,8 @@ def _model_findings(model: Model, nef: Nef) -> Iterator[Finding]:
     if model.generation == "legacy" and model.setup:
         errors += _legacy_faults(model) if nef.fw_info else ()
         warnings += _legacy_doubts(model)
+    if model.target == "KL520" and model.generation != "legacy":
+        errors.append("the KL520 firmware reads only the legacy setup.bin")
     if model.target == "KL720":
         errors += _kl720_faults(model)
     for label, tensor in labelled_tensors(model):

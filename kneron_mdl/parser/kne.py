@@ -20,6 +20,7 @@ from kneron_mdl.parser.operators import (
 from kneron_mdl.parser.tensors import checked_segment, completed, layout_name
 
 SCHEMA = kne_schema.TABLES + operator_options.KNE  # the second part for the pooling base
+_NEWEST_VERSION = (3, 0, 17)
 _CORE_KINDS = ("NPU", "CPU", "LOOP", "NPU_CPU")
 
 
@@ -41,9 +42,9 @@ def kne_version(data: memoryview) -> tuple[int, ...]:
     if header is None or root.get("models") is None:
         raise FormatError("the KNE lacks its header or its list of models")
     stored = header.get("schema_version")
-    if stored is None:
-        raise FormatError("the KNE does not state its schema version")
-    version = tuple(stored.get(part) for part in VERSION_PARTS)
+    version = tuple(stored.get(part) if stored else 0 for part in VERSION_PARTS)
+    if not any(version):
+        version = _NEWEST_VERSION  # not stated; the vendor's reader assumes its own too
     if version < kne_schema.OLDEST_VERSION:
         raise UnsupportedError(
             f"this KNE (compiler {header.get('compiler_version')!r}, model ids {_ids(root)}) has "
@@ -77,7 +78,7 @@ def parse_kne(data: memoryview) -> tuple[tuple[Model, ...], str]:
     if not 0 < len(fields["models"]) <= MAX_MODELS:
         count = len(fields["models"])
         raise FormatError(f"the KNE lists {count} models; 1 to {MAX_MODELS} are accepted")
-    version = version_triple(fields["header"]["schema_version"])
+    version = kne_version(data)
     models = tuple(_ModelReader(stored, version).model() for stored in fields["models"])
     return models, fields["header"].get("compiler_version", "")
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from kneron_mdl.core.errors import InputError, UnsupportedError
-from kneron_mdl.parser.fields import Fields, encode, version_triple
-from kneron_mdl.parser.kne import SCHEMA, all_cores, kne_fields, union_tables
+from kneron_mdl.parser.fields import Fields, encode
+from kneron_mdl.parser.kne import SCHEMA, all_cores, kne_fields, kne_version, union_tables
 from kneron_mdl.parser.model import Core, Model
 from kneron_mdl.parser.nef import Nef
 
@@ -14,7 +14,7 @@ _ALIGNMENT = 64
 def build_kne(choices: Sequence[tuple[Nef, int, Model]]) -> bytearray:
     """A KNE from (file, a model's id there, that model with a new id or new core bytes)."""
     files = {id(nef): kne_fields(nef.all_models) for nef, _, _ in choices}
-    versions = {version_triple(file["header"]["schema_version"]) for file in files.values()}
+    versions = {kne_version(nef.all_models) for nef, _, _ in choices}
     if len(versions) > 1:
         listed = " and ".join(".".join(map(str, version)) for version in sorted(versions))
         raise UnsupportedError(f"KNE files of the schemas {listed} cannot be merged")

@@ -31,8 +31,7 @@ def place(models: Sequence[Model], generation: str | None) -> list[Model]:
         return _left_in_place(models, fixed[0], generation)
     models = [_with_whole_work_buffer(model) for model in models]
     largest = {name: max(aligned(m.segments[name].size) for m in models) for name in BUFFERS}
-    dram = find_chip(models[0].target).dram
-    base = dram[0] if dram else _KL530_BASE
+    base = _first_address(models[0])
     outputs = base + largest["input"]
     work = outputs + len(models) * largest["output"]
     address = work + largest["work"]
@@ -49,6 +48,12 @@ def place(models: Sequence[Model], generation: str | None) -> list[Model]:
             raise type(error)(f"cannot place model {model.id}: {error}") from None
         address = aligned(placed[-1].segments["setup"].end)
     return placed
+
+
+def _first_address(model: Model) -> int:
+    if dram := find_chip(model.target).dram:
+        return dram[0]
+    return model.segments["input"].address if model.setup else _KL530_BASE
 
 
 def _generation(models: Sequence[Model]) -> str:
@@ -99,8 +104,6 @@ def _left_in_place(models: Sequence[Model], fixed: Model, generation: str) -> li
 
 def _with_whole_work_buffer(model: Model) -> Model:
     """Old files leave memory undeclared, or put the outputs in the work buffer: take all of it."""
-    if model.target != "KL520":
-        return model
     work, output = model.segments["work"], model.segments["output"]
     work = Segment(work.address, work.size + model.spare_bytes)
     if work.overlaps(output):

@@ -175,13 +175,13 @@ def wrap(
     """A NEF around finished contents. `models` give the target and the labels."""
     if header is None:
         header = _OWN_HEADER if fw_info else replace(_OWN_HEADER, schema_version=(2, 0, 0))
-    crc = zlib.crc32(all_models)
+    crc, version = zlib.crc32(all_models), header.schema_version
     target_id = find_chip(models[0].target).target_id
     header_fields = asdict(header) | {
-        "target": target_id - nef_schema.target_id(0, *header.schema_version),
+        "target": target_id - nef_schema.target_id(0, *version),
         "crc": crc,
         "uuid": crc,
-        "schema_version": version_fields(header.schema_version),
+        "schema_version": version_fields(version) if any(version) else {},
         "solution_id": header.solution_id or None,
         "solution_tag": header.solution_tag or None,
     }

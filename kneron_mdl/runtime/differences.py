@@ -74,7 +74,9 @@ def _model_changes(a: Model, b: Model) -> Iterator[Change]:
     yield from _tensor_list_changes("constant", a.constants, b.constants)
     yield from _knot_changes(a.cpu_knots, b.cpu_knots)
     if "work" in a.segments and "work" in b.segments:
-        yield from _fields("work buffer", a.segments["work"], b.segments["work"], ("size",))
+        before, after = (model.segments["work"].size + model.spare_bytes for model in (a, b))
+        if before != after:
+            yield "work buffer", f"{before} bytes -> {after} bytes"
     in_layers = list(layer_changes(graph_a, graph_b)) if graph_a and graph_b else []
     yield from in_layers
     if not in_layers:

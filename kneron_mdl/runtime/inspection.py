@@ -6,16 +6,23 @@ from dataclasses import asdict
 from typing import Any
 
 from kneron_mdl import cpu_ops, npu_sim, parser
+from kneron_mdl.core import nef_schema
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import Error
 from kneron_mdl.npu_sim.decoder import Use
-from kneron_mdl.parser import Constant, Core, Knot, Model, Tensor
+from kneron_mdl.parser import Constant, Core, Knot, Model, Tensor, legacy
 from kneron_mdl.parser.checks import firmware_needed
+from kneron_mdl.parser.fields import decode
+from kneron_mdl.parser.flat_setup import setup_fields
+from kneron_mdl.parser.fw_info import parse_fw_info
+from kneron_mdl.parser.kne import kne_fields
 from kneron_mdl.parser.reader import Source
 from kneron_mdl.runtime.layer_table import describe_layers
 
 Description = dict[str, Any]
 
 DESCRIPTION_VERSION = 1
+_MAX_LISTED_BYTES = 256
 
 
 def describe(source: Source, layers: bool = False, model_id: int | None = None) -> Description:
@@ -35,12 +42,37 @@ def describe(source: Source, layers: bool = False, model_id: int | None = None) 
     }
 
 
+def stored_fields(source: Source) -> Description:
+    """Every field that the file's tables store, under the vendor's names and uninterpreted."""
+    nef = parser.load(source)
+    fields: Description = {"description_version": DESCRIPTION_VERSION}
+    if nef.kind == "NEF":
+        fields["nef"] = decode(nef.data, nef_schema.TABLES)
+    if nef.models[0].generation == "kne":
+        fields["kne"] = kne_fields(nef.all_models)
+    if nef.fw_info:
+        fields["fw_info"] = asdict(parse_fw_info(nef.fw_info))
+    if setups := {str(model.id): _setup_fields(model) for model in nef.models if model.setup}:
+        fields["setup_by_model_id"] = setups
+    return {key: plain(value) for key, value in fields.items()}
+
+
+def _setup_fields(model: Model) -> Description:
+    if model.generation == "flatbuffers":
+        return setup_fields(model.setup)
+    chip = find_chip(model.target)
+    nodes = [node for _, node in legacy.walk_nodes(model.setup, chip)]
+    return {"header": legacy.parse_header(model.setup, chip), "nodes": nodes}
+
+
 def plain(value: Any) -> Any:
     """A value as strict JSON can hold it: a number that is not finite becomes its name."""
     if isinstance(value, Knot):
         return _knot(value)
     if isinstance(value, Constant):
         return {"name": value.name, "shape": list(value.shape), "dtype": value.dtype}
+    if isinstance(value, memoryview):
+        return list(value) if len(value) <= _MAX_LISTED_BYTES else f"{len(value)} bytes"
     if isinstance(value, Mapping):
         return {key: plain(each) for key, each in value.items()}
     if isinstance(value, tuple | list):

@@ -62,14 +62,20 @@ def _command_findings(model: Model) -> Iterator[Finding]:
     if not any(model.commands):
         yield Finding("warning", "its command stream is blank, so it cannot run", model.id)
         return
+    findings = lint(model)
+    yield from findings
+    if findings:  # only then can there be unknown features, and decoding again takes time
+        yield from _unknown_features(model)
+
+
+def _unknown_features(model: Model) -> Iterator[Finding]:
     try:
-        survey = npu_sim.survey(model)
+        missing = npu_sim.survey(model).missing
+    except FormatError:
+        return  # the linter has reported it
     except Error as error:
-        severity = "error" if isinstance(error, FormatError) else "warning"
-        message = str(error).removeprefix(f"model {model.id}").lstrip(":, ")
-        yield Finding(severity, message, model.id)
+        yield Finding("warning", str(error), model.id)
         return
-    for what, uses in survey.missing.items():
+    for what, uses in missing.items():
         message = f"the simulator cannot check or run {what}: {describe_uses(uses)}"
         yield Finding("warning", message, model.id)
-    yield from lint(model)

@@ -4,6 +4,7 @@ It needs `pip install atheris`. The hypothesis tests call `exercise` too.
 """
 
 import json
+import random
 import sys
 import warnings
 from contextlib import suppress
@@ -16,7 +17,7 @@ def exercise(data):
     from kneron_mdl.cli._inspection.page import render_page
     from kneron_mdl.core.errors import Error
     from kneron_mdl.runtime.differences import diff
-    from kneron_mdl.runtime.inspection import describe
+    from kneron_mdl.runtime.inspection import describe, stored_fields
     from kneron_mdl.runtime.validation import validate
 
     with warnings.catch_warnings():
@@ -27,27 +28,40 @@ def exercise(data):
             return
         validate(nef)
         description = describe(nef, layers=True)
-        json.dumps(description, allow_nan=False)
+        json.dumps([description, stored_fields(nef)], allow_nan=False)
         render_page("file", nef, description).encode()
         diff(nef, nef)
         with suppress(Error):
             parser.combine([nef], renumber={nef.models[0].id: 77})
 
 
+def mutate(data, max_size, seed):
+    """Mostly change a few bytes in place: inserting one breaks every offset behind it."""
+    import atheris
+
+    rng = random.Random(seed)
+    if len(data) < 16 or rng.random() < 0.1:
+        return atheris.Mutate(data, max_size)
+    size = rng.choice([2, 4, 4, 8])
+    at = rng.randrange(0, len(data) - size, 2)
+    patch = atheris.Mutate(data[at : at + size], size)
+    return data[:at] + patch + data[at + len(patch) :]
+
+
 def main():
     import atheris
 
-    folders = ["kneron_mdl.parser", "kneron_mdl.core", "kneron_mdl.runtime", "kneron_mdl.cli"]
-    with atheris.instrument_imports(include=folders):
-        from tests.parser.samples import files
+    with atheris.instrument_imports(include=["kneron_mdl"]):
+        from tests.parser.samples import compiled, files
 
-        for data in files().values():
+        seeds = files() | {"compiled.nef": compiled()}
+        for data in seeds.values():
             exercise(data)  # imports the rest while the instrumenting is on
     corpus = Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)
-    for name, data in files().items():
+    for name, data in seeds.items():
         (corpus / name).write_bytes(data)
-    atheris.Setup([*sys.argv, "-timeout=10", "-rss_limit_mb=500"], exercise)
+    atheris.Setup([*sys.argv, "-timeout=60", "-rss_limit_mb=500"], exercise, custom_mutator=mutate)
     atheris.Fuzz()
 
 

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import replace
 from functools import cache
 
+from kneron_mdl.compiler import codegen
 from kneron_mdl.core import kne_schema
 from kneron_mdl.core.errors import Error
 from kneron_mdl.core.operator_codes import operator_code
@@ -22,6 +23,7 @@ from kneron_mdl.parser import (
 )
 from kneron_mdl.parser.fields import encode, version_fields
 from kneron_mdl.parser.fw_info import parse_fw_info
+from tests.codegen.networks import Network
 
 WEIGHTS = bytes(range(64))
 
@@ -144,6 +146,21 @@ def files():
         "flat.setup.bin": bytes(load(flat).models[0].setup),
         "fw_info.bin": bytes(load(kl520).fw_info),
     }
+
+
+def branching_graph(seed=0, swap=False):
+    """A residual block, a knot, and two outputs that look alike."""
+    net = Network((3, 12, 12), seed)
+    stem = net.conv("x", 8)
+    block = net.add(stem, net.depthwise(stem))
+    wide = net.upsample(block)
+    heads = [net.conv(wide, 4), net.conv(wide, 4)]
+    return net.graph(*(heads[::-1] if swap else heads))
+
+
+@cache
+def compiled(model_id=1, seed=0, swap=False):
+    return codegen.generate({model_id: branching_graph(seed, swap)}).nef
 
 
 def with_checksums_repaired(data):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kneron_mdl as km
 from kneron_mdl.core import nef_schema, operator_codes, operator_options
-from kneron_mdl.parser import Header, build_nef, check, load, load_parts, require_runnable
+from kneron_mdl.parser import Header, build_nef, check, kne, load, load_parts, require_runnable
 from kneron_mdl.parser.checksums import checksums
 from kneron_mdl.parser.fields import decode, encode
 from tests.parser import samples
@@ -180,6 +180,13 @@ def test_a_kne_that_is_too_old_or_for_another_chip_still_gives_its_ids():
         load(kne_bytes(kne_model(7), version=(2, 6, 26)))
     with pytest.raises(km.UnsupportedError, match=r"model ids 7\) is for the KL1140"):
         load(kne_bytes(kne_model(7), target=2))
+
+
+def test_a_kne_that_states_no_version_is_read_as_the_newest():
+    fields = decode(memoryview(files()["kl730.kne"]), kne.SCHEMA, kne.union_tables((3, 0, 17)))
+    del fields["header"]["schema_version"]
+    data = encode(fields, kne.SCHEMA, kne.union_tables((3, 0, 17)))
+    assert load(data).model(401).cpu_knots[0].options == {"axis": 1}
 
 
 def test_option_tables_differ_between_the_formats():

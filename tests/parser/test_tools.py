@@ -3,7 +3,6 @@
 import json
 import subprocess
 from dataclasses import replace
-from functools import cache
 from html.parser import HTMLParser
 
 import numpy as np
@@ -17,8 +16,9 @@ from kneron_mdl.compiler import codegen
 from kneron_mdl.parser import Header, build_nef, combine, load
 from kneron_mdl.runtime.differences import diff
 from kneron_mdl.runtime.validation import validate
-from tests.codegen.networks import Network
 from tests.parser.samples import (
+    branching_graph,
+    compiled,
     files,
     flat_model,
     legacy_model,
@@ -28,21 +28,6 @@ from tests.parser.samples import (
 )
 
 HOSTILE = "</td><script>document.title='x'</script><img src=x>\x1b]0;x\x07\x1b[31m[bold]\u202e\n"
-
-
-def branching_graph(seed=0, swap=False):
-    """A residual block, a knot, and two outputs that look alike."""
-    net = Network((3, 12, 12), seed)
-    stem = net.conv("x", 8)
-    block = net.add(stem, net.depthwise(stem))
-    wide = net.upsample(block)
-    heads = [net.conv(wide, 4), net.conv(wide, 4)]
-    return net.graph(*(heads[::-1] if swap else heads))
-
-
-@cache
-def compiled(model_id=1, seed=0, swap=False):
-    return codegen.generate({model_id: branching_graph(seed, swap)}).nef
 
 
 @pytest.fixture
@@ -131,6 +116,16 @@ def test_mobilenet_shows_as_its_whole_layers(kneron, corpus):
     assert [kinds.count(kind) for kind in ("Conv", "DepthwiseConv", "Add")] == [35, 17, 10]
 
 
+def test_the_raw_fields(kneron, saved):
+    def fields(name):
+        return json.loads(kneron("inspect", saved(files()[name]), "--fields").stdout)
+
+    assert fields("kl520.nef")["setup_by_model_id"]["9"]["header"]["input_col"] == 10
+    assert fields("kl520.nef")["fw_info"]["entries"][1]["id"] == 9
+    assert fields("kl720_flat.nef")["setup_by_model_id"]["2"]["header"]["addressing_mode"] == 2
+    assert fields("kl730.nef")["kne"]["models"][0]["const_input"] == list(range(32))
+
+
 def test_a_damaged_file_is_shown_only_on_request(kneron, saved):
     path = saved(files()["kl720.nef"][:-1] + b"\0")
     assert "checksum" in kneron("inspect", path, status=1).stderr
@@ -205,6 +200,16 @@ def test_a_sound_file_passes_strictly(kneron, saved):
     result = kneron("validate", saved(compiled()), "--strict", "--json")
     assert json.loads(result.stdout)["sound"] is True
     assert "legacy setup.bin" in json.loads(result.stdout)["firmware"]
+
+
+def test_validate_answers_in_json_for_a_file_that_does_not_parse(kneron, saved):
+    assert json.loads(kneron("validate", saved(b""), "--json", status=1).stdout)["sound"] is False
+
+
+def test_validate_names_unknown_commands():
+    model = load(files()["kl720.nef"]).model()
+    data = build_nef([replace(model, commands=memoryview(b"\xff\x7f\0\0" * 4))])
+    assert "the simulator cannot check or run" in messages(data, "warning")
 
 
 def test_validate_lists_every_wrong_checksum(kneron, saved):

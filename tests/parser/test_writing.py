@@ -144,6 +144,14 @@ def test_outputs_inside_the_work_buffer_and_undeclared_memory_move_along():
     assert addresses(moved) == [("WDMA", start + 0x20010)]
 
 
+def test_a_kl720_output_that_shares_the_work_buffer_stays_clear_of_the_commands():
+    data = build_nef([legacy_model("KL720", work_size=16)])
+    shared = samples.with_word(
+        data, samples.record_offset(data, 6), load(data).model().outputs[0].address
+    )
+    assert check(load(combine([shared]))) == []
+
+
 def test_picking_and_renumbering(tmp_path, kneron):
     source, out = tmp_path / "two.nef", tmp_path / "out.nef"
     source.write_bytes(files()["kl520.nef"])
