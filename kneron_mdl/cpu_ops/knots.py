@@ -12,7 +12,7 @@ from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.cpu_ops.firmware import kl520_shapes
 from kneron_mdl.cpu_ops.operators._common import check_size
 from kneron_mdl.cpu_ops.registry import run_operator
-from kneron_mdl.cpu_ops.translation import KnotOperator, knot_operator
+from kneron_mdl.cpu_ops.translation import KnotOperator, knot_operator, label
 from kneron_mdl.cpu_ops.views import long_axes
 from kneron_mdl.graph import Operator
 from kneron_mdl.parser.model import Knot
@@ -42,7 +42,7 @@ def run_knot_arrays(knot: Knot, target: str, arrays: Sequence[np.ndarray]) -> li
     form = _prepare(knot, target, arrays)
     for array, tensor in zip(arrays, knot.inputs, strict=True):
         if array.shape != tensor.shape:
-            raise InputError(f"CPU knot {knot.name!r} reads {tensor.shape}, not {array.shape}")
+            raise InputError(f"{label(knot)} reads {tensor.shape}, not {array.shape}")
     if form.moves_bytes:
         return [_upsample(knot, arrays[0], 2)[..., : knot.outputs[0].shape[3]]]
     return _compute(knot, form, arrays)
@@ -50,7 +50,7 @@ def run_knot_arrays(knot: Knot, target: str, arrays: Sequence[np.ndarray]) -> li
 
 def _prepare(knot: Knot, target: str, inputs: Sequence[object]) -> KnotOperator:
     if len(inputs) != len(knot.inputs):
-        raise InputError(f"CPU knot {knot.name!r} has {len(knot.inputs)} inputs, not {len(inputs)}")
+        raise InputError(f"{label(knot)} has {len(knot.inputs)} inputs, not {len(inputs)}")
     for tensor in knot.outputs:
         check_size(tensor.shape)
     return knot_operator(knot, target)
@@ -72,14 +72,14 @@ def _compute(knot: Knot, form: KnotOperator, arrays: Sequence[np.ndarray]) -> li
     for result, tensor, view in zip(results, knot.outputs, form.output_views, strict=True):
         if long_axes(result.shape) != long_axes(view.shape):
             raise FormatError(
-                f"CPU knot {knot.name!r} ({knot.operator}) gives the shape {result.shape}, "
+                f"{label(knot)} gives the shape {result.shape}, "
                 f"but its output {tensor.name!r} has {view.shape}"
             )
         floats = view.to_npu(result.astype(np.float32, copy=False))
         try:
             stored.append(dram_formats.quantize(floats, tensor))
         except InputError as error:
-            raise InputError(f"CPU knot {knot.name!r} ({knot.operator}): {error}") from error
+            raise InputError(f"{label(knot)}: {error}") from error
     return stored
 
 
@@ -88,9 +88,7 @@ def _move_bytes(knot: Knot, buffer: Buffer) -> bytearray:
     shape = (rows, channels, kl520_knots.row_bytes(columns))
     source = np.frombuffer(buffer, np.uint8)
     if source.size < math.prod(shape):
-        raise InputError(
-            f"CPU knot {knot.name!r} reads {math.prod(shape)} bytes, not {source.size}"
-        )
+        raise InputError(f"{label(knot)} reads {math.prod(shape)} bytes, not {source.size}")
     moved = _upsample(knot, source[: math.prod(shape)].reshape(shape), 0)
     result = np.zeros((after[1], channels, kl520_knots.row_bytes(after[2])), np.uint8)
     result[..., : moved.shape[2]] = moved

@@ -53,15 +53,19 @@ _NOT_ATTRIBUTES = ("broadcast", "momentum", "stash_type", "conv_pads")
 def knot_operator(knot: Knot, target: str) -> KnotOperator:
     """What a knot computes. Raises UnsupportedError if that is unknown and nobody registered it."""
     try:
-        form = _translate(knot, target)
+        return _translate(knot, target)
     except Error as error:
-        raise type(error)(f"CPU knot {knot.name!r} ({knot.operator}): {error}") from error
+        raise type(error)(f"{label(knot)}: {error}") from error
     except (ValueError, IndexError, KeyError, TypeError, ArithmeticError) as error:
         raise FormatError(
-            f"CPU knot {knot.name!r} ({knot.operator}): its operands or options make no sense "
+            f"{label(knot)}: its operands or options make no sense "
             f"({type(error).__name__}: {error})"
         ) from error
-    return form
+
+
+def label(knot: Knot) -> str:
+    """A knot as messages name it. Those of a legacy file have no name."""
+    return f"{knot.operator} knot {knot.name!r}" if knot.name else f"{knot.operator} knot"
 
 
 def _translate(knot: Knot, target: str) -> KnotOperator:
@@ -107,9 +111,17 @@ def _operands(knot: Knot) -> tuple[Operand, ...]:
     operands = ordered + inputs + weights
     whole = _WHOLE_OPERANDS.get(knot.operator, ())
     return tuple(
-        x.astype(np.int64 if k in whole else np.float32) if isinstance(x, np.ndarray) else x
-        for k, x in enumerate(operands)
+        _typed(x, k in whole) if isinstance(x, np.ndarray) else x for k, x in enumerate(operands)
     )
+
+
+def _typed(values: np.ndarray, whole: bool) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        if not whole:
+            return values.astype(np.float32)
+        if values.dtype.kind == "f":  # "to the end" is the largest int64, which a float overshoots
+            values = values.clip(-(2.0**62), 2.0**62)
+        return values.astype(np.int64)
 
 
 def _array(constant: Constant) -> np.ndarray:
@@ -117,8 +129,6 @@ def _array(constant: Constant) -> np.ndarray:
         values = (np.frombuffer(constant.data, "<u2").astype(np.uint32) << 16).view(np.float32)
     else:
         values = np.frombuffer(constant.data, np.dtype(constant.dtype).newbyteorder("<"))
-    if values.dtype.kind == "f" and constant.dtype != "float64":
-        values = values.astype(np.float32)
     return values.reshape(constant.shape) if constant.shape or values.size == 1 else values
 
 
@@ -185,7 +195,7 @@ def _reduce(form: KnotOperator) -> KnotOperator:
     attributes = dict(form.attributes)
     axes = attributes.pop("axes", None)
     if len(form.operands) > 1 and isinstance(form.operands[1], np.ndarray):
-        axes = _int64(form.operands[1]).reshape(-1).tolist()
+        axes = _typed(form.operands[1], whole=True).reshape(-1).tolist()
     form = replace(form, operands=form.operands[:1])
     if attributes.pop("noop_with_empty_axes", 0) and not axes:
         return replace(form, attributes={"noop_with_empty_axes": 1}, opset=18)
@@ -229,8 +239,9 @@ def _resize(form: KnotOperator) -> KnotOperator:
     if np.all(scales == np.floor(scales)):  # scales serve any batch size, but may round down
         return replace(form, operands=(0, None, scales))
     for given in form.operands:
-        fits = isinstance(given, np.ndarray) and given.shape == scales.shape
-        if fits and np.array_equal(np.floor(given * np.array(before, np.float32)), after):
+        if not isinstance(given, np.ndarray) or given.shape != scales.shape:
+            continue
+        if np.array_equal(np.floor(given * np.array(before, np.float32)), after):
             return replace(form, operands=(0, None, given))
     return replace(form, operands=(0, None, None, _int64(after)))
 

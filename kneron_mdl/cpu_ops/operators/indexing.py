@@ -89,7 +89,7 @@ def _reversed(x: Array) -> Array:
 
 
 def _element_positions(chosen: Array, axis: int) -> tuple[Array, ...]:
-    positions = list(np.indices(chosen.shape, sparse=True))
+    positions: list[Array] = list(np.indices(chosen.shape, sparse=True))
     positions[axis] = indices(chosen)
     return tuple(positions)
 

@@ -61,7 +61,7 @@ def conv(
     source = padded(x, axes, 0)
     result = np.zeros(shape, x.dtype)
     for position, tap in taps(axes):
-        matrices = weights[(..., *position)].reshape(group, -1, weights.shape[1])
+        matrices = _tap_matrices(weights, position, group)
         result += _grouped_product(matrices, source[tap])
     return result if bias is None else result + along(bias, 1, x.ndim)
 
@@ -86,7 +86,7 @@ def conv_transpose(
     axes = [replace(axis, count=axis.size) for axis in given]
     extras = ints(output_padding) or [0] * len(axes)
     wanted = ints(output_shape)[-len(axes) :] or [axis.size * axis.stride for axis in axes]
-    sizes, kept = [], []
+    sizes, kept = [], [slice(None)] * 2
     for axis, extra, size in zip(axes, extras, wanted, strict=True):
         full = (axis.size - 1) * axis.stride + axis.reach + extra
         before, after = axis.before, axis.after
@@ -99,10 +99,15 @@ def conv_transpose(
     check_size(shape)
     result = np.zeros(shape, np.result_type(x, weights))
     for position, tap in taps(axes):
-        matrices = weights[(..., *position)].reshape(group, -1, weights.shape[1])
+        matrices = _tap_matrices(weights, position, group)
         result[tap] += _grouped_product(matrices.swapaxes(1, 2), x)
-    result = result[(..., *kept)].astype(x.dtype, copy=False)
+    result = result[tuple(kept)].astype(x.dtype, copy=False)
     return result if bias is None else result + along(bias, 1, x.ndim)
+
+
+def _tap_matrices(weights: Array, position: tuple[int, ...], groups: int) -> Array:
+    """The weights at one position of the kernel, as one matrix for each group."""
+    return np.moveaxis(weights, (0, 1), (-2, -1))[position].reshape(groups, -1, weights.shape[1])
 
 
 def _grouped_product(matrices: Array, x: Array) -> Array:

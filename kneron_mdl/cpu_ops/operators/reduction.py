@@ -11,7 +11,7 @@ Axes = tuple[int, ...]
 
 
 def _sum(x: Array, axes: Axes) -> Array:
-    return np.sum(x, axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
+    return np.asarray(x.sum(axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True))
 
 
 def _limits(x: Array) -> tuple[float, float]:
