@@ -30,7 +30,8 @@ class Legacy(Description):
             self.encryption = -1
         inputs, outputs, knots = self._find_nodes()
         inputs = [0] if self.chip is KL520 else self._by_index(inputs, "input_num")
-        self.nodes = (inputs, self._by_index(outputs, "output_num"), knots, [])
+        outputs = self._by_index(outputs, "output_num")
+        self.nodes: "tuple[list[int], ...]" = (inputs, outputs, knots, [])
 
     def word(self, at: int, name: str) -> "Any":
         table = NODES[read_number(self.setup, at)] if at else self.header

@@ -20,7 +20,7 @@ def float32(value: float) -> float:
 
 def dequantize(stored: float, scale: float, radix: int) -> float:
     """The value that a stored integer stands for, rounded as the vendor's float32 code rounds."""
-    if not -126 <= radix <= 126 or not 0 < abs(scale) * 2.0**radix < 3e38:
+    if not -126 <= radix <= 126 or not 1e-33 < abs(scale) * 2.0**radix < 3e38:
         raise FormatError("the scale %r with the radix %d is not valid" % (scale, radix))
     return float32(stored / float32(scale * 2.0**radix))
 

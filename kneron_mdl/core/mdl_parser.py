@@ -125,9 +125,7 @@ def mdl_parser_open(
     `setup` may be bytes, a seekable file or a part of a `Container`. `target` is the container's
     chip, for a setup.bin that names none.
     """
-    if setup is None or isinstance(setup, (int, str)) or not isinstance(model, int):
-        return None
-    return _guard(None, describe, setup, record, model, target)
+    return _guard(None, describe, setup, record, model, target) if isinstance(model, int) else None
 
 
 def mdl_parser_close(session: "Any") -> int:

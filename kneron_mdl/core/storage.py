@@ -1,6 +1,6 @@
 """Files and block devices that can be sliced like bytes, so that a model can stay in flash."""
 
-from kneron_mdl.core.errors import FormatError
+from kneron_mdl.core.errors import FormatError, InputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +40,10 @@ def view(source: "Any") -> "Any":
         source = BlockFile(source)
     if hasattr(source, "readinto"):
         return Window(source, 0, source.seek(0, 2))
-    return memoryview(source)
+    try:
+        return memoryview(source)
+    except TypeError:
+        raise InputError("expected bytes, an open file or a block device, not %r" % type(source))
 
 
 def part(data: "Any", start: int, size: int) -> "Any":
