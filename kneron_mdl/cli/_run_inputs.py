@@ -1,8 +1,8 @@
 """The inputs of `run`: reading them, saying what is done with them, and handing them over."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ _CONVENTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     """A picture, or an array as the session takes it."""
 
     picture: np.ndarray | Frame | None = None

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ WHOLE_IN_TEXT = 32
 WHOLE_IN_JSON = 4096
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """How outputs are shown."""
 
     raw: bool

@@ -5,9 +5,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 import numpy as np
@@ -41,15 +40,14 @@ if TYPE_CHECKING:
 _VIDEO = r"camera(:\d+)?|.*\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|mjpe?g|h264|ts|flv|3gp)"
 
 
-@dataclass(frozen=True)
-class _Job:
+class _Job(NamedTuple):
     session: Session
     preprocessing: Preprocessing
     detector: "Detector | None"
     view: View
     as_json: bool
     sources: tuple[Path, ...]  # never to be overwritten
-    hints: set[str] = field(default_factory=set)  # shown already
+    hints: set[str]  # shown already
 
     def detect(self, first: Input, outputs: Sequence[np.ndarray]) -> "Detections | None":
         if self.detector is None:
@@ -144,7 +142,7 @@ def command(
         refuse_overwrite(draw, sources)
 
     with Session(file, model_id, **session_options) as session:
-        job = _Job(session, preprocessing, detector, view, as_json, sources)
+        job = _Job(session, preprocessing, detector, view, as_json, sources, set())
         _check(job, len(inputs), is_video, draw)
         job.say(_heading(session))
         if is_video:

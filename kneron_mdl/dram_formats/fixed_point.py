@@ -61,11 +61,14 @@ def quantize(x: ArrayLike, tensor: Tensor, ties: Ties = "even") -> np.ndarray:
 
 def dequantize(q: ArrayLike, tensor: Tensor) -> np.ndarray:
     """The float32 values that stored integers stand for."""
-    stored = np.asarray(q)
-    real = stored.astype(np.float32, order="C")
+    return scale_down(np.asarray(q).astype(np.float32, order="C"), tensor)
+
+
+def scale_down(real: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """Dequantise, in place, stored values that are float32 already."""
     if tensor.layout != "RAW_FLOAT":
         # Multiplying by the reciprocal would change the last bit.
-        real /= _factor_for(stored, tensor)
+        real /= _factor_for(real, tensor)
     return real
 
 

@@ -1,6 +1,7 @@
 """The pixel formats that a device takes, and their conversion from and to RGB."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,8 +9,7 @@ from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats.packing import Buffer
 
 
-@dataclass(frozen=True)
-class PixelFormat:
+class PixelFormat(NamedTuple):
     """A format of headerless images."""
 
     code: int  # in the firmware's image format word

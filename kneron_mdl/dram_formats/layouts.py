@@ -1,8 +1,8 @@
 """The layouts, and the slot that each element of a tensor takes in one."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
@@ -13,8 +13,7 @@ MAX_RANK = 16
 ENTRY_BYTES = 16
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a layout arranges and stores its values."""
 
     dtype: str  # of one slot, as numpy names it
@@ -50,8 +49,7 @@ LAYOUTS = {
 PARTIAL_SUMS = "PS_1W16C24B"
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """Where the elements lie, counted in slots.
 
     Along `group_axis`, index `i` is at `(i // group) * group_stride + i % group`; along any

@@ -9,15 +9,18 @@ from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats.fixed_point import (
     Ties,
     as_stored,
-    dequantize,
     describe,
     quantize,
+    scale_down,
     stored_dtype,
 )
 from kneron_mdl.dram_formats.layouts import ENTRY_BYTES, Placement, place
 from kneron_mdl.parser.model import Tensor
 
 Buffer = bytes | bytearray | memoryview | np.ndarray
+
+_CHUNK = 1 << 17  # slots that stay in the cache while they are split
+_ENTRY = np.dtype(f"V{ENTRY_BYTES}")  # numpy moves these faster than runs of sixteen bytes
 
 
 def packed_size(tensor: Tensor, target: str) -> int:
@@ -38,7 +41,8 @@ def pack(q: ArrayLike, tensor: Tensor, target: str) -> bytearray:
     for in_slots, in_array in _matching_views(placement, slots, values):
         _copy(in_slots, in_array)
     if placement.layout.split:
-        _split_in_place(slots)
+        for start in range(0, len(slots), _CHUNK):
+            _split_in_place(slots[start : start + _CHUNK])
     elif placement.even_only:
         slots &= ~1
     return buffer
@@ -46,6 +50,10 @@ def pack(q: ArrayLike, tensor: Tensor, target: str) -> bytearray:
 
 def unpack(buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
     """A new array of the stored values at the start of `buffer`."""
+    return _unpack_as(stored_dtype(tensor), buffer, tensor, target)
+
+
+def _unpack_as(dtype: np.dtype, buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
     placement = place(tensor, target)
     view = memoryview(buffer)  # type: ignore[arg-type]
     if view.nbytes < placement.size_bytes:
@@ -55,11 +63,11 @@ def unpack(buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
         )
     raw = np.frombuffer(view if view.c_contiguous else bytes(view), np.uint8, placement.size_bytes)
     slots = _join(raw) if placement.layout.split else raw.view(placement.layout.dtype)
-    values = np.empty(placement.shape, stored_dtype(tensor))
+    if placement.even_only and not placement.layout.split:
+        slots = slots & ~1
+    values = np.empty(placement.shape, dtype)
     for in_slots, in_array in _matching_views(placement, slots, values):
         in_array[...] = in_slots
-    if placement.even_only:
-        values &= ~1
     return values
 
 
@@ -70,7 +78,7 @@ def encode(x: ArrayLike, tensor: Tensor, target: str, ties: Ties = "even") -> by
 
 def decode(buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
     """Unpack a tensor and return its real values, as float32."""
-    return dequantize(unpack(buffer, tensor, target), tensor)
+    return scale_down(_unpack_as(np.dtype(np.float32), buffer, tensor, target), tensor)
 
 
 def _matching_views(
@@ -114,16 +122,16 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
 
 
 def _split_in_place(slots: np.ndarray) -> None:
-    values = slots.reshape(-1, ENTRY_BYTES)
-    low, high = (values >> 1) & 0x7F, values >> 8
-    pairs = slots.view(np.int8).reshape(-1, 2, ENTRY_BYTES)
-    pairs[:, 0] = low
-    pairs[:, 1] = high
+    low, high = (slots >> 1).astype(np.uint8), (slots >> 8).astype(np.uint8)
+    low &= 0x7F
+    entries = slots.view(_ENTRY)
+    entries[0::2], entries[1::2] = low.view(_ENTRY), high.view(_ENTRY)
 
 
 def _join(raw: np.ndarray) -> np.ndarray:
-    pairs = raw.reshape(-1, 2, ENTRY_BYTES)
-    values = pairs[:, 1].astype(np.uint16)
+    low, high = (raw.view(_ENTRY)[half::2].copy().view(np.uint8) for half in (0, 1))
+    low += low  # the unused bit 7 falls off
+    values = high.astype(np.uint16)
     values <<= 8
-    values |= pairs[:, 0] << 1  # a byte's shift drops the unused bit 7
-    return values.view(np.int16).reshape(-1)
+    values |= low
+    return values.view(np.int16)

@@ -66,15 +66,16 @@ def _read(stream: BinaryIO, name: str) -> np.ndarray:
     from PIL import Image
 
     try:
-        image: Image.Image = _open(stream, name)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        if image.mode == "F":
-            raise UnsupportedError(f"{name} has floating-point pixels; save it with 8 or 16 bits")
-        image.load()
-        if turn := _uprighting(image):
-            image = image.transpose(Image.Transpose[turn])
-        return _to_rgb(image)
+        with _open(stream, name) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if image.mode == "F":
+                raise UnsupportedError(
+                    f"{name} has floating-point pixels; save it with 8 or 16 bits"
+                )
+            image.load()
+            turn = _uprighting(image)
+            return _to_rgb(image.transpose(Image.Transpose[turn]) if turn else image)
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels") from None
     except Error:
@@ -86,9 +87,13 @@ def _read(stream: BinaryIO, name: str) -> np.ndarray:
 def _open(stream: BinaryIO, name: str) -> "Image":
     from PIL import Image, UnidentifiedImageError
 
+    # Given a name, Pillow loads only the reader for its ending, which is quicker to start.
+    is_jpeg_file = isinstance(stream, io.BufferedReader) and name.lower().endswith(
+        (".jpg", ".jpeg")
+    )
     for picture_format in _FORMATS:
         try:
-            return Image.open(stream, formats=[picture_format])
+            return Image.open(name if is_jpeg_file else stream, formats=[picture_format])
         except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks the format
             continue
     stream.seek(0)

@@ -6,6 +6,7 @@ A table is int32 of shape (2, outputs): a source index, and the weight of the sa
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,8 +33,7 @@ class Geometry:
         return ((pairs - self.offset) * scale + self.crop[:2]).reshape(np.shape(points))
 
 
-@dataclass(frozen=True)
-class Taps:
+class Taps(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
     doubt: str | None = None  # why a board may give other pixels

@@ -5,7 +5,7 @@ numbers (anchor, n, cell), objectness (anchor, 1, cell) and class scores (anchor
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,7 @@ _DISTANCE_BINS = 16
 _MAX_EXPONENT = 20.0
 
 
-@dataclass(frozen=True)
-class Cells:
+class Cells(NamedTuple):
     """The chosen anchors of one grid. All but `stride` and `input_size` have one row for each."""
 
     numbers: np.ndarray
@@ -29,8 +28,7 @@ class Cells:
     input_size: np.ndarray
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     expects: str
     split: Callable[[Sequence[np.ndarray], int], Parts | None]
     place: Callable[[Cells], tuple[np.ndarray, np.ndarray]]  # centres and sizes, in input pixels
