@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kneron_mdl.core.errors import UnsupportedError
 
-INTERFACE = 1  # KM_INTERFACE in src/plan.h
+INTERFACE = 2  # KM_INTERFACE in src/plan.h
 CHOICE_VARIABLE = "KNERON_MDL_INSTRUCTION_SET"
 
 
@@ -32,6 +32,7 @@ _SIGNATURES = {
     "km_pool_open": (c_void_p, c_int, c_int64),
     "km_pool_close": (None, c_void_p),
     "km_run": (None, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
+    "km_flag_taps": (None, c_void_p, c_int64, c_int, c_int, c_void_p),
     "km_resize": (c_int, c_void_p),
     "km_quantize": (c_int, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int64, c_int),
 }

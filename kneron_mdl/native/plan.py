@@ -13,6 +13,7 @@ from kneron_mdl.core.errors import InputError
 from kneron_mdl.native.library import InstructionSet, functions
 
 MAX_CHUNK = 112
+TAP_FITS = 1
 ALIGNMENT = 64
 SLACK_BYTES = 64  # whole vectors are read, so every tensor needs room after its last element
 
@@ -85,7 +86,8 @@ class Step(NamedTuple):
     weights: int = 0
     tap_offsets: int = 0
     block_ends: int = 0
-    block_flags: int = 0
+    tap_flags: int = 0
+    block_starts: int = 0
     table: int = 0
     taps: int = 0
     blocks: int = 0
@@ -107,8 +109,31 @@ def encode(records: Sequence[Step] | Sequence[Op]) -> np.ndarray:
 def aligned_zeros(size: int) -> np.ndarray:
     """Bytes that start on a cache line."""
     raw = np.zeros(size + ALIGNMENT, np.uint8)
-    skip = -raw.ctypes.data % ALIGNMENT
+    skip = -address(raw) % ALIGNMENT
     return raw[skip : skip + size]
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def address(array: np.ndarray) -> int:
+    """Of a writable, contiguous array. Several times quicker than `array.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
+def flag_taps(weights: np.ndarray, block_ends: np.ndarray, largest_input: int) -> np.ndarray:
+    """For packed int8 weights (vector, tap, lane): which byte products cannot saturate."""
+    if weights.dtype != np.int32 or not weights.flags.c_contiguous or weights.shape[2] > 16:
+        raise InputError(f"{weights.dtype} {weights.shape} are not packed weights")
+    flags = np.empty(weights.shape[:2], np.uint8)
+    functions().km_flag_taps(
+        weights.ctypes.data, flags.size, weights.shape[2], largest_input, flags.ctypes.data
+    )
+    flags[:, block_ends - 1] &= TAP_FITS
+    return flags
 
 
 class Plan:
@@ -125,7 +150,7 @@ class Plan:
             _check(step, buffers)
         self._kernels, self._count, self._threads = kernels, len(steps), threads
         self._steps, self._buffers = encode(steps), list(buffers)
-        self._memory = (ctypes.c_void_p * len(buffers))(*(b.ctypes.data for b in buffers))
+        self._memory = (ctypes.c_void_p * len(buffers))(*map(address, buffers))
         self._steps_address = self._steps.ctypes.data
         self._pool: _Pool | None = None
 

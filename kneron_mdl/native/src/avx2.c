@@ -33,6 +33,7 @@ INLINE vec load_words(const char *p)
     return _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)p));
 }
 INLINE vec add(vec a, vec b) { return _mm256_add_epi32(a, b); }
+INLINE vec subtract(vec a, vec b) { return _mm256_sub_epi32(a, b); }
 INLINE vec multiply(vec a, vec b) { return _mm256_mullo_epi32(a, b); }
 INLINE vec shift_left(vec a, vec n) { return _mm256_sllv_epi32(a, n); }
 INLINE vec shift_right(vec a, vec n) { return _mm256_srav_epi32(a, n); }
@@ -43,14 +44,26 @@ INLINE vec replace_negative(vec a, vec b)
     return _mm256_blendv_epi8(a, b, _mm256_srai_epi32(a, 31));
 }
 
+INLINE vec both(vec a, vec b) { return _mm256_and_si256(a, b); }
+INLINE vec either(vec a, vec b, vec c) { return _mm256_or_si256(a, _mm256_or_si256(b, c)); }
+INLINE vec replace_bits(vec a, vec keep, vec b) { return _mm256_or_si256(both(a, keep), b); }
+INLINE vec add_bits_above(vec a, vec b, vec mask) { return _mm256_or_si256(a, _mm256_andnot_si256(mask, b)); }
+INLINE int is_zero(vec a) { return _mm256_testz_si256(a, a); }
+
 INLINE vec flip_signs(vec a) { return _mm256_xor_si256(a, _mm256_set1_epi8(-128)); }
-INLINE vec add_halves(vec a, vec b) { return _mm256_adds_epi16(a, b); }
+INLINE vec add_halves(vec a, vec b) { return _mm256_add_epi16(a, b); }
 INLINE vec multiply_bytes(vec x, vec w) { return _mm256_maddubs_epi16(x, w); }
-INLINE vec dot_words(vec sum, vec x, vec w) { return add(sum, _mm256_madd_epi16(x, w)); }
-INLINE vec dot_bytes(vec sum, vec x, vec w, vec scale)
+INLINE vec dot_words(vec sum, vec x, vec w)
 {
-    return dot_words(sum, multiply_bytes(x, w), scale);
+#if defined(__GNUC__) && !defined(__clang__)
+    /* With the intrinsic, GCC copies every accumulator to another register and back. */
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm256_madd_epi16(x, w)));
+    return sum;
+#else
+    return add(sum, _mm256_madd_epi16(x, w));
+#endif
 }
+INLINE vec dot_bytes(vec sum, vec x, vec w) { return dot_words(sum, multiply_bytes(x, w), splat(0x10001)); }
 
 INLINE vec interleave(const char *a, const char *b, const char *c)
 {

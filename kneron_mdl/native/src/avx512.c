@@ -26,6 +26,7 @@ INLINE vec load_words(const char *p)
     return _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)p));
 }
 INLINE vec add(vec a, vec b) { return _mm512_add_epi32(a, b); }
+INLINE vec subtract(vec a, vec b) { return _mm512_sub_epi32(a, b); }
 INLINE vec multiply(vec a, vec b) { return _mm512_mullo_epi32(a, b); }
 INLINE vec shift_left(vec a, vec n) { return _mm512_sllv_epi32(a, n); }
 INLINE vec shift_right(vec a, vec n) { return _mm512_srav_epi32(a, n); }
@@ -36,14 +37,26 @@ INLINE vec replace_negative(vec a, vec b)
     return _mm512_mask_mov_epi32(a, _mm512_cmplt_epi32_mask(a, splat(0)), b);
 }
 
+INLINE vec both(vec a, vec b) { return _mm512_and_si512(a, b); }
+INLINE vec either(vec a, vec b, vec c) { return _mm512_ternarylogic_epi32(a, b, c, 0xFE); }
+INLINE vec replace_bits(vec a, vec keep, vec b) { return _mm512_ternarylogic_epi32(a, keep, b, 0xEA); }
+INLINE vec add_bits_above(vec a, vec b, vec mask) { return _mm512_ternarylogic_epi32(a, b, mask, 0xF4); }
+INLINE int is_zero(vec a) { return !_mm512_test_epi32_mask(a, a); }
+
 INLINE vec flip_signs(vec a) { return _mm512_xor_si512(a, _mm512_set1_epi8(-128)); }
-INLINE vec add_halves(vec a, vec b) { return _mm512_adds_epi16(a, b); }
+INLINE vec add_halves(vec a, vec b) { return _mm512_add_epi16(a, b); }
 INLINE vec multiply_bytes(vec x, vec w) { return _mm512_maddubs_epi16(x, w); }
-INLINE vec dot_words(vec sum, vec x, vec w) { return add(sum, _mm512_madd_epi16(x, w)); }
-INLINE vec dot_bytes(vec sum, vec x, vec w, vec scale)
+INLINE vec dot_words(vec sum, vec x, vec w)
 {
-    return dot_words(sum, multiply_bytes(x, w), scale);
+#if defined(__GNUC__) && !defined(__clang__)
+    /* With the intrinsic, GCC copies every accumulator to another register and back. */
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(x, w)));
+    return sum;
+#else
+    return add(sum, _mm512_madd_epi16(x, w));
+#endif
 }
+INLINE vec dot_bytes(vec sum, vec x, vec w) { return dot_words(sum, multiply_bytes(x, w), splat(0x10001)); }
 
 INLINE vec interleave(const char *a, const char *b, const char *c)
 {

@@ -7,11 +7,13 @@
 #endif
 #define INLINE static inline __attribute__((always_inline)) TARGETED
 #define KERNEL static __attribute__((noinline)) TARGETED
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define INLINE static __forceinline
 #define KERNEL static __declspec(noinline)
-#define PREFETCH(address) ((void)0)
+#define LIKELY(condition) (condition)
+#define PREFETCH(address) ((void)(address))
 #endif
 
 /* ROLLED keeps GCC from unrolling a short loop before it has had the chance to vectorise it. */
@@ -28,6 +30,15 @@
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* Keeps an address in a register as it is, rather than as a sum that each use computes again. */
+INLINE const char *opaque(const char *address)
+{
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("" : "+r"(address));
+#endif
+    return address;
+}
 
 INLINE int32_t read_int32(const void *address)
 {

@@ -1,139 +1,198 @@
 /* Convolutions and dense layers, on an input that is already padded.
  *
  * The lanes are output channels. Each tap broadcasts four bytes of one pixel: four int8 channels,
- * or two int16 ones. The running total is narrowed after each block of taps, as on the chips. */
+ * or two int16 ones.
+ *
+ * The chips narrow a total after each block of taps: total = sat16(total + rnd(sum, shift)). Here
+ * the accumulator itself is the total, held as ((total + 32768) << shift) + half. Rounding then
+ * only replaces its low bits, and it has left the int16 range exactly if it has a bit above LIMIT,
+ * which is checked for a whole tile at once. */
 
-/* Rows of a convolution's table. */
-enum { ROW_HALF, ROW_LEFT, ROW_RIGHT, ROW_SCALE };
-
-/* What the weights have been proved to allow in a block, on x86 only. */
-enum {
-    FLAG_SCALED = 1, /* sums scaled by 2^(16 - shift) fit a lane, in every block of the vector */
-    FLAG_PAIRED = 2  /* the int16 products of two taps can be added without saturating */
-};
+enum { ROW_START, ROW_HALF, ROW_KEEP, ROW_LIMIT, ROW_LEFT, ROW_RIGHT };
 
 typedef struct {
-    const char *weights;
+    const char *weights, *block_starts;
     const int32_t *tap_offsets, *block_ends, *table;
     const uint8_t *flags;
-    int64_t blocks, row, vector_pitch;
+    int64_t taps, blocks, row;
 } filter;
 
 INLINE filter load_filter(const km_step *step, char *const *memory, int64_t vector)
 {
     filter f;
-    f.vector_pitch = step->taps * VECTOR_BYTES;
-    f.weights = memory[step->weights] + vector * f.vector_pitch;
+    f.weights = memory[step->weights] + vector * step->taps * VECTOR_BYTES;
+    f.block_starts = NULL;
+    if (step->block_starts)
+        f.block_starts = memory[step->block_starts] + vector * step->blocks * VECTOR_BYTES;
     f.tap_offsets = (const int32_t *)memory[step->tap_offsets];
     f.block_ends = (const int32_t *)memory[step->block_ends];
     f.table = (const int32_t *)memory[step->table] + vector * LANES;
-    f.flags = (const uint8_t *)memory[step->block_flags] + vector * step->blocks;
+    f.flags = (const uint8_t *)memory[step->tap_flags] + vector * step->taps;
+    f.taps = step->taps;
     f.blocks = step->blocks;
     f.row = padded_channels(step);
     return f;
 }
-
-#define EACH_SUM                                   \
-    UNROLLED for (int p = 0; p < TILE_PIXELS; p++) \
-        UNROLLED for (int v = 0; v < width; v++)
 
 INLINE vec filter_row(const filter *f, int row, int v)
 {
     return load(f->table + row * f->row + v * LANES);
 }
 
-enum { ONE_BLOCK, NARROWED, SCALED };
-
-/* TILE_PIXELS pixels by `width` vectors.
- *
- * SCALED needs one instruction a block: the rounded sum arrives in the upper half of its lane,
- * where a saturating 16-bit addition is exactly the chip's. */
-INLINE void sum_pixels(const filter *f, const char *const *windows, int64_t group_offset,
-                       vec *tiles, int words, int width, int mode)
+INLINE vec block_start(const filter *f, int64_t block, int v)
 {
-    const char *pixel[TILE_PIXELS], *weights = f->weights;
-    const int32_t *tap = f->tap_offsets;
-    const int64_t pitch = f->vector_pitch;
-    vec sums[TILE_PIXELS][2], scale[2], w[2];
-    UNROLLED for (int p = 0; p < TILE_PIXELS; p++)
-        pixel[p] = windows[p] + group_offset;
-    UNROLLED for (int v = 0; v < width; v++)
-        scale[v] = mode == SCALED ? filter_row(f, ROW_SCALE, v) : splat(0x10001);
-    if (mode != ONE_BLOCK) {
-        EACH_SUM tiles[v * TILE_SIZE + p] = splat(0);
+    return load(f->block_starts + (v * f->blocks + block) * VECTOR_BYTES);
+}
+
+/* A tile is TILE_PIXELS pixels by `width` vectors, and lives in registers. */
+typedef vec tile_sums[TILE_PIXELS][2];
+#define EACH_VECTOR UNROLLED for (int v = 0; v < width; v++)
+#define EACH_PIXEL UNROLLED for (int p = 0; p < TILE_PIXELS; p++)
+#define EACH_SUM EACH_PIXEL EACH_VECTOR
+
+INLINE void add_tap(tile_sums sums, const char *const *pixel, int32_t offset, const vec *w,
+                    int words, int width)
+{
+    EACH_PIXEL {
+        const vec x = splat(read_int32(pixel[p] + offset));
+        EACH_VECTOR sums[p][v] = (words ? dot_words : dot_bytes)(sums[p][v], x, w[v]);
     }
+}
 
-    for (int64_t block = 0; block < (mode == ONE_BLOCK ? 1 : f->blocks); block++) {
-        const int32_t *end = f->tap_offsets + f->block_ends[block];
-        EACH_SUM sums[p][v] = mode == NARROWED ? filter_row(f, ROW_HALF, v)
-                                               : splat(mode == SCALED ? 0x8000 : 0);
-        do {
-            UNROLLED for (int v = 0; v < width; v++)
-                w[v] = load(weights + v * pitch);
-            EACH_SUM {
-                vec x = splat(read_int32(pixel[p] + *tap));
-                sums[p][v] = words ? dot_words(sums[p][v], x, w[v])
-                                   : dot_bytes(sums[p][v], x, w[v], scale[v]);
-            }
-            weights += VECTOR_BYTES;
-        } while (++tap < end);
-
-        EACH_SUM {
-            vec *total = &tiles[v * TILE_SIZE + p];
-            if (mode == ONE_BLOCK) {
-                *total = sums[p][v];
-            } else if (mode == NARROWED) {
-                vec sum = shift_left(sums[p][v], filter_row(f, ROW_LEFT, v));
-                sum = shift_right(sum, filter_row(f, ROW_RIGHT, v));
-                *total = limit(add(*total, sum), splat(INT16_MIN), splat(INT16_MAX));
-            }
 #if UNSIGNED_BYTES
-            if (mode == SCALED)
-                *total = add_halves(*total, sums[p][v]);
-#endif
+/* Two taps share the widening to 32 bits. */
+INLINE void add_two_taps(tile_sums sums, const char *const *pixel, const int32_t *offsets,
+                         const vec *w, const vec *next, int width)
+{
+    const int32_t first = offsets[0], second = offsets[1];
+    EACH_PIXEL {
+        const vec x = splat(read_int32(pixel[p] + first)), y = splat(read_int32(pixel[p] + second));
+        EACH_VECTOR {
+            const vec products = add_halves(multiply_bytes(x, w[v]), multiply_bytes(y, next[v]));
+            sums[p][v] = dot_words(sums[p][v], products, splat(0x10001));
         }
     }
-    if (mode == SCALED) {
-        EACH_SUM tiles[v * TILE_SIZE + p] = shift_right(tiles[v * TILE_SIZE + p], splat(16));
+}
+#endif
+
+/* Adds the tap's products, and those of the next tap if that is quicker. Returns how many. */
+INLINE int add_taps(tile_sums sums, const filter *f, const char *const *pixel, int64_t tap,
+                    int words, int width)
+{
+    const char *weights = f->weights + tap * VECTOR_BYTES;
+    vec w[2];
+    EACH_VECTOR w[v] = load(weights + v * f->taps * VECTOR_BYTES);
+#if UNSIGNED_BYTES
+    if (!words) {
+        const int flags = f->flags[tap] & f->flags[(width - 1) * f->taps + tap];
+        vec other[2];
+        if (LIKELY(flags & TAP_PAIRS)) {
+            EACH_VECTOR other[v] = load(weights + (v * f->taps + 1) * VECTOR_BYTES);
+            add_two_taps(sums, pixel, f->tap_offsets + tap, w, other, width);
+            return 2;
+        }
+        if (!(flags & TAP_FITS)) {
+            /* With every other weight 0, no pair of products can saturate. */
+            EACH_VECTOR other[v] = both(w[v], splat(0x00FF00FF));
+            EACH_VECTOR w[v] = both(w[v], splat(~0x00FF00FF));
+            add_tap(sums, pixel, f->tap_offsets[tap], other, 0, width);
+        }
     }
+#endif
+    add_tap(sums, pixel, f->tap_offsets[tap], w, words, width);
+    return 1;
+}
+
+INLINE void narrow(tile_sums sums, const filter *f, int width)
+{
+    vec outside = splat(0);
+    EACH_VECTOR {
+        vec bits = sums[0][v];
+        UNROLLED for (int p = 1; p < TILE_PIXELS; p += 2)
+            bits = either(bits, sums[p][v], sums[MIN(p + 1, TILE_PIXELS - 1)][v]);
+        outside = add_bits_above(outside, bits, filter_row(f, ROW_LIMIT, v));
+    }
+    if (!LIKELY(is_zero(outside))) {
+        EACH_SUM sums[p][v] = limit(sums[p][v], splat(0), filter_row(f, ROW_LIMIT, v));
+    }
+    EACH_VECTOR {
+        const vec keep = filter_row(f, ROW_KEEP, v), half = filter_row(f, ROW_HALF, v);
+        EACH_PIXEL sums[p][v] = replace_bits(sums[p][v], keep, half);
+    }
+}
+
+enum { ONE_BLOCK, BLOCKS, SEPARATE_BLOCKS };
+
+/* SEPARATE_BLOCKS sums each block apart from the total, to give it a start or shift it left.
+ * `ahead` moves through the weights that come next, so that they are in the cache in time. */
+INLINE void sum_tile(const filter *f, const char *const *windows, int64_t group_offset, vec *tiles,
+                     uintptr_t ahead, int64_t pace, int words, int width, int mode)
+{
+    const char *pixel[TILE_PIXELS];
+    tile_sums sums;
+    EACH_PIXEL pixel[p] = opaque(windows[p] + group_offset);
+    if (mode == ONE_BLOCK) {
+        EACH_SUM sums[p][v] = !words && f->block_starts ? block_start(f, 0, v) : splat(0);
+    } else {
+        EACH_SUM sums[p][v] = filter_row(f, ROW_START, v);
+    }
+    int64_t tap = 0;
+    for (int64_t block = 0; block < (mode == ONE_BLOCK ? 1 : f->blocks); block++) {
+        if (mode == SEPARATE_BLOCKS) {
+            EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
+            EACH_SUM sums[p][v] = block_start(f, block, v);
+        }
+        const int64_t end = f->block_ends[block];
+        do {
+            PREFETCH(ahead += pace);
+            tap += add_taps(sums, f, pixel, tap, words, width);
+        } while (tap < end);
+        if (mode == SEPARATE_BLOCKS) {
+            EACH_SUM sums[p][v] = shift_left(sums[p][v], filter_row(f, ROW_LEFT, v));
+            EACH_SUM sums[p][v] = add(sums[p][v], tiles[v * TILE_SIZE + p]);
+        }
+        if (mode != ONE_BLOCK)
+            narrow(sums, f, width);
+    }
+    if (mode != ONE_BLOCK) {
+        EACH_SUM sums[p][v] = subtract(sums[p][v], filter_row(f, ROW_START, v));
+        EACH_SUM sums[p][v] = shift_right(sums[p][v], filter_row(f, ROW_RIGHT, v));
+    }
+    EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
+}
+
+INLINE void sum_tiles(const filter f, const char *const *windows, int64_t count,
+                      int64_t group_offset, vec *tiles, int words, int width, int mode)
+{
+    const int bytes_a_tap = width * VECTOR_BYTES;
+    const int share = (int)((unsigned)bytes_a_tap * TILE_PIXELS / (unsigned)count) + 1;
+    const int pace = MIN(UNSIGNED_BYTES && !words ? 2 * share : share, 64);
+    uintptr_t ahead = (uintptr_t)f.weights + (uintptr_t)(f.taps * bytes_a_tap);
+    for (int64_t i = 0; i < count; i += TILE_PIXELS, ahead += (uintptr_t)(f.taps * share))
+        sum_tile(&f, windows + i, group_offset, tiles + i, ahead, pace, words, width, mode);
 }
 
 typedef void tile_kernel(const filter *, const char *const *, int64_t, int64_t, vec *);
 
-#define TILE_KERNEL(name, words, width, mode)                                           \
-    KERNEL void name(const filter *shared, const char *const *windows, int64_t count,   \
-                     int64_t group_offset, vec *tiles)                                  \
-    {                                                                                   \
-        const filter f = *shared;                                                       \
-        for (int64_t i = 0; i < count; i += TILE_PIXELS)                                \
-            sum_pixels(&f, windows + i, group_offset, tiles + i, words, width, mode);   \
+#define TILE_KERNEL(name, words, width, mode)                                                  \
+    KERNEL void name(const filter *f, const char *const *windows, int64_t count, int64_t group, \
+                     vec *tiles)                                                               \
+    {                                                                                          \
+        sum_tiles(*f, windows, count, group, tiles, words, width, mode);                       \
     }
-#define TILE_KERNELS(name, words, mode)        \
-    TILE_KERNEL(name##_1, words, 1, mode)      \
-    TILE_KERNEL(name##_2, words, 2, mode)      \
-    static tile_kernel *const name[] = {name##_1, name##_2};
+#define TILE_KERNELS(name, mode)            \
+    TILE_KERNEL(name##_bytes_1, 0, 1, mode) \
+    TILE_KERNEL(name##_bytes_2, 0, 2, mode) \
+    TILE_KERNEL(name##_words_1, 1, 1, mode) \
+    TILE_KERNEL(name##_words_2, 1, 2, mode) \
+    static tile_kernel *const name[2][2] = {{name##_bytes_1, name##_bytes_2}, \
+                                            {name##_words_1, name##_words_2}};
 
-TILE_KERNELS(sum_bytes, 0, ONE_BLOCK)
-TILE_KERNELS(sum_words, 1, ONE_BLOCK)
-TILE_KERNELS(narrow_bytes, 0, NARROWED)
-TILE_KERNELS(narrow_words, 1, NARROWED)
-#if UNSIGNED_BYTES
-TILE_KERNELS(scale_bytes, 0, SCALED)
-#endif
+TILE_KERNELS(one_block, ONE_BLOCK)
+TILE_KERNELS(blocks, BLOCKS)
+TILE_KERNELS(separate_blocks, SEPARATE_BLOCKS)
 
-INLINE tile_kernel *choose_kernel(const km_step *step, const filter *f, int width)
-{
-    const int words = step->source.element_bytes == 2;
-    if (f->blocks == 1)
-        return (words ? sum_words : sum_bytes)[width - 1];
-#if UNSIGNED_BYTES
-    if (f->flags[0] & f->flags[(width - 1) * f->blocks] & FLAG_SCALED)
-        return scale_bytes[width - 1];
-#endif
-    return (words ? narrow_words : narrow_bytes)[width - 1];
-}
-
-/* The first byte of each pixel's window. The last is repeated, to fill the last TILE_PIXELS. */
+/* The first byte of each pixel's window. The last is repeated, to fill the last tile. */
 INLINE void find_windows(const km_step *step, char *const *memory, const km_task *task,
                          const char **windows)
 {
@@ -141,31 +200,35 @@ INLINE void find_windows(const km_step *step, char *const *memory, const km_task
     const int64_t down = step->row_stride * step->source.row_pitch;
     const int64_t across = step->column_stride * step->source.pixel_pitch;
     const int64_t columns = step->result.columns, count = task->count;
-    int64_t y = task->first / columns, x = task->first % columns;
+    int64_t y = task->row, x = task->first - y * columns;
     for (int64_t i = 0; i < count; y++, x = 0)
         for (; x < columns && i < count; x++)
             windows[i++] = source + y * down + x * across;
-    for (int p = 0; p < TILE_PIXELS; p++)
-        windows[count + p] = windows[count - 1];
+    EACH_PIXEL windows[count + p] = windows[count - 1];
 }
 
 KERNEL void convolve(const km_step *step, char *const *memory, const km_task *task)
 {
     vec tiles[2 * TILE_SIZE];
     const char *windows[TILE_SIZE];
+    tile_kernel *const(*kernels)[2] = step->block_starts ? separate_blocks : blocks;
+    if (step->blocks == 1)
+        kernels = one_block;
     find_windows(step, memory, task, windows);
     for (int64_t vector = task->vector; vector < task->vectors;) {
-        const int64_t group = vector / step->group_vectors;
+        const int64_t group = (uint32_t)vector / (uint32_t)step->group_vectors;
         const int64_t end = MIN((group + 1) * step->group_vectors, task->vectors);
         const int width = (int)MIN(end - vector, 2);
         const filter f = load_filter(step, memory, vector);
-        choose_kernel(step, &f, width)(&f, windows, task->count, group * step->group_pitch, tiles);
+        tile_kernel *kernel = kernels[step->source.element_bytes - 1][width - 1];
+        kernel(&f, windows, task->count, group * step->group_pitch, tiles);
         for (int v = 0; v < width; v++)
             finish(step, memory, task, vector++, tiles + v * TILE_SIZE);
     }
 }
 
-/* A dense layer's result has one pixel for each part, which is the sum of one block. */
+/* A dense layer's result has one pixel for each part, which is the sum of one block. Fetching the
+ * weights takes longer than any arithmetic on them, so byte products always take the safe way. */
 KERNEL void dense(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
                   vec *tile)
 {
@@ -173,13 +236,18 @@ KERNEL void dense(const km_step *step, char *const *memory, const km_task *task,
     const char *source = first_byte(&step->source, memory);
     const int words = step->source.element_bytes == 2;
     int64_t tap = task->first ? f.block_ends[task->first - 1] : 0;
-    for (int64_t i = 0; i < task->count; i++) {
-        vec sum = splat(0);
-        for (const int64_t end = f.block_ends[task->first + i]; tap < end; tap++) {
-            vec x = splat(read_int32(source + f.tap_offsets[tap]));
+    for (int64_t part = task->first; part < task->first + task->count; part++) {
+        vec sum = f.block_starts ? block_start(&f, part, 0) : splat(0);
+        for (const int64_t end = f.block_ends[part]; tap < end; tap++) {
+            const vec x = splat(read_int32(source + f.tap_offsets[tap]));
             vec w = load(f.weights + tap * VECTOR_BYTES);
-            sum = words ? dot_words(sum, x, w) : dot_bytes(sum, x, w, splat(0x10001));
+            PREFETCH((uintptr_t)f.weights + (uintptr_t)tap * VECTOR_BYTES + 4096);
+            if (UNSIGNED_BYTES && !words) {
+                sum = dot_bytes(sum, x, both(w, splat(0x00FF00FF)));
+                w = both(w, splat(~0x00FF00FF));
+            }
+            sum = words ? dot_words(sum, x, w) : dot_bytes(sum, x, w);
         }
-        tile[i] = sum;
+        *tile++ = sum;
     }
 }

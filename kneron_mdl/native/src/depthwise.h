@@ -34,10 +34,9 @@ INLINE vec any_column(const window_rows *in, int64_t x, int halves)
 
 INLINE vec window_sum(vec a, vec b, vec c, const vec *w, int halves)
 {
-    const vec one = splat(0x10001);
     vec sum = splat(0);
     UNROLLED for (int i = 0; i <= 3 * halves; i += 3)
-        sum = dot_bytes(dot_bytes(dot_bytes(sum, a, w[i], one), b, w[i + 1], one), c, w[i + 2], one);
+        sum = dot_bytes(dot_bytes(dot_bytes(sum, a, w[i]), b, w[i + 1]), c, w[i + 2]);
     return sum;
 }
 
@@ -45,14 +44,28 @@ INLINE vec window_sum(vec a, vec b, vec c, const vec *w, int halves)
 INLINE void sum_row(const window_rows *in, int64_t x, int64_t count, const vec *w, vec *tile,
                     int stride, int halves)
 {
+    const vec *end = tile + count;
     vec a = any_column(in, x, halves), b = stride == 1 ? any_column(in, x + 1, halves) : a;
-    for (int64_t i = 0; i < count; i++, x += stride) {
+    while (tile < end) {
+        /* Two windows at a time away from the edges. */
+        for (; x >= -1 && x + stride + 2 < in->columns && tile + 1 < end; x += 2 * stride) {
+            if (stride == 2)
+                b = inner_column(in, x + 1, halves);
+            const vec c = inner_column(in, x + 2, halves), d = inner_column(in, x + 3, halves);
+            *tile++ = window_sum(a, b, c, w, halves);
+            a = stride == 2 ? inner_column(in, x + 4, halves) : c;
+            *tile++ = stride == 2 ? window_sum(c, d, a, w, halves) : window_sum(b, c, d, w, halves);
+            b = d;
+        }
+        if (tile == end)
+            break;
         if (stride == 2)
             b = any_column(in, x + 1, halves);
-        vec c = any_column(in, x + 2, halves);
-        tile[i] = window_sum(a, b, c, w, halves);
+        const vec c = any_column(in, x + 2, halves);
+        *tile++ = window_sum(a, b, c, w, halves);
         a = stride == 2 ? c : b;
         b = c;
+        x += stride;
     }
 }
 
@@ -67,7 +80,7 @@ INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *ta
     UNROLLED for (int i = 0; i < 3 + 3 * halves; i++)
         w[i] = load(memory[step->weights] + (vector * step->taps + i) * VECTOR_BYTES);
 
-    int64_t y = task->first / columns, x = task->first % columns;
+    int64_t y = task->row, x = task->first - y * columns;
     for (int64_t left = task->count; left; y++, x = 0) {
         const int64_t count = MIN(left, columns - x);
         UNROLLED for (int i = 0; i < 3; i++) {

@@ -14,9 +14,12 @@ INLINE void write_element(char *p, int64_t bytes, int32_t value)
 }
 
 INLINE void copy_run(char *__restrict to, const char *__restrict from, int64_t count,
-                     int64_t to_bytes, int64_t from_bytes)
+                     int64_t to_bytes, int64_t from_bytes, int raise)
 {
-    if (to_bytes == from_bytes) {
+    if (raise) {
+        for (int64_t i = 0; i < count; i++)
+            ((uint8_t *)to)[i] = (uint8_t)(from[i] + raise);
+    } else if (to_bytes == from_bytes) {
         memcpy(to, from, (size_t)(count * to_bytes));
     } else {
         for (int64_t i = 0; i < count; i++)
@@ -34,17 +37,17 @@ INLINE void merge_planes(int8_t *__restrict to, const int8_t *__restrict from, i
 }
 
 INLINE void copy_pixels(char *to, const char *from, int64_t count, const km_tensor out,
-                        const km_tensor in)
+                        const km_tensor in, int raise)
 {
     const int adjacent = in.channel_pitch == in.element_bytes && out.channel_pitch == out.element_bytes;
     const int picture = in.pixel_pitch == 1 && out.channel_pitch == 1 && out.pixel_pitch == in.channels;
     const int64_t stored = out.pixel_pitch / out.element_bytes;
     if (adjacent && out.channels == stored && stored * in.element_bytes == in.pixel_pitch) {
-        copy_run(to, from, count * stored, out.element_bytes, in.element_bytes);
+        copy_run(to, from, count * stored, out.element_bytes, in.element_bytes, raise);
     } else if (adjacent) {
         for (int64_t x = 0; x < count; x++)
             copy_run(to + x * out.pixel_pitch, from + x * in.pixel_pitch, in.channels,
-                     out.element_bytes, in.element_bytes);
+                     out.element_bytes, in.element_bytes, raise);
     } else if (picture && in.channels == 3) {
         merge_planes((int8_t *)to, (const int8_t *)from, count, in.channel_pitch, 3);
     } else if (picture && in.channels == 4) {
@@ -57,27 +60,29 @@ INLINE void copy_pixels(char *to, const char *from, int64_t count, const km_tens
     }
 }
 
-/* Transposes, widens, or shifts by `top` and `left` and fills the rest with zeros. */
+/* Transposes, or pads with zeros by `top` and `left`. While padding it can also widen to int16, or
+ * raise every byte by `fill`. */
 KERNEL void copy(const km_step *step, char *const *memory, const km_task *task)
 {
     const km_tensor *in = &step->source, *out = &step->result;
     const int64_t start = limit_wide(step->left, 0, out->columns);
     const int64_t stop = limit_wide(step->left + in->columns, start, out->columns);
-    const int64_t first = task->first / out->columns;
-    for (int64_t y = first; y < first + task->count / out->columns; y++) {
+    const int64_t last = task->row + task->count / out->columns;
+    const int raise = (int)step->fill;
+    for (int64_t y = task->row; y < last; y++) {
         char *to = first_byte(out, memory) + y * out->row_pitch;
         const int64_t row = y - step->top;
         if (row < 0 || row >= in->rows || start == stop) {
-            memset(to, 0, (size_t)(out->columns * out->pixel_pitch));
+            memset(to, raise, (size_t)(out->columns * out->pixel_pitch));
             continue;
         }
         const char *from = first_byte(in, memory) + row * in->row_pitch;
         copy_pixels(to + start * out->pixel_pitch, from + (start - step->left) * in->pixel_pitch,
-                    stop - start, *out, *in);
+                    stop - start, *out, *in, raise);
         if (start)
-            memset(to, 0, (size_t)(start * out->pixel_pitch));
+            memset(to, raise, (size_t)(start * out->pixel_pitch));
         if (stop < out->columns)
-            memset(to + stop * out->pixel_pitch, 0, (size_t)((out->columns - stop) * out->pixel_pitch));
+            memset(to + stop * out->pixel_pitch, raise, (size_t)((out->columns - stop) * out->pixel_pitch));
     }
 }
 
@@ -108,7 +113,7 @@ KERNEL void max_pool(const km_step *shared, char *const *memory, const km_task *
     const km_step step = *shared;
     const km_tensor *in = &step.source, *out = &step.result;
     const int64_t lowest = in->element_bytes == 1 ? INT8_MIN : INT16_MIN;
-    const int64_t first = task->first / out->columns, last = first + task->count / out->columns;
+    const int64_t first = task->row, last = first + task->count / out->columns;
     for (int64_t y = first; y < last; y++) {
         const int64_t y0 = y * step.row_stride - step.top, top = limit_wide(y0, 0, in->rows - 1);
         const int64_t rows = MIN(y0 + step.kernel_rows, in->rows) - MAX(y0, 0);

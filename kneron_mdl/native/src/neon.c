@@ -26,6 +26,10 @@ INLINE vec load_bytes(const char *p)
 }
 INLINE vec load_words(const char *p) { return vmovl_s16(vld1_s16((const int16_t *)p)); }
 INLINE vec add(vec a, vec b) { return vreinterpretq_s32_u32(vaddq_u32(wrapping(a), wrapping(b))); }
+INLINE vec subtract(vec a, vec b)
+{
+    return vreinterpretq_s32_u32(vsubq_u32(wrapping(a), wrapping(b)));
+}
 INLINE vec multiply(vec a, vec b)
 {
     return vreinterpretq_s32_u32(vmulq_u32(wrapping(a), wrapping(b)));
@@ -36,9 +40,14 @@ INLINE vec smaller(vec a, vec b) { return vminq_s32(a, b); }
 INLINE vec larger(vec a, vec b) { return vmaxq_s32(a, b); }
 INLINE vec replace_negative(vec a, vec b) { return vbslq_s32(vcltzq_s32(a), b, a); }
 
-INLINE vec dot_bytes(vec sum, vec x, vec w, vec scale)
+INLINE vec both(vec a, vec b) { return vandq_s32(a, b); }
+INLINE vec either(vec a, vec b, vec c) { return vorrq_s32(a, vorrq_s32(b, c)); }
+INLINE vec replace_bits(vec a, vec keep, vec b) { return vbslq_s32(wrapping(keep), a, b); }
+INLINE vec add_bits_above(vec a, vec b, vec mask) { return vorrq_s32(a, vbicq_s32(b, mask)); }
+INLINE int is_zero(vec a) { return !vmaxvq_u32(wrapping(a)); }
+
+INLINE vec dot_bytes(vec sum, vec x, vec w)
 {
-    (void)scale;
 #ifdef __ARM_FEATURE_DOTPROD
     return vdotq_s32(sum, as_bytes(x), as_bytes(w));
 #else

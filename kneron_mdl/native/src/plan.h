@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define KM_INTERFACE 1 /* changes whenever a record or a table's layout does */
+#define KM_INTERFACE 2 /* changes whenever a record or a table's layout does */
 #define KM_MAX_CHUNK 112
 
 #if defined(_WIN32)
@@ -51,6 +51,9 @@ enum {
     STEP_WIDE_DENSE
 };
 
+/* Where byte products saturate in pairs: this tap's cannot, or not even added to the next tap's. */
+enum { TAP_FITS = 1, TAP_PAIRS = 2 };
+
 /* A task makes `chunk` pixels by `span` vectors of channels of the result. */
 typedef struct {
     int64_t kind;
@@ -61,7 +64,8 @@ typedef struct {
     int64_t weights;      /* [vector][tap][lane], four bytes each */
     int64_t tap_offsets;  /* int32 [tap] */
     int64_t block_ends;   /* int32 [block] */
-    int64_t block_flags;  /* uint8 [vector][block] */
+    int64_t tap_flags;    /* uint8 [vector][tap] */
+    int64_t block_starts; /* int32 [vector][block][lane], or buffer 0 for none */
     int64_t table;        /* rows of per-channel values */
     int64_t taps, blocks;
     int64_t group_vectors, group_pitch;
@@ -70,6 +74,7 @@ typedef struct {
 
 typedef struct {
     int64_t first, count;    /* pixels */
+    int64_t row;             /* of the first pixel */
     int64_t vector, vectors; /* channels, as the first vector and the one after the last */
 } km_task;
 

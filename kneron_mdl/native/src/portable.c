@@ -6,18 +6,19 @@
 
 #define KERNELS km_portable
 #define NAME "portable"
-#define LANES 16
-#define TILE_PIXELS 2
+#define LANES 4
+#define TILE_PIXELS 4
 #define UNSIGNED_BYTES 0
 
-typedef struct {
+typedef union {
     int32_t lane[LANES];
+    int16_t half[2 * LANES];
 } vec;
 
-#define EACH_LANE(expression)       \
-    vec r;                          \
-    for (int i = 0; i < LANES; i++) \
-        r.lane[i] = (expression);   \
+#define EACH_LANE(expression)              \
+    vec r;                                 \
+    ROLLED for (int i = 0; i < LANES; i++) \
+        r.lane[i] = (expression);          \
     return r
 
 /* Lanes past the last channel hold arbitrary values, so arithmetic has to wrap. */
@@ -28,6 +29,7 @@ INLINE vec load(const void *p) { EACH_LANE(read_int32((const char *)p + 4 * i));
 INLINE vec load_bytes(const char *p) { EACH_LANE(((const int8_t *)p)[i]); }
 INLINE vec load_words(const char *p) { EACH_LANE(((const int16_t *)p)[i]); }
 INLINE vec add(vec a, vec b) { EACH_LANE((int32_t)(WRAP(a.lane[i]) + WRAP(b.lane[i]))); }
+INLINE vec subtract(vec a, vec b) { EACH_LANE((int32_t)(WRAP(a.lane[i]) - WRAP(b.lane[i]))); }
 INLINE vec multiply(vec a, vec b) { EACH_LANE((int32_t)(WRAP(a.lane[i]) * WRAP(b.lane[i]))); }
 INLINE vec shift_left(vec a, vec n) { EACH_LANE((int32_t)(WRAP(a.lane[i]) << n.lane[i])); }
 INLINE vec shift_right(vec a, vec n) { EACH_LANE(a.lane[i] >> n.lane[i]); }
@@ -35,22 +37,30 @@ INLINE vec smaller(vec a, vec b) { EACH_LANE(MIN(a.lane[i], b.lane[i])); }
 INLINE vec larger(vec a, vec b) { EACH_LANE(MAX(a.lane[i], b.lane[i])); }
 INLINE vec replace_negative(vec a, vec b) { EACH_LANE(a.lane[i] < 0 ? b.lane[i] : a.lane[i]); }
 
-/* The signed field of `bits` bits that is `index` fields from the bottom of a lane. */
-#define FIELD(x, bits, index) ((int16_t)((int32_t)(WRAP(x) << (32 - (bits) * (index + 1))) >> (32 - (bits))))
-#define PRODUCT(bits, index) WRAP(FIELD(x.lane[i], bits, index) * FIELD(w.lane[i], bits, index))
+INLINE vec both(vec a, vec b) { EACH_LANE(a.lane[i] & b.lane[i]); }
+INLINE vec either(vec a, vec b, vec c) { EACH_LANE(a.lane[i] | b.lane[i] | c.lane[i]); }
+INLINE vec replace_bits(vec a, vec keep, vec b) { EACH_LANE((a.lane[i] & keep.lane[i]) | b.lane[i]); }
+INLINE vec add_bits_above(vec a, vec b, vec mask) { EACH_LANE(a.lane[i] | (b.lane[i] & ~mask.lane[i])); }
+INLINE int is_zero(vec a) { return !(a.lane[0] | a.lane[1] | a.lane[2] | a.lane[3]); }
 
-/* sum + the products of each lane's four int8. Only x86 applies `scale`; elsewhere it is 1. */
-INLINE vec dot_bytes(vec sum, vec x, vec w, vec scale)
+INLINE int32_t low_half(int32_t x) { return (int32_t)(WRAP(x) << 16) >> 16; }
+INLINE int16_t low_byte(int16_t x) { return (int16_t)((int16_t)((uint16_t)x << 8) >> 8); }
+
+/* sum + the products of each lane's four int8. */
+INLINE vec dot_bytes(vec sum, vec x, vec w)
 {
-    (void)scale;
-    EACH_LANE((int32_t)(WRAP(sum.lane[i]) + PRODUCT(8, 0) + PRODUCT(8, 1) + PRODUCT(8, 2) +
-                        PRODUCT(8, 3)));
+    /* Two products lie in -32512 ... 32768, so their negative is an int16. */
+    vec pairs;
+    ROLLED for (int i = 0; i < 2 * LANES; i++)
+        pairs.half[i] = (int16_t)(low_byte(x.half[i]) * -low_byte(w.half[i]) - (x.half[i] >> 8) * (w.half[i] >> 8));
+    EACH_LANE((int32_t)(WRAP(sum.lane[i]) - WRAP(low_half(pairs.lane[i]) + (pairs.lane[i] >> 16))));
 }
 
 /* sum + the products of each lane's two int16. */
 INLINE vec dot_words(vec sum, vec x, vec w)
 {
-    EACH_LANE((int32_t)(WRAP(sum.lane[i]) + PRODUCT(16, 0) + PRODUCT(16, 1)));
+    EACH_LANE((int32_t)(WRAP(sum.lane[i]) + WRAP(low_half(x.lane[i]) * low_half(w.lane[i])) +
+                        WRAP((x.lane[i] >> 16) * (w.lane[i] >> 16))));
 }
 
 /* Each lane gets its channel's byte from three pixels; its fourth byte is arbitrary. */

@@ -59,9 +59,11 @@ static grid task_grid(const km_step *step, int lanes)
 static void run_task(const job *j, const km_step *step, const grid *g, int64_t index)
 {
     km_task task;
-    task.first = index / g->spans * step->chunk;
+    const int64_t chunk = (uint32_t)index / (uint32_t)g->spans;
+    task.first = chunk * step->chunk;
+    task.row = (uint32_t)task.first / (uint32_t)step->result.columns;
     task.count = g->pixels - task.first < step->chunk ? g->pixels - task.first : step->chunk;
-    task.vector = index % g->spans * step->span;
+    task.vector = (index - chunk * g->spans) * step->span;
     task.vectors = g->vectors - task.vector < step->span ? g->vectors : task.vector + step->span;
     j->kernels->run(step, j->memory, &task);
 }

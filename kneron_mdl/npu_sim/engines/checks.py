@@ -22,6 +22,7 @@ from kneron_mdl.graph import (
 )
 
 MAX_ELEMENTS = 1 << 27  # in one tensor, padding included
+MAX_BYTES = (1 << 31) - 1  # of all tensors that an engine holds
 LOWEST_SHIFT, HIGHEST_SHIFT = -24, 62
 
 
@@ -38,6 +39,11 @@ def check_graph(graph: Graph) -> None:
     for name in graph.outputs:
         if name not in known:
             raise InputError(f"no layer makes the output {name!r}")
+
+
+def check_memory(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UnsupportedError(f"the graph's tensors need more than the limit of {MAX_BYTES} bytes")
 
 
 def _checked_value(graph: Graph, name: str) -> Value:

@@ -4,6 +4,7 @@ A node makes sums and takes them through stages. Layers that only work element b
 scale layers, additions) join the node before them, so their inputs are never stored.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,7 +23,7 @@ from kneron_mdl.graph import (
     Pass,
     Value,
 )
-from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
+from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN, rnd, sat16
 from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.engines.stages import INT32_LIMIT, Finisher, Operand, Stage
 
@@ -179,7 +180,7 @@ class _Fuser:
         head = Products(layer, sum_shift, self._range(layer.inputs[0]))
         channels = len(layer.weights)
         if head.narrowed:
-            finisher = Finisher(channels, INT16_MIN, INT16_MAX)
+            finisher = Finisher(channels, INT16_MIN, INT16_MAX).affine()
         else:
             finisher = Finisher(channels, -head.reach, head.reach).rescale(1, sum_shift).clip()
         if isinstance(layer, Dense):
@@ -226,5 +227,9 @@ class _Fuser:
             name += "'"
         node.output, node.value = name, Value(node.value.shape, "int16")
         self.nodes[name] = node
-        finisher = Finisher(node.value.shape[1], INT16_MIN, INT16_MAX)
+        assert node.finisher
+        count, by = math.prod(node.value.shape[2:]), head.multiplier
+        totals = (rnd(count * end, head.shift) for end in (node.finisher.low, node.finisher.high))
+        ends = [sat16(rnd(total * by.factor, by.shift)) for total in totals]
+        finisher = Finisher(node.value.shape[1], np.minimum(*ends), np.maximum(*ends))
         return Node(head, (name,), "", node.value, index, finisher), finisher

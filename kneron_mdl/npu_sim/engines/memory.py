@@ -2,24 +2,31 @@
 
 import numpy as np
 
-from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.native.plan import SLACK_BYTES, Tensor, aligned_zeros
+from kneron_mdl.native.plan import (
+    ALIGNMENT,
+    SLACK_BYTES,
+    Tensor,
+    address,
+    aligned_copy,
+    aligned_zeros,
+)
+from kneron_mdl.npu_sim.engines.checks import check_memory
 
 CHANNEL_MULTIPLE = 16  # kernels store whole vectors, and no vector has more lanes
-MAX_BYTES = 1 << 31
 
 
 class Memory:
     """Numbers the buffers. Tensors get their bytes only at the end, when all sizes are known."""
 
     def __init__(self) -> None:
-        self._buffers: list[np.ndarray | int] = []  # a constant, or the size of a tensor's space
+        # Each is a constant, or the size of a tensor's space. Number 0 stands for none.
+        self._buffers: list[np.ndarray | int] = [ALIGNMENT]
         self._free: list[int] = []
 
     def constant(self, array: np.ndarray) -> int:
-        buffer = aligned_zeros(array.nbytes)
-        buffer.view(array.dtype).reshape(array.shape)[...] = array
-        self._buffers.append(buffer)
+        """Keep an array as it is, if it starts on a cache line, or else a copy that does."""
+        usable = array.flags.c_contiguous and address(array) % ALIGNMENT == 0
+        self._buffers.append(array if usable else aligned_copy(array))
         return len(self._buffers) - 1
 
     def pixels(self, shape: tuple[int, ...], element_bytes: int, tight: bool = False) -> Tensor:
@@ -54,9 +61,7 @@ class Memory:
         self._free.append(tensor.buffer)
 
     def allocate(self) -> list[np.ndarray]:
-        needed = sum(size for size in self._buffers if isinstance(size, int))
-        if needed >= MAX_BYTES:
-            raise UnsupportedError(f"the tensors need {needed} bytes; the limit is {MAX_BYTES}")
+        check_memory(sum(size for size in self._buffers if isinstance(size, int)))
         return [aligned_zeros(b) if isinstance(b, int) else b for b in self._buffers]
 
     def _new_space(self) -> int:

@@ -12,22 +12,27 @@ import numpy as np
 
 from kneron_mdl.graph import Conv
 from kneron_mdl.native.library import InstructionSet
-from kneron_mdl.native.plan import Tensor
+from kneron_mdl.native.plan import Tensor, aligned_copy, flag_taps
 from kneron_mdl.npu_sim.engines.fusion import Products
 
-FLAG_SCALED = 1
+SUM_LIMIT = 1 << 29  # leaves an int32 lane room for a block's sum on top of a total
+MOST_SPLIT_TAPS = 0.2  # beyond this share, widening a signed input is quicker than raising it
 
 
 class Filter(NamedTuple):
-    """The arrays of a convolution or dense step; src/plan.h has their layouts."""
+    """The arrays of a convolution or dense step, under its field names."""
 
     weights: np.ndarray
     tap_offsets: np.ndarray
     block_ends: np.ndarray
-    block_flags: np.ndarray
-    table: np.ndarray
-    group_vectors: int
-    group_pitch: int
+    tap_flags: np.ndarray | None
+    block_starts: np.ndarray | None
+    table: np.ndarray | None
+
+
+class Groups(NamedTuple):
+    vectors: int  # of output channels, in each
+    pitch: int  # in bytes, from one's input channels to the next's
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -41,46 +46,88 @@ def channel_table(rows: tuple[np.ndarray, ...], lanes: int, dtype: type) -> np.n
     return table
 
 
-def pack_filter(head: Products, source: Tensor, kernels: InstructionSet) -> Filter:
-    """For a `source` that is padded, and widened to int16 where the kernels need that."""
+def fits_int32(head: Products) -> bool:
+    """Whether the vector kernels' lanes hold the layer's sums and totals."""
+    if not head.narrowed:
+        return True
+    shift = head.sum_shift
+    block = head.reach << max(-int(shift.min()), 0)
+    # A total that would need more bits than a lane has must be unable to saturate.
+    total = head.blocks * (head.reach + (1 << int(shift.max(initial=0))))
+    return block < SUM_LIMIT and (shift.max() <= 14 or total < SUM_LIMIT)
+
+
+def input_form(head: Products, element_bytes: int, kernels: InstructionSet) -> tuple[int, int]:
+    """The bytes an element in which the kernel reads its input, and the amount it is raised by."""
+    low, high = head.input_range
+    if element_bytes == 2 or not fits_int32(head):
+        return 2, 0
+    if low >= 0 or not kernels.unsigned_bytes:
+        return 1, 0
+    weights = head.layer.weights
+    if isinstance(head.layer, Conv):
+        if weights.shape[1] <= 4:
+            return 2, 0
+        sample = weights[:: max(len(weights) // 32, 1), :128].astype(np.int16)
+        saturating = np.abs(sample[:, 1:] + sample[:, :-1]) > 32767 // (max(high, 0) - low)
+        if np.count_nonzero(saturating) / saturating.size * 4 * kernels.lanes > MOST_SPLIT_TAPS:
+            return 2, 0
+    return 1, -low
+
+
+def pack_filter(
+    head: Products, source: Tensor, raised_by: int, kernels: InstructionSet
+) -> tuple[Filter, Groups]:
+    """For a `source` that is padded, and has the form that `input_form` asks for."""
     layer, lanes, size = head.layer, kernels.lanes, source.element_bytes
     if isinstance(layer, Conv):
         groups, shape = layer.groups, layer.weights.shape[1:]
     else:
         groups, shape = 1, (source.channels, source.rows, source.columns)
     weights, joined = _join_groups(head.weights, groups, lanes)
-    channels, rows, columns = np.ogrid[: shape[0] * joined, : shape[1], : shape[2]]
-    within_row = columns * source.pixel_pitch + channels * size
-    starts = (rows * source.row_pitch + within_row // 4 * 4).ravel()
-    slots = np.broadcast_to(within_row % 4 // size, (len(channels), *shape[1:])).ravel()
-
-    # Sorting by block and then by address numbers the taps.
-    span = int(starts.max()) + 1
-    keys = np.tile(head.block_of, joined).astype(np.int64) * span + starts
-    taps, tap_of = _distinct(keys)
-    block_ends = np.searchsorted(taps, span * np.arange(1, head.blocks + 1))
-    spread = _spread(weights, tap_of * (4 // size) + slots, len(taps) * 4 // size, lanes)
+    offsets, block_ends, places = _taps(head, source, (shape[0] * joined, *shape[1:]))
+    spread = _spread(weights, places, len(offsets) * 4 // size, lanes)
     packed = _by_vector(spread.astype(f"i{size}", copy=False), lanes)
 
-    shift = channel_table((head.sum_shift,), lanes, np.int64)[0]
-    flags = np.zeros((len(packed), head.blocks), np.uint8)
-    if head.narrowed and kernels.unsigned_bytes and size == 1:
-        scaled = _fits_scaled(packed, block_ends, shift, head.input_range[1])
-        flags[scaled] |= FLAG_SCALED
-    return Filter(
-        packed,
-        (taps % span).astype(np.int32),
-        block_ends.astype(np.int32),
-        flags,
-        _narrowing_table(shift, 31 if fits_int32(head) else 62),
-        len(packed) if joined == groups else len(weights) // groups * joined // lanes,
-        shape[0] * joined * size,
+    flags = starts = table = None
+    if kernels.unsigned_bytes and size == 1 and isinstance(layer, Conv):
+        flags = flag_taps(packed, block_ends, max(head.input_range[1], 0) + raised_by)
+    if head.narrowed:
+        table = channel_table(_narrowing_rows(head.sum_shift), lanes, np.int32)
+    if raised_by:
+        sums = _block_sums(spread, 4 * block_ends).reshape(len(packed), lanes, -1)
+        starts = sums.transpose(0, 2, 1) * np.int32(-raised_by)
+    elif head.narrowed and head.sum_shift.min() < 0:
+        starts = np.zeros((len(packed), head.blocks, lanes), np.int32)
+    vectors = len(packed) if joined == groups else len(weights) // groups * joined // lanes
+    return (
+        Filter(packed, offsets, block_ends, flags, starts, table),
+        Groups(vectors, shape[0] * joined * size),
     )
 
 
-def fits_int32(head: Products) -> bool:
-    """Whether block sums, rounded and added to a total, stay within the vector kernels' lanes."""
-    return not head.narrowed or head.reach << max(-int(head.sum_shift.min()), 0) < 1 << 30
+def _taps(head: Products, source: Tensor, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Each tap's offset, each block's end, and each weight's place among the taps' elements."""
+    size = source.element_bytes
+    within_row = np.add.outer(np.arange(shape[0]) * size, np.arange(shape[2]) * source.pixel_pitch)
+    within_row = within_row[:, None].repeat(shape[1], axis=1)
+    starts = ((within_row & -4) + np.arange(shape[1])[:, None] * source.row_pitch).ravel()
+
+    # Sorting by block and then by address numbers the taps.
+    span = int(starts[-1]) + 1
+    block_of = np.tile(head.block_of, len(starts) // len(head.block_of))
+    taps, tap_of = _distinct(block_of.astype(np.int64) * span + starts)
+    block_ends = np.searchsorted(taps, span * np.arange(1, head.blocks + 1))
+    places = (4 * tap_of + (within_row.ravel() & 3)) // size
+    return (taps % span).astype(np.int32), block_ends.astype(np.int32), places
+
+
+def _block_sums(weights: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Each row's sum over each run of columns; a run may be empty."""
+    starts = np.append(0, ends[:-1])
+    sums = np.zeros((len(weights), len(ends)), np.int32)
+    sums[:, starts < ends] = np.add.reduceat(weights, starts[starts < ends], axis=1, dtype=np.int32)
+    return sums
 
 
 def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -120,35 +167,15 @@ def _spread(weights: np.ndarray, places: np.ndarray, width: int, lanes: int) -> 
 def _by_vector(weights: np.ndarray, lanes: int) -> np.ndarray:
     """From a row for each channel to int32 (vector, tap, lane)."""
     taps = weights.view(np.int32).reshape(len(weights) // lanes, lanes, -1)
-    return np.ascontiguousarray(taps.transpose(0, 2, 1))
+    return aligned_copy(taps.transpose(0, 2, 1))
 
 
-def _narrowing_table(shift: np.ndarray, longest_shift: int) -> np.ndarray:
-    right = np.clip(shift, 0, longest_shift)
-    scale = 0x10001 << (16 - np.clip(shift, 2, 16))
-    return np.array([(1 << right) >> 1, np.maximum(-shift, 0), right, scale]).astype(np.int32)
-
-
-def _fits_scaled(
-    packed: np.ndarray, block_ends: np.ndarray, shift: np.ndarray, largest_input: int
-) -> np.ndarray:
-    """For each vector: whether every rounded block sum of inputs from 0 is an int16."""
-    vectors, _, lanes = packed.shape
-    shift = shift.reshape(vectors, lanes)
-    limit = 32767 << np.clip(shift, 0, 16)
-    allowed = (shift >= 2) & (shift <= 16)
-    starts = np.append(0, block_ends[:-1])
-    worst = int((block_ends - starts).max()) * 4 * 128 * largest_input
-    doubtful = allowed.all(axis=1) & (limit < worst).any(axis=1)
-    if doubtful.any():
-        weights = packed[doubtful].view(np.int8)
-        for side in (np.maximum(weights, 0), np.minimum(weights, 0)):
-            sums = np.add.reduceat(side, starts, axis=1, dtype=np.int32)
-            sums = sums[..., 0::4] + sums[..., 1::4] + sums[..., 2::4] + sums[..., 3::4]
-            allowed[doubtful] &= (
-                np.abs(sums).max(axis=1) * np.int64(largest_input) <= limit[doubtful]
-            )
-    return allowed.all(axis=1)
+def _narrowing_rows(sum_shift: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The table that src/convolution.h describes."""
+    right = np.maximum(sum_shift, 0)
+    unit = 1 << np.minimum(right, 30)
+    middle = 32768 << np.minimum(right, 14)
+    return middle + unit // 2, unit // 2, -unit, 2 * middle - 1, right - sum_shift, right
 
 
 def is_depthwise(head: Products, source: Tensor) -> bool:

@@ -103,7 +103,7 @@ class Planner:
             excess = 128 * head.weights.sum(axis=1, dtype=np.int64)
             ones = np.ones_like(excess)
             reach = ones * head.reach
-            stage = Stage(ones, -excess, 0 * ones, -reach, reach, 2 * reach)
+            stage = Stage(ones, -excess, 0 * ones, -reach, reach, -2 * reach, 2 * reach)
             first.append(self._stage_op(stage))
         self._emit(
             StepKind.DEPTHWISE,
@@ -120,43 +120,49 @@ class Planner:
 
     def _add_filter(self, node: Node, head: Products, source: Tensor, result: Tensor) -> None:
         layer, fits = head.layer, packing.fits_int32(head)
-        widen = not fits or (self._kernels.unsigned_bytes and head.input_range[0] < 0)
+        element_bytes, raised_by = packing.input_form(head, source.element_bytes, self._kernels)
         if isinstance(layer, Conv):
             kind = StepKind.CONV if fits else StepKind.WIDE_CONV
             pads, strides = layer.pads, tuple(layer.strides)
         else:
             kind = StepKind.DENSE if fits else StepKind.WIDE_DENSE
             pads, strides = (0, 0, 0, 0), (0, 0)
-        padded = self._pad(source, pads, 2 if widen else source.element_bytes)
-        packed = packing.pack_filter(head, padded, self._kernels)
-        self.memory.reserve(padded, packed.group_pitch)  # the last joined group may be incomplete
+        padded = self._pad(source, pads, element_bytes, raised_by)
+        packed, groups = packing.pack_filter(head, padded, raised_by, self._kernels)
+        self.memory.reserve(padded, groups.pitch)  # the last joined group may be incomplete
+        arrays = packed._asdict().items()
         self._emit(
             kind,
             padded,
             result,
             strides=strides,
-            weights=self.memory.constant(packed.weights),
-            tap_offsets=self.memory.constant(packed.tap_offsets),
-            block_ends=self.memory.constant(packed.block_ends),
-            block_flags=self.memory.constant(packed.block_flags),
-            table=self.memory.constant(packed.table),
             taps=len(packed.tap_offsets),
             blocks=head.blocks,
-            group_vectors=packed.group_vectors,
-            group_pitch=packed.group_pitch,
+            group_vectors=groups.vectors,
+            group_pitch=groups.pitch,
+            **{name: self.memory.constant(array) for name, array in arrays if array is not None},
             **self._finish(node),
         )
         if padded is not source:
             self.memory.release(padded)
 
-    def _pad(self, source: Tensor, pads: tuple[int, ...], element_bytes: int) -> Tensor:
-        if not any(pads) and element_bytes == source.element_bytes:
+    def _pad(
+        self, source: Tensor, pads: tuple[int, ...], element_bytes: int, raised_by: int
+    ) -> Tensor:
+        if not any(pads) and not raised_by and element_bytes == source.element_bytes:
             return source
         top, left, bottom, right = pads
         stored = source.pixel_pitch // source.element_bytes
         shape = stored, top + source.rows + bottom, left + source.columns + right
         padded = self.memory.pixels(shape, element_bytes, tight=True)
-        self._emit(StepKind.COPY, source._replace(channels=stored), padded, top=top, left=left)
+        self._emit(
+            StepKind.COPY,
+            source._replace(channels=stored),
+            padded,
+            top=top,
+            left=left,
+            fill=raised_by,
+        )
         return padded._replace(channels=source.channels)
 
     def _table(self, rows: tuple[np.ndarray, ...], dtype: type) -> int:
@@ -183,7 +189,7 @@ class Planner:
         if ops[-1].kind != OpKind.STAGE:
             ones = np.ones(node.value.shape[1], np.int64)
             high = ones * np.iinfo(node.value.dtype).max
-            ops.append(self._stage_op(Stage(ones, 0 * ones, 0 * ones, ~high, high, high)))
+            ops.append(self._stage_op(Stage(ones, 0 * ones, 0 * ones, ~high, high, ~high, high)))
         ops[-1] = ops[-1]._replace(kind=OpKind.STORE)
         return {"ops": self.memory.constant(encode(ops)), "op_count": len(ops)}
 

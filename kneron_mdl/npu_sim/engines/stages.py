@@ -26,18 +26,24 @@ class Stage(NamedTuple):
     shift: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    reach: np.ndarray  # the largest size that x can have
+    input_low: np.ndarray  # the range of x
+    input_high: np.ndarray
     leaky: bool = False  # x is only clipped where it is not negative
 
     @property
     def peak(self) -> float:
         """A bound on the size of `x * factor + offset`."""
-        products = np.abs(self.factor) * self.reach.astype(np.float64)
-        return float((products + np.abs(self.offset)).max())
+        return float(self.peaks.max())
+
+    @property
+    def peaks(self) -> np.ndarray:
+        reach = np.maximum(np.maximum(-self.input_low, self.input_high), 1.0)
+        return np.abs(self.factor) * reach + np.abs(self.offset)
 
     @property
     def multiplies(self) -> bool:
-        return bool((self.factor != 1).any())
+        """Whether a factor matters, given that the clip is applied."""
+        return bool(((self.factor != 1) & (self.low != self.high)).any())
 
 
 class Operand(NamedTuple):
@@ -61,7 +67,9 @@ class Finisher:
         """`(x * factor + offset) >> shift`."""
         factor, offset, shift = self._zeros + factor, self._zeros + offset, self._zeros + shift
         ends = (self.low * factor + offset) >> shift, (self.high * factor + offset) >> shift
-        self._append(Stage(factor, offset, shift, np.minimum(*ends), np.maximum(*ends), self.reach))
+        self._append(
+            Stage(factor, offset, shift, np.minimum(*ends), np.maximum(*ends), self.low, self.high)
+        )
         while len(self.steps) > 1 and (merged := _merge(*self.steps[-2:])):
             self.steps[-2:] = [merged]
         return self
@@ -82,7 +90,7 @@ class Finisher:
         factor, offset, shift = _rounding(self._zeros + slope.factor, self._zeros + slope.shift)
         end = (np.minimum(self.low, 0) * factor + offset) >> shift
         low, high = np.minimum(end, 0), np.maximum(np.maximum(end, 0), self.high)
-        self._append(Stage(factor, offset, shift, low, high, self.reach, leaky=True))
+        self._append(Stage(factor, offset, shift, low, high, self.low, self.high, leaky=True))
         return self.clip()
 
     def add(self, source: str, other: "Finisher") -> "Finisher":
@@ -125,10 +133,6 @@ class Finisher:
         self.last_stage()
         return tuple(_simplest(step) if isinstance(step, Stage) else step for step in self.steps)
 
-    @property
-    def reach(self) -> np.ndarray:
-        return np.maximum(-self.low, self.high)
-
     def _append(self, stage: Stage) -> None:
         self.low, self.high = stage.low, stage.high
         self.steps.append(_reduced(stage))
@@ -157,20 +161,26 @@ def _merge(first: Stage | Operand, second: Stage | Operand) -> Stage | None:
     constant = second.low == second.high
     if ((first.shift != 0) & (second.factor != 1) & ~constant).any():
         return None
-    peak = np.abs(first.factor) * (first.reach + 1.0) + np.abs(first.offset)
-    peak = peak * np.abs(second.factor) + np.ldexp(np.abs(second.offset), first.shift.astype("i"))
+    peak = first.peaks * np.abs(second.factor) + np.ldexp(
+        np.abs(second.offset), first.shift.astype("i")
+    )
     if ((peak >= INT32_LIMIT) & ~constant).any():
         return None
     factor = np.where(constant, 1, first.factor * second.factor)
     offset = np.where(constant, 0, first.offset * second.factor + (second.offset << first.shift))
     shift = np.minimum(first.shift + second.shift, 31)
-    return _reduced(Stage(factor, offset, shift, second.low, second.high, first.reach))
+    return _reduced(
+        Stage(factor, offset, shift, second.low, second.high, first.input_low, first.input_high)
+    )
 
 
 def _simplest(stage: Stage) -> Stage:
-    """Where the clip alone decides a channel, let it not force a multiplication on the others."""
+    """Write a channel that the clip alone decides so that it asks nothing extra of an engine."""
     constant = stage.low == stage.high
-    if not constant.any():
+    if stage.leaky or not constant.any():
         return stage
-    factor, offset = np.where(constant, 1, stage.factor), np.where(constant, 0, stage.offset)
-    return stage._replace(factor=factor, offset=offset)
+    return stage._replace(
+        factor=np.where(constant, 0, stage.factor),
+        offset=np.where(constant, stage.low, stage.offset),
+        shift=np.where(constant, 0, stage.shift),
+    )
