@@ -1,1 +1,54 @@
 """From trained networks to NEF files, and back."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler.compiling import (
+        Compilation,
+        CompileOptions,
+        compile_model,
+        compile_models,
+    )
+    from kneron_mdl.compiler.host_quantization import quantize_onnx
+    from kneron_mdl.compiler.importing import check, import_model
+    from kneron_mdl.compiler.importing.builder import Builder
+    from kneron_mdl.compiler.quantization.graphs import quantize_graph
+    from kneron_mdl.compiler.quantization.options import Quantization
+    from kneron_mdl.compiler.support import Verdict
+
+__all__ = [
+    "Builder",
+    "Compilation",
+    "CompileOptions",
+    "Quantization",
+    "Verdict",
+    "check",
+    "compile_model",
+    "compile_models",
+    "import_model",
+    "quantize_graph",
+    "quantize_onnx",
+]
+
+# Names load on first use, so that this package imports without its extras.
+_HOMES = {
+    "compiling": "Compilation CompileOptions compile_model compile_models",
+    "host_quantization": "quantize_onnx",
+    "importing": "check import_model",
+    "importing.builder": "Builder",
+    "quantization.graphs": "quantize_graph",
+    "quantization.options": "Quantization",
+    "support": "Verdict",
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,56 @@
+"""The options that `check`, `compile` and `quantize` share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from kneron_mdl.cli._image_options import Integers, Reals, image_options
+
+Shapes = dict[str, tuple[int, ...]] | tuple[int, ...] | None
+
+
+def _shapes(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> Shapes:
+    pairs = (text.rpartition("=") for text in texts)
+    shapes = {name: Integers("1xCxHxW").convert(sizes, param, ctx) for name, _, sizes in pairs}
+    if len(shapes) < len(texts) or ("" in shapes and len(shapes) > 1):
+        raise click.BadParameter("give one shape, or one NAME=SHAPE for each input")
+    return shapes.get("") or shapes or None
+
+
+input_shape_option = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    callback=_shapes,
+    metavar="[NAME=]SHAPE",
+    help="Resize an input, in the model's own layout: 1x3x224x224.",
+)
+_OPTIONS = (
+    input_shape_option,
+    click.option(
+        "--end-at",
+        multiple=True,
+        metavar="TENSOR",
+        help="Make this tensor an output and drop what follows.",
+    ),
+    click.option("--mean", type=Reals("R,G,B"), help="The model takes (pixel - mean) / std."),
+    click.option(
+        "--std",
+        type=Reals("R,G,B"),
+        help="If both are fractions, pixels run from 0 to 1, otherwise to 255.",
+    ),
+    image_options,
+)
+
+
+def source_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add input_shapes, end_at, mean, std and preprocessing, the fields of `CompileOptions`."""
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def is_given(name: str) -> bool:
+    source = click.get_current_context().get_parameter_source(name)
+    return source is not click.core.ParameterSource.DEFAULT

@@ -1,0 +1,111 @@
+"""`kneron-mdl compile`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kneron_mdl._support.files import refuse_overwrite
+from kneron_mdl.cli import _compile_report
+from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
+from kneron_mdl.cli._compiler_options import is_given, source_options
+from kneron_mdl.compiler.codegen import PREFERENCES
+from kneron_mdl.compiler.quantization.options import METHODS, Quantization
+
+
+@click.command("compile")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=PATH)
+@click.option(
+    "--calibration",
+    "data",
+    metavar="DATA",
+    type=PATH,
+    multiple=True,
+    required=True,
+    help="A folder of pictures or a .npy of stacked float inputs; once, or once a model.",
+)
+@click.option("-o", "--output", type=PATH, required=True, help="The NEF to write.")
+@click.option("--target", default="KL520", show_default=True, metavar="CHIP")
+@click.option(
+    "--model-id",
+    "ids",
+    type=NUMBER,
+    multiple=True,
+    help="Once a model.  [default: 32768, 32769, ...]",
+)
+@source_options
+@click.option(
+    "--method",
+    type=click.Choice(METHODS),
+    default=Quantization.method,
+    show_default=True,
+    help="How ranges are calibrated; mse is the least error.",
+)
+@click.option(
+    "--percentile",
+    type=click.FloatRange(90, 100),
+    default=Quantization.percentile,
+    show_default=True,
+    help="For --method percentile.",
+)
+@click.option(
+    "--equalize/--no-equalize", default=True, help="Give each inner channel its own scale."
+)
+@click.option(
+    "--bias-correction/--no-bias-correction",
+    default=True,
+    help="Cancel the mean error of rounded weights.",
+)
+@click.option(
+    "--preference",
+    type=click.Choice(PREFERENCES),
+    default=PREFERENCES[0],
+    show_default=True,
+    help="Least DRAM traffic, smallest work buffer, or quickest planning.",
+)
+@click.option("--layers", is_flag=True, help="List the signal-to-noise ratio of every layer.")
+@json_option
+def command(
+    models: tuple[Path, ...],
+    data: tuple[Path, ...],
+    output: Path,
+    target: str,
+    ids: tuple[int, ...],
+    preference: str,
+    layers: bool,
+    as_json: bool,
+    **choices: Any,
+) -> None:
+    """Compile ONNX or TFLite models to a NEF for the KL520.
+
+    A host-only tail, such as a softmax, is cut off and reported.
+    """
+    from kneron_mdl.compiler import compiling
+
+    ids = ids or tuple(range(compiling.DEFAULT_MODEL_ID, compiling.DEFAULT_MODEL_ID + len(models)))
+    if len(set(ids)) != len(models) or len(ids) != len(models):
+        raise click.UsageError(f"give {len(models)} different --model-id, or none")
+    if len(data) not in (1, len(models)):
+        raise click.UsageError("give --calibration once, or once for each model")
+    refuse_overwrite(output, (*models, *data))
+    options = compiling.CompileOptions(**_fields(choices))
+    sources = zip(ids, models, data * (len(models) // len(data)), strict=True)
+    jobs = {key: (model, samples, options) for key, model, samples in sources}
+    with progress_display() as progress:
+        result = compiling.compile_models(
+            jobs, target=target, preference=preference, progress=progress
+        )
+    result.save(output)
+    report = _compile_report.describe(result, output)
+    click.echo(json.dumps(report, indent=2) if as_json else _compile_report.text(report, layers))
+
+
+def _fields(choices: dict[str, Any]) -> dict[str, Any]:
+    if is_given("percentile") and not is_given("method"):
+        choices["method"] = "percentile"
+    if not any(map(is_given, ("image_format", "resize", "normalize", "crop"))):
+        choices["preprocessing"] = None
+    names = ("method", "percentile", "equalize", "bias_correction")
+    quantization = Quantization(**{name: choices.pop(name) for name in names})
+    return {**choices, "quantization": quantization}

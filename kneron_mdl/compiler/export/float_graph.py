@@ -1,0 +1,153 @@
+"""A float `Graph` as a standard ONNX model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.compiler._names import Names
+from kneron_mdl.compiler._onnx import model_proto, node_proto, onnx
+from kneron_mdl.compiler.support import is_upsample
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.graph import (
+    Add,
+    Concat,
+    Conv,
+    Dense,
+    FloatFinish,
+    Graph,
+    Layer,
+    MaxPool,
+    Operator,
+    Pass,
+    Slice,
+)
+from kneron_mdl.graph.layers import Pads
+
+DEFAULT_OPSET = 13
+
+
+def to_onnx(graph: Graph, outputs: Iterable[str] | None = None) -> onnx.ModelProto:
+    """The ONNX form of a float graph. `outputs` may name any of its values."""
+    writer = FloatWriter(graph)
+    for layer in graph.layers:
+        writer.write(layer)
+    return writer.model(graph.outputs if outputs is None else outputs)
+
+
+class FloatWriter:
+    """Collects the nodes of one layer after another. They are valid from opset 11 on."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, np.ndarray] = {}
+        self.opsets: dict[str, int] = {}
+        self._names = Names.beside(graph)
+        self._node_names = Names()
+        self._layer = ""
+
+    def model(self, outputs: Iterable[str]) -> onnx.ModelProto:
+        values = self.graph.values
+        results = {name: values[name] for name in outputs}
+        wanted = {*results, *(name for layer in self.graph.layers for name in layer.inputs)}
+        kept = {name: array for name, array in self.graph.constants.items() if name in wanted}
+        inputs = {name: values[name] for name in self.graph.inputs}
+        opsets = {"": DEFAULT_OPSET, **self.opsets}
+        return model_proto(self.nodes, inputs, results, {**kept, **self.constants}, opsets)
+
+    def node(self, op_type: str, *operands: str | np.ndarray, **attributes: Any) -> str:
+        """Add a node to the current layer and return its result. Arrays become constants."""
+        inputs = [x if isinstance(x, str) else self._constant(x) for x in operands]
+        result = self._names.fresh(f"{self._layer}/{op_type}")
+        name = self._node_names.fresh(self._layer)
+        self.nodes.append(onnx.helper.make_node(op_type, inputs, [result], name, **attributes))
+        return result
+
+    def write(self, layer: Layer) -> None:
+        self._layer = layer.name
+        if isinstance(layer, Operator) and not is_upsample(layer):
+            self.opsets[layer.domain] = max(layer.opset, self.opsets.get(layer.domain, 1))
+            self.nodes.append(node_proto(layer))
+            self.nodes[-1].name = self._node_names.fresh(layer.name)
+            return
+        first = len(self.nodes)
+        result = self._result(layer)
+        if len(self.nodes) == first:
+            self.node("Identity", result)
+        self.nodes[-1].output[0] = layer.outputs[0]
+
+    def _constant(self, array: np.ndarray) -> str:
+        name = self._names.fresh(f"{self._layer}/constant")
+        self.constants[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
+        return name
+
+    def _result(self, layer: Layer) -> str:
+        x = layer.inputs[0]
+        if isinstance(layer, Conv | Dense | Add | Pass):
+            if not isinstance(layer.finish, FloatFinish):
+                raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
+            return self._activate(layer.finish, self._sums(layer, layer.finish))
+        if isinstance(layer, MaxPool):
+            inside = not layer.zero_padding and max(layer.pads) < min(layer.kernel)
+            x, pads = self._pad(x, layer.pads, inside, 0 if layer.zero_padding else -np.inf)
+            return self.node(
+                "MaxPool", x, kernel_shape=layer.kernel, strides=layer.strides, pads=pads
+            )
+        if isinstance(layer, Concat):
+            return self.node("Concat", *layer.inputs, axis=1)
+        if isinstance(layer, Slice):
+            return self.node("Slice", x, _ints(layer.start), _ints(layer.stop), _ints(1))
+        nothing = np.zeros(0, np.float32)
+        sizes = _ints(*self.graph.values[layer.outputs[0]].shape)
+        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return self.node("Resize", x, nothing, nothing, sizes, mode="nearest", **modes)
+
+    def _pad(self, x: str, pads: Pads, inside: bool, fill: float) -> tuple[str, Pads]:
+        """The input and the pads that are left to the operator itself."""
+        if not any(pads) or (inside and min(pads) >= 0):
+            return x, pads
+        amounts = _ints(0, 0, *pads[:2], 0, 0, *pads[2:])
+        return self.node("Pad", x, amounts, np.array(fill, np.float32)), (0, 0, 0, 0)
+
+    def _sums(self, layer: Conv | Dense | Add | Pass, finish: FloatFinish) -> str:
+        x = layer.inputs[0]
+        if isinstance(layer, Add | Pass):
+            x = self.node("Add", *layer.inputs) if isinstance(layer, Add) else x
+            for op_type, amounts in (("Mul", finish.scale), ("Add", finish.bias)):
+                if amounts is not None:
+                    x = self.node(op_type, x, amounts[:, None, None])
+            return x
+        weights = layer.weights
+        if finish.scale is not None:
+            weights = (weights.T * finish.scale).T
+        bias = () if finish.bias is None else (finish.bias,)
+        if isinstance(layer, Dense):
+            x = self.node("Gemm", self.node("Flatten", x), weights, *bias, transB=1)
+            return self.node("Reshape", x, _ints(0, -1, 1, 1))
+        x, pads = self._pad(x, layer.pads, True, 0)
+        window = {"kernel_shape": weights.shape[2:], "strides": layer.strides, "pads": pads}
+        return self.node("Conv", x, weights, *bias, group=layer.groups, **window)
+
+    def _activate(self, finish: FloatFinish, x: str) -> str:
+        if finish.slope is not None and _is_uniform(finish.slope):
+            x = self.node("LeakyRelu", x, alpha=float(finish.slope[0]))
+        elif finish.slope is not None:
+            x = self.node("PRelu", x, finish.slope[:, None, None])
+        low, high = finish.low, finish.high
+        if low is not None and high is not None and _is_uniform(low) and _is_uniform(high):
+            x = self.node("Clip", x, np.array(low[0], np.float32), np.array(high[0], np.float32))
+        else:
+            if low is not None:
+                x = self.node("Max", x, low[:, None, None]) if low.any() else self.node("Relu", x)
+            if high is not None:
+                x = self.node("Min", x, high[:, None, None])
+        return self.node("GlobalAveragePool", x) if finish.global_average else x
+
+
+def _is_uniform(array: np.ndarray) -> bool:
+    return bool((array == array[0]).all())
+
+
+def _ints(*numbers: int) -> np.ndarray:
+    return np.array(numbers, np.int64)

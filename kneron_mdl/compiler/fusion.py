@@ -1,0 +1,180 @@
+"""Joins neighbouring float layers, and drops those that nothing reads."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from kneron_mdl.compiler.support import float_finish, is_upsample, refusal
+from kneron_mdl.graph import (
+    Add,
+    Concat,
+    Conv,
+    Dense,
+    FloatFinish,
+    Graph,
+    Layer,
+    MaxPool,
+    Pass,
+    Slice,
+)
+
+Weighted = TypeVar("Weighted", bound=Conv | Dense)
+
+
+def pruned(graph: Graph, outputs: Iterable[str] | None = None) -> Graph:
+    """The graph without the layers, values and constants that `outputs` do not need."""
+    outputs = graph.outputs if outputs is None else tuple(outputs)
+    needed, layers = {*outputs, *graph.inputs}, []
+    for layer in reversed(graph.layers):
+        if needed.intersection(filter(None, layer.outputs)):
+            needed.update(layer.inputs, layer.outputs)
+            layers.append(layer)
+    return Graph(
+        graph.inputs,
+        outputs,
+        tuple(reversed(layers)),
+        {name: value for name, value in graph.values.items() if name in needed},
+        {name: array for name, array in graph.constants.items() if name in needed},
+    )
+
+
+def fused(graph: Graph) -> Graph:
+    """The same function with fewer layers."""
+    graph = _without_idle_limits(_joined_neighbours(pruned(graph)))
+    return pruned(_joined_neighbours(graph))
+
+
+def is_linear(finish: FloatFinish) -> bool:
+    """Whether the finish only scales and adds."""
+    steps = (finish.slope, finish.low, finish.high)
+    return all(step is None for step in steps) and not finish.global_average
+
+
+def with_input_step(layer: Weighted, scale: np.ndarray, bias: np.ndarray) -> Weighted:
+    """The layer that takes `x` where this one takes `x * scale + bias`, padding aside."""
+    finish = layer.finish
+    assert isinstance(finish, FloatFinish)
+    groups = layer.groups if isinstance(layer, Conv) else 1
+    inputs = len(scale) // groups
+    weights = layer.weights.reshape(groups, len(layer.weights) // groups, inputs, -1)
+    moved = (weights.sum(axis=3, dtype=np.float64) @ bias.reshape(groups, inputs, 1)).ravel()
+    moved = moved * _or(finish.scale, 1) + _or(finish.bias, 0)
+    weights = weights * scale.astype(np.float32).reshape(groups, 1, inputs, 1)
+    finish = replace(finish, bias=moved.astype(np.float32))
+    return replace(layer, weights=weights.reshape(layer.weights.shape), finish=finish)  # type: ignore[return-value]
+
+
+def _or(array: np.ndarray | None, default: float) -> np.ndarray:
+    return np.array(default, np.float32) if array is None else array
+
+
+def _joined_neighbours(graph: Graph) -> Graph:
+    readers = Counter([*graph.outputs, *(name for layer in graph.layers for name in layer.inputs)])
+    makers: dict[str, Layer] = {}
+    layers: dict[Layer, None] = {}
+    for layer in graph.layers:
+        while len(layer.inputs) == 1 and readers[layer.inputs[0]] == 1:
+            before = makers.get(layer.inputs[0])
+            joined = before and _join(before, layer, graph)
+            if before is None or joined is None:
+                break
+            layer = replace(joined, inputs=before.inputs, outputs=layer.outputs)
+            del layers[before]
+        makers.update(dict.fromkeys(layer.outputs, layer))
+        layers[layer] = None
+    return replace(graph, layers=tuple(layers))
+
+
+def _join(first: Layer, second: Layer, graph: Graph) -> Layer | None:
+    """One layer that does both, if the chip can run it."""
+    before, after = float_finish(first), float_finish(second)
+    if before is None:
+        return None
+    source, result = (graph.values[x].shape for x in (first.inputs[0], second.outputs[0]))
+    joined: Layer | None = None
+    if isinstance(second, Pass) and after and not (before.global_average or after.global_average):
+        joined = _append_finish(first, before, after)
+    elif isinstance(first, Pass) and isinstance(second, Conv | Dense) and is_linear(before):
+        bias = np.broadcast_to(_or(before.bias, 0), source[1])
+        if isinstance(second, Dense) or not (any(second.pads) and bias.any()):
+            joined = with_input_step(second, np.broadcast_to(_or(before.scale, 1), source[1]), bias)
+    elif isinstance(first, Conv) and isinstance(second, Conv | MaxPool) and _only_pads(first):
+        top, left, bottom, right = (a + b for a, b in zip(first.pads, second.pads, strict=True))
+        if isinstance(second, Conv):
+            joined = replace(second, pads=(top, left, bottom, right))
+        elif not any(second.pads):
+            joined = replace(second, pads=(top, left, bottom, right), zero_padding=True)
+    return (
+        None if joined is None or refusal(joined, [source] * len(first.inputs), result) else joined
+    )
+
+
+def _only_pads(layer: Conv) -> bool:
+    finish = layer.finish
+    bare = isinstance(finish, FloatFinish) and finish.scale is None and finish.bias is None
+    copies = layer.weights.shape == (layer.groups, 1, 1, 1) and (layer.weights == 1).all()
+    return bool(bare and copies and is_linear(finish) and layer.strides == (1, 1))  # type: ignore[arg-type]
+
+
+def _append_finish(layer: Layer, before: FloatFinish, after: FloatFinish) -> Layer | None:
+    assert isinstance(layer, Conv | Dense | Add | Pass)
+    affine = after.scale is not None or after.bias is not None
+    if not is_linear(before):
+        if affine or after.slope is not None or before.low is None or after.low is None:
+            return None
+        highs = [high for high in (before.high, after.high) if high is not None]
+        return replace(layer, finish=replace(before, high=np.min(highs, axis=0) if highs else None))
+    if not affine:
+        return replace(layer, finish=replace(after, scale=before.scale, bias=before.bias))
+    if isinstance(layer, Add):
+        return None
+    channels = len(after.scale if after.scale is not None else _or(after.bias, 0))
+    scale = np.broadcast_to(_or(before.scale, 1) * _or(after.scale, 1), channels)
+    bias = np.broadcast_to(_or(before.bias, 0) * _or(after.scale, 1) + _or(after.bias, 0), channels)
+    if isinstance(layer, Pass):
+        return replace(layer, finish=replace(after, scale=scale.copy(), bias=bias.copy()))
+    weights = layer.weights * scale.reshape(-1, *[1] * (layer.weights.ndim - 1))
+    return replace(layer, weights=weights, finish=replace(after, scale=None, bias=bias.copy()))
+
+
+def _upper_bounds(graph: Graph) -> dict[str, float]:
+    """For each value that is never negative, its upper limit, which may be infinite."""
+    bounds: dict[str, float] = {}
+    for layer in graph.layers:
+        finish = float_finish(layer)
+        known = [bounds[name] for name in layer.inputs if name in bounds]
+        if finish and finish.low is not None and finish.low.min() >= 0:
+            bounds[layer.outputs[0]] = float(_or(finish.high, np.inf).max())
+        elif len(known) == len(layer.inputs) and _keeps_bounds(layer):
+            bounds[layer.outputs[0]] = max(known)
+    return bounds
+
+
+def _keeps_bounds(layer: Layer) -> bool:
+    if finish := float_finish(layer):
+        bare = finish.scale is None and finish.bias is None
+        return _only_pads(layer) if isinstance(layer, Conv) else isinstance(layer, Pass) and bare
+    return isinstance(layer, MaxPool | Concat | Slice) or is_upsample(layer)
+
+
+def _without_idle_limits(graph: Graph) -> Graph:
+    """Drop limits that cannot be reached; quantised models repeat them after every operator."""
+    bounds = _upper_bounds(graph)
+    renamed: dict[str, str] = {}
+    layers = []
+    for layer in graph.layers:
+        finish = float_finish(layer) if isinstance(layer, Pass) else None
+        source = renamed.get(layer.inputs[0], layer.inputs[0]) if layer.inputs else ""
+        if finish and finish.low is not None and _keeps_bounds(layer) and not finish.global_average:
+            limit = float(_or(finish.high, np.inf).min())
+            idle = layer.inputs[0] in bounds and bounds[layer.inputs[0]] <= limit * (1 + 1e-5)
+            if idle and layer.outputs[0] not in graph.outputs:
+                renamed[layer.outputs[0]] = source
+                continue
+        if renamed.keys() & set(layer.inputs):
+            layer = replace(layer, inputs=tuple(renamed.get(x, x) for x in layer.inputs))
+        layers.append(layer)
+    return replace(graph, layers=tuple(layers))

@@ -1,0 +1,107 @@
+"""The front ends: ONNX, TFLite and the builder, each into a float `Graph`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kneron_mdl._support.files import PathLike
+from kneron_mdl.compiler._onnx import onnx
+from kneron_mdl.compiler.importing.builder import Builder
+from kneron_mdl.compiler.importing.network import KeepOnHost, Network, lower
+from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx, trace_onnx
+from kneron_mdl.compiler.importing.operations import trace_operations
+from kneron_mdl.compiler.importing.tflite_reader import is_tflite, read_tflite
+from kneron_mdl.compiler.importing.tracer import Shapes, Tracer
+from kneron_mdl.compiler.support import Verdict, check_graph
+from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
+from kneron_mdl.graph import Graph
+
+MAX_FILE_BYTES = 1 << 31  # both formats address their content with 31 bits
+
+Source = PathLike | bytes | bytearray | memoryview | onnx.ModelProto | Graph | Builder
+
+_OTHER_FILES = (
+    (b"version https://git-lfs", "a Git LFS pointer; fetch the model with `git lfs pull`"),
+    (b"<", "a web page; download the raw file instead"),
+    (b"PK\x03\x04", "a zip file, such as a PyTorch or Keras checkpoint; export it to ONNX first"),
+    (b"\x80", "a Python pickle, such as a PyTorch checkpoint; export it to ONNX first"),
+    (b"\x89HDF", "a Keras HDF5 file; convert it to TFLite or ONNX first"),
+    (b"\x1f\x8b", "compressed with gzip; unpack it first"),
+)
+
+
+def import_model(
+    source: Source, input_shapes: Shapes = None, keep_on_host: KeepOnHost | None = None
+) -> Graph:
+    """A float graph with the inputs and outputs of an ONNX, TFLite or built model.
+
+    What the chip cannot do stays an `Operator`. `input_shapes` is one shape, or shapes by input
+    name, in the model's own layout. `keep_on_host(name, op_type)` picks more nodes to stay so.
+    """
+    return read_network(source, input_shapes, keep_on_host).graph
+
+
+def check(source: Source, input_shapes: Shapes = None) -> list[Verdict]:
+    """Where each node of a model, or each layer of a `Graph`, can run on the KL520, and why."""
+    return list(read_network(source, input_shapes).verdicts)
+
+
+def read_network(
+    source: Source,
+    input_shapes: Shapes = None,
+    keep_on_host: KeepOnHost | None = None,
+    outputs: Sequence[str] = (),
+) -> Network:
+    """Import a model, up to the tensors `outputs` if any are named."""
+    if isinstance(source, Graph):
+        if not (input_shapes or keep_on_host or outputs):
+            return Network(source, tuple(check_graph(source)), {})
+        from kneron_mdl.compiler.export import to_onnx
+
+        source = to_onnx(source)
+    tracer, own_outputs, files = _trace(source, input_shapes)
+    for name in outputs:
+        if name not in tracer.values:
+            raise InputError(f"the model has no tensor {name!r} to end at")
+    return replace(lower(tracer, outputs or own_outputs, keep_on_host), files=files)
+
+
+def _trace(source: Source, shapes: Shapes) -> tuple[Tracer, list[str], tuple[Path, ...]]:
+    if isinstance(source, Builder):
+        return *trace_operations(source.model, shapes), ()
+    if isinstance(source, onnx.ModelProto):
+        return *trace_onnx(source, None, shapes), ()
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path is None and not isinstance(source, bytes | bytearray | memoryview):
+        raise InputError(f"expected a path, bytes or a model, not {type(source).__name__}")
+    data = _read(path) if path else bytes(source)  # type: ignore[arg-type]
+    if is_tflite(data):
+        return *trace_operations(read_tflite(data), shapes), (path,) if path else ()
+    model = parse_onnx(data)
+    if model is None:
+        raise FormatError(f"{path or 'the model'} is {_describe(data)}")
+    files = (path, *external_files(model, path.parent)) if path else ()
+    return *trace_onnx(model, path and path.parent, shapes), files
+
+
+def _read(path: Path) -> bytes:
+    if not path.is_file():
+        state = "is not a file" if path.exists() else "does not exist"
+        raise InputError(f"{path} {state}; expected an ONNX or TFLite model")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UnsupportedError(f"{path} is larger than the 2 GiB that ONNX and TFLite allow")
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _describe(data: bytes) -> str:
+    start = data[:256].lstrip(b"\xef\xbb\xbf \t\r\n")
+    for magic, what in _OTHER_FILES:
+        if start.startswith(magic):
+            return what
+    if data.startswith(b"\x08"):
+        return "a damaged ONNX model; was the download cut short?"
+    return "neither an ONNX nor a TFLite model" if data else "empty"

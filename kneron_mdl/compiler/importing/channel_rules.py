@@ -1,0 +1,319 @@
+"""Rules for the operators that work on each element, or that move channels about."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.compiler.importing.lowering import (
+    REARRANGES,
+    REARRANGES_ON_HOST,
+    Lowering,
+    NotOnNpu,
+    View,
+    identity_conv,
+)
+from kneron_mdl.compiler.codegen.geometry import MAX_SIDE
+from kneron_mdl.compiler.support import LAYOUT_OPERATORS
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.graph import Add, Concat, Conv, FloatFinish, Layer, Operator, Pass, Slice
+
+_NO_LIMIT = 1e30  # exporters write the largest float for an open end
+
+
+def _step(state: Lowering, node: Operator, name: str, **constants: Any) -> None:
+    """Replace a node by a finish whose fields are broadcast against the tensor `name`."""
+    view = state.view(name)
+    fields: dict[str, Any] = {
+        key: state.per_channel(name, np.asarray(constant))
+        for key, constant in constants.items()
+        if constant is not None
+    }
+    if not all(np.isfinite(array).all() for array in fields.values()):
+        raise InputError("its constants lead to NaN or infinity")
+    state.put(node, Pass("", (view.value,), (), FloatFinish(**fields)), view.channels_last)
+
+
+def relu(state: Lowering, node: Operator) -> None:
+    _step(state, node, node.inputs[0], low=0)
+
+
+def leaky_relu(state: Lowering, node: Operator) -> None:
+    _step(state, node, node.inputs[0], slope=node.attributes.get("alpha", 0.01))
+
+
+def prelu(state: Lowering, node: Operator) -> None:
+    _step(state, node, node.inputs[0], slope=state.constant(node, 1))
+
+
+def negate(state: Lowering, node: Operator) -> None:
+    _step(state, node, node.inputs[0], scale=-1)
+
+
+def absolute(state: Lowering, node: Operator) -> None:
+    _step(state, node, node.inputs[0], slope=-1)
+
+
+def clip(state: Lowering, node: Operator) -> None:
+    low, high = state.constant(node, 1, -np.inf), state.constant(node, 2, np.inf)
+    _limit(state, node, node.inputs[0], low, high)
+
+
+def _limit(state: Lowering, node: Operator, name: str, low: Any, high: Any) -> None:
+    low = None if np.all(low < -_NO_LIMIT) else low
+    if low is None and _is_rectified(state, name):
+        low = 0
+    _step(state, node, name, low=low, high=None if np.all(high > _NO_LIMIT) else high)
+
+
+def _is_rectified(state: Lowering, name: str) -> bool:
+    """Whether a ReLU comes just before, as when ReLU6 is written as two operators."""
+    if maximum := state.maker(name, "Max"):
+        return any(not state.constants.get(x, np.ones(1)).any() for x in maximum.inputs)
+    return state.maker(name, "Relu") is not None
+
+
+def extreme(state: Lowering, node: Operator) -> None:
+    if len(node.inputs) != 2:
+        raise NotOnNpu("the NPU compares one tensor with one constant only")
+    name, constant = _tensor_and_constant(state, node)
+    if constant is None:
+        _leaky_as_maximum(state, node)
+    elif node.op_type == "Max":
+        _limit(state, node, name, constant, np.inf)
+    else:
+        _limit(state, node, name, -np.inf, constant)
+
+
+def _leaky_as_maximum(state: Lowering, node: Operator) -> None:
+    """Old TensorFlow models write a leaky ReLU as max(x, slope * x)."""
+    for name, other in (node.inputs, node.inputs[::-1]):
+        if node.op_type == "Max" and (product := state.maker(other, "Mul")):
+            scaled, slope = _tensor_and_constant(state, product)
+            if scaled == name and slope is not None and (slope <= 1).all():
+                return _step(state, node, name, slope=slope)
+    raise NotOnNpu("the NPU does not compare two tensors")
+
+
+def _tensor_and_constant(state: Lowering, node: Operator) -> tuple[str, np.ndarray | None]:
+    first, second = node.inputs
+    if first in state.constants:
+        return second, state.constants[first]
+    return first, state.constants.get(second)
+
+
+def batch_norm(state: Lowering, node: Operator) -> None:
+    if node.attributes.get("training_mode") or any(node.outputs[1:]):
+        raise NotOnNpu("it was exported for training; export the model in evaluation mode")
+    shape = state.shape(node.inputs[0])
+    operands = [np.asarray(state.constant(node, index), np.float64) for index in (1, 2, 3, 4)]
+    if any(operand.shape != shape[1:2] for operand in operands):
+        raise InputError(f"its constants do not have one value for each of {shape[1]} channels")
+    gamma, beta, mean, variance = (x.reshape(-1, *[1] * (len(shape) - 2)) for x in operands)
+    scale = gamma / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
+    _step(state, node, node.inputs[0], scale=scale, bias=beta - mean * scale)
+
+
+def multiply(state: Lowering, node: Operator) -> None:
+    name, constant = _tensor_and_constant(state, node)
+    if constant is None or (node.op_type == "Div" and name != node.inputs[0]):
+        raise NotOnNpu("the NPU multiplies by constants only")
+    _step(state, node, name, scale=1 / constant if node.op_type == "Div" else constant)
+
+
+def add(state: Lowering, node: Operator) -> None:
+    sign = -1 if node.op_type == "Sub" else 1
+    if len(node.inputs) == 2:
+        name, constant = _tensor_and_constant(state, node)
+        if constant is not None and name == node.inputs[0]:
+            return _step(state, node, name, bias=sign * constant)
+        if constant is not None:
+            return _step(state, node, name, scale=sign, bias=constant)
+    counts = {math.prod(state.shape(name)) for name in (*node.inputs, *node.outputs)}
+    if len(counts) > 1:
+        raise NotOnNpu("the NPU adds tensors of one shape only, without broadcasting")
+    like = state.view(next((name for name in node.inputs if name in state.views), node.inputs[0]))
+    shape = state.shape(like.value)
+    for name in node.inputs:
+        state.require_float(name)
+    total, *others = (state.arranged(x, shape, like.channels_last).value for x in node.inputs)
+    for other in others:
+        if sign < 0:
+            negated = FloatFinish(scale=np.full(shape[1], -1, np.float32))
+            other = state.emit(node, Pass("", (other,), (), negated))
+        total = state.emit(node, Add("", (total, other), (), FloatFinish()))
+    state.finish(node, total, like.channels_last)
+
+
+def quantized_limits(scale: Any, zero_point: Any, dtype: Any) -> tuple[float, float]:
+    """The real values at both ends of a quantised tensor."""
+    limits = np.iinfo(dtype)
+    return float((limits.min - int(zero_point)) * scale), float(
+        (limits.max - int(zero_point)) * scale
+    )
+
+
+def dequantize(state: Lowering, node: Operator) -> None:
+    """Drop a quantise-dequantise pair, but keep the ReLU that its range may stand for."""
+    quantize = state.maker(node.inputs[0], "QuantizeLinear")
+    if quantize is None:
+        raise NotOnNpu("its input is an integer tensor of the host")
+    scale, zero_point = state.constant(node, 1), state.constant(node, 2, np.zeros(()))
+    same = np.array_equal(scale, state.constant(quantize, 1))
+    if not same or not np.array_equal(zero_point, state.constant(quantize, 2, np.zeros(()))):
+        raise NotOnNpu("it does not undo the quantisation before it")
+    name, dtype = quantize.inputs[0], np.dtype(state.values[node.inputs[0]].dtype)
+    view = state.view(name)
+    if scale.size == 1 and dtype.kind in "iu" and name not in state.inputs:
+        low, high = quantized_limits(scale.item(), zero_point.item(), dtype)
+        if low == 0:
+            return _step(state, node, name, low=low, high=high)
+    state.finish(node, view.value, view.channels_last)
+
+
+def rearrange(state: Lowering, node: Operator) -> None:
+    """Layout operators cost nothing while the NPU's value can stand for their result."""
+    name = node.inputs[0]
+    if name not in state.views:
+        raise NotOnNpu(REARRANGES_ON_HOST)
+    view = state.views[name]
+    if node.op_type == "Cast" and state.values[node.outputs[0]].dtype != "float32":
+        raise NotOnNpu("the NPU has no other types to convert to")
+    if node.op_type == "Dropout" and state.constant(node, 2, False):
+        raise NotOnNpu("it was exported for training; export the model in evaluation mode")
+    if node.op_type == "Transpose":
+        shape = state.shape(name)
+        order = [a for a in node.attributes.get("perm", range(len(shape))[::-1]) if shape[a] > 1]
+        axes, channels = sorted(order), state.shape(view.value)[1]
+        turned = axes[-1:] + axes[:-1] if view.channels_last else axes[1:] + axes[:1]
+        if order != axes and order == turned and shape[axes[-view.channels_last]] == channels:
+            view = View(view.value, not view.channels_last)
+        elif order != axes:
+            return _shuffle(state, node, view, order)
+    state.keep(node, REARRANGES)
+    state.views[node.outputs[0]] = view
+
+
+def _shuffle(state: Lowering, node: Operator, view: View, order: list[int]) -> None:
+    """A transpose of two axes that the channels were split into."""
+    axes, shape = sorted(order), state.shape(node.inputs[0])
+    at = len(axes) - 2 if view.channels_last else 0
+    groups, each = (shape[axis] for axis in axes[at : at + 2])
+    axes[at : at + 2] = axes[at : at + 2][::-1]
+    if order != axes or groups * each != state.shape(view.value)[1]:
+        raise NotOnNpu("the NPU cannot exchange rows, columns and channels in this way")
+    picks = np.arange(groups * each).reshape(groups, each).T.ravel()
+    state.put(node, _pick_channels(state, view.value, picks), view.channels_last)
+
+
+def _pick_channels(state: Lowering, x: str, picks: np.ndarray) -> Layer:
+    """A layer whose channel i is channel `picks[i]` of the input, or zero for -1."""
+    channels = state.shape(x)[1]
+    if not 0 < len(picks) <= MAX_SIDE or channels > MAX_SIDE:
+        raise NotOnNpu(f"the NPU handles 1 to {MAX_SIDE} channels")
+    if picks[0] >= 0 and (np.diff(picks) == 1).all():
+        return Slice("", (x,), (), int(picks[0]), int(picks[-1]) + 1)
+    weights = (picks[:, None] == np.arange(channels)).astype(np.float32)
+    return Conv("", (x,), (), weights[..., None, None], FloatFinish())
+
+
+def concat(state: Lowering, node: Operator) -> None:
+    axis = node.attributes["axis"]
+    like = next((name for name in node.inputs if name in state.views), node.inputs[0])
+    last, size = state.channel_order(like, axis), state.shape(state.view(like).value)[2:]
+    for name in node.inputs:
+        state.require_float(name)
+    parts = (state.arranged(x, (1, state.shape(x)[axis], *size), last) for x in node.inputs)
+    state.put(node, Concat("", tuple(part.value for part in parts), ()), last)
+
+
+def split(state: Lowering, node: Operator) -> None:
+    axis = node.attributes.get("axis", 0)
+    last, x = state.channel_order(node.inputs[0], axis), state.view(node.inputs[0]).value
+    start = 0
+    for index, name in enumerate(node.outputs):
+        state.require_float(name)
+        stop = start + state.shape(name)[axis]
+        state.finish(node, state.emit(node, Slice("", (x,), (), start, stop)), last, index)
+        start = stop
+
+
+def gather(state: Lowering, node: Operator) -> None:
+    axis = node.attributes.get("axis", 0)
+    last, x = state.channel_order(node.inputs[0], axis), state.view(node.inputs[0]).value
+    picks = np.arange(state.shape(x)[1])[state.constant(node, 1).ravel()]
+    state.put(node, _pick_channels(state, x, picks), last)
+
+
+def slice_(state: Lowering, node: Operator) -> None:
+    name = node.inputs[0]
+    view, shape = state.view(name), state.shape(name)
+    starts, stops = state.constant(node, 1), state.constant(node, 2)
+    axes, steps = (
+        state.constant(node, 3, range(len(starts))),
+        state.constant(node, 4, [1] * len(starts)),
+    )
+    x, last = view.value, view.channels_last
+    for axis, *bounds in zip(axes, starts, stops, steps, strict=True):
+        picks = range(shape[axis])[slice(*map(int, bounds))]
+        if picks == range(shape[axis]):
+            continue
+        if len(shape) == 4 and axis % 4 in state.image_axes(name)[1][1:]:
+            view, (_, row_axis, _) = state.image_axes(name)
+            layer = _skip(x, state.shape(x)[1], picks, vertical=axis % 4 == row_axis)
+            last = view.channels_last
+        else:
+            last = state.channel_order(name, axis)
+            layer = _pick_channels(state, x, np.array(picks))
+        x = state.emit(node, layer)
+    state.finish(node, x, last)
+
+
+def _skip(x: str, channels: int, picks: range, vertical: bool) -> Conv:
+    """Every second row or column, from the first or the second on."""
+    if picks.step != 2 or picks.start > 1:
+        raise NotOnNpu("the NPU does not crop rows or columns")
+    taps = np.tile(np.eye(picks.start + 1, dtype=np.float32)[-1], (channels, 1, 1, 1))
+    weights, strides = (taps.swapaxes(2, 3), (2, 1)) if vertical else (taps, (1, 2))
+    return Conv("", (x,), (), weights, FloatFinish(), strides, groups=channels)
+
+
+def pad(state: Lowering, node: Operator) -> None:
+    name = node.inputs[0]
+    if node.attributes.get("mode", "constant") != "constant" or state.constant(node, 2, 0) != 0:
+        raise NotOnNpu("the NPU pads with zeros only")
+    view, (channel_axis, row_axis, column_axis) = state.image_axes(name)
+    amounts = np.zeros((2, len(state.shape(name))), np.int64)
+    amounts[:, state.constant(node, 3, slice(None))] = state.constant(node, 1).reshape(2, -1)
+    if amounts.min() < 0 or amounts[:, 0].any():
+        raise NotOnNpu("the NPU neither crops nor pads the batch")
+    x, channels = view.value, state.shape(view.value)[1]
+    top, bottom = (0, 0) if row_axis is None else amounts[:, row_axis].tolist()
+    left, right = amounts[:, column_axis].tolist()
+    if top or left or bottom or right:
+        x = state.emit(node, identity_conv(x, channels, pads=(top, left, bottom, right)))
+    if amounts[:, channel_axis].any():
+        picks = np.pad(np.arange(channels), amounts[:, channel_axis], constant_values=-1)
+        x = state.emit(node, _pick_channels(state, x, picks))
+    state.finish(node, x, view.channels_last)
+
+
+RULES = {
+    **dict.fromkeys((*LAYOUT_OPERATORS, "Cast"), rearrange),
+    **dict.fromkeys(("Add", "Sub", "Sum"), add),
+    **dict.fromkeys(("Mul", "Div"), multiply),
+    **dict.fromkeys(("Max", "Min"), extreme),
+    "Relu": relu,
+    "LeakyRelu": leaky_relu,
+    "PRelu": prelu,
+    "Neg": negate,
+    "Abs": absolute,
+    "Clip": clip,
+    "BatchNormalization": batch_norm,
+    "DequantizeLinear": dequantize,
+    "Concat": concat,
+    "Split": split,
+    "Gather": gather,
+    "Slice": slice_,
+    "Pad": pad,
+}

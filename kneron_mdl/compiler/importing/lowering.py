@@ -1,0 +1,233 @@
+"""The state that the rules share while they turn operators into layers.
+
+Layers work on (1, C, H, W) values, while the source has tensors of any layout. A `View` says that
+a source tensor holds the same numbers as such a value. Each layer is followed by host operators
+that rebuild the source's tensor, and those that nothing reads are dropped afterwards. That is how
+the transposes of a channels-last network vanish.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.compiler._names import Names
+from kneron_mdl.compiler.importing.tracer import is_static
+from kneron_mdl.compiler.support import HostOperator, refusal
+from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer, Operator, Value, infer_value
+
+REARRANGES = "only rearranges data, at the edge of the NPU's part"
+REARRANGES_ON_HOST = "it rearranges data that is on the host"
+
+
+class NotOnNpu(Exception):
+    """A rule's way to leave its operator to the host. The text is the reason."""
+
+
+@dataclass(frozen=True)
+class View:
+    """The source tensor's elements, in order, are those of `value` as CHW or as HWC."""
+
+    value: str
+    channels_last: bool = False
+
+
+def identity_conv(x: str, channels: int, **window: Any) -> Conv:
+    """A nameless layer that only pads or skips."""
+    weights = np.ones((channels, 1, 1, 1), np.float32)
+    return Conv("", (x,), (), weights, FloatFinish(), groups=channels, **window)
+
+
+class Lowering:
+    def __init__(self, source: Graph, opset: int) -> None:
+        self.opset = opset
+        self.layers: list[Layer] = []
+        self.values = dict(source.values)
+        self.constants = dict(source.constants)
+        self.views: dict[str, View] = {}
+        self.makers = {name: layer for layer in source.layers for name in layer.outputs}
+        self.inputs = source.inputs
+        self.names = Names.beside(source)
+        self._bridges: dict[tuple[str, tuple[int, ...], bool], View] = {}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.values[name].shape
+
+    def maker(self, name: str, op_type: str) -> Operator | None:
+        """The operator that makes a source tensor, if it is of this type."""
+        maker = self.makers.get(name)
+        return maker if isinstance(maker, Operator) and maker.op_type == op_type else None
+
+    def constant(self, node: Operator, index: int, default: Any = None) -> Any:
+        """A constant operand; `default` stands for an omitted one."""
+        if index >= len(node.inputs) or not node.inputs[index]:
+            return default
+        if node.inputs[index] not in self.constants:
+            raise NotOnNpu(f"its operand {node.inputs[index]!r} is not a constant")
+        return self.constants[node.inputs[index]]
+
+    def view(self, name: str) -> View:
+        """The view of a tensor that is on the NPU already."""
+        if name not in self.views:
+            self.require_float(name)
+            raise NotOnNpu("its input comes from the host, so the NPU would gain nothing")
+        return self.views[name]
+
+    def require_float(self, name: str) -> None:
+        value = self.values[name]
+        if name in self.constants:
+            raise NotOnNpu(f"its operand {name!r} is a constant; the NPU reads those as weights")
+        if value.dtype != "float32":
+            raise NotOnNpu(f"it works on {value.dtype}; the NPU's layers stand for float32")
+        if not is_static(value) or 0 in value.shape:
+            raise NotOnNpu("the size of its input depends on the data")
+
+    def image(self, name: str) -> str:
+        """The value for a tensor that the source reads as (1, C, H, W) or (1, C, W)."""
+        self.require_float(name)
+        shape = self.shape(name)
+        if len(shape) not in (3, 4):
+            raise NotOnNpu(f"the NPU has one or two spatial axes, and the input is {shape}")
+        if shape[0] != 1:
+            raise NotOnNpu(f"the batch is {shape[0]}; make it 1 with --input-shape")
+        return self.arranged(name, (1, shape[1], *(1, *shape[2:])[-2:]), False).value
+
+    def arranged(self, name: str, shape: tuple[int, ...], channels_last: bool) -> View:
+        """A view of a source tensor with this shape and order, through the host if need be."""
+        view = self.views.get(name)
+        if view and self.shape(view.value) == shape and self.has_order(view, channels_last):
+            return View(view.value, channels_last)
+        if self.shape(name) == shape and not channels_last:
+            return View(name)
+        key = (name, shape, channels_last)
+        if key not in self._bridges:
+            value = self.names.fresh(f"{name}/nchw")
+            if channels_last:
+                staged = self._reshape(name, (1, *shape[2:], shape[1]))
+                self._rearrange("Transpose", (staged,), value, shape, perm=[0, 3, 1, 2])
+            else:
+                self._reshape(name, shape, value)
+            self._bridges[key] = View(value, channels_last)
+        return self._bridges[key]
+
+    def has_order(self, view: View, channels_last: bool) -> bool:
+        _, channels, rows, columns = self.shape(view.value)
+        return view.channels_last == channels_last or channels == 1 or rows * columns == 1
+
+    def channel_order(self, name: str, axis: int) -> bool:
+        """Whether channels come last, given that `axis` of a source tensor runs over them."""
+        view, shape = self.view(name), self.shape(name)
+        axis %= len(shape)
+        for last, others in ((False, shape[:axis]), (True, shape[axis + 1 :])):
+            whole = shape[axis] == self.shape(view.value)[1] and math.prod(others) == 1
+            if whole and self.has_order(view, last):
+                return last
+        raise NotOnNpu(f"the NPU does this along the channels only, not axis {axis} of {shape}")
+
+    def image_axes(self, name: str) -> tuple[View, tuple[int, int | None, int]]:
+        """A tensor's view, and which of its axes are the channels, rows (if any) and columns."""
+        view, shape = self.view(name), self.shape(name)
+        _, channels, rows, columns = self.shape(view.value)
+        spatial = (rows, columns) if len(shape) == 4 or rows > 1 else (columns,)
+        for last in (view.channels_last, not view.channels_last):
+            wanted = (1, *spatial, channels) if last else (1, channels, *spatial)
+            if shape == wanted and self.has_order(view, last):
+                first = 1 if last else 2
+                row_axis = first if len(spatial) == 2 else None
+                axes = (len(shape) - 1 if last else 1, row_axis, first + len(spatial) - 1)
+                return View(view.value, last), axes
+        raise NotOnNpu(f"its input {shape} is no longer laid out as channels, rows and columns")
+
+    def per_channel(self, name: str, constant: np.ndarray) -> np.ndarray:
+        """A constant that is broadcast against a source tensor, as one number a channel."""
+        view, shape = self.view(name), self.shape(name)
+        channels = self.shape(view.value)[1]
+        if math.prod(np.broadcast_shapes(shape, constant.shape)) != math.prod(shape):
+            raise NotOnNpu("the NPU does not broadcast its input")
+        if constant.size == 1:
+            return np.full(channels, constant.item(), np.float32)
+        spread = np.broadcast_to(constant, np.broadcast_shapes(shape, constant.shape))
+        table = (
+            spread.reshape(-1, channels) if view.channels_last else spread.reshape(channels, -1).T
+        )
+        if not np.array_equal(table, np.broadcast_to(table[0], table.shape), equal_nan=True):
+            raise NotOnNpu("its constant varies with the position; the NPU has one a channel")
+        return table[0].astype(np.float32)
+
+    def emit(self, node: Operator, layer: Layer, shape: tuple[int, ...] | None = None) -> str:
+        """Add a nameless layer for `node`, if the chip can run it, and name its result."""
+        name = self.names.fresh(f"{node.outputs[0]}/nchw")
+        layer = replace(layer, name=node.name, outputs=(name,))
+        operands = [self.values[x] for x in layer.inputs]
+        value = Value(shape) if shape else infer_value(layer, operands)
+        if reason := refusal(layer, [x.shape for x in operands], value.shape):
+            raise NotOnNpu(reason)
+        self.layers.append(layer)
+        self.values[name] = value
+        return name
+
+    def finish(self, node: Operator, value: str, channels_last: bool, output: int = 0) -> None:
+        """Say that a value is the node's output, and rebuild that tensor for the host."""
+        name, shape = node.outputs[output], self.shape(value)
+        if math.prod(shape) != math.prod(self.shape(name)):
+            raise NotOnNpu(f"the NPU's result would be {shape}, not {self.shape(name)}")
+        view = self.views[name] = View(value, channels_last)
+        moved = not self.has_order(view, False)
+        if shape == self.shape(name) and not moved and self._is_unread(value):
+            self.layers[-1] = replace(self.layers[-1], outputs=(name,))
+            self.views[name] = View(name, channels_last)
+            return
+        hwc = (1, *shape[2:], shape[1])
+        if moved:
+            staged = name if hwc == self.shape(name) else self.names.fresh(f"{name}/nhwc")
+            value = self._rearrange("Transpose", (value,), staged, hwc, perm=[0, 2, 3, 1])
+        if value != name:
+            self._reshape(value, self.shape(name), name)
+
+    def put(self, node: Operator, layer: Layer, channels_last: bool = False) -> None:
+        """Replace a node by one layer."""
+        self.finish(node, self.emit(node, layer), channels_last)
+
+    def keep(self, node: Operator, reason: str) -> None:
+        self.layers.append(HostOperator(**vars(node), reason=reason))
+
+    def checkpoint(self) -> tuple[int, int]:
+        return len(self.layers), len(self._bridges)
+
+    def roll_back(self, checkpoint: tuple[int, int], node: Operator) -> None:
+        """Forget what a rule did before it gave up."""
+        del self.layers[checkpoint[0] :]
+        while len(self._bridges) > checkpoint[1]:
+            self._bridges.popitem()
+        for name in node.outputs:
+            self.views.pop(name, None)
+
+    def _is_unread(self, value: str) -> bool:
+        """Whether `emit` has only just made this value, so that it can still be renamed."""
+        if not self.layers or isinstance(self.layers[-1], HostOperator):
+            return False
+        return self.layers[-1].outputs == (value,) and value not in self.makers
+
+    def _reshape(self, source: str, shape: tuple[int, ...], result: str | None = None) -> str:
+        if result is None and self.shape(source) == shape:
+            return source
+        sizes = self.names.fresh(f"{source}/shape")
+        self.constants[sizes] = np.array(shape, np.int64)
+        self.values[sizes] = Value((len(shape),), "int64")
+        result = result or self.names.fresh(f"{source}/reshaped")
+        return self._rearrange("Reshape", (source, sizes), result, shape)
+
+    def _rearrange(
+        self,
+        op_type: str,
+        inputs: tuple[str, ...],
+        result: str,
+        shape: tuple[int, ...],
+        **more: Any,
+    ) -> str:
+        name = self.names.fresh(f"{result}/{op_type}")
+        operator = Operator(name, inputs, (result,), op_type, more, opset=self.opset)
+        self.keep(operator, REARRANGES)
+        self.values[result] = Value(shape)
+        return result

@@ -1,0 +1,63 @@
+"""A channels-last model of operands and operations, as both TFLite and NNAPI describe one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.graph import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor. If it has a scale, real = (q - zero_point) * scale, along `axis` for several."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    scale: tuple[float, ...] = ()
+    zero_point: tuple[int, ...] = ()
+    axis: int = 0
+    data: np.ndarray | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(self.scale) and np.dtype(self.dtype).kind in "iu"
+
+    @property
+    def value(self) -> Value:
+        """The operand as the float graph has it."""
+        real = self.is_quantized or self.dtype == "float16"
+        return Value(self.shape, "float32" if real else self.dtype)
+
+    def real_data(self) -> np.ndarray:
+        assert self.data is not None
+        if not self.is_quantized:
+            return self.data
+        shape = [1] * self.data.ndim
+        if len(self.scale) > 1:
+            # Some converters give a bias the axis of its layer's weights.
+            shape[self.axis if len(shape) > 1 else 0] = -1
+        zero_point = np.reshape(self.zero_point or 0, shape)
+        return ((self.data - zero_point) * np.reshape(self.scale, shape)).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """Operands are given by index, with -1 for an omitted one. A custom one has a `domain`."""
+
+    name: str
+    kind: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    domain: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class OperandModel:
+    operands: tuple[Operand, ...]
+    operations: tuple[Operation, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]

@@ -1,0 +1,359 @@
+"""Traces the operations of TFLite and NNAPI as ONNX operators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.compiler._onnx import element_type
+from kneron_mdl.compiler.importing.channel_rules import quantized_limits
+from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation
+from kneron_mdl.compiler.importing.tracer import Shapes, Tracer
+from kneron_mdl.core.errors import FormatError, UnsupportedError
+
+OPSET = 17
+FOREIGN_DOMAIN = "tflite"  # for the operations that have no translation here
+
+Options = Mapping[str, Any]
+Translation = Callable[[Tracer, Sequence[str], Options], str | list[str]]
+
+_LIMITS = {"relu6": (0, 6), "relu_n1_to_1": (-1, 1), "relu_0_to_1": (0, 1)}
+_SAME_AS_IN_ONNX = (
+    "ADD:Add SUB:Sub MUL:Mul DIV:Div POW:Pow MAXIMUM:Max MINIMUM:Min ADD_N:Sum PRELU:PRelu "
+    "LOGISTIC:Sigmoid TANH:Tanh HARD_SWISH:HardSwish ELU:Elu EXP:Exp LOG:Log SQRT:Sqrt ABS:Abs "
+    "NEG:Neg FLOOR:Floor CEIL:Ceil ROUND:Round SIN:Sin COS:Cos LOG_SOFTMAX:LogSoftmax LESS:Less "
+    "GREATER:Greater EQUAL:Equal SELECT_V2:Where QUANTIZE:Identity DEQUANTIZE:Identity "
+    "DENSIFY:Identity"
+)
+# A quantised result of these may have a range from 0 in place of a ReLU.
+_MAY_HIDE_RELU = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+
+
+def trace_operations(model: OperandModel, shapes: Shapes) -> tuple[Tracer, list[str]]:
+    """The traced operators and the names of the outputs. Quantised tensors become float."""
+    operands = model.operands
+    tracer = Tracer({"": OPSET}, (operand.name for operand in operands))
+    tracer.add_inputs({operands[i].name: operands[i].value for i in model.inputs}, shapes)
+    for operation in model.operations:
+        tracer.begin(operation.name, operation.kind)
+        try:
+            _trace(tracer, operation, operands)
+        except (IndexError, KeyError, ValueError, TypeError, ZeroDivisionError) as error:
+            raise FormatError(
+                f"{tracer.node}: its operands or options do not fit ({error!r})"
+            ) from error
+    return tracer, [operands[index].name for index in model.outputs]
+
+
+def _trace(tracer: Tracer, operation: Operation, operands: Sequence[Operand]) -> None:
+    inputs = [operands[index].name if index >= 0 else "" for index in operation.inputs]
+    for operand in (operands[index] for index in operation.inputs if index >= 0):
+        if operand.name not in tracer.values:
+            if operand.data is None:
+                raise FormatError(f"{tracer.node}: nothing makes its input {operand.name!r}")
+            tracer.set_constant(operand.name, operand.real_data())
+    outputs = [operands[index] for index in operation.outputs]
+    if operation.domain or operation.kind not in TRANSLATIONS:
+        tracer.declared.update({x.name: x.value for x in outputs if x.shape})
+        names, domain = [operand.name for operand in outputs], operation.domain or FOREIGN_DOMAIN
+        tracer.add(operation.kind, inputs, names, operation.options, domain)
+        return
+    options = {**operation.options, "count": len(outputs), "dtype": outputs[0].value.dtype}
+    results = TRANSLATIONS[operation.kind](tracer, inputs, options)
+    for result, operand in zip(
+        [results] if isinstance(results, str) else results, outputs, strict=True
+    ):
+        result = _activate(tracer, result, options.get("activation", "none"))
+        if operand.is_quantized and operation.kind in _MAY_HIDE_RELU:
+            zero_point = (*operand.zero_point, 0)[0]
+            low, high = quantized_limits(operand.scale[0], zero_point, operand.dtype)
+            result = _clip(tracer, result, low, high) if low == 0 else result
+        tracer.add("Identity", [result], [operand.name], {})
+
+
+def _activate(t: Tracer, x: str, activation: str) -> str:
+    if activation in _LIMITS:
+        return _clip(t, x, *_LIMITS[activation])
+    if activation not in ("none", "relu", "tanh"):
+        raise UnsupportedError(f"{t.node}: unknown activation {activation!r}")
+    return x if activation == "none" else t.apply(activation.capitalize(), x)
+
+
+def _clip(t: Tracer, x: str, low: float, high: float) -> str:
+    return t.apply("Clip", x, np.array(low, np.float32), np.array(high, np.float32))
+
+
+def _constant(t: Tracer, name: str) -> np.ndarray:
+    if name not in t.constants:
+        raise UnsupportedError(f"{t.node}: its operand {name!r} must be a constant")
+    return t.constants[name]
+
+
+def _ints(t: Tracer, name: str) -> list[int]:
+    return [int(number) for number in _constant(t, name).ravel()]
+
+
+def _int64(numbers: Sequence[int]) -> np.ndarray:
+    return np.array(numbers, np.int64)
+
+
+def _channels_first(t: Tracer, op_type: str, x: str, *more: Any, **attributes: Any) -> str:
+    result = t.apply(op_type, t.apply("Transpose", x, perm=[0, 3, 1, 2]), *more, **attributes)
+    return t.apply("Transpose", result, perm=[0, 2, 3, 1])
+
+
+def _window(t: Tracer, x: str, kernel: Sequence[int], options: Options) -> dict[str, Any]:
+    strides, pads = list(options.get("strides", (1, 1))), options.get("padding", "valid")
+    if pads == "same":
+        sizes, dilations = t.values[x].shape[1:3], options.get("dilations", (1, 1))
+        totals = [
+            max((-(-size // stride) - 1) * stride + (taps - 1) * dilation + 1 - size, 0)
+            for size, stride, taps, dilation in zip(sizes, strides, kernel, dilations, strict=True)
+        ]
+        pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
+    pads = [0] * 4 if pads == "valid" else [int(pad) for pad in pads]
+    return {"kernel_shape": list(kernel), "strides": strides, "pads": pads}
+
+
+def _conv(order: tuple[int, ...]) -> Translation:
+    def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
+        weights = np.ascontiguousarray(_constant(t, x[1]).transpose(order))
+        window = _window(t, x[0], weights.shape[2:], options)
+        window["dilations"] = list(options.get("dilations", (1, 1)))
+        groups = max(t.values[x[0]].shape[3] // weights.shape[1], 1)
+        return _channels_first(t, "Conv", x[0], weights, *x[2:3], group=groups, **window)
+
+    return translate
+
+
+def _transpose_conv(t: Tracer, x: Sequence[str], options: Options) -> str:
+    weights = np.ascontiguousarray(_constant(t, x[1]).transpose(3, 0, 1, 2))
+    strides, sizes = list(options.get("strides", (1, 1))), t.values[x[2]].shape[1:3]
+    full = [(sizes[i] - 1) * strides[i] + weights.shape[2 + i] for i in (0, 1)]
+    excess = [length - wanted for length, wanted in zip(full, _ints(t, x[0])[1:3], strict=True)]
+    cut = [max(amount, 0) for amount in excess]
+    window = {
+        "pads": [amount // 2 for amount in cut] + [amount - amount // 2 for amount in cut],
+        "output_padding": [max(-amount, 0) for amount in excess],
+    }
+    return _channels_first(t, "ConvTranspose", x[2], weights, *x[3:4], strides=strides, **window)
+
+
+def _pool(op_type: str) -> Translation:
+    return lambda t, x, o: _channels_first(t, op_type, x[0], **_window(t, x[0], o["kernel"], o))
+
+
+def _fully_connected(t: Tracer, x: Sequence[str], options: Options) -> str:
+    if options.get("weights_format"):
+        raise UnsupportedError(f"{t.node}: its weights are shuffled for one kind of processor")
+    rows = t.apply("Reshape", x[0], _int64([-1, t.values[x[1]].shape[1]]))
+    result = t.apply("Gemm", rows, *x[1:3], transB=1)
+    if options.get("keep_dims"):
+        return t.apply("Reshape", result, _int64([*t.values[x[0]].shape[:-1], -1]))
+    return result
+
+
+def _batch_matmul(t: Tracer, x: Sequence[str], options: Options) -> str:
+    operands = []
+    for name, key in zip(x, ("adjoint_x", "adjoint_y"), strict=True):
+        *batch, rows, columns = range(len(t.values[name].shape))
+        turned = options.get(key)
+        operands.append(
+            t.apply("Transpose", name, perm=[*batch, columns, rows]) if turned else name
+        )
+    return t.apply("MatMul", *operands)
+
+
+def _softmax(t: Tracer, x: Sequence[str], options: Options) -> str:
+    beta = options.get("beta", 1)
+    return t.apply(
+        "Softmax", x[0] if beta == 1 else t.apply("Mul", x[0], np.array(beta, np.float32))
+    )
+
+
+def _reshape(t: Tracer, x: Sequence[str], options: Options) -> str:
+    if len(x) > 1 and x[1] and len(t.values[x[1]].shape) == 1:
+        return t.apply("Reshape", x[0], t.apply("Cast", x[1], to=element_type("int64")))
+    return t.apply("Reshape", x[0], _int64(options["shape"]))
+
+
+def _squeeze(t: Tracer, x: Sequence[str], options: Options) -> str:
+    return t.apply("Squeeze", x[0], *([_int64(options["axes"])] if options.get("axes") else []))
+
+
+def _pad(t: Tracer, x: Sequence[str], options: Options) -> str:
+    amounts = _constant(t, x[1]).T.ravel().astype(np.int64)
+    return t.apply("Pad", x[0], amounts, *(_constant(t, name).reshape(()) for name in x[2:]))
+
+
+def _mirror_pad(t: Tracer, x: Sequence[str], options: Options) -> str:
+    result, mode = x[0], "symmetric" if options.get("symmetric") else "reflect"
+    for axis, amounts in enumerate(_constant(t, x[1])):
+        if amounts.any():
+            if amounts.max() > t.values[result].shape[axis]:
+                raise FormatError(f"{t.node}: it mirrors more than there is")
+            picks = np.pad(np.arange(t.values[result].shape[axis]), amounts, mode)  # type: ignore[call-overload]
+            result = t.apply("Gather", result, picks, axis=axis)
+    return result
+
+
+def _reduce(op_type: str) -> Translation:
+    def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
+        axes, keep = _ints(t, x[1]), int(options.get("keep_dims", False))
+        if op_type == "ReduceSum":
+            return t.apply(op_type, x[0], _int64(axes), keepdims=keep)
+        return t.apply(op_type, x[0], axes=axes, keepdims=keep)
+
+    return translate
+
+
+def _arg_max(t: Tracer, x: Sequence[str], options: Options) -> str:
+    result = t.apply("ArgMax", x[0], axis=_ints(t, x[1])[0], keepdims=0)
+    return t.apply("Cast", result, to=element_type(options["dtype"]))
+
+
+def _resize(mode: str) -> Translation:
+    def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
+        batch, _, _, channels = t.values[x[0]].shape
+        sizes = _int64([batch, channels, *(options.get("size") or _ints(t, x[1]))])
+        transform, rounding = "asymmetric", "floor"
+        if options.get("align_corners"):
+            transform, rounding = "align_corners", "round_prefer_ceil"
+        elif options.get("half_pixel_centers"):
+            transform, rounding = "half_pixel", "round_prefer_ceil"
+        how = {"coordinate_transformation_mode": transform, "nearest_mode": rounding}
+        return _channels_first(t, "Resize", x[0], "", "", sizes, mode=mode, **how)
+
+    return translate
+
+
+def _split(t: Tracer, x: str, axis: int, sizes: list[int]) -> list[str]:
+    rest = t.values[x].shape[axis] - sum(sizes) - 1
+    outputs = [t.names.fresh(f"{t.node.name}/Split") for _ in sizes]
+    t.add("Split", [x, _int64([rest if n < 0 else n for n in sizes])], outputs, {"axis": axis})
+    return outputs
+
+
+def _split_evenly(t: Tracer, x: Sequence[str], options: Options) -> list[str]:
+    """TFLite gives the axis first; the builder gives it as an option."""
+    axis, count = options["axis"] if len(x) == 1 else _ints(t, x[0])[0], options["count"]
+    return _split(t, x[-1], axis, [t.values[x[-1]].shape[axis] // count] * count)
+
+
+def _unpack(t: Tracer, x: Sequence[str], options: Options) -> list[str]:
+    axis = options.get("axis", 0)
+    parts = _split(t, x[0], axis, [1] * options["count"])
+    return [t.apply("Squeeze", part, _int64([axis])) for part in parts]
+
+
+def _pack(t: Tracer, x: Sequence[str], options: Options) -> str:
+    axis = options.get("axis", 0)
+    return t.apply("Concat", *(t.apply("Unsqueeze", part, _int64([axis])) for part in x), axis=axis)
+
+
+def _slice(t: Tracer, x: Sequence[str], options: Options) -> str:
+    starts, ends = _ints(t, x[1]), t.values[x[0]].shape
+    spans = zip(starts, _ints(t, x[2]), ends, strict=True)
+    stops = [end if size < 0 else start + size for start, size, end in spans]
+    return t.apply("Slice", x[0], _int64(starts), _int64(stops))
+
+
+def _strided_slice(t: Tracer, x: Sequence[str], options: Options) -> str:
+    shape, bounds = (
+        t.values[x[0]].shape,
+        list(zip(*(_ints(t, name) for name in x[1:4]), strict=True)),
+    )
+    slices, result, axis = [], [], 0
+    for position, (start, stop, step) in enumerate(bounds):
+        flags = {key for key in options if key.endswith("_mask") and options[key] >> position & 1}
+        if "ellipsis_mask" in flags:
+            later = range(position + 1, len(bounds))
+            end = len(shape) - sum(not options.get("new_axis_mask", 0) >> i & 1 for i in later)
+            result, axis = [*result, *shape[axis:end]], end
+        elif "new_axis_mask" in flags:
+            result.append(1)
+        else:
+            whole, stop = range(shape[axis]), stop + start * options.get("offset", 0)
+            picks = whole[
+                None if "begin_mask" in flags else start : None
+                if "end_mask" in flags
+                else stop : step
+            ]
+            if "shrink_axis_mask" in flags:
+                picks = range(whole[start], whole[start] + 1)
+            else:
+                result.append(len(picks))
+            slices.append(
+                (picks.start, picks.stop if picks.stop >= 0 else -shape[axis] - 1, axis, picks.step)
+            )
+            axis += 1
+    part = t.apply("Slice", x[0], *map(_int64, zip(*slices, strict=True))) if slices else x[0]
+    return t.apply("Reshape", part, _int64([*result, *shape[axis:]]), allowzero=1)
+
+
+def _square(t: Tracer, x: str) -> str:
+    return t.apply("Mul", x, x)
+
+
+def _l2_normalize(t: Tracer, x: Sequence[str], options: Options) -> str:
+    length = t.apply("ReduceL2", x[0], axes=[-1])
+    return t.apply("Div", x[0], t.apply("Max", length, np.array(1e-6, np.float32)))
+
+
+def _plain(op_type: str) -> Translation:
+    return lambda t, x, o: t.apply(op_type, *x)
+
+
+def _activation(name: str) -> Translation:
+    return lambda t, x, o: _activate(t, x[0], name)
+
+
+def _blocks(op_type: str) -> Translation:
+    return lambda t, x, o: _channels_first(t, op_type, x[0], blocksize=o["block_size"])
+
+
+TRANSLATIONS: dict[str, Translation] = {
+    **{pair.split(":")[0]: _plain(pair.split(":")[1]) for pair in _SAME_AS_IN_ONNX.split()},
+    **{name.upper(): _activation(name) for name in ("relu", *_LIMITS)},
+    "CONV_2D": _conv((0, 3, 1, 2)),
+    "DEPTHWISE_CONV_2D": _conv((3, 0, 1, 2)),
+    "TRANSPOSE_CONV": _transpose_conv,
+    "FULLY_CONNECTED": _fully_connected,
+    "BATCH_MATMUL": _batch_matmul,
+    "MAX_POOL_2D": _pool("MaxPool"),
+    "AVERAGE_POOL_2D": _pool("AveragePool"),
+    "MEAN": _reduce("ReduceMean"),
+    "SUM": _reduce("ReduceSum"),
+    "REDUCE_MAX": _reduce("ReduceMax"),
+    "REDUCE_MIN": _reduce("ReduceMin"),
+    "REDUCE_PROD": _reduce("ReduceProd"),
+    "ARG_MAX": _arg_max,
+    "RESIZE_NEAREST_NEIGHBOR": _resize("nearest"),
+    "RESIZE_BILINEAR": _resize("linear"),
+    "DEPTH_TO_SPACE": _blocks("DepthToSpace"),
+    "SPACE_TO_DEPTH": _blocks("SpaceToDepth"),
+    "SOFTMAX": _softmax,
+    "L2_NORMALIZATION": _l2_normalize,
+    "LEAKY_RELU": lambda t, x, o: t.apply("LeakyRelu", x[0], alpha=float(o["alpha"])),
+    "SQUARE": lambda t, x, o: _square(t, x[0]),
+    "SQUARED_DIFFERENCE": lambda t, x, o: _square(t, t.apply("Sub", *x)),
+    "RSQRT": lambda t, x, o: t.apply("Reciprocal", t.apply("Sqrt", x[0])),
+    "CONCATENATION": lambda t, x, o: t.apply("Concat", *x, axis=o.get("axis", 0)),
+    "RESHAPE": _reshape,
+    "SQUEEZE": _squeeze,
+    "EXPAND_DIMS": lambda t, x, o: t.apply("Unsqueeze", x[0], _int64(_ints(t, x[1]))),
+    "TRANSPOSE": lambda t, x, o: t.apply("Transpose", x[0], perm=_ints(t, x[1])),
+    "TILE": lambda t, x, o: t.apply("Tile", x[0], _int64(_ints(t, x[1]))),
+    "PAD": _pad,
+    "PADV2": _pad,
+    "MIRROR_PAD": _mirror_pad,
+    "SLICE": _slice,
+    "STRIDED_SLICE": _strided_slice,
+    "SPLIT": _split_evenly,
+    "SPLIT_V": lambda t, x, o: _split(t, x[0], _ints(t, x[2])[0], _ints(t, x[1])),
+    "PACK": _pack,
+    "UNPACK": _unpack,
+    "GATHER": lambda t, x, o: t.apply("Gather", *x, axis=o.get("axis", 0)),
+    "CAST": lambda t, x, o: t.apply("Cast", x[0], to=element_type(o["dtype"])),
+    "SHAPE": lambda t, x, o: t.apply("Cast", t.apply("Shape", x[0]), to=element_type(o["dtype"])),
+}

@@ -1,0 +1,256 @@
+"""Collects ONNX operators one by one, folding constants and inferring shapes on the way.
+
+Every front end ends here, so that one set of rules makes layers for all of them.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.compiler._names import Names
+from kneron_mdl.compiler._onnx import (
+    CAPTURED,
+    model_proto,
+    node_proto,
+    onnx,
+    open_session,
+    type_proto,
+    value_from_proto,
+)
+from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
+from kneron_mdl.graph import Graph, Operator, Value
+
+MAX_ELEMENTS = 1 << 28
+_SHAPE_DATA_ELEMENTS = 1024  # larger constants never decide a shape
+
+Shapes = Mapping[str, Sequence[int]] | Sequence[int] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An operator of the source file, which may become several ONNX operators."""
+
+    name: str
+    op_type: str
+
+    def __str__(self) -> str:
+        return f"node {self.name} ({self.op_type})"
+
+
+def is_static(value: Value) -> bool:
+    return all(size >= 0 for size in value.shape)
+
+
+def check_size(shape: Iterable[int], place: object) -> None:
+    shape = tuple(shape)
+    if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        raise UnsupportedError(
+            f"{place}: a tensor of shape {shape} has more than the {MAX_ELEMENTS} elements allowed"
+        )
+
+
+class Tracer:
+    def __init__(self, opsets: Mapping[str, int], taken: Iterable[str]) -> None:
+        self.opsets = dict(opsets)
+        self.names = Names(taken)
+        self.inputs: list[str] = []
+        self.operators: list[Operator] = []
+        self.values: dict[str, Value] = {}
+        self.constants: dict[str, np.ndarray] = {}
+        self.origins: dict[str, Node] = {}  # by the operator's name
+        self.declared: dict[str, Value] = {}  # what the file says, for when inference cannot
+        self.node = Node("", "")
+        self._node_names = Names()
+
+    def graph(self, outputs: Iterable[str]) -> Graph:
+        outputs = tuple(outputs)
+        if not outputs:
+            raise FormatError("the model has no outputs")
+        for name in outputs:
+            if name not in self.values:
+                raise FormatError(f"no node makes the output {name!r}")
+        layers = tuple(self.operators)
+        return Graph(tuple(self.inputs), outputs, layers, self.values, self.constants)
+
+    def add_inputs(self, declared: Mapping[str, Value | None], shapes: Shapes) -> None:
+        """Add the model's inputs. An open batch size becomes 1; `shapes` overrides the file."""
+        chosen = _shapes_by_name(shapes, list(declared))
+        for name, value in declared.items():
+            dtype = value.dtype if value and value.dtype != "float16" else "float32"
+            self.values[name] = Value(_input_shape(name, value, chosen.get(name)), dtype)
+            self.inputs.append(name)
+
+    def set_constant(self, name: str, array: np.ndarray) -> str:
+        if array.dtype == np.float16:
+            array = array.astype(np.float32)
+        self.constants[name] = array
+        self.values[name] = Value(array.shape, array.dtype.name)
+        return name
+
+    def begin(self, name: str, op_type: str) -> None:
+        """The operators that follow come from this node of the source."""
+        self.node = Node(name, op_type)
+
+    def apply(self, op_type: str, *operands: str | np.ndarray, **attributes: Any) -> str:
+        """Add an operator with one result, and name that. Arrays become constants."""
+        result = self.names.fresh(f"{self.node.name}/{op_type}")
+        self.add(op_type, operands, [result], attributes)
+        return result
+
+    def add(
+        self,
+        op_type: str,
+        operands: Iterable[str | np.ndarray],
+        outputs: Iterable[str],
+        attributes: Mapping[str, Any],
+        domain: str = "",
+    ) -> None:
+        inputs = tuple(x if isinstance(x, str) else self._literal(x) for x in operands)
+        name = self._node_names.fresh(self.node.name)
+        opset = self.opsets.setdefault(domain, 1)
+        operator = Operator(name, inputs, tuple(outputs), op_type, attributes, domain, opset)
+        self._check_names(operator)
+        results = self._infer(operator)
+        if not domain and self._fold(operator, results):
+            return
+        self.values.update(results)
+        self.operators.append(operator)
+        self.origins[name] = self.node
+
+    def _literal(self, array: np.ndarray) -> str:
+        return self.set_constant(self.names.fresh(f"{self.node.name}/constant"), np.asarray(array))
+
+    def _check_names(self, operator: Operator) -> None:
+        for name in filter(None, operator.inputs):
+            if name not in self.values:
+                raise FormatError(f"{self.node}: nothing makes its input {name!r}")
+        if not any(operator.outputs):
+            raise FormatError(f"{self.node}: it has no output")
+        for name in operator.outputs:
+            if name in self.values:
+                raise FormatError(f"{self.node}: its output {name!r} is made twice")
+
+    def _infer(self, operator: Operator) -> dict[str, Value]:
+        operands = [name for name in operator.inputs if name]
+        inferred = {} if operator.domain else self._infer_standard(operator, operands)
+        results = {}
+        for name in filter(None, operator.outputs):
+            value = inferred.get(name) or self.declared.get(name)
+            if value is None and operator.domain and operands:
+                value = self.values[operands[0]]
+            if value is None:
+                raise UnsupportedError(f"{self.node}: the rank of its output {name!r} is not known")
+            check_size(value.shape, self.node)
+            results[name] = value
+        if operator.op_type == "Reshape" and not operator.domain:
+            self._check_reshape(self.values[operands[0]], results[operator.outputs[0]])
+        return results
+
+    def _infer_standard(self, operator: Operator, operands: list[str]) -> dict[str, Value | None]:
+        if not onnx.defs.has(operator.op_type, operator.opset):
+            raise UnsupportedError(
+                f"{self.node}: ONNX has no operator {operator.op_type} in opset {operator.opset}"
+            )
+        small = {
+            name: onnx.numpy_helper.from_array(self.constants[name], name)
+            for name in operands
+            if name in self.constants and self.constants[name].size <= _SHAPE_DATA_ELEMENTS
+        }
+        self._check_window(operator)
+        try:
+            types = onnx.shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(operator.op_type, operator.opset),
+                node_proto(operator),
+                {name: type_proto(self.values[name]) for name in operands},
+                small,
+                opset_imports=[onnx.helper.make_opsetid(*item) for item in self.opsets.items()],
+            )
+        except Exception as error:  # the C++ checks raise several unrelated types
+            shapes = ", ".join(str(self.values[name].shape) for name in operands)
+            reason = str(error).split("\n")[0]
+            raise FormatError(f"{self.node}: {reason} (its inputs are {shapes})") from error
+        return {name: value_from_proto(proto) for name, proto in types.items()}
+
+    def _check_window(self, operator: Operator) -> None:
+        """Older releases of onnx divide by these without looking."""
+        if operator.op_type.endswith(("Conv", "Pool", "ConvTranspose")):
+            for key in ("strides", "dilations", "kernel_shape", "group"):
+                sizes = np.asarray(operator.attributes.get(key, 1))
+                if sizes.dtype.kind != "i" or (sizes < 1).any():
+                    raise FormatError(f"{self.node}: {key} is {sizes}; expected positive integers")
+
+    def _check_reshape(self, source: Value, result: Value) -> None:
+        known = is_static(source) and is_static(result)
+        if known and math.prod(source.shape) != math.prod(result.shape):
+            raise FormatError(
+                f"{self.node}: cannot reshape {source.shape} to {result.shape}; "
+                "if the input was resized, the model has its old size built in"
+            )
+
+    def _fold(self, operator: Operator, results: Mapping[str, Value]) -> bool:
+        """Compute an operator now if it does not depend on the model's inputs."""
+        operands = [name for name in operator.inputs if name]
+        if operator.op_type in ("Shape", "Size") and is_static(self.values[operands[0]]):
+            shape = np.array(self.values[operands[0]].shape, np.int64)
+            part = shape[operator.attributes.get("start") : operator.attributes.get("end")]
+            arrays = [part if operator.op_type == "Shape" else np.array(shape.prod())]
+        elif (
+            any(name not in self.constants for name in operands)
+            or operator.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+            or CAPTURED in operator.attributes
+        ):
+            return False
+        elif operator.op_type == "Identity":
+            arrays = [self.constants[operands[0]]]
+        else:
+            arrays = self._compute(operator, {name: self.constants[name] for name in operands})
+        for name, array in zip(results, arrays, strict=True):
+            self.set_constant(name, array)
+        return True
+
+    def _compute(self, operator: Operator, operands: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        outputs = dict.fromkeys(filter(None, operator.outputs))
+        model = model_proto([node_proto(operator)], {}, outputs, operands, {"": operator.opset})
+        try:
+            return [np.asarray(array) for array in open_session(model, 1).run(None, {})]
+        except UnsupportedError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise FormatError(f"{self.node}: its constant inputs do not fit: {error}") from error
+
+
+def _shapes_by_name(shapes: Shapes, names: list[str]) -> Mapping[str, Sequence[int]]:
+    if not shapes:
+        return {}
+    listed = ", ".join(map(repr, names))
+    if not isinstance(shapes, Mapping):
+        if len(names) != 1:
+            raise InputError(f"say which input the shape is for; the inputs are {listed}")
+        return {names[0]: shapes}
+    for name in shapes:
+        if name not in names:
+            raise InputError(f"the model has no input {name!r}; its inputs are {listed}")
+    return shapes
+
+
+def _input_shape(name: str, value: Value | None, chosen: Sequence[int] | None) -> tuple[int, ...]:
+    if chosen is not None:
+        shape = tuple(int(size) for size in chosen)
+        if value and len(shape) == len(value.shape) - 1:
+            shape = (1, *shape)
+        if (value and len(shape) != len(value.shape)) or min(shape, default=1) < 1:
+            like = f" like the model's own {value.shape}" if value else ""
+            raise InputError(f"input {name!r}: expected positive sizes{like}, got {tuple(chosen)}")
+    elif value is None or min(value.shape[1:], default=1) < 1:
+        sizes = "x".join(str(n) if n > 0 else "?" for n in value.shape) if value else "not given"
+        raise InputError(
+            f"input {name!r}: its shape is {sizes}; fix it with --input-shape (input_shapes in "
+            "Python), for instance 1x3x224x224"
+        )
+    else:
+        shape = tuple(max(size, 1) for size in value.shape)
+    check_size(shape, f"input {name!r}")
+    return shape

@@ -1,0 +1,297 @@
+"""Rules for the operators with weights or windows: convolutions, products, pools and resizing."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from kneron_mdl.compiler.importing.lowering import Lowering, NotOnNpu, identity_conv
+from kneron_mdl.compiler.codegen.support import MAX_KERNEL
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.graph import Conv, Dense, FloatFinish, MaxPool, Operator, Pass
+from kneron_mdl.graph.layers import Pads
+
+_AS_GOOD_AS_MINUS_INFINITY = -1e30
+
+
+def _pair(sizes: Sequence[int], missing: int = 1) -> tuple[int, int]:
+    """Rows and columns; a one-dimensional operator works on a single row."""
+    rows, columns = (missing, *sizes)[-2:]
+    return rows, columns
+
+
+def _window(state: Lowering, node: Operator, kernel: Sequence[int]) -> tuple[tuple[int, int], Pads]:
+    """Strides and explicit pads. The far pads follow from the inferred size of the result."""
+    sizes, counts = (_pair(state.shape(name)[2:]) for name in (node.inputs[0], node.outputs[0]))
+    if min(counts) < 1:
+        raise InputError(f"an input of {sizes[0]}x{sizes[1]} is too small for its window")
+    strides = _pair(node.attributes.get("strides", (1, 1)))
+    pads = node.attributes.get("pads", (0, 0, 0, 0))
+    before = _pair(pads[: len(pads) // 2], 0)
+    spans = [(counts[i] - 1) * strides[i] + kernel[i] - sizes[i] for i in (0, 1)]
+    mode = node.attributes.get("auto_pad", "NOTSET")
+    if mode.startswith("SAME"):
+        before = _pair([(max(span, 0) + (mode == "SAME_LOWER")) // 2 for span in spans])
+    after = [max(span - first, 0) for span, first in zip(spans, before, strict=True)]
+    if node.op_type != "MaxPool":  # a single window needs no stride, unless more would then fit
+        strides = _pair([1 if counts[i] == 1 and spans[i] >= 0 else strides[i] for i in (0, 1)])
+    return strides, (*before, after[0], after[1])
+
+
+def _require_span(span: tuple[int, int]) -> None:
+    if max(span) > MAX_KERNEL:
+        limit = f"{MAX_KERNEL}x{MAX_KERNEL}"
+        raise NotOnNpu(f"its window spans {span[0]}x{span[1]}; the limit is {limit}")
+
+
+def _weights(state: Lowering, node: Operator, index: int) -> np.ndarray:
+    weights = np.asarray(state.constant(node, index, 0), np.float32)
+    if not np.isfinite(weights).all():
+        raise InputError(f"its weights {node.inputs[index]!r} hold NaN or infinity")
+    return weights
+
+
+def _bias(state: Lowering, node: Operator, channels: int) -> np.ndarray:
+    bias = _weights(state, node, 2).ravel()
+    if bias.size not in (1, channels):
+        raise InputError(f"its bias has {bias.size} values for {channels} channels")
+    return np.broadcast_to(bias, channels).copy()
+
+
+def conv(state: Lowering, node: Operator) -> None:
+    x = state.image(node.inputs[0])
+    weights = _weights(state, node, 1)
+    weights = weights.reshape(*weights.shape[:2], *_pair(weights.shape[2:]))
+    groups = node.attributes.get("group", 1)
+    if weights.shape[1] * groups != state.shape(x)[1] or len(weights) % groups:
+        raise InputError(
+            f"weights of shape {weights.shape} in {groups} group(s) do not fit an input of "
+            f"{state.shape(x)[1]} channels"
+        )
+    down, across = _pair(node.attributes.get("dilations", (1, 1)))
+    span = ((weights.shape[2] - 1) * down + 1, (weights.shape[3] - 1) * across + 1)
+    if span != weights.shape[2:]:
+        _require_span(span)
+        spread = np.zeros((*weights.shape[:2], *span), np.float32)
+        spread[..., ::down, ::across] = weights
+        weights = spread
+    finish = FloatFinish(bias=_bias(state, node, len(weights)))
+    state.put(node, Conv("", (x,), (), weights, finish, *_window(state, node, span), groups))
+
+
+def gemm(state: Lowering, node: Operator) -> None:
+    if node.attributes.get("transA"):
+        raise NotOnNpu("the NPU does not transpose its input")
+    weights = _weights(state, node, 1) * np.float32(node.attributes.get("alpha", 1))
+    weights = weights if node.attributes.get("transB") else weights.T
+    if state.shape(node.inputs[0])[0] > 1 and np.shape(state.constant(node, 2))[:-1] > (1,):
+        raise NotOnNpu("its bias varies with the position; the NPU has one a channel")
+    bias = _bias(state, node, len(weights)) * np.float32(node.attributes.get("beta", 1))
+    _product(state, node, weights, FloatFinish(bias=bias))
+
+
+def matmul(state: Lowering, node: Operator) -> None:
+    weights = _weights(state, node, 1)
+    if weights.ndim != 2:
+        raise NotOnNpu("the NPU multiplies by one constant matrix only")
+    _product(state, node, weights.T, FloatFinish())
+
+
+def _product(state: Lowering, node: Operator, weights: np.ndarray, finish: FloatFinish) -> None:
+    name = node.inputs[0]
+    state.require_float(name)
+    shape = state.shape(name)
+    if shape[-1] != weights.shape[1]:
+        raise InputError(f"it has weights for {weights.shape[1]} inputs, but gets {shape[-1]}")
+    if math.prod(shape[:-1]) > 1:
+        if name not in state.views or not state.channel_order(name, -1):
+            raise NotOnNpu(f"the NPU multiplies one vector, or each pixel's channels, not {shape}")
+        kernels = np.ascontiguousarray(weights[..., None, None])
+        state.put(node, Conv("", (state.view(name).value,), (), kernels, finish), True)
+        return
+    view = state.views.get(name) or state.arranged(name, (1, shape[-1], 1, 1), False)
+    if view.channels_last:
+        weights = weights.reshape(len(weights), -1, state.shape(view.value)[1]).swapaxes(1, 2)
+    weights = np.ascontiguousarray(weights).reshape(len(weights), -1)
+    state.put(node, Dense("", (view.value,), (), weights, finish))
+
+
+def _pool_kernel(node: Operator) -> tuple[int, int]:
+    if max(node.attributes.get("dilations", (1,))) > 1:
+        raise NotOnNpu("the NPU has no dilated pooling")
+    return _pair(node.attributes["kernel_shape"])
+
+
+def max_pool(state: Lowering, node: Operator) -> None:
+    if any(node.outputs[1:]):
+        raise NotOnNpu("the NPU does not give the positions of the maxima")
+    kernel = _pool_kernel(node)
+    source, outer = _without_harmless_pad(state, node.inputs[0], kernel)
+    x = state.image(source)
+    strides, inner = _window(state, node, kernel)
+    top, left, bottom, right = (a + b for a, b in zip(inner, outer, strict=True))
+    if kernel == (1, 1) and not any(inner):
+        state.put(node, identity_conv(x, state.shape(x)[1], strides=strides))
+        return
+    if kernel[0] == state.shape(x)[2] == 1:  # over a single row, a square window finds the same
+        kernel, strides = (kernel[1], kernel[1]), (strides[1], strides[1])
+        top, bottom = (kernel[1] - 1) // 2, kernel[1] // 2
+    state.put(node, MaxPool("", (x,), (), kernel, strides, (top, left, bottom, right)))
+
+
+def _without_harmless_pad(state: Lowering, name: str, kernel: Sequence[int]) -> tuple[str, Pads]:
+    """Look through a Pad whose values never change a maximum, as ports of Darknet have."""
+    pad = state.maker(name, "Pad")
+    if pad and len(state.shape(name)) == 4 and not any(pad.inputs[3:]):
+        amounts = [int(amount) for amount in state.constant(pad, 1)]
+        mode = pad.attributes.get("mode", "constant")
+        lowest = mode == "constant" and state.constant(pad, 2, 0) < _AS_GOOD_AS_MINUS_INFINITY
+        spatial = not any(amounts[:2] + amounts[4:6])
+        if (
+            (lowest or mode == "edge")
+            and spatial
+            and 0 <= min(amounts) <= max(amounts) < min(kernel)
+        ):
+            return pad.inputs[0], (amounts[2], amounts[3], amounts[6], amounts[7])
+    return name, (0, 0, 0, 0)
+
+
+def average_pool(state: Lowering, node: Operator) -> None:
+    x = state.image(node.inputs[0])
+    kernel = _pool_kernel(node)
+    strides, pads = _window(state, node, kernel)
+    _, channels, *size = state.shape(x)
+    counted = node.attributes.get("count_include_pad")
+    covers = all(kernel[i] - pads[i] >= size[i] for i in (0, 1)) and not (any(pads) and counted)
+    if covers and math.prod(state.shape(node.outputs[0])[2:]) == 1:
+        return global_average_pool(state, node)
+    if any(pads) and (not counted or _overhangs(node, pads)):
+        raise NotOnNpu("it divides by less at the border; the NPU counts the padding as zeros")
+    _require_span(kernel)
+    weights = np.full((channels, 1, *kernel), 1 / math.prod(kernel), np.float32)
+    state.put(node, Conv("", (x,), (), weights, FloatFinish(), strides, pads, channels))
+
+
+def _overhangs(node: Operator, pads: Pads) -> bool:
+    """Whether rounding the size up takes the last window beyond the declared padding."""
+    declared = node.attributes.get("pads", (0, 0, 0, 0))
+    bottom, right = _pair(declared[len(declared) // 2 :], 0)
+    return bool(node.attributes.get("ceil_mode")) and (pads[2] > bottom or pads[3] > right)
+
+
+def global_average_pool(state: Lowering, node: Operator) -> None:
+    _reduce(state, node, state.image(node.inputs[0]), "ReduceMean")
+
+
+def global_max_pool(state: Lowering, node: Operator) -> None:
+    _reduce(state, node, state.image(node.inputs[0]), "ReduceMax")
+
+
+def reduce(state: Lowering, node: Operator) -> None:
+    name = node.inputs[0]
+    shape = state.shape(name)
+    listed = np.ravel(node.attributes.get("axes", state.constant(node, 1, ())))
+    axes = {int(axis) % len(shape) for axis in listed}
+    kept = [axis for axis in range(len(shape)) if axis not in axes and shape[axis] > 1]
+    if name not in state.views and len(shape) == 4 and axes in ({1, 2}, {2, 3}) and shape[0] == 1:
+        state.require_float(name)
+        last = axes == {1, 2}
+        x = state.arranged(name, (1, shape[3], *shape[1:3]) if last else shape, last).value
+    else:
+        x = state.view(name).value
+        if not axes or len(kept) != (state.shape(x)[1] > 1):
+            raise NotOnNpu("the NPU reduces over all rows and columns of each channel only")
+        if kept:
+            state.channel_order(name, kept[0])
+    _reduce(state, node, x, node.op_type)
+
+
+def _reduce(state: Lowering, node: Operator, x: str, how: str) -> None:
+    _, channels, rows, columns = state.shape(x)
+    if rows * columns == 1:
+        state.finish(node, x, False)
+    elif how == "ReduceMax":
+        while rows != columns:
+            x = state.emit(
+                node, MaxPool("", (x,), (), (2, 2), (2, 2), (0, 0, rows % 2, columns % 2))
+            )
+            rows, columns = state.shape(x)[2:]
+        if rows > 1:
+            x = state.emit(node, MaxPool("", (x,), (), (rows, columns), (1, 1)))
+        state.finish(node, x, False)
+    else:
+        count = np.full(channels, rows * columns, np.float32) if how == "ReduceSum" else None
+        state.put(node, Pass("", (x,), (), FloatFinish(scale=count, global_average=True)))
+
+
+def resize(state: Lowering, node: Operator) -> None:
+    name = node.inputs[0]
+    mode = node.attributes.get("mode", "nearest")
+    if mode != "nearest":
+        raise NotOnNpu(f"the firmware upsamples by nearest neighbour only, not {mode}")
+    source, result = state.shape(name), state.shape(node.outputs[0])
+    if len(source) != 4 or min(result) < 1:
+        raise NotOnNpu("the firmware resizes images to a fixed size only")
+    if name in state.views:
+        view, (channel_axis, *_) = state.image_axes(name)
+        x, last = view.value, view.channels_last
+    else:
+        x, last, channel_axis = state.image(name), False, 1
+    spatial = [axis for axis in (1, 2, 3) if axis != channel_axis]
+    if (result[0], result[channel_axis]) != state.shape(x)[:2]:
+        raise NotOnNpu("the firmware resizes rows and columns only")
+    scales = _resize_scales(state, node)
+    for axis in spatial:
+        _require_firmware_picks(node, source[axis], result[axis], scales[axis])
+    knot = Operator("", (x,), (), "Upsample", {"mode": "nearest"}, opset=state.opset)
+    shape = (*state.shape(x)[:2], *(result[axis] for axis in spatial))
+    state.finish(node, x if shape == state.shape(x) else state.emit(node, knot, shape), last)
+
+
+def _resize_scales(state: Lowering, node: Operator) -> np.ndarray:
+    scales = np.float32(state.shape(node.outputs[0])) / np.float32(state.shape(node.inputs[0]))
+    scales, given = np.asarray(scales), state.constant(node, 2, ())
+    if len(given):
+        scales[node.attributes.get("axes", slice(None))] = given
+    return scales
+
+
+def _require_firmware_picks(node: Operator, size: int, count: int, scale: np.float32) -> None:
+    """Require that the operator picks the same source samples as the firmware would."""
+    steps = np.arange(count, dtype=np.float32)
+    transform = node.attributes.get("coordinate_transformation_mode", "half_pixel")
+    centred = (steps + 0.5) / scale - 0.5
+    positions = {
+        "asymmetric": steps / scale,
+        "half_pixel": centred,
+        "half_pixel_symmetric": centred + size / 2 * (1 - count / (scale * size)),
+        "pytorch_half_pixel": centred if count > 1 else steps,
+        "tf_half_pixel_for_nn": centred + 0.5,
+        "align_corners": steps * (size - 1) / max(count - 1, 1),
+    }.get(transform)
+    rounding = node.attributes.get("nearest_mode", "round_prefer_floor")
+    if positions is not None:
+        picks = {
+            "floor": np.floor(positions),
+            "ceil": np.ceil(positions),
+            "round_prefer_ceil": np.floor(positions + 0.5),
+        }.get(rounding, np.ceil(positions - 0.5))
+        firmware = np.trunc(steps / (np.float32(count) / np.float32(size)))
+        if np.array_equal(np.clip(picks, 0, size - 1), firmware):
+            return
+    raise NotOnNpu(f"{transform} with {rounding} picks other pixels than the firmware's upsampling")
+
+
+RULES = {
+    "Conv": conv,
+    "Gemm": gemm,
+    "MatMul": matmul,
+    "MaxPool": max_pool,
+    "AveragePool": average_pool,
+    "GlobalAveragePool": global_average_pool,
+    "GlobalMaxPool": global_max_pool,
+    "ReduceMean": reduce,
+    "ReduceMax": reduce,
+    "ReduceSum": reduce,
+    "Resize": resize,
+}

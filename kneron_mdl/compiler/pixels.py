@@ -1,0 +1,120 @@
+"""What the device's input bytes stand for, and how a model's own normalisation is folded in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kneron_mdl import dram_formats
+from kneron_mdl.compiler._names import Names
+from kneron_mdl.compiler.fusion import fused, is_linear, with_input_step
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import Frame, Preprocessing
+from kneron_mdl.graph import Conv, FloatFinish, Graph, Pass
+from kneron_mdl.parser import Tensor
+
+# The radix that each mode is meant for: p/256 - 0.5, p/128 - 1 or p/256.
+RADIX = {"kneron": 8, "sub128": 8, "sub128-div2": 7, "tensorflow": 7, "yolo": 7, "div2": 7}
+# The chip pads with the byte 0. Up to this many steps from a model's own zero, that will do.
+_PADDING_TOLERANCE = 32
+
+PerChannel = float | Sequence[float] | None
+
+
+def input_radix(preprocessing: Preprocessing) -> int:
+    if preprocessing.normalize not in RADIX:
+        raise InputError(
+            f"with normalize {preprocessing.normalize}, pixels above 127 wrap around; choose from "
+            f"{', '.join(RADIX)}"
+        )
+    return RADIX[preprocessing.normalize]
+
+
+def picture_input(
+    picture: np.ndarray | Frame, shape: Sequence[int], preprocessing: Preprocessing
+) -> np.ndarray:
+    """The real (1, C, H, W) values that the KL520's pre-processing makes of a picture."""
+    tensor = Tensor("", tuple(shape), "4W4C8B", (input_radix(preprocessing),), (1.0,))
+    stored = dram_formats.preprocess(picture, tensor, "KL520", preprocessing)
+    return dram_formats.dequantize(stored, tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalization:
+    """The model's input is the device's value times `scale`, plus `bias`, for each channel."""
+
+    scale: np.ndarray
+    bias: np.ndarray
+    text: str
+
+    @classmethod
+    def of(
+        cls, mean: PerChannel, std: PerChannel, channels: int, preprocessing: Preprocessing
+    ) -> "Normalization":
+        """For a model that takes (pixel - mean) / std. Fractions mean pixels from 0 to 1."""
+        means = _per_channel("mean", 0 if mean is None else mean, channels)
+        stds = _per_channel("std", 1 if std is None else std, channels)
+        if (stds <= 0).any():
+            raise InputError(f"std is {stds.tolist()}; expected positive numbers")
+        small = max(np.abs(means).max(), stds.max()) <= 1
+        white = 255 if small and (means.any() or (stds != 1).any()) else 1
+        step = 2.0 ** input_radix(preprocessing)
+        subtract, halve = dram_formats.NORMALIZATIONS[preprocessing.normalize]
+        scale = step * (1 + halve) / white / stds
+        bias = ((128 * subtract + halve / 2) / white - means) / stds
+        pixel = "pixel / 255" if white == 255 else "pixel"
+        text = f"({pixel} - {_listed(means)}) / {_listed(stds)}"
+        return cls(scale.astype(np.float32), bias.astype(np.float32), text)
+
+    def to_model(self, x: np.ndarray) -> np.ndarray:
+        return x * self.scale[:, None, None] + self.bias[:, None, None]
+
+    def to_device(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.bias[:, None, None]) / self.scale[:, None, None]
+
+    def prepended(self, graph: Graph) -> Graph:
+        """The graph that takes the device's values."""
+        old, names = graph.inputs[0], Names.beside(graph)
+        new = names.fresh(f"{old}/device")
+        step = Pass(names.fresh("normalize"), (new,), (old,), FloatFinish(self.scale, self.bias))
+        values = {**graph.values, new: graph.values[old]}
+        return fused(replace(graph, inputs=(new,), layers=(step, *graph.layers), values=values))
+
+
+def _per_channel(what: str, numbers: float | Sequence[float], channels: int) -> np.ndarray:
+    array = np.asarray(numbers, np.float64).ravel()
+    if array.size not in (1, channels) or not np.isfinite(array).all():
+        raise InputError(f"{what} is {array.tolist()}; expected 1 or {channels} finite numbers")
+    return np.broadcast_to(array, channels)
+
+
+def _listed(numbers: np.ndarray) -> str:
+    return f"{numbers[0]:g}" if not np.ptp(numbers) else f"[{', '.join(f'{x:g}' for x in numbers)}]"
+
+
+def with_normalization_folded(graph: Graph, radix: int) -> Graph:
+    """Fold a leading scale and shift into the padded convolutions behind it, if the border allows.
+
+    They then pad with the device's zero in place of the model's. A shift beyond the tolerance stays
+    a layer of its own.
+    """
+    first, finish = graph.layers[0], float_finish(graph.layers[0])
+    if not isinstance(first, Pass) or not finish or not is_linear(finish) or finish.bias is None:
+        return graph
+    scale = np.ones_like(finish.bias) if finish.scale is None else finish.scale
+    readers = [layer for layer in graph.layers if first.outputs[0] in layer.inputs]
+    close = (np.abs(finish.bias) * 2.0**radix <= _PADDING_TOLERANCE * np.abs(scale)).all()
+    if (
+        not close
+        or first.outputs[0] in graph.outputs
+        or not all(isinstance(x, Conv) for x in readers)
+    ):
+        return graph
+    layers = tuple(
+        replace(with_input_step(layer, scale, finish.bias), inputs=first.inputs)
+        if isinstance(layer, Conv) and layer in readers
+        else layer
+        for layer in graph.layers[1:]
+    )
+    return replace(graph, layers=layers)

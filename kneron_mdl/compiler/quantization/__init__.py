@@ -1,0 +1,1 @@
+"""From float to the KL520's fixed point."""

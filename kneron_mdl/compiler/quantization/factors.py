@@ -1,0 +1,216 @@
+"""Chooses the factor of every channel of every value: real = q / factor.
+
+A convolution can take any factor on each input and output channel, since its weights absorb them.
+So each channel gets the range that it needs, which is cross-layer equalisation without changing
+the float network. Channels are tied only where the chip demands it: across layers that move
+bytes, between the operands of an Add, and within an output.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from kneron_mdl.compiler.quantization import layers as fixed
+from kneron_mdl.compiler.quantization.options import Quantization
+from kneron_mdl.compiler.quantization.preparing import is_average
+from kneron_mdl.compiler.quantization.statistics import Statistics
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.graph import Add, Concat, Conv, Dense, Graph, Layer, Slice
+
+# Other pictures reach further than the calibration set did, and most so in the channels that it
+# hardly woke. So a channel's range is moved some way towards the typical range of its tensor.
+import os
+
+PULL = float(os.environ.get("PULL", 0.25))
+MARGIN = float(os.environ.get("MARGIN", 1.1))
+FLOOR = float(os.environ.get("FLOOR", 1 / 16))
+QUANT = float(os.environ.get("QUANT", 0.75))
+S0, GAMMA, MG, GAPM, QUANT, MARGIN, FLOOR = 0.75, 1.5, 0.15, 2, 0.95, 1.05, 1 / 8
+OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
+_MAX_STEP_RATIO = 32  # output steps that one input step may cause
+_MAX_ROUNDS = 16
+
+
+def input_radix(seen: Statistics) -> int:
+    """The power of two with the least error, or without samples the largest that clips little."""
+    peak = float(seen.peak.max()) or 1.0
+    radix = math.floor(math.log2(129 / peak))
+    if seen.tail is None:
+        return radix
+    return min((radix, radix + 1), key=lambda r: seen.squared_error(127 / 2.0**r).sum())
+
+
+class Factors:
+    """Every channel has a slot. Tied channels share one, and a slot holds the limit, 127 / factor."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        statistics: Mapping[str, Statistics],
+        radices: Mapping[str, int],
+        options: Quantization,
+    ) -> None:
+        self.graph, self.statistics, self.options = graph, statistics, options
+        self._readers = Counter(name for layer in graph.layers for name in layer.inputs)
+        self._slots: dict[str, np.ndarray] = {}
+        self._count = 0
+        self._made = [layer for layer in graph.layers if float_finish(layer)]
+        self._number_channels()
+        self._root = np.arange(self._count)
+        self._limits = np.zeros(self._count)
+        self._tie_as_the_chip_demands()
+        for name, radix in radices.items():
+            self._limits[self._roots(name)] = 127 / 2.0**radix
+        self._meet_demands()
+        self._sharers = np.bincount(self._root, minlength=self._count)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return 127 / self._limits[self._roots(name)]
+
+    def settle(self, layer: Layer) -> None:
+        """Fix the factors of a layer's result, now that those of its inputs are final."""
+        name = layer.outputs[0]
+        roots = self._roots(name)
+        if is_average(layer):
+            self._limits[roots] = self._average_limits(layer)
+        elif isinstance(layer, Conv | Dense) and name not in self.graph.outputs:
+            limits, high = self._limits[roots], layer.finish.high
+            wider = limits * fixed.widening(layer, self[layer.inputs[0]], self[name])
+            alone = (self._sharers[roots] == 1) & (high is None or wider <= high)
+            self._limits[roots[alone]] = wider[alone]
+
+    def _roots(self, name: str) -> np.ndarray:
+        return self._root[self._slots[name]]
+
+    def _number_channels(self) -> None:
+        for name in (*self.graph.inputs, *(layer.outputs[0] for layer in self._made)):
+            channels = self.graph.values[name].shape[1]
+            self._slots[name] = self._count + np.arange(channels)
+            self._count += channels
+        for layer in self.graph.layers:
+            if float_finish(layer) is None:
+                slots = [self._slots[name] for name in layer.inputs]
+                part = slice(layer.start, layer.stop) if isinstance(layer, Slice) else slice(None)
+                joined = np.concatenate(slots) if isinstance(layer, Concat) else slots[0]
+                self._slots[layer.outputs[0]] = joined[part]
+
+    def _tie_as_the_chip_demands(self) -> None:
+        for layer in self._made:
+            if isinstance(layer, Add):
+                self._tie(self._slots[layer.inputs[0]], self._slots[layer.inputs[1]])
+            if not self.options.equalize and not is_average(layer):
+                self._tie_within(layer.outputs[0])
+        for name in self.graph.outputs:
+            self._tie_within(name)
+
+    def _tie_within(self, name: str) -> None:
+        slots = self._slots[name]
+        self._tie(slots, np.full_like(slots, self._roots(name).min()))
+
+    def _tie(self, first: np.ndarray, second: np.ndarray) -> None:
+        """Union-find on all pairs at once; every slot points straight at its root afterwards."""
+        while (self._root[first] != self._root[second]).any():
+            a, b = self._root[first], self._root[second]
+            np.minimum.at(self._root, np.maximum(a, b), np.minimum(a, b))
+            while (self._root[self._root] != self._root).any():
+                self._root = self._root[self._root]
+        np.maximum.at(self._limits, self._root, self._limits.copy())
+
+    def _demand(self, name: str, limits: np.ndarray) -> None:
+        np.maximum.at(self._limits, self._roots(name), limits)
+
+    def _meet_demands(self) -> None:
+        operand_of = {
+            x: layer for layer in self._made if isinstance(layer, Add) for x in layer.inputs
+        }
+        for layer in self._made:
+            name = layer.outputs[0]
+            if not is_average(layer):
+                self._demand(name, self._capped(layer, self._wanted(name, operand_of.get(name))))
+            if isinstance(layer, Add):
+                self._demand(layer.inputs[0], self._sum_limits(layer))
+        for _ in range(_MAX_ROUNDS):
+            before = self._limits.copy()
+            for layer in self._made:
+                self._follow_inputs(layer)
+            if np.allclose(before, self._limits, rtol=1e-3, atol=0):
+                break
+
+    def _wanted(self, name: str, reader: Add | None = None) -> np.ndarray:
+        """The range that a value asks for by itself."""
+        seen, options = self.statistics[name], self.options
+        if name in self.graph.outputs:
+            return np.full_like(seen.peak, OUTPUT_MARGIN * seen.peak.max() or 1.0)
+        if options.method == "minmax":
+            sizes = seen.peak
+        else:
+            sizes = (
+                seen.least_error()
+                if options.method == "mse"
+                else seen.percentile(options.percentile)
+            )
+        if reader and reader.finish.low is not None and self._readers[name] == 1:
+            # Below minus the other operand's peak, the sum is negative either way.
+            other = self.statistics[reader.inputs[reader.inputs[0] == name]]
+            return np.maximum(
+                _with_reserve(np.minimum(sizes, np.maximum(seen.high, 0)), seen.steadiness),
+                np.minimum(-seen.low, other.high),
+            )
+        return _with_reserve(sizes, seen.steadiness)
+
+    def _capped(self, layer: Layer, limits: np.ndarray) -> np.ndarray:
+        """With a range that ends at the layer's upper limit, saturation does the clipping."""
+        finish = float_finish(layer)
+        return limits if finish is None or finish.high is None else np.minimum(limits, finish.high)
+
+    def _sum_limits(self, layer: Add) -> np.ndarray:
+        """The chip adds in 8 bits, so the operands' common range must hold the sum as well."""
+        seen = self.statistics[layer.outputs[0]]
+        operands = sum(self.statistics[name].peak for name in layer.inputs)
+        below = fixed.low_before_activation(layer.finish, seen)
+        sizes = np.minimum(np.maximum(seen.high, -below), operands)
+        if layer.finish.slope is None and layer.outputs[0] not in self.graph.outputs:
+            return self._capped(layer, self._wanted(layer.outputs[0]))
+        return self._capped(layer, _with_reserve(sizes, seen.steadiness))
+
+    def _follow_inputs(self, layer: Layer) -> None:
+        """Widen a result where the chip's numbers could not otherwise reach it from its inputs."""
+        name, source = layer.outputs[0], self[layer.inputs[0]]
+        if is_average(layer):
+            self._limits[self._roots(name)] = self._average_limits(layer)
+            return
+        seen, finish = self.statistics[name], float_finish(layer)
+        assert finish is not None
+        if isinstance(layer, Conv | Dense):
+            step = 127 * fixed.largest_weights(layer, source) / _MAX_STEP_RATIO
+            needed = np.maximum(step, fixed.reach(finish, seen) / 2**fixed.MAX_GAIN)
+        else:
+            needed = 127 / source / fixed.MAX_RESCALE
+            needed = np.maximum(
+                needed, -fixed.low_before_activation(finish, seen) * (finish.slope is not None)
+            )
+        self._demand(name, self._capped(layer, needed))
+        if finish.high is not None:
+            wider = self._limits[self._roots(name)] > finish.high * (1 + fixed.CLAMP_TOLERANCE)
+            if (wider & (seen.high * MARGIN > finish.high)).any():
+                self._tie_within(name)  # the chip has one clamp for all channels
+
+    def _average_limits(self, layer: Layer) -> np.ndarray:
+        """The input's limits times the one number that lets every channel's average fit."""
+        finish = float_finish(layer)
+        assert finish is not None
+        source = 127 / self[layer.inputs[0]] * (1 if finish.scale is None else finish.scale)
+        wanted = GAPM * self.statistics[layer.outputs[0]].peak
+        return source * np.clip((wanted / source).max(), 1 / 64, 1)
+
+
+def _with_reserve(sizes: np.ndarray, steadiness: float) -> np.ndarray:
+    awake = sizes[sizes > 0]
+    if not awake.size:
+        return np.ones_like(sizes)
+    large = np.quantile(awake, QUANT)
+    growth = max(S0 / steadiness, 1) ** GAMMA
+    sizes = np.maximum(sizes, FLOOR * np.median(awake))
+    return MARGIN * growth**MG * np.clip(large, sizes, sizes * growth)

@@ -1,0 +1,85 @@
+"""A float graph to a fixed-point graph for the KL520."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.compiler._progress import Progress, silent
+from kneron_mdl.compiler.quantization.factors import Factors, input_radix
+from kneron_mdl.compiler.quantization.layers import Signal, quantize_layer
+from kneron_mdl.compiler.quantization.options import Quantization
+from kneron_mdl.compiler.quantization.preparing import prepare
+from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, from_ranges, measure
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.graph import Graph, Layer, Value, build_graph
+
+
+def quantize_graph(
+    graph: Graph,
+    samples: Iterable[Sample] | None = None,
+    ranges: Mapping[str, tuple[Any, Any]] | None = None,
+    options: Quantization | None = None,
+    radix: int | None = None,
+    progress: Progress | None = None,
+) -> Graph:
+    """The fixed-point form of a float graph that has no host operators, with the same names.
+
+    Calibration comes from `samples`, each a list with an array for every input, or from `ranges`,
+    the (min, max) of every value as numbers or per-channel arrays. `radix` fixes that of the inputs.
+    """
+    options, progress = options or Quantization(), progress or silent
+    graph, repeats = prepare(graph)
+    if samples is not None:
+        listed = samples if isinstance(samples, Sequence) else list(samples)
+        statistics = measure(graph, listed, options.tail_share, progress)
+    elif ranges is not None:
+        statistics = _completed(graph, from_ranges(graph, ranges), repeats)
+    else:
+        raise InputError("quantisation needs calibration samples or recorded ranges")
+    radices = {x: input_radix(statistics[x]) if radix is None else radix for x in graph.inputs}
+    factors = Factors(graph, statistics, radices, options)
+    layers: list[Layer] = []
+    for number, layer in enumerate(graph.layers):
+        progress("Quantising", number, len(graph.layers))
+        if float_finish(layer):
+            factors.settle(layer)
+            x, y = (Signal(factors[n], statistics[n]) for n in (layer.inputs[0], layer.outputs[0]))
+            shape = graph.values[layer.inputs[0]].shape
+            layers += quantize_layer(layer, shape, x, y, options.bias_correction)
+        else:
+            layers.append(layer)
+    progress("Quantising", len(graph.layers), len(graph.layers))
+    made = (layer.outputs[0] for layer in graph.layers)
+    known = {name: fixed_value(graph.values[name].shape, factors[name]) for name in made}
+    inputs = {
+        x: replace(graph.values[x], dtype="int8", scale=(1.0,), radix=(radices[x],))
+        for x in radices
+    }
+    return build_graph(inputs, layers, graph.outputs, known)
+
+
+def fixed_value(shape: tuple[int, ...], factor: np.ndarray) -> Value:
+    """An int8 value with these factors, each as a scale from 1 to 2 and a radix."""
+    distinct = factor[:1] if (factor == factor[0]).all() else factor
+    halves, exponents = np.frexp(distinct.astype(np.float32))
+    return Value(shape, "int8", tuple((2 * halves).tolist()), tuple((exponents - 1).tolist()))
+
+
+def factor_of(value: Value) -> np.ndarray:
+    """The factors of a fixed-point value, shaped to broadcast against it."""
+    factors = [math.ldexp(*pair) for pair in zip(value.scale, value.radix, strict=True)]
+    return np.array(factors, np.float32)[:, None, None]
+
+
+def _completed(
+    graph: Graph, statistics: dict[str, Statistics], repeats: Mapping[str, str]
+) -> dict[str, Statistics]:
+    for name in (*graph.inputs, *(layer.outputs[0] for layer in graph.layers)):
+        if repeats.get(name, name) not in statistics:
+            raise InputError(f"no range was recorded for {repeats.get(name, name)!r}")
+        statistics[name] = statistics[repeats.get(name, name)]
+    return statistics

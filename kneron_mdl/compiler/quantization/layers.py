@@ -1,0 +1,283 @@
+"""One float layer and the factors around it, to the numbers that the KL520 can hold.
+
+A weight is stored as `w * Fy / Fx * 2**exponent`. The chip adds rounded block sums in 16 bits,
+where `2**(8 - room)` is one step of the result: `room` is how many doublings of the output's range
+a partial sum may reach before it saturates. The activation's `gain` is the part of that room that
+is still there when the bias is added.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kneron_mdl.compiler.codegen.finishes import AVERAGE_SHIFT, MAX_GAIN, every
+from kneron_mdl.compiler.quantization.rounding import rounded_weights
+from kneron_mdl.compiler.quantization.statistics import Statistics
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.graph import (
+    Add,
+    Conv,
+    Dense,
+    FixedFinish,
+    FloatFinish,
+    GlobalSum,
+    Layer,
+    Multiplier,
+    Pass,
+)
+from kneron_mdl.npu_sim.kl520.records import SLOPE_SHIFT
+
+__all__ = ["MAX_GAIN", "Signal", "quantize_layer"]
+
+MAX_RESCALE = 3.99
+CLAMP_TOLERANCE = 1e-3
+_SUM_SHIFTS = (-4, 0, 1, 2, 4, 8)  # without 16, which only dead channels of real models have
+_MAX_SUM_GAIN = 5  # the most in real models
+_DEVIATIONS = 6  # how far from its mean a partial sum is expected
+_RESERVE = 1.25
+_EXACT_BIAS_PARTS = 128  # up to here a dense layer's bias is right to a quarter of a step
+
+
+@dataclass(frozen=True, eq=False)
+class Signal:
+    """A value in fixed point: each channel's factor, and what was seen in it."""
+
+    factor: np.ndarray
+    seen: Statistics
+
+    @classmethod
+    def unmeasured(cls, factor: np.ndarray, signed: bool = True) -> "Signal":
+        """A value of which only the factors are known."""
+        factor = np.asarray(factor, np.float64)
+        return cls(factor, Statistics.from_range(-127 / factor * signed, 127 / factor))
+
+
+def quantize_layer(
+    layer: Layer, input_shape: tuple[int, ...], x: Signal, y: Signal, bias_correction: bool = True
+) -> list[Layer]:
+    """The fixed-point form of a layer that has been through `fit_layer`.
+
+    It is one layer, except for a Dense that needs an activation: that stores 16 bits under the
+    name of its result plus "/sums", and a Pass follows.
+    """
+    finish = float_finish(layer)
+    if finish is None:
+        return [layer]
+    if isinstance(layer, Conv):
+        return [_conv(layer, finish, x, y, bias_correction)]
+    if isinstance(layer, Dense):
+        return _dense(layer, finish, x, y, bias_correction)
+    assert isinstance(layer, Add | Pass)
+    fixed = FixedFinish.neutral(len(y.factor))
+    if finish.global_average:
+        ratio = y.factor / x.factor * (1 if finish.scale is None else finish.scale)
+        total = _global_sum(len(ratio), ratio[0] / math.prod(input_shape[2:]))
+        return [replace(layer, finish=replace(fixed, global_sum=total))]
+    if isinstance(layer, Pass) or not np.allclose(y.factor, x.factor, rtol=1e-5, atol=0):
+        fixed = replace(fixed, scale=_rescale(y.factor / x.factor))
+    fixed = _activated(fixed, finish, y.factor, 0)
+    return [replace(layer, finish=fixed, **({"saturate": True} if isinstance(layer, Add) else {}))]
+
+
+def low_before_activation(finish: FloatFinish | FixedFinish, seen: Statistics) -> np.ndarray:
+    """The lowest sum that still shows in the result."""
+    if not isinstance(finish.slope, np.ndarray):
+        return np.minimum(seen.low, 0)
+    shown = np.where(finish.slope > 0, np.minimum(seen.low, 0), -np.maximum(seen.high, 0))
+    # Behind a tiny slope a saturated sum makes no visible error.
+    return shown / np.maximum(np.abs(finish.slope), 1 / 16) * (finish.slope != 0)
+
+
+def reach(finish: FloatFinish, seen: Statistics) -> np.ndarray:
+    """The largest size that matters between a layer's last block and its activation."""
+    bias = 0 if finish.bias is None else finish.bias
+    low, high = _RESERVE * low_before_activation(finish, seen), _RESERVE * np.maximum(seen.high, 0)
+    return np.max(np.abs(np.broadcast_arrays(bias, low, low - bias, high - bias)), axis=0)
+
+
+def largest_weights(layer: Conv | Dense, input_factor: np.ndarray) -> np.ndarray:
+    """For each output channel, the most that one step of one input adds to it."""
+    weights = by_channel(layer, len(input_factor))
+    sizes = np.maximum(weights.max(axis=3), -weights.min(axis=3))
+    return (sizes / input_factor.reshape(len(weights), 1, -1)).max(axis=2).ravel()
+
+
+def widening(layer: Conv | Dense, input_factor: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """A slightly wider output range for which each channel's largest weight is a whole number.
+
+    That makes averages and copies exact. A weight just above 63.5 becomes 127.
+    """
+    largest = largest_weights(layer, input_factor) * factor
+    stored = np.maximum(largest * 2.0 ** _largest_exponent(largest), 63.5)
+    return stored / np.where(stored < 72, 63.499, np.floor(stored))
+
+
+def by_channel(layer: Conv | Dense, channels: int) -> np.ndarray:
+    """The weights as (groups, outputs of a group, inputs of a group, taps)."""
+    groups = layer.groups if isinstance(layer, Conv) else 1
+    return layer.weights.reshape(groups, len(layer.weights) // groups, channels // groups, -1)
+
+
+def _largest_exponent(largest: np.ndarray) -> np.ndarray:
+    return np.floor(np.log2(127.001 / np.maximum(largest, 1e-30))).clip(-32, 32)
+
+
+def _doublings(steps: np.ndarray) -> np.ndarray:
+    """How often the int8 range must be doubled to hold this many steps."""
+    return np.ceil(np.log2(np.maximum(steps, 1e-3) / 128))
+
+
+class _Products:
+    """A layer's weights, in output steps for one step of an input, and the inputs' moments."""
+
+    def __init__(self, layer: Conv | Dense, x: Signal, y: Signal) -> None:
+        weights = by_channel(layer, len(x.factor))
+        groups = len(weights)
+        self.weights = weights * (1 / x.factor).astype(np.float32).reshape(groups, 1, -1, 1)
+        self.weights *= y.factor.astype(np.float32).reshape(groups, -1, 1, 1)
+        self.largest = largest_weights(layer, x.factor) * y.factor
+        self.mean = (x.seen.mean * x.factor).reshape(groups, 1, -1)
+        self.square = (x.seen.square * x.factor**2).reshape(groups, 1, -1)
+        self.measured = x.seen.count > 0
+        self.energy = np.repeat(
+            self.square.sum(axis=2).ravel() * weights.shape[3], weights.shape[1]
+        )
+
+    def partial_sums(self) -> np.ndarray:
+        """How many steps the running sum of each output channel may reach."""
+        drift = np.cumsum(self.weights.sum(axis=3) * self.mean, axis=2)
+        variance = np.maximum(self.square - self.mean**2, 0)
+        squares = np.einsum("goit,goit->goi", self.weights, self.weights)
+        deviation = np.sqrt((squares * variance).sum(axis=2))
+        return (np.abs(drift).max(axis=2) + _DEVIATIONS * deviation).ravel()
+
+    def rounded(
+        self, exponent: np.ndarray, correct: bool, kernel: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The int8 weights, and the mean number of steps that rounding them has taken away."""
+        exact = self.weights * (2.0**exponent).astype(np.float32).reshape(
+            len(self.weights), -1, 1, 1
+        )
+        whole = rounded_weights(exact) if kernel else np.rint(exact).clip(-128, 127)
+        lost = ((exact - whole).sum(axis=3) * self.mean).sum(axis=2).ravel() / 2.0**exponent
+        return whole.astype(np.int8), lost * (correct and self.measured)
+
+
+def _shifts(
+    products: _Products, blocks: int, gain: int, room: np.ndarray | int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each channel's exponent, sum shift and sum gain: those with the least noise that fit."""
+    shifts, sum_gains = (
+        grid.reshape(-1, 1) for grid in np.meshgrid(_SUM_SHIFTS, range(_MAX_SUM_GAIN + 1))
+    )
+    exponents = 8 + shifts - gain - sum_gains
+    block_noise = blocks * np.where(shifts > 0, 4.0**shifts, 0)
+    noise = (products.energy + 1 + block_noise) / 4.0**exponents
+    # In order of weight: weights that fit, room for partial sums, little noise, and spare room.
+    overflow = np.maximum(exponents - _largest_exponent(products.largest), 0)
+    lacking = np.maximum(room - gain - sum_gains, 0)
+    spare = np.minimum(gain + sum_gains - room, 2) * (blocks > 1)
+    best = np.argmin(
+        1e6 * overflow + 1e3 * lacking + np.log(noise + 1) - 0.02 * spare + 1e-4 * np.log(noise),
+        axis=0,
+    )
+    return tuple(choice[best, 0].astype(np.int32) for choice in (exponents, shifts, sum_gains))  # type: ignore[return-value]
+
+
+def _gain(steps: np.ndarray) -> int:
+    return int(np.clip(_doublings(steps).max(), 0, MAX_GAIN))
+
+
+def _int16(values: np.ndarray) -> np.ndarray:
+    return np.rint(values).clip(-32768, 32767).astype(np.int32)
+
+
+def _bias_steps(finish: FloatFinish, y: Signal) -> np.ndarray:
+    return y.factor * (0 if finish.bias is None else finish.bias)
+
+
+def _conv(layer: Conv, finish: FloatFinish, x: Signal, y: Signal, correct: bool) -> Conv:
+    products = _Products(layer, x, y)
+    inputs = layer.weights.shape[1]
+    passes = 1 if layer.passes is None else int(layer.passes.max()) + 1
+    blocks = passes * math.ceil(inputs / (layer.block_channels or inputs))
+    steps = reach(finish, y.seen) * y.factor
+    gain = _gain(steps)
+    room = _doublings(np.maximum(steps, products.partial_sums())) if blocks > 1 else 0
+    exponent, shift, sum_gain = _shifts(products, blocks, gain, room)
+    weights, lost = products.rounded(exponent, correct, True)
+    bias = _int16((_bias_steps(finish, y) + lost) * 2 ** (8 - gain))
+    fixed = _activated(FixedFinish(shift, sum_gain, bias, 0 * bias), finish, y.factor, gain)
+    return replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)
+
+
+def _dense(layer: Dense, finish: FloatFinish, x: Signal, y: Signal, correct: bool) -> list[Layer]:
+    """Each part saturates by itself and gets its share of the bias; their total is exact."""
+    products, count = _Products(layer, x, y), layer.part_count
+    bias = _bias_steps(finish, y)
+    part_steps = _largest_part(products, x) + np.abs(bias) / count
+    finest = min(math.floor(math.log2(_EXACT_BIAS_PARTS / count)), 0)
+    below = -low_before_activation(finish, y.seen) * y.factor * (finish.slope is not None)
+    gain = _gain(np.maximum(part_steps, below))
+    room = int(np.clip(_doublings(part_steps).max(), finest, gain))
+    exponent, shift, sum_gain = _shifts(products, count, room, room)
+    weights, lost = products.rounded(exponent, correct, False)
+    share = _int16((bias + lost) * 2.0 ** (8 - room) / count)
+    total = _global_sum(len(bias), 2.0 ** (room - gain))
+    fixed = FixedFinish(shift, sum_gain, share, 0 * share, global_sum=total)
+    layer = replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)
+    activation = _activated(FixedFinish.neutral(len(bias)), finish, y.factor, gain)
+    if activation.gain is None:
+        return [layer]
+    sums = (f"{layer.outputs[0]}/sums",)
+    return [
+        replace(layer, outputs=sums, finish=replace(fixed, bits=16)),
+        Pass(f"{layer.name}/activation", sums, layer.outputs, activation),
+    ]
+
+
+def _largest_part(products: _Products, x: Signal) -> np.ndarray:
+    """Steps that 16 neighbouring channels add, with two of them at their peak at once."""
+    peaks = np.abs(products.weights[0]) * (x.seen.peak * x.factor).astype(np.float32)[:, None]
+    squares = np.add.reduceat(peaks**2, np.arange(0, len(x.factor), 16), axis=1)
+    return np.sqrt(2 * squares.max(axis=(1, 2)))
+
+
+def _activated(
+    fixed: FixedFinish, finish: FloatFinish, factor: np.ndarray, gain: int
+) -> FixedFinish:
+    channels = len(factor)
+    if finish.low is not None:
+        fixed = replace(fixed, low=every(channels, 0), high=_clamp(finish, factor, gain))
+    elif finish.slope is not None or gain:
+        slope = np.ones(channels) if finish.slope is None else finish.slope
+        fixed = replace(
+            fixed, slope=Multiplier(_int16(slope * 2**SLOPE_SHIFT), every(channels, SLOPE_SHIFT))
+        )
+    else:
+        return fixed
+    return replace(fixed, gain=every(channels, gain))
+
+
+def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int) -> np.ndarray | None:
+    """The one clamp for all channels, unless saturation comes first in any of them."""
+    if finish.high is None:
+        return None
+    steps = float((finish.high * factor).max())
+    if steps >= 127 / (1 + CLAMP_TOLERANCE):
+        return None
+    return every(len(factor), round(steps * 2 ** (8 - gain)))
+
+
+def _rescale(ratio: np.ndarray) -> Multiplier:
+    shift = np.floor(np.log2(32767 / ratio)).clip(13, 17).astype(np.int32)
+    return Multiplier(_int16(ratio * 2.0**shift), shift)
+
+
+def _global_sum(channels: int, ratio: float) -> GlobalSum:
+    shift = min(math.floor(math.log2(32767 / ratio)), AVERAGE_SHIFT)
+    factor = max(round(ratio * 2**shift), 1)
+    return GlobalSum(
+        every(channels, 0), Multiplier(every(channels, factor), every(channels, shift))
+    )

@@ -1,0 +1,165 @@
+"""What calibration data does to each channel of each value, and the range to keep for it."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.compiler._progress import Progress
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.graph import Graph
+
+Sample = Sequence[np.ndarray] | np.ndarray  # one array for each input of a graph
+
+_MAX_TAIL = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """One float64 for each channel."""
+
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+    square: np.ndarray  # the mean of the squares
+    steadiness: float = 0.45  # a usual sample's peak over that of all samples, in a usual channel
+    count: int = 0  # numbers seen in a channel; 0 where mean and square are only guesses
+    tail: np.ndarray | None = None  # (channels, k): the largest sizes seen, descending
+
+    @classmethod
+    def from_range(cls, low: np.ndarray, high: np.ndarray) -> "Statistics":
+        """With moments that are typical of such a range."""
+        size = np.maximum(high, -low)
+        return cls(low, high, (low + high) / 8, (size / 4) ** 2)
+
+    @property
+    def peak(self) -> np.ndarray:
+        return np.maximum(np.maximum(self.high, -self.low), 0)
+
+    def percentile(self, percent: float) -> np.ndarray:
+        """The size that this share of a channel's numbers does not exceed."""
+        if self.tail is None:
+            return self.peak
+        rank = int(self.count * (1 - percent / 100))
+        return self.tail[:, min(rank, self.tail.shape[1] - 1)].astype(np.float64)
+
+    def squared_error(self, limit: np.ndarray | float) -> np.ndarray:
+        """For each channel, what rounding to 127 steps and clipping at `limit` cost in all."""
+        assert self.tail is not None
+        clipped = np.maximum(self.tail - np.reshape(limit, (-1, 1)), 0)
+        return self.count * (np.asarray(limit) / 127) ** 2 / 12 + (clipped**2).sum(axis=1)
+
+    def least_error(self) -> np.ndarray:
+        """The limit with the least squared error."""
+        if self.tail is None:
+            return self.peak
+        limits = np.linspace(1, 0.3, 15)[:, None] * self.peak
+        best = np.argmin([self.squared_error(limit) for limit in limits], axis=0)
+        return limits[best, np.arange(len(best))]
+
+
+def from_ranges(graph: Graph, ranges: Mapping[str, tuple[Any, Any]]) -> dict[str, Statistics]:
+    """Statistics from recorded (min, max) pairs, each a number or one number a channel."""
+    found = {}
+    for name, pair in ranges.items():
+        if name in graph.values and len(graph.values[name].shape) == 4:
+            channels = graph.values[name].shape[1]
+            ends = [np.asarray(end, np.float64).ravel() for end in pair]
+            if len(ends) != 2 or any(end.size not in (1, channels) for end in ends):
+                raise InputError(f"the range of {name!r} needs two ends of 1 or {channels} numbers")
+            low, high = (np.broadcast_to(end, channels) for end in ends)
+            if not (np.isfinite(low) & np.isfinite(high) & (low <= high)).all():
+                raise InputError(f"the range of {name!r} is not finite, or ends before it starts")
+            found[name] = Statistics.from_range(low, high)
+    return found
+
+
+def float_runs(graph: Graph, samples: Iterable[Sample]) -> Iterator[dict[str, np.ndarray]]:
+    """Every value of a float graph for each sample in turn, by ONNX Runtime."""
+    from kneron_mdl.compiler._onnx import open_session
+    from kneron_mdl.compiler.export import to_onnx
+
+    names = [layer.outputs[0] for layer in graph.layers]
+    session = open_session(to_onnx(graph, names))
+    for number, sample in enumerate(samples):
+        feeds = _feeds(graph, sample, number)
+        yield {**feeds, **dict(zip(names, session.run(None, feeds), strict=True))}
+
+
+def _feeds(graph: Graph, sample: Sample, number: int) -> dict[str, np.ndarray]:
+    arrays = [sample] if isinstance(sample, np.ndarray) else list(sample)
+    shapes = [graph.values[name].shape for name in graph.inputs]
+    given = [np.shape(array) for array in arrays]
+    if [(1, *shape) if len(shape) == 3 else shape for shape in given] != shapes:
+        raise InputError(f"calibration sample {number} has the shapes {given}, not {shapes}")
+    feeds = {
+        name: np.ascontiguousarray(array, np.float32).reshape(shape)
+        for name, array, shape in zip(graph.inputs, arrays, shapes, strict=True)
+    }
+    if not all(np.isfinite(array).all() for array in feeds.values()):
+        raise InputError(f"calibration sample {number} holds NaN or infinity")
+    return feeds
+
+
+def measure(
+    graph: Graph, samples: Sequence[Sample], tail_share: float, progress: Progress
+) -> dict[str, Statistics]:
+    """Run the samples. Of each channel, the largest `tail_share` of the sizes are kept too."""
+    if not len(samples):
+        raise InputError("there are no calibration samples")
+    makers = {layer.outputs[0]: layer.name for layer in graph.layers}
+    tallies = {}
+    for name in (*graph.inputs, *makers):
+        count = len(samples) * math.prod(graph.values[name].shape[2:])
+        share = tail_share if name in makers else 0.01  # an input's radix is a coarse choice
+        tallies[name] = _Tally(min(math.ceil(count * share) + 8, _MAX_TAIL) if share else 0)
+    progress("Calibrating", 0, len(samples))
+    for number, arrays in enumerate(float_runs(graph, samples)):
+        for name, tally in tallies.items():
+            if not tally.add(arrays[name].reshape(arrays[name].shape[1], -1)):
+                raise InputError(
+                    f"layer {makers.get(name, name)} overflows float32 on calibration sample {number}"
+                )
+        progress("Calibrating", number + 1, len(samples))
+    return {name: tally.statistics() for name, tally in tallies.items()}
+
+
+class _Tally:
+    def __init__(self, tail_length: int) -> None:
+        self.tail_length = tail_length
+        self.count = self.samples = 0
+        self.highs: Any = 0.0
+        self.low: Any = np.inf
+        self.high: Any = -np.inf
+        self.total: Any = 0.0
+        self.squares: Any = 0.0
+        self.tail: np.ndarray | None = None
+
+    def add(self, x: np.ndarray) -> bool:
+        """Take in a (channels, positions) array, and say whether it was finite."""
+        self.count += x.shape[1]
+        self.samples += 1
+        high = x.max(axis=1).astype(np.float64)
+        with np.errstate(all="ignore"):
+            self.low = np.minimum(self.low, x.min(axis=1).astype(np.float64))
+            self.high = np.maximum(self.high, high)
+            self.highs = self.highs + np.maximum(high, 0)
+            self.total = self.total + np.einsum("cp->c", x).astype(np.float64)
+            self.squares = self.squares + np.einsum("cp,cp->c", x, x).astype(np.float64)
+        if self.tail_length:
+            sizes = np.abs(x) if self.tail is None else np.hstack([self.tail, np.abs(x)])
+            first = max(sizes.shape[1] - self.tail_length, 0)
+            sizes.partition(first, axis=1)
+            self.tail = sizes[:, first:].copy()
+        return bool(np.isfinite(self.squares).all())
+
+    def statistics(self) -> Statistics:
+        tail = None if self.tail is None else np.sort(self.tail, axis=1)[:, ::-1]
+        moments = (self.total / self.count, self.squares / self.count)
+        awake = self.high > 0
+        # Two imagined samples that reach half as far keep a handful from looking steady.
+        usual = (self.highs[awake] / self.high[awake] + 1) / (self.samples + 2)
+        steadiness = float(np.median(usual)) if awake.any() else 1.0
+        return Statistics(self.low, self.high, *moments, steadiness, self.count, tail)
