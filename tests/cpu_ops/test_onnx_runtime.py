@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.cpu_ops.runtimes import onnx_runtime, ours
@@ -63,6 +63,7 @@ def test_windows(kernel, strides, dilations, before, after, flags):
     st.sampled_from(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
     pairs(2, 30),
 )
+@example("nearest", "asymmetric", "round_prefer_ceil", [2, 2])
 def test_resize(mode, transform, rounding, size):
     attributes = {"mode": mode, "coordinate_transformation_mode": transform}
     agree(

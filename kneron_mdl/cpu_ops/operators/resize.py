@@ -17,9 +17,10 @@ from kneron_mdl.cpu_ops.operators._common import (
 )
 from kneron_mdl.cpu_ops.registry import built_in
 
+_TIE = 1e-6  # a float32 place this near to a half is meant to be one
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(np.float64) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(np.float64) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
