@@ -3,7 +3,12 @@
 micropython list_models.py models_720.nef
 """
 
+import gc
 import sys
+
+# Collecting often keeps the garbage of the imports from breaking up a small heap.
+if sys.implementation.name == "micropython":
+    gc.threshold(1024)
 
 from kneron_mdl.core.container import Container
 from kneron_mdl.core.description import INPUTS, KNOTS, OUTPUTS
