@@ -1,7 +1,7 @@
 """The `kneron-mdl` command: one module for each subcommand, imported only when it runs."""
 
+import gc
 import importlib
-import os
 import sys
 import warnings
 from typing import Any
@@ -122,4 +122,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    cli(prog_name="kneron-mdl", windows_expand_args=os.name == "nt")
+    # Imports and loading make many objects and no garbage; collecting would cost a tenth of `run`.
+    gc.set_threshold(50_000)
+    try:
+        cli(prog_name="kneron-mdl")
+    finally:
+        gc.freeze()

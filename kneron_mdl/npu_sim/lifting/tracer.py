@@ -255,7 +255,7 @@ class Tracer:
         for run in runs:
             run.node.height.close(rows)
         flat = ((c * rows + y) * width + x)[known]
-        if any(run.node.width != width for run in runs) or len(np.unique(flat)) < len(flat):
+        if any(run.node.width != width for run in runs) or np.bincount(flat).max() > 1:
             raise NotLiftable("a dense layer reads tensors of two sizes, or an element twice")
         size = channel_count(runs) * rows * width
         if np.array_equal(flat, np.arange(size)) and known[:size].all():
