@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,6 +47,7 @@ class Simulator:
     """One model on the reference engine or a fast one. Calls from several threads take turns.
 
     `rules` picks other rounding rules than the chip's known ones, and needs the reference engine.
+    `lifted` is `lift(model)`, from a caller who has it already.
     """
 
     def __init__(
@@ -54,13 +56,15 @@ class Simulator:
         engine: str = "auto",
         threads: int | None = None,
         rules: npu_sim.Rules | None = None,
+        lifted: Graph | None = None,
     ) -> None:
         check_engine(engine, threads)
         _check_simulated(model)
         self.model = model
-        self._program = _choose_program(model, engine, threads, rules)
+        self._program = _choose_program(model, engine, threads, rules, lifted)
         self.engine = self._program.engine_name
         self.graph = self._program.graph  # None on the reference engine
+        self.sole_engine = self._program.sole_engine  # if one call of it is the whole model
         self._scheduler = Scheduler(self._program, capacity=1, buffers=1, hang_ms=None)
         self._scheduler.add_model(model.id, self._program)
         self._lock = threading.Lock()
@@ -135,7 +139,13 @@ def each_sample(
     for i in range(count):
         results.append((yield from run([x[i : i + 1] for x in batch])))
         yield
-    return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+    return [_joined(parts) for parts in zip(*results, strict=True)]
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+        raise InputError("an output's shape differs from sample to sample; run them one by one")
+    return np.concatenate(parts) if parts[0].ndim else np.stack(parts)
 
 
 def _check_simulated(model: Model) -> None:
@@ -150,14 +160,18 @@ def _check_simulated(model: Model) -> None:
 
 
 def _choose_program(
-    model: Model, engine: str, threads: int | None, rules: npu_sim.Rules | None
+    model: Model,
+    engine: str,
+    threads: int | None,
+    rules: npu_sim.Rules | None,
+    lifted: Graph | None,
 ) -> "_Simulated":
     if rules is not None and engine not in ("auto", "reference"):
         raise UnsupportedError(f"other rounding rules need the reference engine, not {engine}")
     if engine == "reference" or rules is not None:
         return _OnDram(model, rules)
     try:
-        graph = npu_sim.lift(model)
+        graph = lifted or npu_sim.lift(model)
     except UnsupportedError as error:
         # If the stream has unknown features, this raises with the list of all of them.
         reference = _OnDram(model, None)
@@ -179,6 +193,7 @@ class _Simulated(Npu, Program):
 
     engine_name: str
     graph: Graph | None = None
+    sole_engine: Engine | None = None
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -206,8 +221,13 @@ class _OnArrays(_Simulated):
         super().__init__(model)
         self.graph = graph
         segments, self._operators = split_at_operators(graph)
+        is_whole = not self._operators and segments[0].inputs == graph.inputs
+        is_whole = is_whole and sorted(segments[0].outputs) == sorted(graph.outputs)
+        if is_whole:
+            segments = [replace(segments[0], outputs=graph.outputs)]
         self._engines = [open_engine(segment, engine, threads) for segment in segments]
         self.engine_name = max(self._engines, key=lambda each: len(each.graph.layers)).name
+        self.sole_engine = self._engines[0] if is_whole else None
         self._made = {name for layer in graph.layers for name in layer.outputs}
         self._values: dict[str, np.ndarray] = {}
 

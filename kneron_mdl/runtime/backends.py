@@ -10,6 +10,8 @@ import numpy as np
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
 from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.graph import Graph
+from kneron_mdl.npu_sim.engines import Engine
 from kneron_mdl.npu_sim.simulator import Simulator, Steps
 from kneron_mdl.parser.model import Model
 from kneron_mdl.runtime.jobs import Job
@@ -35,6 +37,7 @@ class Backend(ABC):
     engine: str | None = None
     model: Model | None = None
     records: "Records | None" = None
+    sole_engine: Engine | None = None  # if one call of it is the whole model
     shapes_version = 0  # counts the resizes
     shows_layers = False  # whether a probe sees the layers and their tensors
 
@@ -90,10 +93,12 @@ class Compiled(Backend):
 
 
 class OnSimulator(Compiled):
-    def __init__(self, model: Model, device: str, engine: str, threads: int | None) -> None:
-        self._simulator = Simulator(model, engine, threads)
+    def __init__(
+        self, model: Model, device: str, engine: str, threads: int | None, lifted: Graph | None
+    ) -> None:
+        self._simulator = Simulator(model, engine, threads, lifted=lifted)
         super().__init__(model, device)
-        self.engine = self._simulator.engine
+        self.engine, self.sole_engine = self._simulator.engine, self._simulator.sole_engine
         self.shows_layers = self._simulator.graph is not None
 
     def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:

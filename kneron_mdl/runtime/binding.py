@@ -68,7 +68,8 @@ def bind_targets(infos: TensorList, out: Any, raw: bool, count: int) -> list[Tar
             raise InputError(f"the model has {len(infos)} outputs, but `out` has {len(targets)}")
     for info, target in zip(infos, targets, strict=True):
         if target is not None:
-            shape = info.shape if count == 1 else (count * info.shape[0], *info.shape[1:])
+            rows, *rest = info.shape or (1,)
+            shape = info.shape if count == 1 else (count * rows, *rest)
             _check_target(info, target, raw, shape)
     return targets
 

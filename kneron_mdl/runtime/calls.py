@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl import dram_formats
@@ -13,6 +14,7 @@ from kneron_mdl.npu_sim.simulator import Steps, each_sample
 from kneron_mdl.runtime import binding
 from kneron_mdl.runtime.backends import Arrays, Backend
 from kneron_mdl.runtime.jobs import Job, Timing
+from kneron_mdl.runtime.shortcut import Shortcut
 from kneron_mdl.runtime.tensor_info import TensorList
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 class History:
     """What a session remembers of its runs."""
 
-    timing: Timing | None = None
+    durations: tuple[float, float, float] | None = None  # the fields of a `Timing`
     device_error: Error | None = None
 
     def note_error(self, error: Error) -> None:
@@ -40,6 +42,15 @@ class Setup:
     history: History
     watching: "Watching | None" = None
     shapes_version: int = 0
+
+    @cached_property
+    def shortcut(self) -> Shortcut | None:
+        model, engine = self.backend.model, self.backend.sole_engine
+        if model is None or engine is None or self.watching is not None:
+            return None
+        if any(info.transposed for info in (*self.inputs, *self.outputs)):
+            return None
+        return Shortcut(model, engine, self.history) if Shortcut.serves(model, engine) else None
 
 
 class Run(Job):
@@ -66,8 +77,8 @@ class Run(Job):
         setup = self._setup
         outputs = binding.deliver(setup.outputs, results, self._targets, self._raw)
         now = time.perf_counter()
-        timing = Timing(self.started - self.called, self.device_seconds, now - self.called)
-        self.timing = setup.history.timing = timing
+        durations = (self.started - self.called, self.device_seconds, now - self.called)
+        self.timing, setup.history.durations = Timing(*durations), durations
         if setup.watching is not None:
             setup.watching.tell(f"run on {setup.backend.device}", "request", self.called, now)
             setup.watching.tell("before the device", "request", self.called, self.started)

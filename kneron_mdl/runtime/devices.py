@@ -8,6 +8,7 @@ from kneron_mdl import __version__, cpu_ops
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.chips import CHIPS, find_chip
 from kneron_mdl.core.errors import Error, InputError, UnsupportedError
+from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim import SIMULATED_CHIPS
 from kneron_mdl.npu_sim.engines import available_engines
 from kneron_mdl.parser.model import Model
@@ -82,12 +83,13 @@ def open_compiled(
     engine: str,
     threads: int | None,
     options: Mapping[str, Any],
+    lifted: Graph | None = None,
 ) -> Compiled:
     """`model`, ready on one device. On `cpu` the simulator's engines compute it."""
     if not is_board(device):
         if simulated_chip(device) not in (None, model.target):
             raise UnsupportedError(f"model {model.id} is for the {model.target}, not for {device}")
-        return OnSimulator(model, device, engine, threads)
+        return OnSimulator(model, device, engine, threads, lifted)
     if nef is None:
         raise InputError(f"{device} needs the whole file, not one Model; pass the Nef and an id")
     kind, _, address = device.partition(":")

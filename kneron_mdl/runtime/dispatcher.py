@@ -55,15 +55,16 @@ class _Stepper(Npu, Program):
 class Dispatcher:
     """Runs jobs one at a time, by priority.
 
-    Whoever holds `_turn` steps the scheduler: a caller that finds it free, which saves two thread
+    Whoever holds `turn` steps the scheduler: a caller that finds it free, which saves two thread
     switches, and otherwise a worker thread that exists only while there are futures to serve.
     """
 
     def __init__(self) -> None:
         stepper = _Stepper()
-        self._scheduler = Scheduler(stepper, CAPACITY, buffers=1, hang_ms=None)
+        # One spare place: another thread may count a request twice while a step moves it.
+        self._scheduler = Scheduler(stepper, CAPACITY + 1, buffers=1, hang_ms=None)
         self._scheduler.add_model(None, stepper)
-        self._turn = threading.RLock()
+        self.turn = threading.RLock()
         self._stepping = False
         self._changed = threading.Condition(threading.Lock())  # guards submissions and the worker
         self._has_worker = False
@@ -72,7 +73,7 @@ class Dispatcher:
 
     def call(self, job: Job) -> Any:
         """Run a job and return its result."""
-        if not self._turn.acquire(blocking=False):
+        if not self.turn.acquire(blocking=False):
             return self._wait_for(job)
         try:
             self._refuse_nesting()
@@ -84,7 +85,7 @@ class Dispatcher:
                 if self._scheduler.cancel(request):  # after Ctrl-C
                     self._step()
         finally:
-            self._turn.release()
+            self.turn.release()
         return job.deliver(request.result())
 
     def submit(self, job: Job) -> "RunFuture":
@@ -112,9 +113,13 @@ class Dispatcher:
             self._closed = True
             self._changed.notify_all()
         self._scheduler.cancel_all()
-        with self._turn:
+        with self.turn:
             self._refuse_nesting()
             self._drain()
+
+    def is_unused(self) -> bool:
+        """Whether the holder of `turn` may use the model directly, overtaking nobody."""
+        return not (self._closed or self._stepping or self._scheduler.busy())
 
     def _refuse_nesting(self) -> None:
         if self._stepping:
@@ -159,12 +164,12 @@ class Dispatcher:
 
     def _make_room(self) -> None:
         # A future's callback that submits more holds the turn itself, and must not wait for it.
-        if self._turn.acquire(blocking=False):
+        if self.turn.acquire(blocking=False):
             try:
                 self._refuse_nesting()
                 self._step()
             finally:
-                self._turn.release()
+                self.turn.release()
         else:
             with self._changed:
                 self._changed.wait_for(lambda: self._scheduler.waiting() < CAPACITY, 0.05)
@@ -195,17 +200,17 @@ class Dispatcher:
                     self._has_worker = False
                     return
             # A job that raised SystemExit has been ended; the others still need this thread.
-            with self._turn, suppress(BaseException):
+            with self.turn, suppress(BaseException):
                 self._drain()
 
     def _is_idle(self) -> bool:
         """Whether nothing runs. It is known only while nobody else is stepping."""
-        if not self._turn.acquire(blocking=False):
+        if not self.turn.acquire(blocking=False):
             return False
         try:
             return not self._scheduler.busy()
         finally:
-            self._turn.release()
+            self.turn.release()
 
 
 def _late(job: Job) -> DeadlineError:

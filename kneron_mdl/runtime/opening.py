@@ -65,7 +65,8 @@ def _is_source_model(source: Any) -> bool:
             return False
         with open(source, "rb") as stream:
             return bool(_SOURCE_START.match(stream.read(8)))
-    is_builder = type(source).__module__.startswith("kneron_mdl.compiler")
+    # Told by their attributes, since importing the builder or onnx would be slow.
+    is_builder = hasattr(source, "identify_inputs_and_outputs")
     return isinstance(source, Graph) or is_builder or hasattr(source, "opset_import")
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,7 @@ class Options:
     cache_dir: PathLike | None = None
     cache_token: str | bytes | None = None
     compile_timeout: float | None = None
+    progress: Callable[[str, int, int], None] | None = None
 
     def __post_init__(self) -> None:
         check_engine(self.engine, self.threads)
@@ -83,6 +84,8 @@ class Options:
         for name in ("records_file", "cache_dir"):
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 raise InputError(f"{name} must be a path, not {getattr(self, name)!r}")
+        if self.progress is not None and not callable(self.progress):
+            raise InputError(f"progress must be a function, not {self.progress!r}")
         if not isinstance(self.cache_token, str | bytes | None):
             raise InputError(f"cache_token must be text or bytes, not {self.cache_token!r}")
         if self.cache_token is not None and self.cache_dir is None:

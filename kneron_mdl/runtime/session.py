@@ -93,7 +93,8 @@ class Session:
     @property
     def last_timing(self) -> Timing | None:
         """Of the latest run that succeeded, in any thread. A future has its own `timing`."""
-        return self._setup.history.timing
+        durations = self._setup.history.durations
+        return None if durations is None else Timing(*durations)
 
     @property
     def last_device_error(self) -> Error | None:
@@ -114,7 +115,13 @@ class Session:
         `out` holds arrays to write the outputs into. A higher `priority` starts first, and
         `timeout` is in seconds from now.
         """
-        job = ArrayRun(self._ready(), False, priority, timeout)
+        setup = self._ready()
+        is_plain = out is None and timeout is None and not named and type(priority) is int
+        if is_plain and len(inputs) == 1 and setup.shortcut is not None:
+            outputs = setup.shortcut.run(inputs[0], self._dispatcher)
+            if outputs is not None:
+                return outputs
+        job = ArrayRun(setup, False, priority, timeout)
         return self._dispatcher.call(job.bind(inputs, named, out, copy=False))
 
     def run_raw(

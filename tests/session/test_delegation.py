@@ -218,3 +218,33 @@ def test_regions_keep_every_layer_after_its_inputs(wiring):
             assert made.issuperset(layers[number].inputs)
             made.add(str(number))
     assert len(made) - 1 == len(layers) == sum(len(numbers) for _, numbers in regions)
+
+
+def test_outputs_without_a_batch_axis_or_a_fixed_shape():
+    net = Net()
+    total = net.node("ReduceSum", "total", "x", keepdims=0)
+    model = net.model(total, net.node("NonZero", "where", net.node("Relu", "relu", "x")), "x")
+    model.graph.output[1].ClearField("type")
+    batch = samples(2)
+    with km.Session(model, device="cpu") as session:
+        assert session.outputs["where"].shape == (4, -1)
+        _, where, same = session.run(first := batch[:1])
+        assert_same([where, same], [np.array(np.nonzero(first > 0)), first])
+        assert not np.shares_memory(same, batch)
+        totals = session.run(np.abs(batch), out={"total": np.zeros(2, np.float32)})[0]
+        assert totals == pytest.approx(np.abs(batch).sum(axis=(1, 2, 3)))
+        with pytest.raises(km.InputError, match="one by one"):
+            session.run(batch)
+
+
+def test_a_built_model_opens_in_its_own_layout():
+    builder = compiler.Builder()
+    x = builder.add_operand((1, 6, 6, 3))
+    kernel = np.random.default_rng(0).normal(size=(5, 1, 1, 3)).astype(np.float32)
+    y = builder.apply("CONV_2D", x, kernel, np.zeros(5, np.float32))
+    builder.identify_inputs_and_outputs([x], [builder.apply("TANH", y)])
+    data = samples(8, (1, 6, 6, 3))
+    for source in (builder, builder.finish()):
+        with km.Session(source, calibration=data) as session:
+            assert session.inputs[0].layout == session.outputs[0].layout == "NHWC"
+            assert 25 < decibels(session.run(data)[0], np.tanh(data @ kernel[:, 0, 0].T)) < 70

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import kneron_mdl as km
+from firmware_bridge.virtual import BoardOptions, VirtualBoard
+from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl.runtime import DeviceResult, Profile, list_devices, supported_operators
 from tests.npu_sim import kl720_streams
 from tests.session import networks
@@ -90,3 +92,14 @@ def test_supported_operators_of_a_compiled_model(board):
     missing, _ = kl720_streams.every_mode(lambda text: text.replace("RELU mode=1", "RELU mode=4"))
     assert "sigmoid" in supported_operators(missing, "sim")[0].reason
     assert unsupported(kl720_streams.with_knots()[0], "sim") == []
+
+
+def test_a_source_models_region_runs_on_the_virtual_board(x):
+    backend = VirtualUsbBackend(VirtualBoard("KL520", options=BoardOptions(strap="flash")))
+    data = networks.samples()
+    options = {"device_options": {"backend": backend}, "calibration": data}
+    with km.Session(split(), device=["usb", "sim"], **options) as session:
+        assert session.device == "usb"
+        assert_same(session.run(x), km.Session(split(), calibration=data).run(x))
+        session.resize_input(0, (1, 3, 4, 4))
+        assert (session.device, session.run(x[..., :4, :4])[0].shape) == ("usb", (1, 4, 4, 4))

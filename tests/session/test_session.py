@@ -245,3 +245,24 @@ heavy = "asyncio concurrent.futures importlib.metadata onnx PIL rich kneron_mdl.
 print([name for name in heavy.split() if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[]\n"
+
+
+def test_every_kind_of_array_gives_the_same_result(session, x):
+    x[0, 0, 0, :4] = [np.inf, -np.inf, 1e30, 0.5 / 256]
+    frozen = x.copy()
+    frozen.flags.writeable = False
+    unaligned = np.frombuffer(bytearray(b"\0" + x.tobytes()), np.float32, offset=1).reshape(SHAPE)
+    wanted = session.run(x, timeout=60)
+    for same in (
+        x,
+        frozen,
+        unaligned,
+        np.asfortranarray(x),
+        x.astype(">f4"),
+        x.astype(float),
+        x.tolist(),
+    ):
+        assert_same(session.run(same), wanted)
+    x[0, 2, 7, 11] = np.nan
+    with pytest.raises(km.InputError, match="NaN"):
+        session.run(x)

@@ -117,7 +117,7 @@ class SourceBackend(Backend):
     def _compile_now(self, source: SourceModel, data: Calibration | Ranges | None) -> OpenBuild:
         preparation = Preparation(source, data, self._note_error)
         if self._options.compile_timeout is None:
-            return preparation.run(lambda stage, done, total: None)
+            return preparation.run()
         return Background(preparation.run, OpenBuild.close, self._options.compile_timeout).result()
 
     def _install(self, opened: OpenBuild) -> None:

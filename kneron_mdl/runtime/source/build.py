@@ -24,6 +24,7 @@ class Stage:
     steps: tuple[Step, ...]
     graph: Graph  # only the names of the inputs and outputs where there is a `nef`
     nef: bytes | None = None
+    lifted: Graph | None = None  # of the NEF: lifting would be most of the time of a cache hit
 
 
 @dataclass(frozen=True)

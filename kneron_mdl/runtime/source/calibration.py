@@ -9,34 +9,37 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl import dram_formats
+from kneron_mdl.compiler import calibration, pixels
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.parser import Tensor
 from kneron_mdl.parser.storage import read_file
 from kneron_mdl.runtime import binding
-from kneron_mdl.runtime.devices import COMPILED_TARGET
+from kneron_mdl.runtime.source.background import Progress
 from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
 
 MAX_SAMPLES = 100_000
 
-# The radix at which the device's integers are the values that each mode is named for.
-_RADIXES = {"kneron": 8, "tensorflow": 7, "yolo": 7}
-
 
 def picture_input(info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
-    """What the device's pre-processing makes of a picture, as real values in the model's layout."""
-    if info.layout is None:
-        raise InputError(f"the input {info.name!r} of shape {info.shape} does not take a picture")
-    planes = info.with_layout("NCHW")
-    tensor = Tensor(
-        info.name, planes.shape, "4W4C8B", (_RADIXES.get(options.normalize, 0),), (1.0,)
-    )
-    if info.dtype in ("uint8", "int8"):
-        options = replace(options, normalize="none" if info.dtype == "uint8" else "sub128")
-    q = dram_formats.preprocess(picture, tensor, COMPILED_TARGET, options)
-    pixels = q.view(np.uint8) if options.normalize == "none" else q
-    real = dram_formats.dequantize(pixels, tensor) if info.dtype.startswith("float") else pixels
-    return np.ascontiguousarray(planes.in_model_order(real), info.dtype)
+    """What the device's pre-processing makes of a picture, as the model's input."""
+    planes = _Planes(info, options)
+    return planes.as_input(pixels.picture_input(picture, planes.info.shape, planes.options))
+
+
+class _Planes:
+    """An input as the device sees it. One that takes plain pixels gets 128 added back."""
+
+    def __init__(self, info: TensorInfo, options: Preprocessing) -> None:
+        if info.layout is None:
+            raise InputError(f"the input {info.name!r} of shape {info.shape} takes no picture")
+        self.info = info.with_layout("NCHW")
+        self._takes_pixels = options.normalize == "none" or not info.dtype.startswith("float")
+        self.options = replace(options, normalize="kneron") if self._takes_pixels else options
+
+    def as_input(self, real: np.ndarray) -> np.ndarray:
+        if self._takes_pixels:
+            real = real * 256 + (0 if self.info.dtype == "int8" else 128)
+        return np.ascontiguousarray(self.info.in_model_order(real), self.info.dtype)
 
 
 class Calibration:
@@ -44,32 +47,31 @@ class Calibration:
 
     def __init__(self, data: Any, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
-        self._pictures: list[Path] = []
+        self._folder: Path | None = None
         self._batches: list[Any] = []
-        if isinstance(data, str | os.PathLike) and os.path.isdir(data):
-            self._pictures = _pictures_in(Path(data))
+        if calibration.holds_pictures(data):
+            self._folder = Path(data)
         elif isinstance(data, str | os.PathLike):
             self._batches = [dram_formats.read_array(data)]
-        elif isinstance(data, np.ndarray | Mapping):
-            self._batches = [_as_arrays(data)]
+        elif isinstance(data, np.ndarray):
+            self._batches = [data]
         else:
-            self._batches = _listed(data)
+            self._batches = _listed([data] if isinstance(data, Mapping) else data)
 
     def content(self) -> Iterator[Any]:
         """Plain data that differs whenever the calibration does."""
-        if self._pictures:
-            yield self._preprocessing
-        yield from (read_file(path).tobytes() for path in self._pictures)
         yield from self._batches
+        if self._folder is not None:
+            yield self._preprocessing
+            for path in [self._folder, *sorted(self._folder.rglob("*"))]:
+                if path.suffix.lower() in dram_formats.PICTURE_SUFFIXES and path.is_file():
+                    yield read_file(path).tobytes()
 
-    def samples(self, inputs: Sequence[TensorInfo]) -> list[list[np.ndarray]]:
+    def samples(self, inputs: Sequence[TensorInfo], progress: Progress) -> list[list[np.ndarray]]:
         """One list of inputs for each sample. Arrays may have other sizes than `inputs`."""
-        if self._pictures and len(inputs) != 1:
-            raise InputError(f"pictures calibrate one input, but the model has {len(inputs)}")
-        samples = [
-            [picture_input(inputs[0], dram_formats.read_picture(path), self._preprocessing)]
-            for path in self._pictures
-        ]
+        if self._folder is not None:
+            return self._pictures(inputs, progress)
+        samples = []
         for number, batch in enumerate(self._batches):
             try:
                 samples += _split(TensorList(inputs), batch)
@@ -81,16 +83,14 @@ class Calibration:
             raise InputError("the calibration samples differ in shape")
         return samples
 
-
-def _pictures_in(folder: Path) -> list[Path]:
-    found = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in dram_formats.PICTURE_SUFFIXES and not path.name.startswith(".")
-    ]
-    if not 0 < len(found) <= MAX_SAMPLES:
-        raise InputError(f"{folder} holds {len(found)} pictures; give 1 to {MAX_SAMPLES}")
-    return found
+    def _pictures(self, inputs: Sequence[TensorInfo], progress: Progress) -> list[list[np.ndarray]]:
+        if len(inputs) != 1:
+            raise InputError(f"pictures calibrate one input, but the model has {len(inputs)}")
+        planes = _Planes(inputs[0], self._preprocessing)
+        read = calibration.picture_samples(
+            self._folder, planes.info.shape, planes.options, progress
+        )
+        return [[planes.as_input(real)] for real in read]
 
 
 def _listed(data: Any) -> list[Any]:

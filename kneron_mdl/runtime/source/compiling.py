@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl import compiler
+from kneron_mdl import compiler, npu_sim, parser
 from kneron_mdl.compiler import codegen
 from kneron_mdl.compiler.fusion import pruned
 from kneron_mdl.compiler.support import judge
@@ -23,6 +23,7 @@ from kneron_mdl.runtime.source.placing import Placer, Region, fits_nef
 from kneron_mdl.runtime.source.records import Ranges, widened
 
 Samples = Sequence[Sequence[np.ndarray]]
+_Compiled = tuple[Graph, bytes | None, Graph | None]  # the last fields of a `Stage`
 
 _UNCALIBRATED = "the NPU needs ranges: give calibration or auto_compile"
 
@@ -59,7 +60,7 @@ class Compiler:
         self._model, self._data, self._progress = model, data, progress
         self._samples: Samples | None = None
         self._ranges = None if isinstance(data, Calibration) else data
-        self._done: dict[tuple[Layer, ...], tuple[Graph, bytes | None]] = {}
+        self._done: dict[tuple[Layer, ...], _Compiled] = {}
 
     def build(self, unavailable: Mapping[str, str]) -> Build:
         """`unavailable` gives the reason for each device that has failed."""
@@ -87,22 +88,22 @@ class Compiler:
                 return None
         return Stage(region.device, _steps(region), *self._done[graph.layers])
 
-    def _compile(self, graph: Graph) -> tuple[Graph, bytes | None]:
+    def _compile(self, graph: Graph) -> _Compiled:
         samples = None
         if self._samples is not None:
             samples = list(self._float_runs(self._model, graph.inputs, self._samples))
         fixed = compiler.quantize_graph(graph, samples, self._ranges, progress=self._progress)
         if not fits_nef(graph):
-            return fixed, None
+            return fixed, None, None
         preference = PREFERENCES[self._model.options.preference]
         nef = codegen.generate({1: fixed}, preference, progress=self._progress).nef
-        return Graph(fixed.inputs, fixed.outputs, (), {}), nef
+        return Graph(fixed.inputs, fixed.outputs, (), {}), nef, _lifted(nef)
 
     def _read_calibration(self) -> None:
         if not isinstance(self._data, Calibration) or self._samples or self._ranges:
             return
         inputs = self._model.tensors()[0]
-        samples = self._data.samples(inputs)
+        samples = self._data.samples(inputs, self._progress)
         shapes = [x.shape for x in samples[0]]
         if shapes == [info.shape for info in inputs]:
             self._samples = samples
@@ -122,6 +123,13 @@ class Compiler:
         for done, sample in enumerate(samples):
             self._progress("Calibrating", done, len(samples))
             yield region.run(sample)
+
+
+def _lifted(nef: bytes) -> Graph | None:
+    try:
+        return npu_sim.lift(parser.load(nef, verify=False).model())
+    except UnsupportedError:
+        return None  # the simulator says so when it opens the model
 
 
 def _steps(region: Region) -> tuple[Step, ...]:

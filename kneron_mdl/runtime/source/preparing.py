@@ -28,11 +28,18 @@ class Preparation:
         self._model, self._data, self._note_error = model, data, note_error
         self._compiler: Compiler | None = None
 
-    def run(self, progress: Progress) -> OpenBuild:
+    def run(self, checkpoint: Progress | None = None) -> OpenBuild:
+        """`checkpoint` is called with each report of progress, and may end the work by raising."""
+
+        def progress(stage: str, done: int, total: int) -> None:
+            for callback in filter(None, (checkpoint, self._model.options.progress)):
+                callback(stage, done, total)
+
         unavailable: dict[str, str] = {}
         while True:
             build = self._build(unavailable, progress)
-            progress("Opening the devices", 0, 1)
+            if checkpoint is not None:
+                checkpoint("Opening the devices", 0, 1)
             try:
                 return OpenBuild(build, self._model.options)
             except BoardFailure as failure:

@@ -96,7 +96,7 @@ def _open_stage(stage: Stage, options: Options, stack: ExitStack) -> _Runner:
         return _Float(stage.graph, options)
     if stage.nef is None:
         return _FixedPoint(stage.graph, options, stack)
-    return _Nef(stage.device, parser.load(stage.nef, verify=False), options, stack)
+    return _Nef(stage, parser.load(stage.nef, verify=False), options, stack)
 
 
 class _Float(_Runner):
@@ -122,8 +122,9 @@ class _Float(_Runner):
 
 
 class _Nef(_Runner):
-    def __init__(self, device: str, nef: parser.Nef, options: Options, stack: ExitStack) -> None:
-        settings = (options.engine, options.thread_count, options.device_options)
+    def __init__(self, stage: Stage, nef: parser.Nef, options: Options, stack: ExitStack) -> None:
+        device = stage.device
+        settings = (options.engine, options.thread_count, options.device_options, stage.lifted)
         try:
             self._backend = open_compiled(device, nef, nef.model(), *settings)
         except (DeviceError, UnsupportedError) as error:
