@@ -120,13 +120,13 @@ def test_suppression_agrees_with_opencv(seed, threshold):
 
     rng = np.random.default_rng(seed)
     sized, scores, classes = (
-        rng.uniform(1, 40, (60, 4)),
-        rng.uniform(0.1, 1, 60),
-        rng.integers(0, 3, 60),
+        rng.uniform(1, 40, (300, 4)),
+        rng.uniform(0.1, 1, 300),
+        rng.integers(0, 3, 300),
     )
     found = Detections(np.hstack([sized[:, :2], sized[:, :2] + sized[:, 2:]]), scores, classes)
     expected = cv2.dnn.NMSBoxesBatched(
         sized.tolist(), scores.tolist(), classes.tolist(), 0, threshold
     )
-    assert nms(found, threshold).scores.tolist() == scores[expected].tolist()
+    assert nms(found, threshold, 300).scores.tolist() == scores[expected].tolist()
     assert nms(found, threshold, max_boxes=2).scores.tolist() == scores[expected[:2]].tolist()

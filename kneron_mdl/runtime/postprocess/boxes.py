@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+_BLOCK = 128  # boxes whose overlaps are worked out in one go
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -30,9 +32,10 @@ def areas(boxes: np.ndarray) -> np.ndarray:
 
 
 def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    low = np.maximum(first[:, None, :2], second[:, :2])
-    sides = np.maximum(np.minimum(first[:, None, 2:], second[:, 2:]) - low, 0)
-    return sides[..., 0] * sides[..., 1]
+    a, b = first.T[:, :, None], second.T
+    widths = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0])
+    heights = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1])
+    return np.maximum(widths, 0) * np.maximum(heights, 0)
 
 
 def iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
@@ -46,13 +49,20 @@ def iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
 def nms(found: Detections, iou_threshold: float = 0.45, max_boxes: int = 100) -> Detections:
     """Drop each box that overlaps a better one of its class by more than the threshold."""
     ranked = found.select(np.argsort(-found.scores, kind="stable"))
-    alive = np.ones(len(ranked), bool)
     kept: list[int] = []
-    while len(kept) < max_boxes and alive.any():
-        best = int(alive.argmax())
-        kept.append(best)
-        alive[best] = False
-        rivals = np.flatnonzero(alive & (ranked.classes == ranked.classes[best]))
-        if rivals.size:
-            alive[rivals] = iou(ranked.boxes[best], ranked.boxes[rivals])[0] <= iou_threshold
-    return ranked.select(np.array(kept, np.intp))
+    for start in range(0, len(ranked), _BLOCK):
+        if len(kept) >= max_boxes:
+            break
+        block = np.arange(start, min(start + _BLOCK, len(ranked)))
+        block = block[~_clashes(ranked, np.array(kept, np.intp), block, iou_threshold).any(axis=0)]
+        suppressed = np.zeros(len(block), bool)
+        for position, rivals in enumerate(_clashes(ranked, block, block, iou_threshold)):
+            if not suppressed[position]:
+                kept.append(block[position])
+                suppressed |= rivals
+    return ranked.select(np.array(kept[:max_boxes], np.intp))
+
+
+def _clashes(found: Detections, rows: np.ndarray, columns: np.ndarray, limit: float) -> np.ndarray:
+    same_class = found.classes[rows, None] == found.classes[columns]
+    return same_class & (iou(found.boxes[rows], found.boxes[columns]) > limit)
