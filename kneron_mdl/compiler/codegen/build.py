@@ -25,7 +25,7 @@ _EFFORTS = {
 }
 PREFERENCES = tuple(_EFFORTS)
 # The planner's estimate of the work buffer is rough, so "memory" tries limits around the lowest.
-_MEMORY_SLACK = (1.0, 1.1, 1.25, 1.5, 2.0)
+_MEMORY_SLACK = (1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
 _MAX_COMMAND_BYTES = (1 << 20) - 1  # what the NPU's length register holds
 _MAX_SEGMENT_BYTES = 1 << 28
 

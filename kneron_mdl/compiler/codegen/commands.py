@@ -40,7 +40,7 @@ def other_bank(bank: int) -> int:
 
 
 class Stream:
-    """Like the compilers whose output ran on boards, it writes every register before each command."""
+    """Writes every register before each command, like the streams that have run on boards."""
 
     def __init__(self) -> None:
         self._builder = StreamBuilder("KL520")

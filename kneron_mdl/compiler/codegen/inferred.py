@@ -60,7 +60,7 @@ def _size_forms(op: Op) -> Iterator[str]:
     if layout.format in (Format.COL8, Format.CHNL8):
         entries = geometry.ceil_div(result.shape[2], 2 if layout.format == Format.COL8 else 1)
         if layout.width * layout.strips != entries or layout.width > geometry.SEEN_STRIP:
-            yield f"a line that is not cut into equal strips of at most {geometry.SEEN_STRIP} entries"
+            yield f"a line that has no equal strips of at most {geometry.SEEN_STRIP} entries"
 
 
 def _conv_forms(op: Op, layer: Conv) -> Iterator[str]:

@@ -15,7 +15,6 @@ from kneron_mdl.graph.shapes import window_count
 
 # A weight of 16 and a left shift by 4 turn x into 256 * x, which is stored as x.
 UNIT_WEIGHT, UNIT_SHIFT = 16, -4
-_UNCERTAIN_SHIFT = 16  # inferred from dead channels only
 _REQUANTISE = "quantise the layer that `fit_layer` returns"
 
 Window = tuple[int, int, Pads]  # of a square pool: size, stride, pads
@@ -60,7 +59,7 @@ def legal_conv(layer: Conv, finish: FixedFinish, shape: Shape, reads_picture: bo
             f"it rounds its sums after every {given} input channels of a group, "
             f"which the chip does not; {_REQUANTISE}"
         )
-    layer = _without_uncertain_shift(replace(layer, finish=finish), finish)
+    layer = replace(layer, finish=finish)
     if block:
         layer = support.ungrouped(layer)
     if block != support.POINTWISE_BLOCK:
@@ -84,18 +83,6 @@ def _check_passes(layer: Conv) -> None:
     given = one_pass if layer.passes is None else layer.passes
     if not np.array_equal(given, one_pass if expected is None else expected):
         raise UnsupportedError(f"its passes are not the chip's 3x3 squares; {_REQUANTISE}")
-
-
-def _without_uncertain_shift(layer: Conv, finish: FixedFinish) -> Conv:
-    """Clear the channels whose sums a shift by 16 always rounds to 0."""
-    uncertain = finish.sum_shift == _UNCERTAIN_SHIFT
-    if not uncertain.any():
-        return layer
-    largest_sums = 128 * np.abs(layer.weights.astype(np.int32)).sum(axis=(1, 2, 3))
-    dead = uncertain & (largest_sums < 1 << _UNCERTAIN_SHIFT - 1)
-    weights = np.where(dead[:, None, None, None], np.int8(0), layer.weights)
-    shifts = np.where(dead, np.int32(0), finish.sum_shift)
-    return replace(layer, weights=weights, finish=replace(finish, sum_shift=shifts))
 
 
 def _without_blank_edges(layer: Conv) -> Conv:

@@ -1,5 +1,6 @@
 """Choosing each layer's mode and each tensor's format, from the pairs that real streams have."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -79,6 +80,8 @@ class _Lowering:
                 self.readers[name].append(layer)
         self._outputs = set(graph.outputs)
         self._fused: set[Layer] = set()
+        # For a value: a 1x1 convolution that makes it, and is no dearer to run again than a copy.
+        self._repeatable: dict[str, Op] = {}
 
     def run(self) -> Lowered:
         picture = self._new_tensor(self.graph.inputs[0], Format.RGBA8)
@@ -130,6 +133,8 @@ class _Lowering:
         choices += [Format.CHNL8, *stores]
         output = self._new_tensor(result, next(each for each in choices if each in stores))
         self._append(Op(layer.name, mode, layer, inputs, output, pool))
+        if mode == CONV1 and math.prod(inputs[0].shape) <= math.prod(output.shape):
+            self._repeatable[result] = self.ops[-1]
 
     def _fusable_pool(self, layer: Layer) -> MaxPool | None:
         """The pool that real streams would put into this 3x3 convolution's command."""
@@ -182,14 +187,17 @@ class _Lowering:
         if format == Format.CHNL8:
             source = self.tensors[value][Format.SEQ8]
             op = Op(value, PASS8, None, (source,), self._new_tensor(value, format))
+        elif earlier := self._repeatable.get(value):
+            op = replace(earlier, output=self._new_tensor(value, format, earlier.output.name))
         else:
             source = self._tensor(value, Format.CHNL8)
-            name = f"{value}/to_{format.name.lower()}"
+            name = f"{value}/reformat"
             while name in self.values:
                 name += "'"
             self.values[name] = self.values[value]
             layer = kernels.pointwise_copy(name, source.name, source.shape[0])
             op = Op(name, CONV1, layer, (source,), self._new_tensor(value, format, name))
+            self._repeatable[value] = op
         self._append(op)
         return op.output
 

@@ -117,6 +117,8 @@ class _Rewriter:
         if isinstance(layer, Conv | Dense | Add | Pass):
             if not isinstance(layer.finish, FixedFinish):
                 raise UnsupportedError("it is in floating point; quantise the graph first")
+            if isinstance(layer, Conv | Dense) and layer.weights.dtype != np.int8:
+                raise UnsupportedError(f"its weights are {layer.weights.dtype}, not int8")
             self._compute(layer, legal_finish(layer.finish))
         elif isinstance(layer, MaxPool):
             self._pool(layer)

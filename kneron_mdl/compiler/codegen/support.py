@@ -114,9 +114,17 @@ def unsupported_reason(layer: Layer, input_shapes: Sequence[Sequence[int]]) -> s
         return _dense_reason(layer, (channels, rows, columns))
     if isinstance(layer, MaxPool):
         return _pool_reason(layer, (channels, rows, columns))
+    plane = layout_of(Format.SEQ8, (1, rows, columns)).compute_view(rows)
+    if _sums_all(layer) and plane.columns > geometry.BANK_COLUMNS:
+        return f"a channel of {rows}x{columns} is too large to be averaged on the chip at once"
     if isinstance(layer, Concat):
         return _size_reason((sum(shape[1] for shape in input_shapes), rows, columns))
     return None
+
+
+def _sums_all(layer: Layer) -> bool:
+    finish = getattr(layer, "finish", None)
+    return bool(getattr(finish, "global_average", None) or getattr(finish, "global_sum", None))
 
 
 def _size_reason(shape: geometry.Shape) -> str | None:
@@ -144,6 +152,13 @@ def _conv_reason(layer: Conv, shape: geometry.Shape) -> str | None:
         return f"it pads by {max(layer.pads)}; the limit is {MAX_PAD}"
     if crops(layer, kernel, shape):
         return "it crops its input, which the NPU cannot do"
+    rows = min(kernel[0], shape[1])
+    in_pieces = is_depthwise(layer) and max(kernel) > 3
+    needed = layout_of(Format.SEQ8, (1 if in_pieces else shape[0], *shape[1:])).compute_view(rows)
+    if needed.columns > geometry.BANK_COLUMNS:
+        return (
+            f"the {rows} rows of its input of {shape} that one window covers do not fit on the chip"
+        )
     return _size_reason((outputs, *_result_size(layer, kernel, shape)))
 
 
@@ -173,7 +188,8 @@ def _dense_reason(layer: Dense, shape: geometry.Shape) -> str | None:
             f"its {math.prod(shape)} inputs take {entries} entries of on-chip memory; "
             f"a dense layer can read {geometry.MAX_SIDE}"
         )
-    if layout_of(Format.CHNL8, shape, uncut=True).compute_view(1).columns > geometry.BANK_COLUMNS:
+    row = layout_of(Format.CHNL8, shape, uncut=True).compute_view(1)
+    if row.columns >= geometry.BANK_COLUMNS:
         return f"one row of its input of {shape} does not fit on the chip"
     return _size_reason((len(layer.weights), 1, 1))
 

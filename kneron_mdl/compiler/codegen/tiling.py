@@ -6,6 +6,7 @@ chain saves such transfers, but needs more bands, and each band fetches the weig
 cheapest cuts are found by dynamic programming.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -135,10 +136,10 @@ def _cuts_before(
             if start >= known or not draft.is_transferable():
                 continue
             if bands == 1:
-                peak = max(peak, draft.buffers_at_second(live[start + 1]))
+                peak = max(peak, draft.bytes_after_first(live[start + 1], live[stop]))
                 memory = max(peak, sum(live[start].values()))
             else:
-                memory = sum((live[start] | live[stop]).values()) + draft.local_bytes
+                memory = _banded_memory(live[start], live[stop], bands) + draft.local_bytes
             yield Cut(start, stop, bands, draft.cost, memory)
             reach, cost_at_reach = start, draft.cost
     if reach == stop:
@@ -148,13 +149,18 @@ def _cuts_before(
         )
 
 
+def _banded_memory(before: dict[Tensor, int], after: dict[Tensor, int], bands: int) -> int:
+    """The results overwrite the inputs, about a band behind."""
+    smaller, larger = sorted((sum(before.values()), sum(after.values())))
+    return larger + smaller // bands
+
+
 def _band_counts(rows: int) -> Iterator[int]:
     count = 1
     while count < rows:
         yield count
-        count = (
-            max(count + 1, ceil_div(rows, ceil_div(rows, count) - 1)) if count >= 8 else count + 1
-        )
+        # Among many bands, only a lower tallest band makes a difference.
+        count = count + 1 if count < 8 else ceil_div(rows, ceil_div(rows, count) - 1)
     yield rows
 
 
@@ -167,8 +173,8 @@ class _Draft:
         self.cost = 0
         self.local_bytes = 0
         self._wanted: dict[Tensor, Bands] = {}
-        self._reads: dict[Tensor, int] = {}
-        self._reads_on_chip: dict[Tensor, int] = {}
+        self._reads: Counter[Tensor] = Counter()
+        self._reads_on_chip: Counter[Tensor] = Counter()
         self._untransferable = 0
 
     def prepend(self, op: Op) -> bool:
@@ -185,12 +191,12 @@ class _Draft:
         self.stages.append(stage)
         for tensor in op.inputs:
             self._move(tensor, stage.input_rows, 1)
-            self._reads[tensor] = self._reads.get(tensor, 0) + 1
+            self._reads[tensor] += 1
             for source in tensor.sources:
                 self._wanted[source] = _hull(stage.input_rows, self._wanted.get(source))
-        stage.stores = result.pinned or self._reads_on_chip.get(result, 0) < result.readers
+        stage.stores = result.pinned or self._reads_on_chip[result] < result.readers
         self._move(result, made, stage.stores + len(result.sinks))
-        if stage.stores and not result.pinned and self._reads.get(result) == result.readers:
+        if stage.stores and not result.pinned and self._reads[result] == result.readers:
             self.local_bytes += tallest(made) * result.row_bytes
         self.cost += self.bands * op.weight_bytes
         if isinstance(op.layer, Conv):
@@ -201,12 +207,14 @@ class _Draft:
     def is_transferable(self) -> bool:
         return not self._untransferable
 
-    def buffers_at_second(self, live: dict[Tensor, int]) -> int:
-        """The bytes in DRAM between the first two stages of a chain of one band."""
-        if len(self.stages) < 2:
-            return sum(live.values())
-        reads = self._reads_on_chip
-        return sum(size for t, size in live.items() if t.pinned or reads.get(t, 0) < t.readers)
+    def bytes_after_first(self, live: dict[Tensor, int], at_end: dict[Tensor, int]) -> int:
+        """Of the `live` bytes, those that are in DRAM after the first stage of a one-band chain."""
+        first = self.stages[-1].op.inputs
+        return sum(
+            size
+            for t, size in live.items()
+            if t.pinned or t in at_end or self._reads[t] > self._reads_on_chip[t] + first.count(t)
+        )
 
     def _hand_over(self, before: Stage, after: Stage) -> None:
         """Cancel the loads of what `before` leaves in the banks."""
@@ -221,7 +229,7 @@ class _Draft:
             if left.pop(tensor, None) == after.input_rows:
                 after.loads[index] = False
                 self._move(tensor, after.input_rows, -1)
-                self._reads_on_chip[tensor] = self._reads_on_chip.get(tensor, 0) + 1
+                self._reads_on_chip[tensor] += 1
 
     def _move(self, tensor: Tensor, bands: Bands, times: int) -> None:
         if times:

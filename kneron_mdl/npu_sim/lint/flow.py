@@ -1,4 +1,4 @@
-"""Follows which entries of DRAM and of on-chip memory hold data, to find reads that come too soon."""
+"""Follows which entries of DRAM and on-chip memory hold data, to find reads that come too soon."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -106,7 +106,7 @@ def _cropped(step: Compute, place: Placement) -> np.ndarray:
 
 
 def _weighted_groups(step: Compute, place: Placement) -> np.ndarray:
-    """For each group of input channels, whether it can affect the result: padding has no weights."""
+    """For each group of input channels, whether it affects the result: padding has no weights."""
     used = np.zeros(place.packing.grid(place.shape)[0] * place.packing.channels, bool)
     layer = step.layer
     if isinstance(layer, Dense) or (isinstance(layer, Conv) and layer.groups == 1):

@@ -21,7 +21,7 @@ _FOLLOWS = {"after_conv": "CONV", "after_pfunc": "PFUNC", "after_wdma": "WDMA"}
 
 
 class Races:
-    """Commands are numbered from 1. Each queue knows up to which number the others have finished."""
+    """Commands are numbered from 1. Each queue knows up to which number the others are done."""
 
     def __init__(self, model: Model, faults: Faults) -> None:
         self._faults = faults
