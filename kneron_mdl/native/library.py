@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kneron_mdl.core.errors import UnsupportedError
 
 INTERFACE = 2  # KM_INTERFACE in src/plan.h
+STEM = os.path.join(os.path.dirname(__file__), "_kernels")
 CHOICE_VARIABLE = "KNERON_MDL_INSTRUCTION_SET"
 
 
@@ -41,8 +42,7 @@ _SIGNATURES = {
 @functools.cache
 def functions() -> ctypes.CDLL:
     """The library. Every call into it releases the GIL."""
-    stem = os.path.join(os.path.dirname(__file__), "_kernels")
-    paths = [stem + suffix for suffix in EXTENSION_SUFFIXES if os.path.exists(stem + suffix)]
+    paths = [STEM + suffix for suffix in EXTENSION_SUFFIXES if os.path.exists(STEM + suffix)]
     if not paths:
         raise UnsupportedError("the C library was not built; install again with a C compiler")
     try:

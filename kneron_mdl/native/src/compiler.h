@@ -17,7 +17,10 @@
 #endif
 
 /* ROLLED keeps GCC from unrolling a short loop before it has had the chance to vectorise it. */
-#if defined(__clang__)
+#if defined(KM_ROLLED) /* for builds with sanitisers, which unrolling makes very slow */
+#define UNROLLED
+#define ROLLED
+#elif defined(__clang__)
 #define UNROLLED _Pragma("unroll")
 #define ROLLED
 #elif defined(__GNUC__)

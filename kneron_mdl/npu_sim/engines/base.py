@@ -1,6 +1,7 @@
 """What the fast engines have in common: the checks, batches and intermediate values."""
 
 import dataclasses
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,14 +24,14 @@ class Engine(ABC):
         check_graph(graph)
         self.graph = graph
         self.threads = threads
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
         self._unfused: Engine | None = None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The graph's outputs, as new arrays, for integer (N, C, H, W) inputs."""
         self._check(inputs)
         count = len(inputs[0]) if inputs else 1
-        with self._lock:
+        with self._turn():
             results = [self._run([x[i : i + 1] for x in inputs], None) for i in range(count)]
         if count == 1:
             return results[0]
@@ -41,14 +42,14 @@ class Engine(ABC):
         if self._unfused is None:
             made = [name for layer in self.graph.layers for name in layer.outputs]
             names = (*self.graph.inputs, *self.graph.constants, *made)
-            self._unfused = self._reopen(dataclasses.replace(self.graph, outputs=names))
+            self._unfused = type(self)(dataclasses.replace(self.graph, outputs=names), self.threads)
         return dict(zip(self._unfused.graph.outputs, self._unfused.run(inputs), strict=True))
 
     def profile(self, inputs: Sequence[np.ndarray], repeats: int = 5) -> list[float]:
         """Each layer's best time in seconds, in the graph's order; 0 for one fused into another."""
         self._check(inputs)
         rounds = np.zeros((max(repeats, 1), len(self.graph.layers)))
-        with self._lock:
+        with self._turn():
             for seconds in rounds:
                 self._run([x[:1] for x in inputs], seconds)
         return rounds.min(axis=0).tolist()
@@ -58,8 +59,9 @@ class Engine(ABC):
         if self._unfused:
             self._unfused.close()
 
-    def _reopen(self, graph: Graph) -> "Engine":
-        return type(self)(graph, self.threads)
+    def _turn(self) -> threading.Lock:
+        """Each process has its own lock, since a fork may copy one that is held."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     @abstractmethod
     def _run(self, inputs: list[np.ndarray], seconds: np.ndarray | None) -> list[np.ndarray]:

@@ -188,7 +188,7 @@ def is_depthwise(head: Products, source: Tensor) -> bool:
 
 
 def pack_depthwise(weights: np.ndarray, lanes: int, halves: bool) -> np.ndarray:
-    """A tap for each of three columns; with `halves`, each weight is split between two such sets."""
+    """A tap for each of three columns; `halves` splits each weight between two such sets."""
     channels, _, rows, columns = weights.shape
     taps = np.zeros((round_up(channels, lanes), 3, 4), np.int8)
     taps[:channels, :columns, :rows] = weights[:, 0].transpose(0, 2, 1)

@@ -19,7 +19,7 @@ PerChannel = np.ndarray | int
 
 
 class Stage(NamedTuple):
-    """`clip((x * factor + offset) >> shift, low, high)`. The arrays are int64, one entry a channel."""
+    """`clip((x * factor + offset) >> shift, low, high)`, with an int64 for each channel."""
 
     factor: np.ndarray
     offset: np.ndarray
