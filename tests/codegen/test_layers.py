@@ -59,6 +59,12 @@ def test_a_pool_after_a_relu_needs_no_frame():
     assert not any("frame" in layer.name for layer in codegen.legalise(graph).layers)
 
 
+def test_a_pool_that_wants_zero_padding_on_negative_values_is_reported():
+    net = Network((3, 9, 9))
+    graph = net.graph(net.pool("x", 3, 2, (1, 1, 1, 1), zero_padding=True))
+    assert "padding being 0" in _forms(_checked(graph))
+
+
 @pytest.mark.parametrize("size", [4, 7, 10, 13])
 def test_global_max_pooling(size):
     net = Network((3, size, size))
@@ -108,9 +114,10 @@ def test_knots_side_by_side_and_at_the_end_have_work_between_them():
 def test_results_overwrite_their_inputs_in_the_work_buffer():
     net = Network((3, 120, 64))
     x = net.conv("x", 64)
-    for _ in range(3):
-        x = net.add(net.conv(net.conv(x, 8, 1), 64, activation=None), net.rescale(x), "relu")
-    assert _checked(net.graph(net.average(x)), "compile-time").work_bytes < 3 * 64 * 120 * 64
+    for _ in range(4):
+        x = net.depthwise(x)
+    tensor_bytes = 64 * 120 * 64
+    assert tensor_bytes <= _checked(net.graph(x), "compile-time").work_bytes < 2 * tensor_bytes
 
 
 def test_each_preference_is_best_at_its_own_measure():

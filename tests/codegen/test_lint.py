@@ -79,7 +79,7 @@ def test_damage_is_found(sound, pattern, replacement, occurrence, message):
 
 
 def test_an_add_must_not_overwrite_its_second_operand(sound):
-    pattern = r"(PS0 config=(\d)[^\n]*\n(?:[^\n]*\n){2}[^\n]*ST0 config=)\d((?:[^\n]*\n){10}[^\n]*mode=15)"
+    pattern = r"(PS0 config=(\d)(?:.*\n){3}.*ST0 config=)\d((?:.*\n){10}.*mode=15)"
     assert "an add may overwrite only" in _messages(_edited(sound, pattern, r"\g<1>\2\3"))
 
 

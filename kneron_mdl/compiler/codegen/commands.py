@@ -129,10 +129,9 @@ def _commands(band: Band) -> list[Registers]:
         ]
     top, left, bottom, right = op.band_pads(band.rows)
     above, before = 3 * (op.passes[0] - 1), 3 * (op.passes[1] - 1)
-    kernel = op.layer.weights.shape[2:]  # type: ignore[union-attr]
     limits = {
-        "hc": above + band.input_rows + top + bottom - kernel[0] + 1,
-        "wc": before + op.inputs[0].shape[2] + left + right - kernel[1] + 1,
+        "hc": above + band.input_rows + top + bottom - op.kernel[0] + 1,
+        "wc": before + op.inputs[0].shape[2] + left + right - op.kernel[1] + 1,
     }
     commands = []
     for first in range(0, channels, band.group):

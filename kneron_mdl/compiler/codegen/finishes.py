@@ -1,11 +1,12 @@
 """Finishes in the one form that the KL520's weight records and stage registers can state."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import FixedFinish, GlobalSum, Multiplier
+from kneron_mdl.graph import Add, FixedFinish, GlobalSum, Layer, Multiplier, Pass
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SLOPE_SHIFT, SUM_SHIFTS
 
@@ -38,12 +39,22 @@ def only_stores(finish: FixedFinish) -> bool:
 def channels_of(finish: FixedFinish, part: slice) -> FixedFinish:
     """The finish of some of the channels."""
 
-    def cut(item: object) -> object:
+    def cut(item: Any) -> Any:
         if isinstance(item, FixedFinish | Multiplier | GlobalSum):
-            return type(item)(**{name: cut(field) for name, field in vars(item).items()})  # type: ignore[arg-type]
+            return replace(item, **{name: cut(field) for name, field in vars(item).items()})
         return item[part] if isinstance(item, np.ndarray) else item
 
-    return cut(finish)  # type: ignore[return-value]
+    return cut(finish)
+
+
+def is_never_negative(layer: Layer, inputs_never_are: bool) -> bool:
+    """For a layer with a legal finish, or with none."""
+    finish = getattr(layer, "finish", None)
+    if finish is None:
+        return inputs_never_are
+    mirrors = finish.scale is not None and bool((finish.scale.factor < 0).any())
+    keeps_sign = isinstance(layer, Add | Pass) and not mirrors
+    return finish.low is not None or (inputs_never_are and keeps_sign)
 
 
 def legal_finish(finish: FixedFinish) -> FixedFinish:

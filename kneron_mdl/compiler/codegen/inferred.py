@@ -36,7 +36,7 @@ def forms_of(op: Op) -> Iterator[str]:
     elif isinstance(op.layer, Dense):
         yield from _dense_forms(op, op.layer)
     elif isinstance(op.layer, MaxPool):
-        yield from _pool_forms(op.layer)
+        yield from _pool_forms(op, op.layer)
     if op.finish:
         yield from _finish_forms(op, op.finish)
 
@@ -83,11 +83,13 @@ def _dense_forms(op: Op, layer: Dense) -> Iterator[str]:
         yield f"a dense layer on over {geometry.SEEN_DENSE_LINES} lines"
 
 
-def _pool_forms(layer: MaxPool) -> Iterator[str]:
+def _pool_forms(op: Op, layer: MaxPool) -> Iterator[str]:
     if layer.strides[0] == 1:
         yield "max pooling with step 1"
     if any(layer.pads) and layer.kernel[0] == 2:
         yield "padded 2x2 max pooling"
+    if any(layer.pads) and not op.inputs[0].never_negative:
+        yield "max pooling that relies on its padding being 0"
 
 
 def _finish_forms(op: Op, finish: FixedFinish) -> Iterator[str]:

@@ -63,7 +63,7 @@ def legal_conv(layer: Conv, finish: FixedFinish, shape: Shape, reads_picture: bo
     if block:
         layer = support.ungrouped(layer)
     if block != support.POINTWISE_BLOCK:
-        layer = _at_least_3x3(_without_blank_edges(layer))
+        layer = padded_to_3x3(_without_blank_edges(layer))
     kernel = layer.weights.shape[2:]
     return replace(
         layer,
@@ -95,7 +95,7 @@ def _without_blank_edges(layer: Conv) -> Conv:
     return replace(layer, weights=weights, pads=(top, left, bottom, right))
 
 
-def _at_least_3x3(layer: Conv) -> Conv:
+def padded_to_3x3(layer: Conv) -> Conv:
     """Surround a small kernel with zeros, on the sides where that keeps the padding least."""
     pads = list(layer.pads)
     zeros = [(0, 0), (0, 0)]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from kneron_mdl.compiler.codegen import kernels
-from kneron_mdl.compiler.codegen.finishes import has_activation
+from kneron_mdl.compiler.codegen.finishes import has_activation, is_never_negative
 from kneron_mdl.compiler.codegen.geometry import Format, layout_of
 from kneron_mdl.compiler.codegen.ops import KNOT, WINDOW, Op, Tensor
 from kneron_mdl.compiler.codegen.order import running_order
@@ -75,9 +75,12 @@ class _Lowering:
         self.ops: list[Op] = []
         self.tensors: dict[str, dict[Format, Tensor]] = defaultdict(dict)
         self.readers: dict[str, list[Layer]] = defaultdict(list)
+        self._never_negative: set[str] = set()
         for layer in graph.layers:
             for name in layer.inputs:
                 self.readers[name].append(layer)
+            if is_never_negative(layer, self._never_negative.issuperset(layer.inputs)):
+                self._never_negative.add(layer.outputs[0])
         self._outputs = set(graph.outputs)
         self._fused: set[Layer] = set()
         # For a value: a 1x1 convolution that makes it, and is no dearer to run again than a copy.
@@ -173,6 +176,7 @@ class _Lowering:
         uncut = any(isinstance(layer, Dense) for layer in self.readers[value])
         shape = (channels, rows, columns)
         tensor = Tensor(name or value, shape, layout_of(format, shape, uncut))
+        tensor.never_negative = value in self._never_negative
         self.tensors[value][format] = tensor
         return tensor
 
@@ -209,10 +213,9 @@ def _only_activates(layer: Layer) -> bool:
 
 def _as_depthwise(layer: Layer, source: Tensor) -> Conv:
     """A real pass-through with an activation stores chnl8 only; a depthwise layer stores seq8."""
-    finish = layer.finish  # type: ignore[attr-defined]
-    conv = kernels.depthwise_copy(source.shape[0], finish)
+    conv = kernels.depthwise_copy(source.shape[0], getattr(layer, "finish", None))
     conv = replace(conv, name=layer.name, inputs=layer.inputs, outputs=layer.outputs)
-    return kernels.legal_conv(conv, conv.finish, source.shape, reads_picture=False)  # type: ignore[arg-type]
+    return kernels.padded_to_3x3(conv)
 
 
 def _stores(layer: Layer, mode: int, source: Tensor) -> list[Format]:

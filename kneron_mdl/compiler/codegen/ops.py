@@ -25,6 +25,7 @@ class Tensor:
     shape: Shape
     layout: Layout
     readers: int = 0
+    never_negative: bool = False
     pinned: bool = False  # needs a buffer of its own even if every reader finds it on the chip
     is_edge: bool = False  # that buffer is the model's input, or among its outputs
     sinks: list[tuple["Tensor", int]] = field(default_factory=list)  # concats, and channels there
@@ -81,11 +82,13 @@ class Op:
         return self.mode == DENSE and dense_needs_column(self.inputs[0].shape)
 
     @cached_property
+    def kernel(self) -> tuple[int, ...]:
+        return self.layer.weights.shape[2:] if isinstance(self.layer, Conv) else (1, 1)
+
+    @cached_property
     def passes(self) -> tuple[int, int]:
         """Along the rows and along the columns."""
-        if not isinstance(self.layer, Conv):
-            return 1, 1
-        return pass_count(self.layer.weights.shape[2]), pass_count(self.layer.weights.shape[3])
+        return pass_count(self.kernel[0]), pass_count(self.kernel[1])
 
     @cached_property
     def in_passes(self) -> bool:

@@ -148,7 +148,7 @@ class _Rewriter:
         self.values[name] = replace(value, scale=given.scale, radix=given.radix)
         self.layers.append(layer)
         self._makers[name] = layer
-        if _keeps_sign(layer, self._never_negative.issuperset(layer.inputs)):
+        if finishes.is_never_negative(layer, self._never_negative.issuperset(layer.inputs)):
             self._never_negative.add(name)
         return name
 
@@ -160,11 +160,22 @@ class _Rewriter:
         self._taken.add(name)
         return replace(layer, name=name, inputs=inputs, outputs=(name,))
 
+    def _step(self, layer: Layer, base: str, role: str, source: str, *others: str) -> str:
+        """Restate an added layer, and return the name of its result."""
+        named = self._named(layer, base, role, source, *others)
+        self.restate(named)
+        return named.outputs[0]
+
+    def _instead(self, original: Layer, layer: Layer, source: str) -> None:
+        """Restate a layer that makes the result of `original`."""
+        self.restate(
+            replace(layer, name=original.name, inputs=(source,), outputs=original.outputs[:1])
+        )
+
     def _copy(self, name: str, again: bool = False) -> str:
         if again or name not in self._copies:
-            copy = self._copier(name)
-            self.restate(copy := self._named(copy, name, "copy", name))
-            self._copies[name] = copy.outputs[0]
+            self._copies[name] = self._step(self._copier(name), name, "copy", name)
+            self.values[self._copies[name]] = self.values[name]
         return self._copies[name]
 
     def _copier(self, name: str) -> Layer:
@@ -179,19 +190,13 @@ class _Rewriter:
 
     def _compute(self, layer: Conv | Dense | Add | Pass, finish: FixedFinish) -> None:
         if isinstance(layer, Dense):
-            source = self._planar(layer.inputs[0])
-            self._add(
-                kernels.legal_dense(replace(layer, inputs=(source,)), finish, self.shape(source))
-            )
+            layer = replace(layer, inputs=(self._planar(layer.inputs[0]),))
+            self._add(kernels.legal_dense(layer, finish, self.shape(layer.inputs[0])))
         elif finish.global_sum and not (isinstance(layer, Pass) and finishes.only_stores(finish)):
-            first = replace(layer, finish=replace(finish, global_sum=None, bits=16))
-            self.restate(first := self._named(first, layer.name, "before_sum", *layer.inputs))
-            total = replace(
-                FixedFinish.neutral(len(finish.bias)),
-                global_sum=finish.global_sum,
-                bits=finish.bits,
-            )
-            self.restate(Pass(layer.name, first.outputs, layer.outputs, total))
+            wide = replace(layer, finish=replace(finish, global_sum=None, bits=16))
+            source = self._step(wide, layer.name, "before_sum", *layer.inputs)
+            total = replace(FixedFinish.neutral(len(finish.bias)), global_sum=finish.global_sum)
+            self._instead(layer, Pass("", (), (), replace(total, bits=finish.bits)), source)
         elif isinstance(layer, Conv):
             self._conv(layer, finish)
         elif isinstance(layer, Add):
@@ -203,11 +208,10 @@ class _Rewriter:
         source = layer.inputs[0]
         if max(layer.strides) > 2:
             first = replace(layer, strides=(min(layer.strides[0], 2), min(layer.strides[1], 2)))
-            self.restate(first := self._named(first, layer.name, "stride_2", source))
+            source = self._step(first, layer.name, "stride_2", source)
             rest = (ceil_div(layer.strides[0], 2), ceil_div(layer.strides[1], 2))
-            pick = replace(kernels.depthwise_copy(len(finish.bias)), strides=rest)
-            self.restate(
-                replace(pick, name=layer.name, inputs=first.outputs, outputs=layer.outputs)
+            self._instead(
+                layer, replace(kernels.depthwise_copy(len(finish.bias)), strides=rest), source
             )
             return
         layer = kernels.legal_conv(layer, finish, self.shape(source), source == self.picture)
@@ -232,8 +236,7 @@ class _Rewriter:
         if not finishes.has_neutral_sums(finish):
             if not narrow or finish.sum_shift.any():
                 raise UnsupportedError("a pass-through on the chip has no shift or bias")
-            conv = kernels.depthwise_copy(channels, finish)
-            self.restate(replace(conv, name=layer.name, inputs=(source,), outputs=layer.outputs))
+            self._instead(layer, kernels.depthwise_copy(channels, finish), source)
         elif finish.global_sum and narrow:
             fitting = BANK_COLUMNS // ceil_div(columns, 16) * BANK_ROWS // rows
             self._in_pieces(replace(layer, inputs=(source,), finish=finish), finish, fitting)
@@ -254,7 +257,7 @@ class _Rewriter:
             label = f"{start}-{part.stop - 1}"
             cut = Slice("", (), (), start, part.stop)
             source = self._add(self._named(cut, layer.name, f"input_{label}", *layer.inputs))
-            piece = replace(layer, finish=finishes.channels_of(layer.finish, part))  # type: ignore[arg-type]
+            piece = replace(layer, finish=finishes.channels_of(finish, part))
             if isinstance(piece, Conv):
                 piece = replace(piece, weights=piece.weights[part], groups=part.stop - start)
             pieces.append(self._add(self._named(piece, layer.name, label, source)))
@@ -287,8 +290,7 @@ class _Rewriter:
         def depthwise(role: str, source: str, tap: int, bias: int, pads: Pads) -> str:
             finish = replace(FixedFinish.neutral(channels), bias=every(channels, bias))
             conv = replace(kernels.depthwise_copy(channels, finish, tap), pads=pads)
-            self.restate(named := self._named(conv, base, role, source))
-            return named.outputs[0]
+            return self._step(conv, base, role, source)
 
         padded = depthwise("padded", source, kernels.UNIT_WEIGHT, 0, pads)
         highest = depthwise("highest", source, 0, INT16_MAX, (0, 0, 0, 0))
@@ -317,18 +319,7 @@ class _Rewriter:
             return
         # Real streams always have work between two stops, and between the last one and the end.
         raw = self._add(self._named(knot, layer.name, "knot", *knot.inputs), value)
-        self.restate(replace(self._copier(raw), name=layer.name, inputs=(raw,), outputs=(result,)))
-
-
-def _keeps_sign(layer: Layer, inputs_do: bool) -> bool:
-    """Whether the layer's result is never negative, given whether its inputs are."""
-    if isinstance(layer, Conv | Dense | Add | Pass) and isinstance(layer.finish, FixedFinish):
-        finish = layer.finish
-        mirrors = finish.scale is not None and bool(np.any(finish.scale.factor < 0))
-        return finish.low is not None or (
-            inputs_do and isinstance(layer, Add | Pass) and not mirrors
-        )
-    return inputs_do
+        self._instead(layer, self._copier(raw), raw)
 
 
 def _depthwise_piece(layer: Conv, shape: Shape) -> int:

@@ -111,7 +111,7 @@ def _weighted_groups(step: Compute, place: Placement) -> np.ndarray:
     layer = step.layer
     if isinstance(layer, Dense) or (isinstance(layer, Conv) and layer.groups == 1):
         weights = layer.weights.reshape(*layer.weights.shape[:2], -1)
-        used[: weights.shape[1]] = weights.any(axis=(0, 2))[: len(used)]
+        used[: weights.shape[1]] = np.asarray(weights.any(axis=(0, 2)))[: len(used)]
     else:
         used[:] = True
     return np.asarray(used.reshape(-1, place.packing.channels).any(axis=1))
