@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from kneron_mdl._support.files import refuse_overwrite, write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, json_option, model_option, progress_display
 from kneron_mdl.cli._eval_figures import class_name, headline, percent, worst_confusions
-from kneron_mdl.cli._image_options import image_options
+from kneron_mdl.cli._image_options import Reals, image_options
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.runtime.evaluation import evaluate, open_dataset
@@ -32,6 +33,8 @@ _LISTED = 10
 @image_options
 @post_options(threshold=0.001, iou=0.6)
 @click.option("--against", type=PATH, help="Compare with this float ONNX or TFLite model.")
+@click.option("--mean", type=Reals("R,G,B"), help="That model takes (pixel - mean) / std.")
+@click.option("--std", type=Reals("R,G,B"), help="Give both as they were given to compile.")
 @click.option("--out", type=PATH, help="Keep the report and each picture's result in this folder.")
 @click.option("--save-outputs", is_flag=True, help="Keep every raw output in --out too.")
 @click.option("--html", "page", type=PATH, help="Write a page with plots to this file.")
@@ -70,7 +73,7 @@ def command(
             raise click.UsageError("the name for --html must end in .html")
     labels = read_labels(labels_file, encoding) if labels_file else []
     key = int(output) if output and output.isdecimal() and len(output) < 9 else output
-    with progress_display() as progress:
+    with _resume_hint(), progress_display() as progress:
         report = evaluate(
             file,
             dataset,
@@ -90,6 +93,14 @@ def command(
         from kneron_mdl.cli._eval_page import render
 
         write_atomically(page, render(report, file.name).encode())
+
+
+@contextmanager
+def _resume_hint() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise click.ClickException("interrupted; run the same command again to resume") from None
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

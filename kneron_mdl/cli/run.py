@@ -16,6 +16,7 @@ from kneron_mdl import dram_formats
 from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable, warn
 from kneron_mdl.cli._common import PATH, json_option, model_option
+from kneron_mdl.cli._compiler_options import input_shape_option
 from kneron_mdl.cli._image_options import Size, image_options, size_option
 from kneron_mdl.cli._run_inputs import (
     Input,
@@ -93,6 +94,8 @@ class _Job(NamedTuple):
 @click.option("--out", type=PATH, help="Write output_0.npy, ... into this folder.")
 @device_options
 @click.option("--threads", type=click.IntRange(1), help="Of the simulator.")
+@click.option("--calibration", type=PATH, help="A source model: compile it with this data.")
+@input_shape_option
 @image_options
 @size_option
 @label_options
@@ -141,6 +144,8 @@ def command(
     if draw:
         refuse_overwrite(draw, sources)
 
+    if session_options["calibration"]:
+        session_options["preprocessing"] = preprocessing
     with Session(file, model_id, **session_options) as session:
         job = _Job(session, preprocessing, detector, view, as_json, sources, set())
         _check(job, len(inputs), is_video, draw)

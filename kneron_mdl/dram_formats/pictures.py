@@ -42,7 +42,7 @@ def read_picture(source: PathLike | bytes) -> np.ndarray:
         return _read(io.BytesIO(source), "the picture")
     name = os.fspath(source)
     if os.path.exists(name) and not os.path.isfile(name):
-        raise InputError(f"{name} is not a regular file")
+        raise InputError(f"{name} is {'a folder' if os.path.isdir(name) else 'not a regular file'}")
     try:
         with open(name, "rb") as stream:
             return _read(stream, name)

@@ -64,6 +64,14 @@ def test_against_the_float_model(score, tmp_path):
     assert "no output of the float model" in score("--against", source, status=1).stderr
 
 
+def test_a_float_model_with_its_own_layout_and_normalisation(score, tmp_path):
+    source = tmp_path / "float.onnx"
+    source.write_bytes(float_classifier(CLASS_WEIGHTS / 4, channels_last=True))
+    for options, exact in (([], False), (["--mean", 128, "--std", 64], True)):
+        (output,) = score("--against", source, "--json", *options)["float"]["outputs"]
+        assert (output["max_error"] < 1e-3) == exact
+
+
 def test_each_picture_s_result_is_kept(kneron, classifier, score, folders, tmp_path):
     save_colour(folders / "=cmd.png", "blue")
     out = tmp_path / "out"

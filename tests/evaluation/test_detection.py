@@ -8,7 +8,7 @@ from pycocotools.cocoeval import COCOeval
 
 from kneron_mdl.runtime.evaluation.average_precision import AveragePrecision
 from kneron_mdl.runtime.postprocess import Detections
-from tests.running.models import save_cells
+from tests.running.models import float_detector, save_cells
 
 COCO_ORDER = (
     *("map", "map50", "map75", "map_small", "map_medium", "map_large"),
@@ -120,6 +120,18 @@ def test_coco_and_yolo_labels_from_end_to_end(kneron, detector, scenes, tmp_path
     (tmp_path / "names.txt").write_text("kind 8\nkind 3")
     assert score("--labels", tmp_path / "names.txt")["map"] < 0.1
     assert "1 kind 8" in kneron("eval", detector, scenes, "--post", "yolox").stdout
+
+
+def test_against_the_float_detector(kneron, detector, scenes, tmp_path):
+    write_yolo(scenes / "labels")
+    source = tmp_path / "float.onnx"
+    options = "--post", "yolox", "--threshold", 0.1, "--against", source, "--json"
+    source.write_bytes(float_detector())
+    report = json.loads(kneron("eval", detector, scenes, *options).stdout)
+    assert (report["float"]["agreement"], report["float"]["map"]) == (1, report["map"])
+    source.write_bytes(float_detector(bias=[8, 8, -16, -16, 64, 0, 0]))  # much smaller boxes
+    report = json.loads(kneron("eval", detector, scenes, *options).stdout)
+    assert (report["float"]["agreement"], report["float"]["map"]) == (0, 0)
 
 
 @pytest.mark.parametrize(

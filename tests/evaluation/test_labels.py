@@ -58,7 +58,6 @@ def test_a_footer_is_left_out_with_a_warning(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b\nc,d", "no row with a picture"),
         ("sub/1.png,cat\nsub/2 b.jpg,", "line 2: sub/2 b.jpg has no label"),
         ('sub/1.png,"cat\nsub/2 b.jpg,dog', "line break"),
     ],
@@ -66,6 +65,14 @@ def test_a_footer_is_left_out_with_a_warning(read):
 def test_unsound_tables(read, text, message):
     with pytest.raises(km.FormatError, match=message):
         read(text)
+
+
+def test_a_table_about_something_else(folders):
+    (folders / "counts.csv").write_text("colour,count\nred,5")
+    with pytest.warns(km.KneronWarning, match="is not used"):
+        assert open_dataset(folders).description == "class folders"
+    with pytest.raises(km.FormatError, match="no row with a picture"):
+        list(open_dataset(folders, folders / "counts.csv").samples)
 
 
 def test_a_picture_listed_twice(kneron, classifier, folders):

@@ -28,6 +28,8 @@ COLOURS = {
 }
 SIDE, CELL = 32, 8
 CLASS_WEIGHTS = np.where(np.array(list(COLOURS.values())) > 0, 64, -64).astype(np.int8)
+_CELL_WEIGHTS = np.array([(0, 0, 0)] * 4 + [(127, 127, 0), (127, -127, 0), (-127, 127, 0)])
+_CELL_BIAS = np.array([8, 8, 0, 0, 64, 0, 0])
 _OUTPUT_RADIX = 4  # with the input's radix 8, a stored weight stands for weight / 16
 
 
@@ -60,33 +62,46 @@ def colour_classifier(input_radix=8):
 @functools.cache
 def cell_detector():
     """A YOLOX head that finds each red (class 0) or green (1) cell of a grid, on black."""
-    weights = [(0, 0, 0)] * 4 + [(127, 127, 0), (127, -127, 0), (-127, 127, 0)]
-    layers = [_conv("x", weights, [8, 8, 0, 0, 64, 0, 0])]
+    layers = [_conv("x", _CELL_WEIGHTS, _CELL_BIAS)]
     for level in range(3):
         name = f"pool{level}"
         layers.append(MaxPool(name, (layers[-1].name,), (name,), (2, 2), (2, 2)))
     return _compile(layers)
 
 
-def float_classifier(weights=CLASS_WEIGHTS):
+def _float_model(weights, bias, last_node, output_shape, channels_last=False):
     import onnx
 
     make, real = onnx.helper, onnx.TensorProto.FLOAT
-    kernel = onnx.numpy_helper.from_array((weights / 16).astype(np.float32)[:, :, None, None], "w")
+    constants = {"w": weights[:, :, None, None] / 16, "b": bias / 16}
+    operator, attributes = last_node
     nodes = [
-        make.make_node("Conv", ["x", "w"], ["conv"]),
-        make.make_node("GlobalAveragePool", ["conv"], ["mean"]),
-        make.make_node("Flatten", ["mean"], ["y"]),
+        make.make_node(
+            "Transpose", ["x"], ["planes"], perm=[0, 3, 1, 2] if channels_last else range(4)
+        ),
+        make.make_node("Conv", ["planes", "w", "b"], ["conv"]),
+        make.make_node(operator, ["conv"], ["y"], **attributes),
     ]
+    shape = [1, SIDE, SIDE, 3] if channels_last else [1, 3, SIDE, SIDE]
     graph = make.make_graph(
         nodes,
         "colours",
-        [make.make_tensor_value_info("x", real, [1, 3, SIDE, SIDE])],
-        [make.make_tensor_value_info("y", real, [1, len(weights)])],
-        [kernel],
+        [make.make_tensor_value_info("x", real, shape)],
+        [make.make_tensor_value_info("y", real, output_shape)],
+        [onnx.numpy_helper.from_array(a.astype(np.float32), name) for name, a in constants.items()],
     )
     model = make.make_model(graph, opset_imports=[make.make_opsetid("", 13)], ir_version=8)
     return model.SerializeToString()
+
+
+def float_classifier(weights=CLASS_WEIGHTS, channels_last=False):
+    mean = "ReduceMean", {"axes": [2, 3], "keepdims": 0}
+    return _float_model(weights, np.zeros(len(weights)), mean, [1, len(weights)], channels_last)
+
+
+def float_detector(bias=_CELL_BIAS):
+    pool = "MaxPool", {"kernel_shape": [CELL] * 2, "strides": [CELL] * 2}
+    return _float_model(_CELL_WEIGHTS, np.array(bias), pool, [1, 7, SIDE // CELL, SIDE // CELL])
 
 
 def save_colour(path, colour, size=(40, 30)):

@@ -1,7 +1,9 @@
 import io
 import json
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,10 @@ import pytest
 import kneron_mdl as km
 from kneron_mdl.cli import _run_options
 from kneron_mdl.dram_formats import Frame, read_picture
+from kneron_mdl.parser import build_nef, new_model
+from kneron_mdl.runtime import devices
 from kneron_mdl.runtime.postprocess import DETECTORS
+from kneron_mdl.runtime.providers import DeviceResult, LoadedModel
 from tests.running.models import (
     COLOURS,
     colour_classifier,
@@ -127,7 +132,30 @@ def test_a_source_model(kneron, blue, tmp_path):
     array = saved(tmp_path / "x.npy", np.full(SHAPE[1:], 0.25, np.float32))
     assert kneron("run", source, array, "--device", "cpu").stdout.endswith("-1, -1, -1, 1, 1, 1\n")
     assert "  class 2: " in kneron("run", source, blue, "--device", "cpu", "--top", 1).stdout
+    options = "--calibration", tmp_path, "--top", 1
+    assert re.search(r"on sim.*class 2: ", kneron("run", source, blue, *options).stdout, re.S)
     assert "compiled" in kneron("run", source, blue, "--device", "cpu", "--raw", status=1).stderr
+
+
+def test_a_picture_and_an_array_for_two_inputs(kneron, blue, tmp_path, monkeypatch):
+    class Echo(LoadedModel):
+        def run_buffers(self, buffers, timeout=None):
+            return DeviceResult(buffers)
+
+        def close(self):
+            pass
+
+    shapes = (1, 3, 2, 2), (1, 2, 1, 1)
+    tensors = [km.Tensor(f"t{i}", shape, "16W1C8B", (8,), (1.0,)) for i, shape in enumerate(shapes)]
+    source = tmp_path / "two.nef"
+    source.write_bytes(build_nef([new_model("KL720", bytes(16), bytes(16), tensors, tensors)]))
+    provider = SimpleNamespace(list_devices=list, open=lambda *_: Echo())
+    monkeypatch.setitem(devices._registered, "echo", provider)
+    array = saved(tmp_path / "x.npy", [0.25, -0.125])
+    shown = kneron("run", source, blue, array, "--raw", "--device", "echo").stdout.splitlines()
+    assert shown[-3] == "  " + ", ".join(["-128"] * 8 + ["120"] * 4)
+    assert shown[-1] == "  64, -32"
+    assert "has 2 inputs" in kneron("run", source, blue, "--device", "echo", status=1).stderr
 
 
 def npy_header(shape):
@@ -169,7 +197,7 @@ def test_bad_arrays(kneron, classifier, tmp_path, content, message):
     ("arguments", "status", "message"),
     [
         ("missing.png", 1, "No such file"),
-        (".", 1, "not a regular file"),
+        (".", 1, "is a folder"),
         ("frame.bin", 1, "give --size WxH"),
         ("frame.bin --size 4x4", 1, "has 100 bytes, but a 4x4 rgb565 image has 32"),
         ("frame.bin --size 99999999x99999999", 1, "has 100 bytes"),

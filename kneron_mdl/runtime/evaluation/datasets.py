@@ -9,7 +9,7 @@ from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.runtime.evaluation import exports
 from kneron_mdl.runtime.evaluation.box_labels import read_coco, read_yolo
-from kneron_mdl.runtime.evaluation.label_table import read_table
+from kneron_mdl.runtime.evaluation.label_table import names_pictures, read_table
 from kneron_mdl.runtime.evaluation.samples import Dataset, Sample, has_picture_suffix, walk_pictures
 
 
@@ -33,8 +33,7 @@ def open_dataset(
         if listing or has_picture_suffix(folder.name):
             raise InputError(f"{folder} is not a folder of pictures")
         folder, listing = folder.parent, folder
-    patterns = ("*.json", "annotations/*.json") if boxes else ("*.csv", "*.tsv")
-    listing = listing or _only_file(folder, *patterns)
+    listing = listing or _find_listing(folder, boxes, encoding)
     dataset = _read(folder, listing, boxes, label_column, encoding)
     return replace(dataset, files=(folder, listing) if listing else (folder,))
 
@@ -55,13 +54,20 @@ def _read(
     return Dataset(f"labels in {listing.name}", read_table(listing, folder, label_column, encoding))
 
 
-def _only_file(folder: Path, *patterns: str) -> Path | None:
+def _find_listing(folder: Path, boxes: bool, encoding: str | None) -> Path | None:
+    patterns = ("*.json", "annotations/*.json") if boxes else ("*.csv", "*.tsv")
     found = sorted(
         path
         for pattern in patterns
         for path in folder.glob(pattern)
         if not path.name.startswith((".", "~$")) and path.name not in exports.FILE_NAMES
     )
+    if boxes and (folder / "labels").is_dir():
+        found = [path for path in found if path.name != "notes.json"]  # Label Studio's, for YOLO
+    elif not boxes:
+        tables, found = found, [path for path in found if names_pictures(path, folder, encoding)]
+        if tables and not found:
+            warn(f"{tables[0]} has no row with a picture and a label, and is not used")
     if len(found) > 1:
         names = " or ".join(path.name for path in found[:5])
         raise InputError(f"the labels could be in {names}; choose with --annotations")

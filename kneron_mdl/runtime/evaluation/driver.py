@@ -21,6 +21,7 @@ from kneron_mdl.core.errors import Error, InputError, StateError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.runtime.evaluation import exports
 from kneron_mdl.runtime.evaluation.datasets import open_dataset
+from kneron_mdl.runtime.evaluation.float_model import Original
 from kneron_mdl.runtime.evaluation.journal import Journal
 from kneron_mdl.runtime.evaluation.report import Scoring
 from kneron_mdl.runtime.evaluation.samples import Dataset, Sample
@@ -45,6 +46,8 @@ def evaluate(
     detector: Detector | None = None,
     output: int | str | None = None,
     against: PathLike | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
     out: PathLike | None = None,
     save_outputs: bool = False,
     jobs: int | None = None,
@@ -74,7 +77,7 @@ def evaluate(
         preprocessing or Preprocessing(),
         detector,
         output,
-        Path(against).read_bytes() if against else None,
+        _read_original(against, mean, std),
         save_outputs,
         device,
         engine,
@@ -104,6 +107,18 @@ def evaluate(
         if folder:
             _export(folder, journal, scoring, report)
     return report
+
+
+def _read_original(
+    path: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Original | None:
+    if path is None:
+        if mean is not None or std is not None:
+            raise InputError("mean and std describe the float model; give it with --against")
+        return None
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: no such file")
+    return Original(Path(path).read_bytes(), mean, std)
 
 
 @contextmanager
@@ -148,8 +163,16 @@ def _cache_folder() -> Path:
 
 def _fingerprint(task: Task) -> str:
     """Of all that a picture's record depends on. The engines agree, so they do not count."""
-    files = [hashlib.sha256(data or b"").hexdigest() for data in (task.nef, task.against)]
-    options = (task.model_id, task.preprocessing, task.detector, task.output, task.device)
+    models = (task.nef, task.against.data if task.against else b"")
+    files = [hashlib.sha256(data).hexdigest() for data in models]
+    options = (
+        task.model_id,
+        task.preprocessing,
+        task.detector,
+        task.output,
+        task.device,
+        task.against,
+    )
     return hashlib.sha256(repr((__version__, files, options)).encode()).hexdigest()
 
 

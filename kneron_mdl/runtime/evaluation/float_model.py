@@ -1,21 +1,43 @@
 """The float network that a compiled model is compared with."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import Preprocessing, dequantize
 from kneron_mdl.parser.model import Model
 from kneron_mdl.runtime.session import Session
 from kneron_mdl.runtime.tensor_info import TensorInfo
 
 
+@dataclass(frozen=True)
+class Original:
+    """An ONNX or TFLite file. With a mean or a std it takes `(pixel - mean) / std`."""
+
+    data: bytes = field(repr=False)
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
 class FloatModel:
     """Runs on the host, taking and giving arrays in the compiled model's shapes and order."""
 
-    def __init__(self, source: bytes, compiled: Model) -> None:
-        self._session = Session(source, device="cpu", threads=1)
-        self._compiled = compiled
+    def __init__(self, original: Original, compiled: Model, preprocessing: Preprocessing) -> None:
+        self._session = Session(original.data, device="cpu", threads=1)
+        if self._session.model is not None:
+            raise InputError("the model to compare against must be ONNX or TFLite, not compiled")
+        self._compiled, self._input = compiled, compiled.inputs[0]
+        self._normalization = None
+        if original.mean is not None or original.std is not None:
+            from kneron_mdl.compiler.pixels import Normalization, input_radix
+
+            self._input = replace(self._input, radix=(input_radix(preprocessing),), scale=(1.0,))
+            channels = self._input.shape[1]
+            self._normalization = Normalization.of(
+                original.mean, original.std, channels, preprocessing
+            )
         shape = compiled.inputs[0].shape
         inputs = self._session.inputs
         if len(inputs) != 1:
@@ -25,8 +47,13 @@ class FloatModel:
             raise InputError(f"the float model takes {inputs[0].shape}, the compiled one {shape}")
         self._order = self._pair_outputs(self._run(np.zeros(shape, np.float32)))
 
-    def run(self, x: np.ndarray) -> list[np.ndarray]:
-        arrays = self._run(x)
+    def close(self) -> None:
+        self._session.close()
+
+    def run(self, q: np.ndarray) -> list[np.ndarray]:
+        """The real outputs for the integers that the chip is given."""
+        x = dequantize(q, self._input)
+        arrays = self._run(self._normalization.to_model(x) if self._normalization else x)
         return [
             self._as_compiled(arrays[index], tensor.shape)
             for index, tensor in zip(self._order, self._compiled.outputs, strict=True)

@@ -33,6 +33,15 @@ def read_table(
         raise FormatError(f"{path} is not a table: {error}") from error
 
 
+def names_pictures(path: Path, folder: Path, encoding: str | None = None) -> bool:
+    """Whether a table that merely lies in the folder is about its pictures."""
+    text = read_text(path, MAX_TABLE_BYTES, encoding)
+    try:
+        return any(_picture_rows(text, delimiter, folder) for delimiter in _DELIMITERS)
+    except csv.Error:
+        return False
+
+
 def _samples(text: str, path: Path, folder: Path, label_column: str | None) -> Iterator[Sample]:
     delimiter = max(_DELIMITERS, key=lambda choice: len(_picture_rows(text, choice, folder)))
     probed = _picture_rows(text, delimiter, folder)

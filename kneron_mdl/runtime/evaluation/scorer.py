@@ -12,7 +12,7 @@ from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.dram_formats import Geometry, Preprocessing
 from kneron_mdl.dram_formats.preprocessing import prepare
-from kneron_mdl.runtime.evaluation.float_model import FloatModel
+from kneron_mdl.runtime.evaluation.float_model import FloatModel, Original
 from kneron_mdl.runtime.postprocess import Detector, top_classes
 from kneron_mdl.runtime.postprocess.classes import is_vector, probabilities
 from kneron_mdl.runtime.session import Session
@@ -31,7 +31,7 @@ class Task:
     preprocessing: Preprocessing
     detector: Detector | None = None
     output: int | str | None = None
-    against: bytes | None = field(default=None, repr=False)
+    against: Original | None = None
     keep_outputs: bool = False
     device: str = "sim"
     engine: str = "auto"
@@ -41,6 +41,7 @@ class Task:
 class Scorer:
     def __init__(self, task: Task) -> None:
         self._task = task
+        self._float_model: FloatModel | None = None
         self._session = Session(
             task.nef, task.model_id, task.device, task.engine, 1, device_options=task.device_options
         )
@@ -51,7 +52,7 @@ class Scorer:
             raise
 
     def _prepare(self, task: Task) -> None:
-        self.model = model = self._session.model
+        model = self._session.model
         if model is None or len(model.inputs) != 1:
             raise InputError("only a compiled model with one input can be scored on pictures")
         self._input, self._outputs, self._target = model.inputs[0], model.outputs, model.target
@@ -61,10 +62,13 @@ class Scorer:
         else:
             self._scores = self._score_output(task.output)
             self.class_count = int(np.prod(shapes[self._scores]))
-        self._float_model = FloatModel(task.against, model) if task.against else None
+        if task.against:
+            self._float_model = FloatModel(task.against, model, task.preprocessing)
 
     def close(self) -> None:
         self._session.close()
+        if self._float_model:
+            self._float_model.close()
 
     def score_all(self, pictures: Sequence[Picture]) -> list[Result]:
         return [self._score(picture) for picture in pictures]
@@ -96,7 +100,7 @@ class Scorer:
         if doubt:
             record["doubt"] = doubt
         if self._float_model:
-            expected = self._float_model.run(dram_formats.dequantize(q, self._input))
+            expected = self._float_model.run(q)
             record["float"] = self._decode(expected, geometry)
             record["noise"] = list(map(_noise, expected, outputs))
         return record, _as_npz(stored) if self._task.keep_outputs else None
