@@ -30,7 +30,9 @@ _UPRIGHTING = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
-_BAND_PIXELS = 1 << 20
+_ON_ITS_SIDE = (5, 6, 7, 8)
+_TOP_IS_LAST = (3, 4, 7, 8)  # the top of the view is the last stored row or column
+_BAND_PIXELS = 1 << 18
 
 
 def read_picture(source: PathLike | bytes) -> np.ndarray:
@@ -74,8 +76,7 @@ def _read(stream: BinaryIO, name: str) -> np.ndarray:
                     f"{name} has floating-point pixels; save it with 8 or 16 bits"
                 )
             image.load()
-            turn = _uprighting(image)
-            return _to_rgb(image.transpose(Image.Transpose[turn]) if turn else image)
+            return _upright_rgb(image)
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels") from None
     except Error:
@@ -112,26 +113,42 @@ def _what_else(start: bytes) -> str:
     return f"is not a picture in a known format ({', '.join(_FORMATS)}), or its header is damaged"
 
 
-def _uprighting(image: "Image") -> str | None:
+def _orientation(image: "Image") -> int:
     # Parsing EXIF imports the TIFF reader, which is slow to load.
     if not {"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"} & image.info.keys():
-        return None
+        return 1
     try:
-        return _UPRIGHTING.get(image.getexif().get(_ORIENTATION_TAG, 1))
+        orientation = image.getexif().get(_ORIENTATION_TAG)
+        return int(orientation or 1) if orientation in _UPRIGHTING else 1
     except Exception:  # viewers show a photo whose metadata is damaged, too
-        return None
+        return 1
 
 
-def _to_rgb(image: "Image") -> np.ndarray:
-    """Convert in bands, so that a large photo is not held four times over."""
+def _upright_rgb(image: "Image") -> np.ndarray:
+    """Turn and convert in bands, so that a large photo is not held several times over."""
+    orientation = _orientation(image)
     image.info.pop("transparency", None)
-    rgb = np.empty((image.height, image.width, 3), np.uint8)
-    step = max(_BAND_PIXELS // image.width, 1)
-    for top in range(0, image.height, step):
-        box = (0, top, image.width, min(top + step, image.height))
-        band = image if step >= image.height else image.crop(box)
+    width, height = image.size[::-1] if orientation in _ON_ITS_SIDE else image.size
+    rgb = np.empty((height, width, 3), np.uint8)
+    step = max(_BAND_PIXELS // width, 1)
+    for top in range(0, height, step):
+        bottom = min(top + step, height)
+        band = _upright_band(image, orientation, top, bottom)
         if band.mode.startswith("I"):
-            rgb[top : top + step] = np.clip(np.asarray(band) >> 8, 0, 255)[..., None]
+            rgb[top:bottom] = np.clip(np.asarray(band) >> 8, 0, 255)[..., None]
         else:
-            rgb[top : top + step] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
+            rgb[top:bottom] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
     return rgb
+
+
+def _upright_band(image: "Image", orientation: int, top: int, bottom: int) -> "Image":
+    from PIL.Image import Transpose
+
+    on_its_side = orientation in _ON_ITS_SIDE
+    if orientation in _TOP_IS_LAST:
+        length = image.width if on_its_side else image.height
+        top, bottom = length - bottom, length - top
+    band = image.crop(
+        (top, 0, bottom, image.height) if on_its_side else (0, top, image.width, bottom)
+    )
+    return band.transpose(Transpose[_UPRIGHTING[orientation]]) if orientation != 1 else band

@@ -62,7 +62,8 @@ def test_jpeg_colours(mode):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_rotation_agrees_with_opencv(orientation):
+def test_exif_rotation_agrees_with_opencv(orientation, monkeypatch):
+    monkeypatch.setattr("kneron_mdl.dram_formats.pictures._BAND_PIXELS", 15)
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = encoded(Image.fromarray(RGB), "JPEG", exif=exif, quality=100, subsampling=0)

@@ -209,7 +209,7 @@ def test_bad_arrays(kneron, classifier, tmp_path, content, message):
         ("blue.png --crop 30,0,20,20", 1, "outside the 40x30 picture"),
         ("blue.png --image-format jpeg", 2, "unknown image format"),
         ("blue.png --image-format yuv420", 1, "KL520 does not take"),
-        ("blue.png --post ssd", 1, "anchors"),
+        ("blue.png --post yolox", 1, "outputs are vectors"),
         ("blue.png --draw out.png", 2, "--post"),
         ("blue.png --post yolox --draw blue.png", 1, "also an input"),
         ("blue.png --out frame.bin", 1, "cannot write"),

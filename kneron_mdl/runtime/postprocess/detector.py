@@ -92,6 +92,8 @@ class Detector:
                     f"not {output.shape}"
                 )
             heads.setdefault((output.shape[3], output.shape[2]), []).append(output[0])
+        if set(heads) == {(1, 1)}:
+            raise InputError(f"{self.kind} decodes grids, but the model's outputs are vectors")
         sizes = sorted(heads, key=lambda size: -size[0] * size[1])
         for size, anchors in zip(sizes, self._anchors_for(len(sizes)), strict=True):
             parts = family.split(heads[size], len(anchors))
