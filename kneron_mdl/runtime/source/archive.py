@@ -68,7 +68,7 @@ def _encode(value: Any, data: _Chunks) -> Any:
         return {kind: [value.dtype.str, value.shape, *place]}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | memoryview):
         return {"bytes": data.add(value)}
     if isinstance(value, list):
         return {"list": [_encode(item, data) for item in value]}

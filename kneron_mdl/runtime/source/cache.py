@@ -23,7 +23,7 @@ _CLASSES = (
 
 def fingerprint(parts: Iterable[Any]) -> str:
     """A hash of plain data, graphs and arrays."""
-    digest = hashlib.sha256()
+    digest = hashlib.blake2b(digest_size=32)
     for part in parts:
         content, chunks = archive.flatten(part)
         digest.update(json.dumps(content).encode())

@@ -65,7 +65,7 @@ class Calibration:
             yield self._preprocessing
             for path in [self._folder, *sorted(self._folder.rglob("*"))]:
                 if path.suffix.lower() in dram_formats.PICTURE_SUFFIXES and path.is_file():
-                    yield read_file(path).tobytes()
+                    yield read_file(path)
 
     def samples(self, inputs: Sequence[TensorInfo], progress: Progress) -> list[list[np.ndarray]]:
         """One list of inputs for each sample. Arrays may have other sizes than `inputs`."""

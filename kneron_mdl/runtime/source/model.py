@@ -1,6 +1,7 @@
 """A source model at one set of input shapes."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -44,10 +45,10 @@ class SourceModel:
         """Plain data that differs whenever the model does."""
         source = self.source
         if isinstance(source, str | os.PathLike):
-            data = read_file(Path(source)).tobytes()
+            data = read_file(Path(source))
             yield data
-            if b"location" in data:  # how ONNX points to weights in other files
-                yield from (read_file(path).tobytes() for path in sorted(self._other_files(data)))
+            if re.search(b"location", data):  # how ONNX points to weights in other files
+                yield from map(read_file, sorted(self._other_files(data.tobytes())))
         elif isinstance(source, bytes | bytearray | memoryview):
             yield bytes(source)
         elif hasattr(source, "SerializeToString"):
