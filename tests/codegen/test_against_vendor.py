@@ -45,7 +45,7 @@ def test_a_real_model_compiles_again_to_the_same_outputs_with_no_more_traffic(ve
     theirs = vendor_models[key]
     ours, report = checks.compile_graph(npu_sim.lift(theirs))
     picture = [np.random.default_rng(key).integers(-128, 128, theirs.inputs[0].shape, np.int8)]
-    expected = Simulator(theirs).run(picture)
+    expected = Simulator(theirs, threads=1).run(picture)
     checks.assert_same_arrays(Simulator(ours, "reference").run(picture), expected)
     for mine, other in zip(ours.inputs + ours.outputs, theirs.inputs + theirs.outputs, strict=True):
         assert (mine.shape, mine.radix, mine.scale) == (other.shape, other.radix, other.scale)

@@ -120,6 +120,16 @@ def test_results_overwrite_their_inputs_in_the_work_buffer():
     assert tensor_bytes <= _checked(net.graph(x), "compile-time").work_bytes < 2 * tensor_bytes
 
 
+def test_a_densely_connected_block_stores_each_part_once():
+    net = Network((3, 70, 16))
+    x = net.conv("x", 8)
+    for _ in range(4):
+        x = net.concat(x, net.conv(net.slice(x, 2, 8), 8), net.conv(x, 4, 1))
+    graph = net.graph(net.conv(x, 2, 1))
+    for preference in codegen.PREFERENCES:
+        assert _checked(graph, preference).work_bytes < 1.5 * 56 * 70 * 16
+
+
 def test_each_preference_is_best_at_its_own_measure():
     graph = networks.resnet((1, 1), bottleneck=False, classes=10)
     fast, small, quick = (checks.compile_graph(graph, each)[1] for each in codegen.PREFERENCES)

@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from kneron_mdl.compiler.codegen import kernels
 from kneron_mdl.compiler.codegen.finishes import has_activation, is_never_negative
@@ -96,6 +98,7 @@ class _Lowering:
             self.values[tensor.name] = self.graph.values[name]
         for tensor in (picture, *outputs):
             tensor.pinned = tensor.is_edge = True
+        _nest_concats(self.ops)
         ops = running_order(self.ops)
         layers = dict.fromkeys(layer for op in ops for layer in (op.layer, op.pool) if layer)
         names = (picture.name, *(layer.outputs[0] for layer in layers))
@@ -204,6 +207,29 @@ class _Lowering:
             self._repeatable[value] = op
         self._append(op)
         return op.output
+
+
+def _nest_concats(ops: Sequence[Op]) -> None:
+    """Let a concat lie within a larger one that has the same parts, so that each is stored once."""
+    whole_needed = {op.inputs[0] for op in ops if op.mode == KNOT}
+    concats = [op.output for op in ops if op.output.parts]
+    for inner in sorted(concats, key=lambda tensor: -tensor.shape[0]):
+        if inner.is_edge or inner in whole_needed:
+            continue
+        starts = list(accumulate((part.shape[0] for part in inner.parts[:-1]), initial=0))
+        places = list(zip(inner.parts, starts, strict=True))
+        for outer, channel in inner.parts[0].sinks:
+            if outer.shape[0] > inner.shape[0] and all(
+                (outer, channel + at) in part.sinks for part, at in places
+            ):
+                inner.parent, inner.first_channel = outer, channel
+                for part, at in places:
+                    part.sinks.remove((inner, at))
+                break
+    for tensor in (op.output for op in ops):
+        if (inner := tensor.owner).parent:
+            tensor.parent = inner.parent
+            tensor.first_channel += inner.first_channel
 
 
 def _only_activates(layer: Layer) -> bool:

@@ -30,7 +30,7 @@ class Tensor:
     is_edge: bool = False  # that buffer is the model's input, or among its outputs
     sinks: list[tuple["Tensor", int]] = field(default_factory=list)  # concats, and channels there
     parts: tuple["Tensor", ...] = ()  # of a concat
-    parent: "Tensor | None" = None  # of a slice
+    parent: "Tensor | None" = None  # of a slice, or of a concat within a larger one
     first_channel: int = 0  # within the parent
 
     @property
@@ -53,7 +53,7 @@ class Tensor:
     @property
     def sources(self) -> tuple["Tensor", ...]:
         """The results that must be there before this can be read."""
-        return self.owner.parts or (self.owner,)
+        return self.parts or self.owner.parts or (self.owner,)
 
 
 @dataclass(eq=False)
