@@ -108,7 +108,7 @@ class TinyYolo(nn.Module):
 
 
 def tiny_yolo(pictures: np.ndarray) -> nn.Module:
-    """Random weights, with batch norms that have adapted to the pictures as in a trained network."""
+    """Random weights, with batch norms that have adapted to the pictures as in training."""
     torch.manual_seed(0)
     network = TinyYolo()
     with torch.no_grad():

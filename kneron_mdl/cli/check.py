@@ -46,7 +46,8 @@ def command(model: Path, input_shapes: Shapes, as_json: bool) -> None:
     click.echo(table([("Node", "Operator", "Runs on", "Why"), *rows]))
     counts = Counter(verdict.place for verdict in network.verdicts)
     click.echo(
-        f"\n{counts['npu']} on the NPU, {counts['knot']} in the firmware, {counts['host']} on the host."
+        f"\n{counts['npu']} on the NPU, {counts['knot']} in the firmware, "
+        f"{counts['host']} on the host."
     )
     if problem:
         click.echo(printable(f"The model does not compile as a whole: {problem}."))

@@ -1,5 +1,7 @@
 """ONNX and ONNX Runtime, which the extra `compile` installs, and conversions to and from them."""
 
+import contextlib
+import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,7 @@ __all__ = ["onnx"]
 # An operator with nested graphs lists what they read from outside after its own inputs.
 # This attribute counts those names.
 CAPTURED = "_captured"
+_OPSET_OF_OLDEST_RUNTIME = 21
 
 
 def element_type(dtype: str) -> int:
@@ -86,3 +89,15 @@ def open_session(model: onnx.ModelProto, threads: int | None = None) -> Any:
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
+
+
+@functools.cache
+def runnable_opset(wanted: int) -> int:
+    """`wanted`, or the newest opset that ONNX Runtime has; later ones mostly add number types."""
+    one = {"x": np.zeros(1, np.float32)}
+    for opset in range(wanted, _OPSET_OF_OLDEST_RUNTIME, -1):
+        node = onnx.helper.make_node("Relu", ["x"], ["y"])
+        with contextlib.suppress(Exception):  # its errors have no common base
+            open_session(model_proto([node], {}, {"y": None}, one, {"": opset}), 1)
+            return opset
+    return min(wanted, _OPSET_OF_OLDEST_RUNTIME)

@@ -93,10 +93,8 @@ def picture_samples(
             raise InputError(f"{path}: {error}") from error
         progress("Reading pictures", number, len(chosen))
     if not inputs:
-        raise InputError(
-            f"{folder} holds no {'readable ' * bool(failures)}pictures"
-            + "".join(f": {x}" for x in failures[:1])
-        )
+        problem = f"no readable pictures: {failures[0]}" if failures else "no pictures"
+        raise InputError(f"{folder} holds {problem}")
     if failures:
         warn(f"{len(failures)} of the calibration pictures were left out; the first: {failures[0]}")
     return Samples(inputs, lambda x: x.astype(np.float32), tuple(paths), are_pictures=True)
@@ -140,7 +138,8 @@ def array_samples(data: CalibrationData, value: Value) -> Samples:
         )
     if array.dtype.kind != "f" and (value.dtype == "float32" or array.dtype.kind not in "iub"):
         raise InputError(
-            f"{name} holds {array.dtype}; save the model's own float inputs, or give a folder of pictures"
+            f"{name} holds {array.dtype}; save the model's own float inputs, "
+            "or give a folder of pictures"
         )
     if not array.size:
         raise InputError(f"{name} holds no inputs")

@@ -140,7 +140,7 @@ def _append_finish(layer: Layer, before: FloatFinish, after: FloatFinish) -> Lay
     return replace(layer, weights=weights, finish=replace(after, scale=None, bias=bias.copy()))
 
 
-def _upper_bounds(graph: Graph) -> dict[str, float]:
+def upper_bounds(graph: Graph) -> dict[str, float]:
     """For each value that is never negative, its upper limit, which may be infinite."""
     bounds: dict[str, float] = {}
     for layer in graph.layers:
@@ -162,7 +162,7 @@ def _keeps_bounds(layer: Layer) -> bool:
 
 def _without_idle_limits(graph: Graph) -> Graph:
     """Drop limits that cannot be reached; quantised models repeat them after every operator."""
-    bounds = _upper_bounds(graph)
+    bounds = upper_bounds(graph)
     renamed: dict[str, str] = {}
     layers = []
     for layer in graph.layers:

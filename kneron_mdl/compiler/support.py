@@ -132,7 +132,7 @@ def _finish_refusal(finish: FloatFinish) -> str | None:
         return None
     from_zero = finish.low is not None and not finish.low.any()
     if not from_zero or (finish.high is not None and finish.high.min() <= 0):
-        return "the NPU clips only from 0 upwards"
+        return "the NPU clips from 0, or from one limit near it, upwards"
     if finish.high is not None and np.ptp(finish.high):
         return "the NPU has one upper limit for all channels"
     return None if finish.slope is None else "the NPU has either a slope or limits in one layer"

@@ -106,7 +106,8 @@ class Builder:
                 size = os.fstat(stream.fileno()).st_size
                 if not 0 <= offset < end <= size:
                     raise InputError(
-                        f"operand {old.name} needs bytes {offset} to {end} of {file}, which has {size}"
+                        f"operand {old.name} needs bytes {offset} to {end} of {file}, "
+                        f"which has {size}"
                     )
                 data = np.memmap(stream, dtype, "r", offset, (math.prod(old.shape),))
         except OSError as error:
@@ -155,7 +156,7 @@ class Builder:
         self._edges = (tuple(inputs), tuple(outputs))
 
     def finish(self, relax_to_float16: bool = False) -> Graph:
-        """Check the model and end the building. Relaxing rounds float constants to half precision."""
+        """Check the model and end the building. Relaxing rounds constants to half precision."""
         self._require_open()
         if self._edges is None:
             raise StateError("call identify_inputs_and_outputs before finish")
@@ -172,7 +173,8 @@ class Builder:
             made = tracer.values.get(operand.name)
             if made and operand.shape and min(operand.shape) > 0 and made.shape != operand.shape:
                 raise InputError(
-                    f"operand {operand.name} is declared as {operand.shape}, but comes out as {made.shape}"
+                    f"operand {operand.name} is declared as {operand.shape}, "
+                    f"but comes out as {made.shape}"
                 )
         self._model = model
         return graph

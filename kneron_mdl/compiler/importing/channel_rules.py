@@ -1,10 +1,12 @@
 """Rules for the operators that work on each element, or that move channels about."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from kneron_mdl.compiler.codegen.geometry import MAX_SIDE
 from kneron_mdl.compiler.importing.lowering import (
     REARRANGES,
     REARRANGES_ON_HOST,
@@ -13,16 +15,20 @@ from kneron_mdl.compiler.importing.lowering import (
     View,
     identity_conv,
 )
-from kneron_mdl.compiler.codegen.geometry import MAX_SIDE
 from kneron_mdl.compiler.support import LAYOUT_OPERATORS
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Add, Concat, Conv, FloatFinish, Layer, Operator, Pass, Slice
 
 _NO_LIMIT = 1e30  # exporters write the largest float for an open end
+_FARTHEST_LOW = 6  # shifting by more would leave the signal few of the 8 bits
 
 
 def _step(state: Lowering, node: Operator, name: str, **constants: Any) -> None:
     """Replace a node by a finish whose fields are broadcast against the tensor `name`."""
+    state.put(node, _pass(state, name, **constants), state.view(name).channels_last)
+
+
+def _pass(state: Lowering, name: str, **constants: Any) -> Pass:
     view = state.view(name)
     fields: dict[str, Any] = {
         key: state.per_channel(name, np.asarray(constant))
@@ -31,7 +37,7 @@ def _step(state: Lowering, node: Operator, name: str, **constants: Any) -> None:
     }
     if not all(np.isfinite(array).all() for array in fields.values()):
         raise InputError("its constants lead to NaN or infinity")
-    state.put(node, Pass("", (view.value,), (), FloatFinish(**fields)), view.channels_last)
+    return Pass("", (view.value,), (), FloatFinish(**fields))
 
 
 def relu(state: Lowering, node: Operator) -> None:
@@ -63,7 +69,20 @@ def _limit(state: Lowering, node: Operator, name: str, low: Any, high: Any) -> N
     low = None if np.all(low < -_NO_LIMIT) else low
     if low is None and _is_rectified(state, name):
         low = 0
-    _step(state, node, name, low=low, high=None if np.all(high > _NO_LIMIT) else high)
+    high = None if np.all(high > _NO_LIMIT) else high
+    if low is not None and np.size(low) == 1 and 0 < abs(np.ravel(low)[0]) <= _FARTHEST_LOW:
+        # The chip clips from 0, so shift there and back.
+        view = state.view(name)
+        shifted = _pass(state, name, bias=-low, low=0, high=None if high is None else high - low)
+        back = replace(_pass(state, name, bias=low), inputs=(state.emit(node, shifted),))
+        state.put(node, back, view.channels_last)
+    else:
+        _step(state, node, name, low=low, high=high)
+
+
+def hard_sigmoid(state: Lowering, node: Operator) -> None:
+    line = {"scale": node.attributes.get("alpha", 0.2), "bias": node.attributes.get("beta", 0.5)}
+    _step(state, node, node.inputs[0], low=0, high=1, **line)
 
 
 def _is_rectified(state: Lowering, name: str) -> bool:
@@ -129,6 +148,8 @@ def add(state: Lowering, node: Operator) -> None:
             return _step(state, node, name, bias=sign * constant)
         if constant is not None:
             return _step(state, node, name, scale=sign, bias=constant)
+    if node.op_type == "Add" and (parametric := _prelu_as_sum(state, node)):
+        return _step(state, node, parametric[0], slope=parametric[1])
     counts = {math.prod(state.shape(name)) for name in (*node.inputs, *node.outputs)}
     if len(counts) > 1:
         raise NotOnNpu("the NPU adds tensors of one shape only, without broadcasting")
@@ -143,6 +164,19 @@ def add(state: Lowering, node: Operator) -> None:
             other = state.emit(node, Pass("", (other,), (), negated))
         total = state.emit(node, Add("", (total, other), (), FloatFinish()))
     state.finish(node, total, like.channels_last)
+
+
+def _prelu_as_sum(state: Lowering, node: Operator) -> tuple[str, np.ndarray] | None:
+    """The input and the slopes of `relu(x) + c * relu(-x)`, which is how Keras writes a PReLU."""
+    positive, product = state.maker(node.inputs[0], "Relu"), state.maker(node.inputs[1], "Mul")
+    if positive is None or product is None:
+        return None
+    name, constant = _tensor_and_constant(state, product)
+    negative = state.maker(name, "Relu")
+    negated = negative and state.maker(negative.inputs[0], "Neg")
+    if constant is None or negated is None or negated.inputs != positive.inputs:
+        return None
+    return positive.inputs[0], -constant
 
 
 def quantized_limits(scale: Any, zero_point: Any, dtype: Any) -> tuple[float, float]:
@@ -254,6 +288,7 @@ def slice_(state: Lowering, node: Operator) -> None:
         state.constant(node, 4, [1] * len(starts)),
     )
     x, last = view.value, view.channels_last
+    layer: Layer
     for axis, *bounds in zip(axes, starts, stops, steps, strict=True):
         picks = range(shape[axis])[slice(*map(int, bounds))]
         if picks == range(shape[axis]):
@@ -309,6 +344,7 @@ RULES = {
     "Neg": negate,
     "Abs": absolute,
     "Clip": clip,
+    "HardSigmoid": hard_sigmoid,
     "BatchNormalization": batch_norm,
     "DequantizeLinear": dequantize,
     "Concat": concat,

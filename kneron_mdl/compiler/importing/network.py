@@ -10,6 +10,7 @@ from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.fusion import fused, pruned
 from kneron_mdl.compiler.importing import channel_rules, window_rules
 from kneron_mdl.compiler.importing.lowering import REARRANGES_ON_HOST, Lowering, NotOnNpu
+from kneron_mdl.compiler.importing.repeats import Repeats
 from kneron_mdl.compiler.importing.tracer import Node, Tracer
 from kneron_mdl.compiler.support import (
     OBSTACLE,
@@ -42,6 +43,7 @@ class Network:
 def lower(tracer: Tracer, outputs: Iterable[str], keep_on_host: KeepOnHost | None) -> Network:
     source = pruned(tracer.graph(outputs))
     state = Lowering(source, tracer.opsets[""])
+    repeats = Repeats(state)
     for name in source.inputs:
         _view_input(state, source, name)
     outcomes: dict[str, tuple[str, str]] = {}
@@ -53,7 +55,7 @@ def lower(tracer: Tracer, outputs: Iterable[str], keep_on_host: KeepOnHost | Non
         forced = keep_on_host is not None and any(keep_on_host(origin.name, t) for t in types)
         try:
             with np.errstate(all="ignore"):
-                outcomes[operator.name] = _lower_one(state, operator, forced)
+                outcomes[operator.name] = _lower_one(state, repeats, operator, forced)
         except (InputError, IndexError, ValueError, TypeError) as error:
             raise FormatError(f"{origin}: {error}") from error
         if converts_input(operator) and operator.inputs[0] in integer_inputs:
@@ -98,9 +100,14 @@ def _is_channels_last(source: Graph, name: str) -> bool:
     return shape[3] <= 4 < shape[1]
 
 
-def _lower_one(state: Lowering, operator: Operator, forced: bool) -> tuple[str, str]:
+def _lower_one(
+    state: Lowering, repeats: Repeats, operator: Operator, forced: bool
+) -> tuple[str, str]:
     first, attempt = len(state.layers), state.checkpoint()
     rule = None if operator.domain else RULES.get(operator.op_type)
+    followed = not forced and repeats.follow(operator)
+    if followed and (rule is None or operator.inputs[0] not in state.views):
+        rule = repeats.lower
     try:
         if forced:
             raise NotOnNpu("it was placed on the host by request")
@@ -119,13 +126,13 @@ def _verdicts(
     graph: Graph, outcomes: Mapping[str, tuple[str, str]], origins: Mapping[str, Node]
 ) -> tuple[Verdict, ...]:
     """For each source node, the worst outcome among the operators that do its work."""
-    hosted = {layer.name for layer in graph.layers if isinstance(layer, HostOperator)}
+    kept = {layer.name for layer in graph.layers}
     obstacles = _rearranged_between_layers(graph)
     found: dict[Node, list[tuple[int, str, str]]] = {}
     for name, (place, reason) in outcomes.items():
-        if name in obstacles:
+        if name in obstacles and (place == "npu" or reason == REARRANGES_ON_HOST):
             place, reason = "host", OBSTACLE
-        elif place == "host" and name not in hosted:
+        elif place != "npu" and name not in kept:
             place, reason = "npu", _NO_WORK
         works = reason not in (_NO_WORK, REARRANGES_ON_HOST)
         found.setdefault(origins[name], []).append(

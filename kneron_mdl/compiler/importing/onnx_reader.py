@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler._onnx import CAPTURED, onnx, value_from_proto
+from kneron_mdl.compiler._onnx import CAPTURED, onnx, runnable_opset, value_from_proto
 from kneron_mdl.compiler.importing.ordering import runnable_order
 from kneron_mdl.compiler.importing.tracer import Shapes, Tracer, check_size
 from kneron_mdl.core.errors import Error, FormatError, UnsupportedError
@@ -85,10 +85,10 @@ def _needed_opset(model: onnx.ModelProto, declared: int) -> int:
     needed = min(declared, 13)
     for node in model.graph.node:
         if any(_nested_graphs(node)):
-            return declared
+            return runnable_opset(declared)
         if not _domain(node.domain) and onnx.defs.has(node.op_type, declared):
             needed = max(needed, onnx.defs.get_schema(node.op_type, declared).since_version)
-    return needed
+    return runnable_opset(needed)
 
 
 def _nested_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

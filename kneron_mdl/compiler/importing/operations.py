@@ -259,36 +259,35 @@ def _slice(t: Tracer, x: Sequence[str], options: Options) -> str:
 
 
 def _strided_slice(t: Tracer, x: Sequence[str], options: Options) -> str:
-    shape, bounds = (
-        t.values[x[0]].shape,
-        list(zip(*(_ints(t, name) for name in x[1:4]), strict=True)),
-    )
-    slices, result, axis = [], [], 0
-    for position, (start, stop, step) in enumerate(bounds):
-        flags = {key for key in options if key.endswith("_mask") and options[key] >> position & 1}
-        if "ellipsis_mask" in flags:
-            later = range(position + 1, len(bounds))
-            end = len(shape) - sum(not options.get("new_axis_mask", 0) >> i & 1 for i in later)
-            result, axis = [*result, *shape[axis:end]], end
-        elif "new_axis_mask" in flags:
-            result.append(1)
+    shape, index = t.values[x[0]].shape, _numpy_index(t, x, options)
+    result = np.broadcast_to(0, shape)[tuple(index)].shape
+    index = [item for item in index if item is not None]
+    if ... in index:
+        at = index.index(...)
+        index[at : at + 1] = [slice(None)] * (len(shape) - len(index) + 1)
+    bounds = []
+    for axis, item in enumerate(index):
+        picks = range(shape[axis])[item]
+        picks = range(picks, picks + 1) if isinstance(picks, int) else picks
+        stop = picks.stop if picks.stop >= 0 else -shape[axis] - 1
+        bounds.append((picks.start, stop, axis, picks.step))
+    part = t.apply("Slice", x[0], *map(_int64, zip(*bounds, strict=True))) if bounds else x[0]
+    return t.apply("Reshape", part, _int64(result), allowzero=1)
+
+
+def _numpy_index(t: Tracer, x: Sequence[str], options: Options) -> list[Any]:
+    """What a strided slice's bounds and bit masks stand for."""
+    index: list[Any] = []
+    for bit, (start, stop, step) in enumerate(zip(*(_ints(t, n) for n in x[1:4]), strict=True)):
+        flags = {key for key in options if key.endswith("_mask") and options[key] >> bit & 1}
+        if flags & {"ellipsis_mask", "new_axis_mask"}:
+            index.append(... if "ellipsis_mask" in flags else None)
+        elif "shrink_axis_mask" in flags:
+            index.append(start)
         else:
-            whole, stop = range(shape[axis]), stop + start * options.get("offset", 0)
-            picks = whole[
-                None if "begin_mask" in flags else start : None
-                if "end_mask" in flags
-                else stop : step
-            ]
-            if "shrink_axis_mask" in flags:
-                picks = range(whole[start], whole[start] + 1)
-            else:
-                result.append(len(picks))
-            slices.append(
-                (picks.start, picks.stop if picks.stop >= 0 else -shape[axis] - 1, axis, picks.step)
-            )
-            axis += 1
-    part = t.apply("Slice", x[0], *map(_int64, zip(*slices, strict=True))) if slices else x[0]
-    return t.apply("Reshape", part, _int64([*result, *shape[axis:]]), allowzero=1)
+            end = None if "end_mask" in flags else stop + start * options.get("offset", 0)
+            index.append(slice(None if "begin_mask" in flags else start, end, step))
+    return index
 
 
 def _square(t: Tracer, x: str) -> str:

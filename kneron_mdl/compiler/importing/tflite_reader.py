@@ -7,6 +7,7 @@ import numpy as np
 
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.importing import tflite_schema as schema
+from kneron_mdl.compiler.importing.dilation import with_dilated_convolutions
 from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation
 from kneron_mdl.compiler.importing.operations import FOREIGN_DOMAIN
 from kneron_mdl.compiler.importing.tracer import check_size
@@ -22,7 +23,7 @@ def is_tflite(data: bytes) -> bool:
 
 def read_tflite(data: bytes) -> OperandModel:
     try:
-        return _read(root(memoryview(data), schema.TABLES))
+        return with_dilated_convolutions(_read(root(memoryview(data), schema.TABLES)))
     except FormatError as error:
         raise FormatError(f"the TFLite model is damaged or cut short: {error}") from error
     except (IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
@@ -133,7 +134,7 @@ def _array(tensor: Table, name: str, shape: tuple[int, ...], raw: memoryview | b
 
 
 def _densified(stored: np.ndarray, shape: tuple[int, ...], sparsity: Table) -> np.ndarray:
-    """Each level runs over one axis, or over an axis within a block, in full or at listed places."""
+    """Each level runs over an axis, or one within a block, in full or at listed places."""
     order, block_map = _numbers(sparsity.get("order")), _numbers(sparsity.get("block_map"))
     levels = list(sparsity.get("levels"))
     steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

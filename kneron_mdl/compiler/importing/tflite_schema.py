@@ -1,7 +1,8 @@
 """The parts of the TFLite file format that we read, as slot tables of `core.flatbuffer`."""
 
 TABLES = (
-    "Model version:I operator_codes:[OperatorCode subgraphs:[SubGraph description:s buffers:[Buffer",
+    "Model version:I operator_codes:[OperatorCode subgraphs:[SubGraph description:s "
+    "buffers:[Buffer",
     "OperatorCode old_code:b custom_code:s version:i=1 code:i",
     "SubGraph tensors:[Tensor inputs:[i outputs:[i operators:[Operator",
     "Tensor shape:[i type:b buffer:I name:s quantization:Quantization is_variable:? "

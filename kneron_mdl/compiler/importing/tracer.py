@@ -64,6 +64,7 @@ class Tracer:
         self.declared: dict[str, Value] = {}  # what the file says, for when inference cannot
         self.node = Node("", "")
         self._node_names = Names()
+        self._folded = 0
 
     def graph(self, outputs: Iterable[str]) -> Graph:
         outputs = tuple(outputs)
@@ -206,6 +207,9 @@ class Tracer:
         elif operator.op_type == "Identity":
             arrays = [self.constants[operands[0]]]
         else:
+            self._folded += sum(abs(math.prod(value.shape)) for value in results.values())
+            if self._folded > 2 * MAX_ELEMENTS:
+                raise UnsupportedError(f"{self.node}: the model computes too many constants")
             arrays = self._compute(operator, {name: self.constants[name] for name in operands})
         for name, array in zip(results, arrays, strict=True):
             self.set_constant(name, array)

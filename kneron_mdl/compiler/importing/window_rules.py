@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kneron_mdl.compiler.importing.lowering import Lowering, NotOnNpu, identity_conv
 from kneron_mdl.compiler.codegen.support import MAX_KERNEL
+from kneron_mdl.compiler.importing.lowering import Lowering, NotOnNpu, identity_conv
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Conv, Dense, FloatFinish, MaxPool, Operator, Pass
 from kneron_mdl.graph.layers import Pads
@@ -33,8 +33,11 @@ def _window(state: Lowering, node: Operator, kernel: Sequence[int]) -> tuple[tup
     if mode.startswith("SAME"):
         before = _pair([(max(span, 0) + (mode == "SAME_LOWER")) // 2 for span in spans])
     after = [max(span - first, 0) for span, first in zip(spans, before, strict=True)]
-    if node.op_type != "MaxPool":  # a single window needs no stride, unless more would then fit
-        strides = _pair([1 if counts[i] == 1 and spans[i] >= 0 else strides[i] for i in (0, 1)])
+    if node.op_type != "MaxPool":  # for a single window, any stride will do that leaves no second
+        least = [1 << max(-span, 0).bit_length() for span in spans]
+        strides = _pair(
+            [min(strides[i], least[i]) if counts[i] == 1 else strides[i] for i in (0, 1)]
+        )
     return strides, (*before, after[0], after[1])
 
 
@@ -243,14 +246,18 @@ def resize(state: Lowering, node: Operator) -> None:
     scales = _resize_scales(state, node)
     for axis in spatial:
         _require_firmware_picks(node, source[axis], result[axis], scales[axis])
+    upsample(state, node, x, (*state.shape(x)[:2], *(result[axis] for axis in spatial)), last)
+
+
+def upsample(state: Lowering, node: Operator, x: str, shape: tuple[int, ...], last: bool) -> None:
+    """Replace a node by the firmware's nearest upsampling of a value."""
     knot = Operator("", (x,), (), "Upsample", {"mode": "nearest"}, opset=state.opset)
-    shape = (*state.shape(x)[:2], *(result[axis] for axis in spatial))
     state.finish(node, x if shape == state.shape(x) else state.emit(node, knot, shape), last)
 
 
 def _resize_scales(state: Lowering, node: Operator) -> np.ndarray:
-    scales = np.float32(state.shape(node.outputs[0])) / np.float32(state.shape(node.inputs[0]))
-    scales, given = np.asarray(scales), state.constant(node, 2, ())
+    source, result = state.shape(node.inputs[0]), state.shape(node.outputs[0])
+    scales, given = np.divide(result, source, dtype=np.float32), state.constant(node, 2, ())
     if len(given):
         scales[node.attributes.get("axes", slice(None))] = given
     return scales

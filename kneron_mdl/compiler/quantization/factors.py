@@ -12,6 +12,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from kneron_mdl.compiler.codegen.finishes import MAX_GAIN
+from kneron_mdl.compiler.fusion import upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import is_average
@@ -19,16 +21,11 @@ from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.graph import Add, Concat, Conv, Dense, Graph, Layer, Slice
 
-# Other pictures reach further than the calibration set did, and most so in the channels that it
-# hardly woke. So a channel's range is moved some way towards the typical range of its tensor.
-import os
-
-PULL = float(os.environ.get("PULL", 0.25))
-MARGIN = float(os.environ.get("MARGIN", 1.1))
-FLOOR = float(os.environ.get("FLOOR", 1 / 16))
-QUANT = float(os.environ.get("QUANT", 0.75))
-S0, GAMMA, MG, GAPM, QUANT, MARGIN, FLOOR = 0.75, 1.5, 0.15, 2, 0.95, 1.05, 1 / 8
-OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
+_MARGIN = 1.08
+_OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
+_AVERAGE_MARGIN = 2  # an average has only one number a sample to go by
+_STEADY = 0.75  # from this steadiness on, the calibration data has shown how far a channel goes
+_NARROWEST = 1e-9
 _MAX_STEP_RATIO = 32  # output steps that one input step may cause
 _MAX_ROUNDS = 16
 
@@ -43,7 +40,7 @@ def input_radix(seen: Statistics) -> int:
 
 
 class Factors:
-    """Every channel has a slot. Tied channels share one, and a slot holds the limit, 127 / factor."""
+    """Each channel has a slot for its limit, 127 / factor. Tied channels share one."""
 
     def __init__(
         self,
@@ -53,7 +50,6 @@ class Factors:
         options: Quantization,
     ) -> None:
         self.graph, self.statistics, self.options = graph, statistics, options
-        self._readers = Counter(name for layer in graph.layers for name in layer.inputs)
         self._slots: dict[str, np.ndarray] = {}
         self._count = 0
         self._made = [layer for layer in graph.layers if float_finish(layer)]
@@ -122,15 +118,16 @@ class Factors:
         np.maximum.at(self._limits, self._roots(name), limits)
 
     def _meet_demands(self) -> None:
-        operand_of = {
-            x: layer for layer in self._made if isinstance(layer, Add) for x in layer.inputs
-        }
+        rectified = rectified_operands(self.graph)
         for layer in self._made:
             name = layer.outputs[0]
             if not is_average(layer):
-                self._demand(name, self._capped(layer, self._wanted(name, operand_of.get(name))))
+                self._demand(name, self._capped(layer, self._wanted(name, name in rectified)))
             if isinstance(layer, Add):
                 self._demand(layer.inputs[0], self._sum_limits(layer))
+        bounds = upper_bounds(self.graph)
+        for name in set(self.graph.outputs).difference(x.outputs[0] for x in self._made):
+            self._demand(name, np.minimum(self._wanted(name), bounds.get(name, np.inf)))
         for _ in range(_MAX_ROUNDS):
             before = self._limits.copy()
             for layer in self._made:
@@ -138,26 +135,18 @@ class Factors:
             if np.allclose(before, self._limits, rtol=1e-3, atol=0):
                 break
 
-    def _wanted(self, name: str, reader: Add | None = None) -> np.ndarray:
+    def _wanted(self, name: str, positive_only: bool = False) -> np.ndarray:
         """The range that a value asks for by itself."""
-        seen, options = self.statistics[name], self.options
+        seen, method = self.statistics[name], self.options.method
         if name in self.graph.outputs:
-            return np.full_like(seen.peak, OUTPUT_MARGIN * seen.peak.max() or 1.0)
-        if options.method == "minmax":
-            sizes = seen.peak
-        else:
+            return np.full_like(seen.peak, _OUTPUT_MARGIN * seen.peak.max() or 1.0)
+        sizes = seen.peak
+        if method != "minmax":
             sizes = (
-                seen.least_error()
-                if options.method == "mse"
-                else seen.percentile(options.percentile)
+                seen.least_error() if method == "mse" else seen.percentile(self.options.percentile)
             )
-        if reader and reader.finish.low is not None and self._readers[name] == 1:
-            # Below minus the other operand's peak, the sum is negative either way.
-            other = self.statistics[reader.inputs[reader.inputs[0] == name]]
-            return np.maximum(
-                _with_reserve(np.minimum(sizes, np.maximum(seen.high, 0)), seen.steadiness),
-                np.minimum(-seen.low, other.high),
-            )
+        if positive_only:
+            sizes = np.minimum(sizes, np.maximum(seen.high, 0))
         return _with_reserve(sizes, seen.steadiness)
 
     def _capped(self, layer: Layer, limits: np.ndarray) -> np.ndarray:
@@ -183,18 +172,20 @@ class Factors:
             return
         seen, finish = self.statistics[name], float_finish(layer)
         assert finish is not None
+        near_limit = seen.high * _MARGIN > (np.inf if finish.high is None else finish.high)
         if isinstance(layer, Conv | Dense):
             step = 127 * fixed.largest_weights(layer, source) / _MAX_STEP_RATIO
-            needed = np.maximum(step, fixed.reach(finish, seen) / 2**fixed.MAX_GAIN)
+            needed = np.maximum(step, fixed.reach(finish, seen) / 2**MAX_GAIN)
+            needed = np.where(near_limit, self._capped(layer, needed), needed)
         else:
             needed = 127 / source / fixed.MAX_RESCALE
             needed = np.maximum(
                 needed, -fixed.low_before_activation(finish, seen) * (finish.slope is not None)
             )
-        self._demand(name, self._capped(layer, needed))
+        self._demand(name, needed)
         if finish.high is not None:
             wider = self._limits[self._roots(name)] > finish.high * (1 + fixed.CLAMP_TOLERANCE)
-            if (wider & (seen.high * MARGIN > finish.high)).any():
+            if (wider & (near_limit)).any():
                 self._tie_within(name)  # the chip has one clamp for all channels
 
     def _average_limits(self, layer: Layer) -> np.ndarray:
@@ -202,15 +193,30 @@ class Factors:
         finish = float_finish(layer)
         assert finish is not None
         source = 127 / self[layer.inputs[0]] * (1 if finish.scale is None else finish.scale)
-        wanted = GAPM * self.statistics[layer.outputs[0]].peak
+        wanted = _AVERAGE_MARGIN * self.statistics[layer.outputs[0]].peak
         return source * np.clip((wanted / source).max(), 1 / 64, 1)
 
 
+def rectified_operands(graph: Graph) -> set[str]:
+    """The values that only an Add with a ReLU reads.
+
+    Their negative side may saturate: from there on the sum is negative whatever is added.
+    """
+    readers = Counter([*graph.outputs, *(name for layer in graph.layers for name in layer.inputs)])
+    adds = (x for x in graph.layers if isinstance(x, Add) and x.finish.low is not None)
+    return {name for layer in adds for name in layer.inputs if readers[name] == 1}
+
+
 def _with_reserve(sizes: np.ndarray, steadiness: float) -> np.ndarray:
+    """Ranges for pictures that calibration has not seen.
+
+    Late in a network, a channel wakes only for some subjects, and its peak in a few dozen pictures
+    says little. The less steady the peaks are, the further each channel may grow towards the large
+    channels of its tensor.
+    """
     awake = sizes[sizes > 0]
     if not awake.size:
-        return np.ones_like(sizes)
-    large = np.quantile(awake, QUANT)
-    growth = max(S0 / steadiness, 1) ** GAMMA
-    sizes = np.maximum(sizes, FLOOR * np.median(awake))
-    return MARGIN * growth**MG * np.clip(large, sizes, sizes * growth)
+        return np.full_like(sizes, _NARROWEST)
+    growth = max(_STEADY / steadiness, 1) ** 1.5
+    sizes = np.maximum(sizes, np.median(awake) / 8)
+    return _MARGIN * growth**0.15 * np.clip(np.quantile(awake, 0.95), sizes, sizes * growth)

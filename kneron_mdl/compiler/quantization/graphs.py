@@ -29,7 +29,7 @@ def quantize_graph(
     """The fixed-point form of a float graph that has no host operators, with the same names.
 
     Calibration comes from `samples`, each a list with an array for every input, or from `ranges`,
-    the (min, max) of every value as numbers or per-channel arrays. `radix` fixes that of the inputs.
+    the (min, max) of every value as numbers or per-channel arrays. `radix` is for the inputs.
     """
     options, progress = options or Quantization(), progress or silent
     graph, repeats = prepare(graph)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kneron_mdl.compiler.codegen.finishes import AVERAGE_SHIFT, MAX_GAIN, every
-from kneron_mdl.compiler.quantization.rounding import rounded_weights
+from kneron_mdl.compiler.quantization.rounding import rounded_kernels
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.graph import (
@@ -28,14 +28,13 @@ from kneron_mdl.graph import (
 )
 from kneron_mdl.npu_sim.kl520.records import SLOPE_SHIFT
 
-__all__ = ["MAX_GAIN", "Signal", "quantize_layer"]
-
 MAX_RESCALE = 3.99
 CLAMP_TOLERANCE = 1e-3
 _SUM_SHIFTS = (-4, 0, 1, 2, 4, 8)  # without 16, which only dead channels of real models have
 _MAX_SUM_GAIN = 5  # the most in real models
 _DEVIATIONS = 6  # how far from its mean a partial sum is expected
 _RESERVE = 1.25
+_WORTH_OF_SPARE_ROOM = 0.02  # the share of noise that one more doubling may cost
 _EXACT_BIAS_PARTS = 128  # up to here a dense layer's bias is right to a quarter of a step
 
 
@@ -77,7 +76,9 @@ def quantize_layer(
     if isinstance(layer, Pass) or not np.allclose(y.factor, x.factor, rtol=1e-5, atol=0):
         fixed = replace(fixed, scale=_rescale(y.factor / x.factor))
     fixed = _activated(fixed, finish, y.factor, 0)
-    return [replace(layer, finish=fixed, **({"saturate": True} if isinstance(layer, Add) else {}))]
+    if isinstance(layer, Add):
+        return [replace(layer, finish=fixed, saturate=True)]
+    return [replace(layer, finish=fixed)]
 
 
 def low_before_activation(finish: FloatFinish | FixedFinish, seen: Statistics) -> np.ndarray:
@@ -139,6 +140,7 @@ class _Products:
         self.largest = largest_weights(layer, x.factor) * y.factor
         self.mean = (x.seen.mean * x.factor).reshape(groups, 1, -1)
         self.square = (x.seen.square * x.factor**2).reshape(groups, 1, -1)
+        self.kernel = layer.weights.shape[2:]
         self.measured = x.seen.count > 0
         self.energy = np.repeat(
             self.square.sum(axis=2).ravel() * weights.shape[3], weights.shape[1]
@@ -152,14 +154,13 @@ class _Products:
         deviation = np.sqrt((squares * variance).sum(axis=2))
         return (np.abs(drift).max(axis=2) + _DEVIATIONS * deviation).ravel()
 
-    def rounded(
-        self, exponent: np.ndarray, correct: bool, kernel: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def rounded(self, exponent: np.ndarray, correct: bool) -> tuple[np.ndarray, np.ndarray]:
         """The int8 weights, and the mean number of steps that rounding them has taken away."""
-        exact = self.weights * (2.0**exponent).astype(np.float32).reshape(
-            len(self.weights), -1, 1, 1
+        powers = (2.0**exponent).astype(np.float32)
+        exact = self.weights * powers.reshape(len(self.weights), -1, 1, 1)
+        whole = (
+            rounded_kernels(exact, *self.kernel) if self.kernel else np.rint(exact).clip(-128, 127)
         )
-        whole = rounded_weights(exact) if kernel else np.rint(exact).clip(-128, 127)
         lost = ((exact - whole).sum(axis=3) * self.mean).sum(axis=2).ravel() / 2.0**exponent
         return whole.astype(np.int8), lost * (correct and self.measured)
 
@@ -168,21 +169,17 @@ def _shifts(
     products: _Products, blocks: int, gain: int, room: np.ndarray | int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each channel's exponent, sum shift and sum gain: those with the least noise that fit."""
-    shifts, sum_gains = (
-        grid.reshape(-1, 1) for grid in np.meshgrid(_SUM_SHIFTS, range(_MAX_SUM_GAIN + 1))
-    )
+    grid = np.meshgrid(_SUM_SHIFTS, range(_MAX_SUM_GAIN + 1))
+    shifts, sum_gains = (axis.reshape(-1, 1).astype(np.int32) for axis in grid)
     exponents = 8 + shifts - gain - sum_gains
-    block_noise = blocks * np.where(shifts > 0, 4.0**shifts, 0)
-    noise = (products.energy + 1 + block_noise) / 4.0**exponents
-    # In order of weight: weights that fit, room for partial sums, little noise, and spare room.
     overflow = np.maximum(exponents - _largest_exponent(products.largest), 0)
     lacking = np.maximum(room - gain - sum_gains, 0)
+    block_noise = blocks * np.where(shifts > 0, 4.0**shifts, 0)
+    noise = (products.energy + 1 + block_noise) / 4.0**exponents  # 1 is that of storing the result
     spare = np.minimum(gain + sum_gains - room, 2) * (blocks > 1)
-    best = np.argmin(
-        1e6 * overflow + 1e3 * lacking + np.log(noise + 1) - 0.02 * spare + 1e-4 * np.log(noise),
-        axis=0,
-    )
-    return tuple(choice[best, 0].astype(np.int32) for choice in (exponents, shifts, sum_gains))  # type: ignore[return-value]
+    cost = np.log(noise + 1) - _WORTH_OF_SPARE_ROOM * spare
+    best = np.lexsort(np.broadcast_arrays(noise, cost, lacking, overflow), axis=0)[0]
+    return exponents[best, 0], shifts[best, 0], sum_gains[best, 0]
 
 
 def _gain(steps: np.ndarray) -> int:
@@ -206,7 +203,7 @@ def _conv(layer: Conv, finish: FloatFinish, x: Signal, y: Signal, correct: bool)
     gain = _gain(steps)
     room = _doublings(np.maximum(steps, products.partial_sums())) if blocks > 1 else 0
     exponent, shift, sum_gain = _shifts(products, blocks, gain, room)
-    weights, lost = products.rounded(exponent, correct, True)
+    weights, lost = products.rounded(exponent, correct)
     bias = _int16((_bias_steps(finish, y) + lost) * 2 ** (8 - gain))
     fixed = _activated(FixedFinish(shift, sum_gain, bias, 0 * bias), finish, y.factor, gain)
     return replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)
@@ -222,7 +219,7 @@ def _dense(layer: Dense, finish: FloatFinish, x: Signal, y: Signal, correct: boo
     gain = _gain(np.maximum(part_steps, below))
     room = int(np.clip(_doublings(part_steps).max(), finest, gain))
     exponent, shift, sum_gain = _shifts(products, count, room, room)
-    weights, lost = products.rounded(exponent, correct, False)
+    weights, lost = products.rounded(exponent, correct)
     share = _int16((bias + lost) * 2.0 ** (8 - room) / count)
     total = _global_sum(len(bias), 2.0 ** (room - gain))
     fixed = FixedFinish(shift, sum_gain, share, 0 * share, global_sum=total)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kneron_mdl.compiler._progress import Progress, silent
+from kneron_mdl.compiler.quantization.factors import rectified_operands
 from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.statistics import Sample, float_runs
 from kneron_mdl.core import kl520_knots
@@ -64,11 +65,14 @@ def measure_noise(
     layers = [layer for layer in graph.layers if layer.outputs[0] in fixed.values]
     names = [layer.outputs[0] for layer in layers]
     alone, sources = _detached(fixed, {*names, *graph.inputs})
+    rectified = rectified_operands(graph)
     energies = np.zeros((len(names), 3))
     with ExitStack() as stack:
         run_whole, run_alone = FixedRunner(fixed, stack), FixedRunner(alone, stack)
         for number, exact in enumerate(float_runs(graph, samples)):
             progress("Measuring noise", number, len(samples))
+            for name in rectified:
+                exact[name] = np.maximum(exact[name], -128 / factor_of(fixed.values[name]))
             stored = {x: to_fixed(exact[x], fixed.values[x]) for x in sources.values()}
             whole = run_whole({name: stored[name] for name in fixed.inputs if name in stored})
             own = run_alone({name: stored[source] for name, source in sources.items()})
@@ -97,7 +101,7 @@ def _decibels(signal: float, *noises: float) -> list[float]:
 
 
 def _detached(fixed: Graph, known: set[str]) -> tuple[Graph, dict[str, str]]:
-    """The same layers, each reading inputs of the graph; and the value that each input stands for."""
+    """The same layers, each reading inputs of the graph; and the value behind each input."""
     prefix = "\0"  # no file's name starts so
     layers = tuple(
         replace(layer, inputs=tuple(prefix + x if x in known else x for x in layer.inputs))

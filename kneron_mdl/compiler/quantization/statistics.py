@@ -120,7 +120,7 @@ def measure(
         for name, tally in tallies.items():
             if not tally.add(arrays[name].reshape(arrays[name].shape[1], -1)):
                 raise InputError(
-                    f"layer {makers.get(name, name)} overflows float32 on calibration sample {number}"
+                    f"layer {makers.get(name, name)} overflows on calibration sample {number}"
                 )
         progress("Calibrating", number + 1, len(samples))
     return {name: tally.statistics() for name, tally in tallies.items()}

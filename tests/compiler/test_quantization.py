@@ -1,0 +1,219 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kneron_mdl as km
+from kneron_mdl import compiler
+from kneron_mdl.compiler.quantization.graphs import factor_of
+from kneron_mdl.compiler.quantization.noise import to_fixed
+from kneron_mdl.compiler.quantization.rounding import rounded_kernels
+from kneron_mdl.graph import evaluate
+from tests.compiler.networks import Net, classifier, compiled_snrs, run_onnx, snr
+
+
+def uneven_channels():
+    """The middle channels differ a thousandfold in size and matter alike, as in MobileNets."""
+    net, sizes = Net(), np.geomspace(0.01, 10, 16)
+    net.conv(3, 16, gain=sizes)
+    net.op("Relu")
+    net.op("Conv", net.weights(8, 16, 1, 1) / sizes[:, None, None])
+    return net
+
+
+def run_fixed(fixed, x):
+    stored = evaluate(fixed, [to_fixed(x, fixed.values[fixed.inputs[0]])])[fixed.outputs[0]]
+    return stored / factor_of(fixed.values[fixed.outputs[0]])
+
+
+@pytest.mark.filterwarnings("ignore:output 0 keeps")
+def test_equalisation_saves_small_channels():
+    assert (
+        compiled_snrs(uneven_channels())[0]
+        > compiled_snrs(uneven_channels(), equalize=False)[0] + 10
+    )
+    assert compiled_snrs(uneven_channels())[0] > 26
+
+
+def test_bias_correction_cancels_the_mean_error_of_weights():
+    def offsets():
+        net = Net()
+        net.op("Conv", 0.1 * net.weights(200, 3, 1, 1), np.ones(200))
+        weights = net.weights(8, 200, 1, 1)
+        net.op("Conv", weights, -weights.sum(axis=(1, 2, 3)))
+        return net
+
+    assert compiled_snrs(offsets())[0] > compiled_snrs(offsets(), bias_correction=False)[0] + 1.5
+
+
+@pytest.mark.parametrize("method", ["percentile", "mse"])
+def test_the_other_methods_clip_a_rare_outlier(method):
+    net = Net((1, 1, 64, 64))
+    net.op("Conv", np.ones((1, 1, 1, 1)))
+    middle = net.op("Relu")
+    net.conv(1, 2)
+    samples = 0.05 * net.samples(64)
+    samples[0, 0, 0, 0] = 0.99
+    graph = compiler.import_model(net.model())
+
+    def limit(**options):
+        fixed = compiler.quantize_graph(graph, samples, options=compiler.Quantization(**options))
+        return 127 / factor_of(fixed.values[middle]).item()
+
+    assert limit() > 0.99
+    assert 0.045 < limit(method=method) < 0.7 * limit()
+
+
+def test_partial_sums_have_room_when_the_blocks_cancel():
+    net = Net()
+    weights = net.weights(64, 3, 3, 3)
+    net.op("Conv", np.concatenate([weights, weights]))
+    large = net.weights(8, 64, 3, 3)
+    net.op("Conv", np.concatenate([large, -0.8 * large], axis=1))
+    assert compiled_snrs(net)[0] > 18
+
+
+@pytest.mark.parametrize("activation", ["Identity", "Relu"])
+def test_a_bias_that_cancels_a_large_sum(activation):
+    net = Net()
+    net.op("Conv", net.weights(4, 3, 3, 3), np.full(4, 6.0))
+    net.op("Conv", np.ones((2, 4, 1, 1)), np.full(2, -24.0))
+    net.op(activation)
+    assert compiled_snrs(net)[0] > 22
+
+
+def test_dead_channels_and_a_silent_network_quantise():
+    net = Net()
+    net.op(
+        "Conv", net.weights(4, 3, 1, 1) * [[[[0]]], [[[1e-12]]], [[[1]]], [[[1]]]], [0, 0, -90.0, 0]
+    )
+    net.op("Relu")
+    net.conv(4, 3)
+    assert compiled_snrs(net)[0] > 28
+    with km.Session(compiler.compile_model(net.model(), 0 * net.samples(1)).nef) as session:
+        zeros = 0 * net.samples(1)
+        assert snr(session.run(zeros), run_onnx(net.model(), zeros)) > 28
+
+
+@pytest.mark.parametrize(("peak", "radix"), [(0.5, 8), (1, 7), (2.6, 5), (255, -1)])
+def test_the_input_gets_a_power_of_two(peak, radix):
+    net = uneven_channels()
+    samples = net.random.uniform(-peak, peak, (4, *net.shape[1:]))
+    value = compiler.quantize_graph(compiler.import_model(net.model()), samples).values["x"]
+    assert (value.scale, value.radix) == ((1.0,), (radix,))
+
+
+def test_recorded_ranges_are_enough():
+    net = uneven_channels()
+    graph, samples = compiler.import_model(net.model()), net.samples(16)
+    arrays = evaluate(graph, [samples])
+
+    def quality(axes):
+        ranges = {name: (x.min(axis=axes), x.max(axis=axes)) for name, x in arrays.items()}
+        fixed = compiler.quantize_graph(graph, ranges=ranges)
+        return snr(run_fixed(fixed, samples), arrays[graph.outputs[0]])
+
+    assert quality((0, 2, 3)) > 25 > quality(None) > 1
+    with pytest.raises(km.InputError, match="no range was recorded for 'relu1_0'"):
+        compiler.quantize_graph(graph, ranges={"x": (-1, 1)})
+
+
+def test_the_report_names_the_layer_that_loses_most():
+    net = Net()
+    net.conv(3, 8)
+    net.op("Conv", net.weights(1, 8, 1, 1) + 0.002 * net.weights(2, 8, 1, 1))
+    difference = net.op("Conv", np.array([1.0, -1]).reshape(1, 2, 1, 1))
+    net.conv(1, 4, bias=0)
+    with pytest.warns(km.KneronWarning, match="layer conv2 loses most"):
+        (model,) = compiler.compile_model(net.model(), net.samples(8)).models.values()
+    assert model.worst_layers()[0].output == difference
+    assert [layer.snr > 25 for layer in model.noise] == [True, True, False, False]
+
+
+def test_the_reported_ratio_is_that_of_the_compiled_file():
+    net = classifier()
+    samples = net.samples(4)
+    result = compiler.compile_model(net.model(), samples)
+    with km.Session(result.nef, engine="reference") as session:
+        measured = snr(session.run(samples), run_onnx(net.model(), samples))
+    assert result.models[32768].output_snr(0) == pytest.approx(measured, abs=0.1)
+
+
+def test_kernel_rounding_keeps_sums_better_than_rounding_each_tap():
+    exact = np.random.default_rng(0).uniform(-100, 100, (500, 9)).astype(np.float32)
+    whole = rounded_kernels(exact, 3, 3)
+    assert (whole == np.rint(whole)).all()
+    assert (whole - exact).sum(axis=1).std() < 0.7 * (np.rint(exact) - exact).sum(axis=1).std()
+
+
+def test_a_residual_network_keeps_its_logits():
+    net = Net((1, 3, 32, 32))
+    net.conv(3, 16, 7, strides=[2, 2])
+    net.op("Relu")
+    x = net.op("MaxPool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for inputs, outputs, stride in ((16, 16, 1), (16, 80, 2), (80, 80, 1)):
+        net.conv(inputs, outputs, strides=[stride] * 2, gain=1.5)
+        net.op("Relu")
+        branch = net.conv(outputs, outputs)
+        net.op(
+            "Add", branch, x=x if stride == 1 else net.conv(inputs, outputs, 1, x=x, strides=[2, 2])
+        )
+        x = net.op("Relu")
+    net.op("GlobalAveragePool")
+    net.op("Flatten")
+    net.dense(80, 100)
+    assert compiled_snrs(net)[0] > 28
+
+
+def test_a_detector_with_two_grids_keeps_both():
+    net = Net((1, 3, 48, 48))
+
+    def block(inputs, outputs, kernel=3, x=None):
+        net.conv(inputs, outputs, kernel, x=x, gain=1.4)
+        return net.op("LeakyRelu", alpha=0.1)
+
+    block(3, 8)
+    net.op("MaxPool", kernel_shape=[2, 2], strides=[2, 2])
+    fine = block(8, 16)
+    net.op("MaxPool", kernel_shape=[2, 2], strides=[2, 2])
+    block(16, 32)
+    net.op("MaxPool", kernel_shape=[2, 2], pads=[0, 0, 1, 1])
+    coarse = block(32, 16, 1)
+    large = net.conv(16, 18, 1)
+    block(16, 8, 1, x=coarse)
+    net.op("Resize", "", [1.0, 1, 2, 2])
+    net.op("Concat", fine, axis=1)
+    block(24, 16)
+    assert min(compiled_snrs(net, net.conv(16, 18, 1), large)) > 26
+
+
+STEPS = (
+    lambda n, x, _: n.conv(4, 4, 1, x=x),
+    lambda n, x, _: n.conv(4, 4, x=x, gain=n.random.uniform(0.3, 3, 4)),
+    lambda n, x, _: n.conv(4, 4, x=x, group=4),
+    lambda n, x, _: n.op("Relu", x=x),
+    lambda n, x, _: n.op("Clip", 0.0, 0.75, x=x),
+    lambda n, x, _: n.op("LeakyRelu", x=x, alpha=0.2),
+    lambda n, x, _: n.batch_norm(4, x=x),
+    lambda n, x, _: n.op("MaxPool", x=x, kernel_shape=[3, 3], pads=[1] * 4),
+    lambda n, x, y: n.op("Add", y, x=x),
+    lambda n, x, y: n.op("Slice", [2], [6], [1], x=n.op("Concat", y, x=x, axis=1)),
+)
+
+
+@given(
+    steps=st.lists(
+        st.tuples(st.sampled_from(STEPS), st.integers(1, 2), st.integers(1, 5)),
+        min_size=1,
+        max_size=7,
+    ),
+    second_output=st.integers(1, 4),
+)
+def test_any_wiring_of_layers_keeps_its_signal(steps, second_output):
+    net, values = Net((1, 4, 9, 7)), ["x"]
+    for step, first, second in steps:
+        values.append(
+            step(net, values[-min(first, len(values))], values[-min(second, len(values))])
+        )
+    outputs = dict.fromkeys([values[-1], values[-min(second_output, len(steps))]])
+    assert min(compiled_snrs(net, *outputs)) > 15
