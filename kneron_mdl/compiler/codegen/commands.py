@@ -133,6 +133,7 @@ def _commands(band: Band) -> list[Registers]:
         "hc": above + band.input_rows + top + bottom - op.kernel[0] + 1,
         "wc": before + op.inputs[0].shape[2] + left + right - op.kernel[1] + 1,
     }
+    unfinished: Registers = {"STORE": {}, "PCONV": {}}
     commands = []
     for first in range(0, channels, band.group):
         operands = _operands(band, first, min(band.group, channels - first))
@@ -141,9 +142,7 @@ def _commands(band: Band) -> list[Registers]:
             pads = (top + above - y, left + before - x, bottom + y, right + x)
             flags = {"ps_och": 1, "ch_resume": int(y + x > 0), "full_ch": int(last)}
             registers = operands | {"TRIM0": limits if last else {}} | _sums(op, pads, flags)
-            commands.append(
-                registers | _trim(op) | (stages if last else {"STORE": {}, "PCONV": {}})
-            )
+            commands.append(registers | _trim(op) | (stages if last else unfinished))
     return commands
 
 
