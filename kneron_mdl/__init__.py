@@ -14,6 +14,7 @@ _HOMES = (
     ("graph", "Graph"),
     ("npu_sim", "lift"),
     ("runtime", "Session"),
+    ("runtime.finetuning", "finetune"),
     ("runtime.validation", "validate"),
 )
 

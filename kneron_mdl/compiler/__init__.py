@@ -10,22 +10,32 @@ if TYPE_CHECKING:
         compile_model,
         compile_models,
     )
+    from kneron_mdl.compiler.export import export_onnx
     from kneron_mdl.compiler.host_quantization import quantize_onnx
     from kneron_mdl.compiler.importing import check, import_model
     from kneron_mdl.compiler.importing.builder import Builder
     from kneron_mdl.compiler.quantization.graphs import quantize_graph
     from kneron_mdl.compiler.quantization.options import Quantization
     from kneron_mdl.compiler.support import Verdict
+    from kneron_mdl.compiler.training.epochs import Epoch
+    from kneron_mdl.compiler.training.learner import StepResult
+    from kneron_mdl.compiler.training.options import TrainingOptions
+    from kneron_mdl.compiler.training.trainer import Trainer
 
 __all__ = [
     "Builder",
     "Compilation",
     "CompileOptions",
+    "Epoch",
     "Quantization",
+    "StepResult",
+    "Trainer",
+    "TrainingOptions",
     "Verdict",
     "check",
     "compile_model",
     "compile_models",
+    "export_onnx",
     "import_model",
     "quantize_graph",
     "quantize_onnx",
@@ -40,6 +50,11 @@ _HOMES = {
     "quantization.graphs": "quantize_graph",
     "quantization.options": "Quantization",
     "support": "Verdict",
+    "export": "export_onnx",
+    "training.epochs": "Epoch",
+    "training.learner": "StepResult",
+    "training.options": "TrainingOptions",
+    "training.trainer": "Trainer",
 }
 
 

@@ -1,19 +1,17 @@
 """From whatever a session is given to the backend that serves it."""
 
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
 from kneron_mdl import parser
 from kneron_mdl._support.notices import warn
+from kneron_mdl.compiler._recognise import is_source_model
 from kneron_mdl.core.errors import DeviceError, Error, FormatError, InputError, UnsupportedError
 from kneron_mdl.graph import Graph
 from kneron_mdl.runtime.backends import Backend
 from kneron_mdl.runtime.devices import open_compiled
 from kneron_mdl.runtime.options import Options
-
-_SOURCE_START = re.compile(rb"....TFL3|\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", re.DOTALL)
 
 
 def open_backend(
@@ -44,7 +42,7 @@ def load_compiled(
         from kneron_mdl.compiler import codegen
 
         source = codegen.generate({1 if model_id is None else model_id: source}).nef
-    if not _is_source_model(source):
+    if not is_source_model(source):
         try:
             nef = parser.load(source)
         except FormatError:
@@ -55,19 +53,6 @@ def load_compiled(
     if model_id is not None:
         raise InputError("model_id picks a model of a NEF; a source model has none")
     return None
-
-
-def _is_source_model(source: Any) -> bool:
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bool(_SOURCE_START.match(bytes(source[:8])))
-    if isinstance(source, str | os.PathLike):
-        if not os.path.isfile(source) or not os.access(source, os.R_OK):
-            return False
-        with open(source, "rb") as stream:
-            return bool(_SOURCE_START.match(stream.read(8)))
-    # Told by their attributes, since importing the builder or onnx would be slow.
-    is_builder = hasattr(source, "identify_inputs_and_outputs")
-    return isinstance(source, Graph) or is_builder or hasattr(source, "opset_import")
 
 
 def _is_named_like_source(source: Any) -> bool:

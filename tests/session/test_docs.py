@@ -61,7 +61,7 @@ def test_the_header_map_names_every_function(shared):
 
 
 def test_only_hardware_buffers_and_loop_timeouts_do_not_apply():
-    left = [names for names, cell in ROWS if cell[0] != "`" and "finetuning.md" not in cell]
+    left = [names for names, cell in ROWS if cell[0] != "`"]
     assert left == ["`Execution_setLoopTimeout`", "`Memory_createFromAHardwareBuffer`"]
 
 

@@ -58,14 +58,24 @@ class FloatWriter:
 
     def node(self, op_type: str, *operands: str | np.ndarray, **attributes: Any) -> str:
         """Add a node to the current layer and return its result. Arrays become constants."""
-        inputs = [x if isinstance(x, str) else self._constant(x) for x in operands]
+        inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
         result = self._names.fresh(f"{self._layer}/{op_type}")
         name = self._node_names.fresh(self._layer)
         self.nodes.append(onnx.helper.make_node(op_type, inputs, [result], name, **attributes))
         return result
 
+    def begin(self, name: str) -> None:
+        """Name the nodes that follow after this layer or value."""
+        self._layer = name
+
+    def name_result(self, result: str, name: str) -> None:
+        """Give a value that nothing reads yet its name in the graph."""
+        if not self.nodes or self.nodes[-1].output != [result]:
+            self.node("Identity", result)
+        self.nodes[-1].output[0] = name
+
     def write(self, layer: Layer) -> None:
-        self._layer = layer.name
+        self.begin(layer.name)
         if isinstance(layer, Operator) and not is_upsample(layer):
             self.opsets[layer.domain] = max(layer.opset, self.opsets.get(layer.domain, 1))
             self.nodes.append(node_proto(layer))
@@ -77,7 +87,7 @@ class FloatWriter:
             self.node("Identity", result)
         self.nodes[-1].output[0] = layer.outputs[0]
 
-    def _constant(self, array: np.ndarray) -> str:
+    def constant(self, array: np.ndarray) -> str:
         name = self._names.fresh(f"{self._layer}/constant")
         self.constants[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
         return name

@@ -206,14 +206,18 @@ def _finish(command: Command, headers: np.ndarray) -> FixedFinish:
     finish = FixedFinish(
         _SUM_SHIFTS[column("sum") & 7], column("sum") >> 4, column("bias"), every(0)
     )
+    sums_all = _stage(command, "pool") and command["POOL.mode"] == features.GLOBAL_POOL
     if _stage(command, "bn"):
         finish = replace(
             finish, scale=Multiplier(column("bn_scale"), _BN_SHIFTS[column("bn_code")])
         )
     if _stage(command, "relu"):
         mode, gain = command["RELU.mode"], column("relu") >> 4
-        if gain.any():  # this chip limits before it shifts, so the low bits stay 0
-            finish = replace(finish, low=INT16_MIN >> gain, high=INT16_MAX >> gain, gain=gain)
+        if gain.any():
+            finish = replace(finish, gain=gain)
+        # This chip limits before it shifts. The low bits that stay 0 show only in a wide result.
+        if gain.any() and (sums_all or command["NEXT1.format"] == 0):
+            finish = replace(finish, low=INT16_MIN >> gain, high=INT16_MAX >> gain)
         if mode in (_RELU, _RELU6):
             finish = replace(finish, low=every(0))
         else:
@@ -221,7 +225,7 @@ def _finish(command: Command, headers: np.ndarray) -> FixedFinish:
         if mode == _RELU6:
             clamp = min(command["RELU6.clamp"], INT16_MAX)
             finish = replace(finish, high=np.minimum(INT16_MAX >> gain, clamp))
-    if _stage(command, "pool") and command["POOL.mode"] == features.GLOBAL_POOL:
+    if sums_all:
         average = Multiplier(every(command["GAP.mul"]), every(23 - command["GAP.shift"]))
         finish = replace(finish, global_sum=GlobalSum(every(0), average))
     return finish

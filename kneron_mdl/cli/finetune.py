@@ -1,0 +1,116 @@
+"""`kneron-mdl finetune`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kneron_mdl._support.files import refuse_overwrite
+from kneron_mdl._support.notices import printable
+from kneron_mdl.cli._common import PATH, model_option, progress_display
+from kneron_mdl.cli._image_options import image_options
+from kneron_mdl.compiler.training.options import LOSSES, OPTIMIZERS, REDUCTIONS, TrainingOptions
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import Preprocessing
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler import Epoch
+
+_BAR_WIDTH = 30
+
+
+def _layers(ctx: click.Context, param: click.Parameter, value: str) -> int | str:
+    if value != "all" and not value.isdecimal():
+        raise click.BadParameter('a number, or "all"')
+    return value if value == "all" else int(value)
+
+
+def _setting(name: str, kind: Any, help: str) -> Any:
+    default = getattr(TrainingOptions, name.replace("-", "_"))
+    return click.option(f"--{name}", type=kind, default=default, show_default=True, help=help)
+
+
+@click.command("finetune")
+@click.argument("file", type=PATH)
+@click.argument("pictures", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="The NEF to write.")
+@model_option
+@click.option("--epochs", type=click.IntRange(1), default=10, show_default=True)
+@click.option(
+    "--layers",
+    default="1",
+    show_default=True,
+    callback=_layers,
+    metavar="N|all",
+    help="How many of the last layers with weights learn; 1 is the new head alone.",
+)
+@click.option(
+    "--validation",
+    type=click.FloatRange(0, 1, max_open=True),
+    default=0.2,
+    show_default=True,
+    help="The share of each class that is kept out of training, to measure with.",
+)
+@_setting("learning-rate", float, "Lower it when the loss grows.")
+@_setting("batch-size", click.IntRange(1), "Pictures for each update.")
+@_setting("optimizer", click.Choice(OPTIMIZERS), "How the weights are updated.")
+@_setting("loss", click.Choice(LOSSES), "What training makes small.")
+@_setting("reduction", click.Choice(REDUCTIONS), "Of the loss over a batch.")
+@_setting("seed", click.IntRange(0), "For the new head, the split and the order of pictures.")
+@click.option(
+    "--checkpoint", type=PATH, help="Keep the state here, and go on from it if it exists."
+)
+@click.option("--onnx", type=PATH, help="Also export the result to this ONNX file.")
+@image_options
+def command(
+    file: Path,
+    pictures: Path,
+    output: Path,
+    model_id: int | None,
+    epochs: int,
+    validation: float,
+    checkpoint: Path | None,
+    onnx: Path | None,
+    preprocessing: Preprocessing,
+    **settings: Any,
+) -> None:
+    """Teach a KL520 classifier new classes. PICTURES has one subfolder for each."""
+    options = TrainingOptions(**settings)
+    written = [path for path in (output, checkpoint, onnx) if path]
+    if len({path.resolve() for path in written}) < len(written):
+        raise InputError("the NEF, the checkpoint and the ONNX file need different names")
+    for path in written:
+        refuse_overwrite(path, [file])
+    from kneron_mdl.runtime.finetuning import finetune
+
+    with progress_display() as progress:
+        result = finetune(
+            file,
+            pictures,
+            options,
+            epochs=epochs,
+            validation=validation,
+            preprocessing=preprocessing,
+            model_id=model_id,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
+    _show_curve(result.history)
+    labels = result.save(output)
+    click.echo(f"Learnt {len(result.labels)} classes from {result.pictures} pictures.")
+    click.echo(f"Wrote {printable(output)} and {printable(labels)}.")
+    if onnx:
+        result.trainer.export_onnx(onnx)
+        click.echo(f"Wrote {printable(onnx)}.")
+
+
+def _show_curve(history: Sequence["Epoch"]) -> None:
+    largest = max(epoch.loss for epoch in history) or 1
+    click.echo(f"epoch      loss  {'':{_BAR_WIDTH}}  validation loss  accuracy")
+    for epoch in history:
+        bar = "#" * round(_BAR_WIDTH * epoch.loss / largest)
+        line = f"{epoch.number:5}  {epoch.loss:8.4f}  {bar:{_BAR_WIDTH}}"
+        if epoch.validation_loss is not None:
+            line += f"  {epoch.validation_loss:15.4f}  {epoch.validation_accuracy:8.1%}"
+        click.echo(line.rstrip())

@@ -1,0 +1,128 @@
+"""A compiled model as an ONNX model with float inputs and outputs."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kneron_mdl import cpu_ops, dram_formats, npu_sim
+from kneron_mdl.compiler._names import Names
+from kneron_mdl.compiler._onnx import model_proto, onnx
+from kneron_mdl.compiler.export.blocks import BlockWriter
+from kneron_mdl.compiler.export.dequantize import dequantize, tensor_factor
+from kneron_mdl.compiler.export.exact import ExactWriter
+from kneron_mdl.compiler.export.float_graph import DEFAULT_OPSET, FloatWriter
+from kneron_mdl.compiler.export.knots import write_knot
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats.layouts import find_layout
+from kneron_mdl.graph import Operator, Value
+from kneron_mdl.parser import Knot, Model, Tensor
+
+MODES = ("float", "plain", "exact")
+
+
+def export_onnx(model: Model, mode: str = "float") -> onnx.ModelProto:
+    """The model's layers and knots in ONNX, with inputs and outputs as `Session.run` has them.
+
+    "float" has dequantised weights and keeps the saturations that can occur, "plain" drops them,
+    and "exact" reproduces the chip's integer arithmetic.
+    """
+    if mode not in MODES:
+        raise InputError(f"unknown export mode {mode!r}; choose from {', '.join(MODES)}")
+    graph = npu_sim.lift(model)
+    if mode != "exact":
+        graph = dequantize(graph, mode == "float", model.cpu_knots)
+    return _Exporter(model, (ExactWriter if mode == "exact" else BlockWriter)(graph), mode).run()
+
+
+class _Exporter:
+    def __init__(self, model: Model, writer: FloatWriter, mode: str) -> None:
+        self._model, self._writer, self._mode = model, writer, mode
+
+    def run(self) -> onnx.ModelProto:
+        model, writer = self._model, self._writer
+        graph = writer.graph
+        forms = [cpu_ops.knot_operator(knot, model.target) for knot in model.cpu_knots]
+        writer.opsets[""] = max([DEFAULT_OPSET, *(form.opset for form in forms)])
+        inputs = []
+        for name, tensor in zip(graph.inputs, model.inputs, strict=True):
+            writer.begin(name)
+            inputs.append(f"{name}/real" if self._mode != "plain" else name)
+            if self._mode != "plain":
+                writer.name_result(self._stored(inputs[-1], tensor), name)
+        knots = zip(model.cpu_knots, forms, strict=True)
+        for layer in graph.layers:
+            if isinstance(layer, Operator):
+                self._knot(layer, *next(knots))
+            else:
+                writer.write(layer)
+        outputs: list[str] = []
+        for name, tensor in zip(graph.outputs, model.outputs, strict=True):
+            writer.begin(name)
+            real = self._real(name, tensor)
+            shared = real in (*inputs, *outputs, *graph.constants)
+            outputs.append(writer.node("Identity", real) if shared else real)
+        return self._named(inputs, outputs)
+
+    def _stored(self, x: str, tensor: Tensor) -> str:
+        """What is left of real values once `tensor` holds them; if exact, its integers."""
+        node, factor = self._writer.node, tensor_factor(tensor)
+        if self._mode == "plain" or tensor.layout == "RAW_FLOAT":
+            return x
+        limits = np.iinfo(dram_formats.stored_dtype(tensor))
+        low, high = np.array(limits.min, np.float32), np.array(limits.max, np.float32)
+        if self._mode == "float" and factor.size == 1:
+            return node("Clip", x, np.asarray(low / factor), np.asarray(high / factor))
+        if self._mode == "float":
+            return node("Min", node("Max", x, low / factor), high / factor)
+        x = node("Round", node("Clip", node("Mul", x, factor), low, high))
+        if find_layout(tensor.layout).split:  # it has no bit 0
+            x = node("Mul", node("Floor", node("Mul", x, np.array(0.5))), np.array(2.0))
+        return x
+
+    def _real(self, x: str, tensor: Tensor) -> str:
+        exact = self._mode == "exact" and tensor.layout != "RAW_FLOAT"
+        return self._writer.node("Div", x, tensor_factor(tensor)) if exact else x
+
+    def _knot(self, layer: Operator, knot: Knot, form: cpu_ops.KnotOperator) -> None:
+        writer, inputs = self._writer, list(layer.inputs)
+        writer.begin(layer.name)
+        if not form.moves_bytes:
+            inputs = list(map(self._real, inputs, knot.inputs))
+        results = write_knot(writer, layer.name, form, inputs)
+        for result, tensor, name in zip(results, knot.outputs, layer.outputs, strict=True):
+            writer.name_result(result if form.moves_bytes else self._stored(result, tensor), name)
+
+    def _named(self, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
+        """The model, with the file's names for its inputs and outputs where it has any."""
+        writer, names = self._writer, Names()
+        renamed: dict[str, str] = {}
+        sides: list[dict[str, Value]] = [{}, {}]
+        ports = ((inputs, self._model.inputs, "input"), (outputs, self._model.outputs, "output"))
+        for side, (inner, tensors, role) in zip(sides, ports, strict=True):
+            for index, (name, tensor) in enumerate(zip(inner, tensors, strict=True)):
+                renamed[name] = names.fresh(tensor.name or f"{role}_{index}")
+                side[renamed[name]] = Value(tensor.shape)
+        _rename(writer.nodes, renamed, names)
+        constants = {
+            name: array.astype(np.float32) for name, array in writer.graph.constants.items()
+        }
+        constants = {
+            renamed[n]: a for n, a in (constants | writer.constants).items() if n in renamed
+        }
+        return model_proto(writer.nodes, sides[0], sides[1], constants, writer.opsets)
+
+
+def _rename(nodes: Iterable[onnx.NodeProto], renamed: dict[str, str], names: Names) -> None:
+    """Apply `renamed`, adding to it a name for every other value that does not clash with those."""
+
+    def new(name: str) -> str:
+        if name and name not in renamed:
+            renamed[name] = names.fresh(name)
+        return renamed.get(name, name)
+
+    for node in nodes:
+        node.input[:], node.output[:] = map(new, list(node.input)), map(new, list(node.output))
+        for attribute in node.attribute:
+            _rename(attribute.g.node, renamed, names)
+            for port in (*attribute.g.input, *attribute.g.output):
+                port.name = new(port.name)

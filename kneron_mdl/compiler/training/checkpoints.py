@@ -1,0 +1,72 @@
+"""Checkpoints: a safetensors file whose metadata holds one JSON record."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl._support.extras import require
+from kneron_mdl._support.files import PathLike, write_atomically
+from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
+
+VERSION = 1
+_KEY = "kneron_mdl.checkpoint"
+
+
+def write_checkpoint(
+    path: PathLike,
+    arrays: Mapping[str, np.ndarray],
+    record: Mapping[str, Any],
+    inputs: Iterable[PathLike],
+) -> None:
+    if os.path.isfile(path):
+        read_checkpoint(path)  # any other file is not ours to replace
+    metadata = {_KEY: json.dumps({"version": VERSION, **record})}
+    whole = {name: np.array(array, order="C") for name, array in arrays.items()}
+    write_atomically(path, require("safetensors.numpy", "train").save(whole, metadata), inputs)
+
+
+def read_checkpoint(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    safetensors = require("safetensors", "train")
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: no such file")
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            record = json.loads((file.metadata() or {})[_KEY])
+            if record["version"] > VERSION:
+                raise UnsupportedError(
+                    f"{path} is a checkpoint of version {record['version']}, and this release "
+                    f"reads up to {VERSION}; upgrade kneron_mdl"
+                )
+            names = file.keys()
+            return {name: np.array(file.get_tensor(name)) for name in names}, record
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise FormatError(
+            f"{path} is not a kneron_mdl checkpoint, or is damaged ({error})"
+        ) from error
+
+
+def digest(item: Any) -> str:
+    hashed = hashlib.sha256()
+    for part in _parts(item):
+        hashed.update(part)
+    return hashed.hexdigest()
+
+
+def _parts(item: Any) -> Iterator[bytes | memoryview]:
+    """The content of nested dataclasses, mappings, tuples and arrays."""
+    if isinstance(item, np.ndarray):
+        yield np.ascontiguousarray(item).data
+    elif is_dataclass(item):
+        yield from _parts(tuple(getattr(item, own.name) for own in fields(item)))
+    elif isinstance(item, dict):
+        yield from _parts(tuple(sorted(item.items())))
+    elif isinstance(item, tuple | list):
+        for part in item:
+            yield from _parts(part)
+    else:
+        yield str(item).encode()

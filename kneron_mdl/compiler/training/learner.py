@@ -1,0 +1,107 @@
+"""One step of training, from the frozen layers' features, and the state that it changes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kneron_mdl.compiler.quantization.graphs import factor_of
+from kneron_mdl.compiler.training._torch import torch
+from kneron_mdl.compiler.training.features import Features
+from kneron_mdl.compiler.training.losses import sample_losses
+from kneron_mdl.compiler.training.network import Network, Tensors
+from kneron_mdl.compiler.training.options import TrainingOptions
+from kneron_mdl.compiler.training.split import Split
+from kneron_mdl.core.errors import InputError
+
+_DIVERGED = 1000  # times the first loss, or times 1 if that was smaller
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """For each output: its loss, and the values that the compiled model gave before any update."""
+
+    losses: tuple[float, ...]
+    outputs: tuple[np.ndarray, ...]
+
+    def total(self, options: TrainingOptions) -> float:
+        """The sum of the losses of all samples and outputs."""
+        return sum(self.losses) * (len(self.outputs[0]) if options.reduction == "mean" else 1)
+
+
+class Learner:
+    def __init__(self, split: Split, options: TrainingOptions) -> None:
+        self._split, self.options = split, options
+        self.network = Network(split)
+        self.first_loss: float | None = None
+        self._optimizer: torch.optim.Optimizer | None = None
+        self.restart_optimizer()
+
+    def restart_optimizer(self) -> None:
+        parameters = list(self.network.parameters.values())
+        kind = torch.optim.Adam if self.options.optimizer == "adam" else torch.optim.SGD
+        self._optimizer = kind(parameters, lr=self.options.learning_rate) if parameters else None
+
+    def calibrate(self, features: Features) -> None:
+        if not self.network.statistics:
+            self.network.calibrate(features)
+
+    def step(self, features: Features, expected: Sequence[np.ndarray], update: bool) -> StepResult:
+        self.calibrate(features)
+        options, optimizer = self.options, self._optimizer if update else None
+        with torch.set_grad_enabled(optimizer is not None):
+            values, unrounded = self.network.forward(features)
+            for name in set(self._split.outputs) & set(features):
+                factor = factor_of(self._split.frozen.values[name])
+                values[name] = torch.from_numpy(features[name] / factor)
+            outputs = [values[name] for name in self._split.outputs]
+            each = [
+                sample_losses(options.loss, *pair) for pair in zip(outputs, expected, strict=True)
+            ]
+            totals = torch.stack(
+                [x.mean() if options.reduction == "mean" else x.sum() for x in each]
+            )
+            if optimizer:
+                self._learn(optimizer, totals.sum(), sum(x.mean().item() for x in each), unrounded)
+        return StepResult(tuple(totals.tolist()), tuple(x.detach().numpy() for x in outputs))
+
+    def _learn(
+        self, optimizer: torch.optim.Optimizer, loss: torch.Tensor, mean: float, unrounded: Tensors
+    ) -> None:
+        if self.first_loss is None:
+            self.first_loss = mean
+        optimizer.param_groups[0]["lr"] = self.options.learning_rate
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        self.network.update_ranges(unrounded)
+        if not (mean <= _DIVERGED * max(self.first_loss, 1) and self.network.is_sound()):
+            raise InputError(
+                f"training has diverged: the loss went from {self.first_loss:.3g} to {mean:.3g} "
+                f"and the weights keep growing; choose a learning rate below "
+                f"{self.options.learning_rate:g}"
+            )
+
+    def state(self) -> dict[str, np.ndarray]:
+        network = self.network
+        arrays = {f"weights/{n}": x.detach().numpy() for n, x in network.parameters.items()}
+        arrays |= {f"statistics/{n}": x.numpy() for n, x in network.statistics.items()}
+        for name, parameter in network.parameters.items():
+            state = self._optimizer.state.get(parameter, {}) if self._optimizer else {}
+            arrays |= {f"optimizer/{role}/{name}": x.numpy() for role, x in state.items()}
+        return arrays
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        network = self.network
+        self.restart_optimizer()
+        network.statistics.clear()
+        network.changed()
+        for key, array in arrays.items():
+            kind, _, name = key.partition("/")
+            if kind == "weights":
+                network.parameters[name].data.copy_(torch.from_numpy(array))
+            elif kind == "statistics":
+                network.statistics[name] = torch.from_numpy(array)
+            elif self._optimizer:
+                role, _, name = name.partition("/")
+                self._optimizer.state[network.parameters[name]][role] = torch.from_numpy(array)

@@ -1,0 +1,64 @@
+"""The fixed-point graph that training starts from."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl import npu_sim, parser
+from kneron_mdl.compiler._recognise import is_source_model
+from kneron_mdl.compiler.calibration import CalibrationData
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.core.errors import InputError, UnsupportedError
+from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.graph import Graph
+
+
+@dataclass(frozen=True)
+class Origin:
+    graph: Graph
+    model_id: int
+    files: tuple[Path, ...] = ()
+    version: int = 0
+    clamps: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def open_source(
+    source: Any,
+    model_id: int | None,
+    calibration: CalibrationData | None,
+    preprocessing: Preprocessing | None,
+) -> Origin:
+    """From a compiled model in any form that `km.load` takes, or whatever the compiler takes."""
+    if isinstance(source, parser.Model):
+        return _lifted(source, ())
+    if not is_source_model(source):
+        files = (Path(source),) if isinstance(source, str | os.PathLike) else ()
+        return _lifted(parser.load(source).model(model_id), files)
+    if calibration is None:
+        raise InputError("a model that is not compiled yet needs calibration inputs")
+    from kneron_mdl.compiler import compiling, import_model
+
+    model_id = compiling.DEFAULT_MODEL_ID if model_id is None else model_id
+    compiled = compiling.compile_model(
+        source,
+        calibration,
+        compiling.CompileOptions(preprocessing=preprocessing),
+        model_id=model_id,
+        preference="compile-time",
+    )
+    finishes = {layer.outputs[0]: float_finish(layer) for layer in import_model(source).layers}
+    clamps = {name: f.high for name, f in finishes.items() if f and f.high is not None}
+    model = compiled.models[model_id]
+    return Origin(model.graph, model_id, model.files, clamps=clamps)
+
+
+def _lifted(model: parser.Model, files: tuple[Path, ...]) -> Origin:
+    if model.target != "KL520":
+        raise UnsupportedError(
+            f"model {model.id} is for the {model.target}, and the compiler writes KL520 code only. "
+            "To train it for a KL520, start from `kneron-mdl export --plain`"
+        )
+    return Origin(npu_sim.lift(model), model.id, files, model.version)
