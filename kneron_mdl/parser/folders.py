@@ -96,6 +96,8 @@ def pack(folder: PathLike) -> bytes:
     if edited:
         return _pack_edited_wholes(folder, wholes, edited[0], manifest)
     original = _original(folder, wholes, manifest)
+    if manifest.target != original.target:
+        raise InputError(f"{MANIFEST} cannot change the target: the models are {original.target}'s")
     parts = {name: read_file(folder / name) for name in _listed_parts(original, manifest)}
     choices = list(_edited_models(original, manifest, parts))
     is_unchanged = [model for _, _, model in choices] == list(original.models)

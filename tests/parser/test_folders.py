@@ -87,6 +87,7 @@ def test_the_manifest_renames_renumbers_and_drops_models(tmp_path, encoding):
         (lambda m: m["models"][0].update(id="one"), "'id' is missing or is not a whole number"),
         (lambda m: m["models"][0].update(id=-1), "model id must be"),
         (lambda m: m["header"].update(kn_number=2**40), "kn_number does not fit"),
+        (lambda m: m.update(target="KL720"), "cannot change the target"),
         (lambda m: m.update(models=[]), "1 to 256 models"),
     ],
 )
