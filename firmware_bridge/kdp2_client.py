@@ -12,7 +12,7 @@ from firmware_bridge.usb_link import UsbLink
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core import kdp, kdp2, raw_output
-from kneron_mdl.core.errors import DeadlineError, DeviceError, InputError
+from kneron_mdl.core.errors import DeviceError, InputError
 from kneron_mdl.core.flash_maps import INFO_BYTES, MAX_MODELS
 from kneron_mdl.core.kdp import word, words
 
@@ -20,6 +20,8 @@ INFERENCE_WAIT_S = 60.0
 FLASH_WAIT_S = 600.0
 
 _LOAD_WAIT_S = 60.0
+_LAST_LOOK_S = 0.02
+_MOST_STALE_RESULTS = 64
 _REPLY_BYTES = 64
 _MEMORY_PIECE_BYTES = 64 * 1024
 _HEAP_BYTES = 15 << 20  # what the firmware keeps for itself
@@ -173,13 +175,13 @@ class Kdp2Client:
             self.link.write(header)
             self.link.write(data)
         job, wanted = word(jobs[0][0], 2), word(jobs[0][0], 6)
-        while (left := end - time.monotonic()) > 0:
-            result = self.link.read(self._result_bytes, left)
+        for _ in range(_MOST_STALE_RESULTS):
+            result = self.link.read(self._result_bytes, max(end - time.monotonic(), _LAST_LOOK_S))
             # A result for another number is that of a request which was given up.
             if len(result) <= kdp2.RESULT_HEADER_BYTES or word(result, 83) == wanted:
                 product_id, _, raw = kdp2.parse_result(result, job)
                 return raw_output.parse(raw, "KL520" if product_id == 0x100 else "KL720", 2)
-        raise DeadlineError(f"{self.link.device.name} gave no result within {wait_s:.3g} s")
+        raise DeviceError(f"{self.link.device.name} sends only results of other requests")
 
     def _command(self, code: int, arguments: bytes, what: str) -> bytes:
         self.link.write(kdp2.command(code, arguments))

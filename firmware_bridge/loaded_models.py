@@ -21,7 +21,10 @@ _NOT_FLASHED = "the board's flash does not hold this file; write it with `kneron
 
 
 class Kdp2Model(LoadedModel):
-    """`source` is "flash" to use the stored copy, "send" to send one, or "auto"."""
+    """`source` is "flash" to load the stored copy, "send" to send one, or "auto".
+
+    Only "send" replaces an equal model that is loaded already, since that takes a reboot.
+    """
 
     def __init__(self, client: Kdp2Client, nef: Nef, model: Model, source: str) -> None:
         self._client = client
@@ -43,7 +46,7 @@ class Kdp2Model(LoadedModel):
         client = self._client
         loaded = client.loaded_info()
         # Without a checksum, equal records do not show that the weights are equal.
-        if source == "auto" and image.info.checksum is not None and image.is_listed(loaded):
+        if source != "send" and image.info.checksum is not None and image.is_listed(loaded):
             return
         if loaded is not None:
             client.reboot()

@@ -16,7 +16,7 @@ _KEY_TRIES = 3
 _BLOCK_WAIT_S = 2.0
 _BLOCK_TRIES = 16
 _SILENT_TRIES = 4
-_END_WAIT_S = 1.0
+_END_WAIT_S = 3.0  # a receiver may listen for a second before it believes the end marker
 _QUIET_S = 0.03
 _KEPT_BYTES = 2048
 

@@ -21,10 +21,9 @@ from kneron_mdl.npu_sim.simulator import Simulator
 from kneron_mdl.npu_sim.steps import Compute
 from kneron_mdl.parser import Model
 
-_CLEARLY_BETTER = 0.6  # of the distance so far
-_CLEARLY_WORSE = 1.6
-_TOO_SMALL = 0.35
-_PUT_OFF = 6  # the cost of such a choice; any other costs 1
+_CLEARLY_BETTER = 0.5  # of the distance so far
+# The cost of a change; combinations are tried in the order of their sums.
+_LIKELY, _UNLIKELY, _FAR_WORSE, _WITHOUT_EFFECT = 1, 3, 6, 20
 
 Choices = Mapping[str, Sequence[str]]
 
@@ -68,59 +67,66 @@ class RuleSearch:
         self._choices = choices
         self._progress = progress
         self._limit: int | None = None
-        self._unused = {id(case.model): unused_rules(case.model) for case in cases}
+        models = {case.model.id: case.model for case in cases}
+        self._unused = {model.id: unused_rules(model) for model in models.values()}
         self._results: dict[tuple[Case, Rules], np.ndarray] = {}
-        self._refuted: set[Rules] = set()
 
     def find(self, tries: int) -> Rules | None:
         """Rules that explain every case, if `tries` simulations are enough to find them."""
         self._limit = tries
         centre: Rules | None = Rules()
         try:
-            while centre is not None:
-                witness = next((case for case in self._cases if self._miss(case, centre)), None)
-                if witness is None:
-                    return centre
-                self._refuted.add(centre)
-                centre = self._improve(centre, witness)
-            self.exhausted = True
+            while centre is not None and (count := self._explained(centre)) < len(self._cases):
+                centre = self._improve(centre, count)
+            self.exhausted = centre is None
         except _OutOfTries:
-            pass
-        finally:
-            self._limit = None
-        return None
+            centre = None
+        self._limit = None
+        return centre and self._plainest(centre)
 
     def alternatives(self, rules: Rules) -> dict[str, list[str]]:
         """For each rule, its other choices that explain every case as well."""
         changes = list(self._changes(rules))
         fitting: dict[str, list[str]] = {}
         for done, (rule, choice) in enumerate(changes, 1):
-            other = replace(rules, **{rule: choice})
-            if other not in self._refuted and not any(self._miss(c, other) for c in self._cases):
+            if self._fits(replace(rules, **{rule: choice}), len(self._cases)):
                 fitting.setdefault(rule, []).append(choice)
             self._progress("rule out others", done, len(changes))
         return fitting
 
-    def _improve(self, centre: Rules, witness: Case) -> Rules | None:
-        """Rules not yet refuted that come clearly closer to the board on this case."""
+    def _plainest(self, rules: Rules) -> Rules:
+        """Go back to the simulator's own choice wherever the cases allow it."""
+        for rule, choices in self._choices.items():
+            other = replace(rules, **{rule: choices[0]})
+            rules = other if self._fits(other, len(self._cases)) else rules
+        return rules
+
+    def _explained(self, rules: Rules) -> int:
+        """How many cases, from the first on, come out as on the board."""
+        wrong = (index for index, case in enumerate(self._cases) if self._miss(case, rules))
+        return next(wrong, len(self._cases))
+
+    def _fits(self, rules: Rules, count: int) -> bool:
+        return not any(self._miss(case, rules) for case in self._cases[:count])
+
+    def _improve(self, centre: Rules, count: int) -> Rules | None:
+        """Rules that still explain `count` cases, and come clearly closer on the next."""
+        witness = self._cases[count]
         miss = self._miss(witness, centre)
+
+        def is_better(rules: Rules) -> bool:
+            return self._fits(rules, count) and self._miss(witness, rules) < _CLEARLY_BETTER * miss
+
         costs = {}
         for rule, choice in self._changes(centre):
             other = replace(centre, **{rule: choice})
-            if self._is_better(witness, other, miss):
+            if is_better(other):
                 return other
-            moved = _distance(self._simulate(witness, other), self._simulate(witness, centre))
-            hopeless = (
-                moved < _TOO_SMALL * miss or self._miss(witness, other) > _CLEARLY_WORSE * miss
-            )
-            costs[rule, choice] = _PUT_OFF if hopeless else 1
-        for other in self._combinations(centre, costs):
-            if self._is_better(witness, other, miss):
-                return other
-        return None
-
-    def _is_better(self, witness: Case, rules: Rules, miss: float) -> bool:
-        return rules not in self._refuted and self._miss(witness, rules) < _CLEARLY_BETTER * miss
+            costs[rule, choice] = _FAR_WORSE
+            if self._fits(other, count):
+                moved = _distance(self._simulate(witness, other), self._simulate(witness, centre))
+                costs[rule, choice] = _cost(moved / miss, self._miss(witness, other) / miss)
+        return next(filter(is_better, self._combinations(centre, costs)), None)
 
     def _changes(self, rules: Rules) -> Iterator[tuple[str, str]]:
         for rule, choices in self._choices.items():
@@ -135,7 +141,7 @@ class RuleSearch:
         return _distance(self._simulate(case, rules), _joined(case.outputs))
 
     def _simulate(self, case: Case, rules: Rules) -> np.ndarray:
-        unused = self._unused[id(case.model)]
+        unused = self._unused[case.model.id]
         rules = replace(rules, **{rule: getattr(Rules, rule) for rule in unused})
         if (case, rules) not in self._results:
             if self._limit is not None:
@@ -146,6 +152,16 @@ class RuleSearch:
             with closing(Simulator(case.model, rules=rules)) as simulator:
                 self._results[case, rules] = _joined(simulator.run(case.inputs))
         return self._results[case, rules]
+
+
+def _cost(moved: float, miss: float) -> int:
+    """How late to try a choice that moves the outputs so far and then misses the board by so much,
+    both as multiples of the present miss."""
+    if moved == 0:
+        return _WITHOUT_EFFECT
+    if miss > 3:
+        return _FAR_WORSE
+    return _UNLIKELY if moved < 0.35 or miss > 1.6 else _LIKELY
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -49,9 +49,9 @@ def load_firmware(link: UsbLink, folder: PathLike | None) -> None:
 
 def load_kl520(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
     link.write(kdp2.load_firmware(1, SCPU_ADDRESSES[2], len(scpu)))
-    link.write(scpu)
-    link.reconnect()
-    link.control(kdp2.EMPTY_QUEUES)
+    with suppress(DeviceError):  # it may leave the bus before the transfer is confirmed
+        link.write(scpu)
+    _await_firmware(link)
     time.sleep(0.05)
     link.write(kdp2.load_firmware(2, SCPU_ADDRESSES[2], len(ncpu)))
     link.write(ncpu)
@@ -71,7 +71,13 @@ def _load_kl720(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
                 raise DeviceError(f"the USB loader refused {address + offset:#x} with {code}")
     with suppress(DeviceError):  # it may leave the bus before the transfer is confirmed
         link.write(programmer.loader_request(programmer.RUN, KL720_SCPU_ADDRESS))
+    _await_firmware(link)
+
+
+def _await_firmware(link: UsbLink) -> None:
     link.reconnect()
+    if link.device.firmware != "kdp2":
+        raise DeviceError(f"fw_scpu.bin was sent but did not start; is it for the {link.chip}?")
     link.control(kdp2.EMPTY_QUEUES)
 
 

@@ -14,6 +14,7 @@ class DirectLink:
         self.board = board
         self._baud = ROM_BAUD
         self._now = board.now
+        self._heard = b""
         board.injector.unplugged = False
         board.advance(self._now)  # what was said before the port opened is lost
         board.host_arrived()
@@ -23,6 +24,9 @@ class DirectLink:
         self.board.receive(data, self._now, self._baud)
 
     def poll(self, seconds: float, expected: int = 1) -> bytes:
+        if self._heard:
+            data, self._heard = self._heard, b""
+            return data
         end = self._now + seconds
         while not (data := self.board.advance(self._now, self._baud)):
             self._check_cable()
@@ -34,7 +38,7 @@ class DirectLink:
         return data
 
     def set_baud(self, baud: int) -> None:
-        self.board.advance(self._now, self._baud)
+        self._heard += self.board.advance(self._now, self._baud)
         self._baud = baud
 
     def now(self) -> float:

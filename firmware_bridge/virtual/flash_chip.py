@@ -41,6 +41,11 @@ class FlashChip:
         inside = max(min(size, self.layout.size_bytes - address), 0)
         return self._file.read(inside).ljust(size, _ERASED)
 
+    def install(self, fw_info: bytes, all_models: bytes) -> None:
+        """Put a model in place as a factory would, out of reach of rules and faults."""
+        self._store(self.layout.info_address, fw_info.ljust(self.layout.unit_bytes, _ERASED))
+        self._store(self.layout.models_address, all_models)
+
     def erase(self, address: int) -> None:
         """Erase the unit that holds `address`. A power cut leaves it half erased."""
         unit = self.layout.unit_bytes

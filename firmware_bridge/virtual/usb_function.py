@@ -46,6 +46,7 @@ class UsbFunction:
         self._replies: deque[bytes] = deque()
         self._bulk: BulkData | None = None
         self._mark_due = False
+        self._after_mark: Callable[[], None] | None = None
         self._after_replies: Callable[[], None] | None = None
 
     def handle(self, transfer: bytes) -> None:
@@ -62,6 +63,8 @@ class UsbFunction:
     def write(self, transfer: bytes) -> None:
         mark_due, self._mark_due = self._mark_due, False
         if not transfer or (mark_due and transfer == END_MARK):
+            if self._after_mark:
+                self._after_mark()
             return
         if mark_due:
             self.board.complain("a transfer filled its last packet, but no end mark followed")
@@ -73,7 +76,7 @@ class UsbFunction:
         self._bulk = None
         if bulk is not None:
             bulk.then(bytes(bulk.data + transfer[: bulk.missing]))
-        elif transfer != END_MARK:  # firmware that has just started did not see what it ends
+        else:
             self.handle(transfer)
 
     def read(self, size: int) -> bytes | None:
@@ -96,6 +99,12 @@ class UsbFunction:
             self._bulk = BulkData(size, then)
         else:
             then(b"")
+
+    def leave(self, action: Callable[[], None]) -> None:
+        """Hand over to another program, once the transfer has had any end mark that is due."""
+        self._after_mark = action
+        if not self._mark_due:
+            action()
 
     def reboot(self) -> None:
         """Restart once the host has read what is waiting."""

@@ -30,7 +30,7 @@ class Kl520Loader(UsbFunction):
         if code == kdp2.SYSTEM_INFO:
             self.send(system_info(self.board))
         elif code == kdp2.LOAD_FIRMWARE and word(fields, 3) == 1:
-            self.expect(min(word(fields, 5), MAX_BULK_BYTES), lambda image: self._start())
+            self.expect(min(word(fields, 5), MAX_BULK_BYTES), lambda image: self.leave(self._start))
         else:
             self.board.complain("the loader takes only SCPU firmware")
 
