@@ -105,8 +105,8 @@ def test_any_fixed_graph_exports_exactly(graph):
 
 def test_a_running_sum_that_saturates_is_kept_unless_plain():
     """Blocks of +, + and -: without the limit in between they would cancel to one block's worth."""
-    spread = g.Conv("a", ("x",), ("a",), np.full((192, 1, 1, 1), 16, np.int8),
-                    replace(g.FixedFinish.neutral(192), sum_shift=np.full(192, -4, np.int32)))  # fmt: skip
+    copy = replace(g.FixedFinish.neutral(192), sum_shift=np.full(192, -4, np.int32))
+    spread = g.Conv("a", ("x",), ("a",), np.full((192, 1, 1, 1), 16, np.int8), copy)
     weights = np.repeat([4, 4, -4], 64).astype(np.int8).reshape(1, 192, 1, 1)
     total = g.Conv("y", ("a",), ("y",), weights, g.FixedFinish.neutral(1), block_channels=64)
     unit = g.Value((1, 1, 1, 1), "int8", (1.0,), (0,))
@@ -121,7 +121,7 @@ def test_a_running_sum_that_saturates_is_kept_unless_plain():
 def test_the_command(kneron, tmp_path):
     nef, out = tmp_path / "a.nef", tmp_path / "a.onnx"
     nef.write_bytes(build_nef([kl720_streams.every_mode()[0]]))
-    for flags, marker in (([], "Max"), (["--exact"], "Round"), (["--plain"], "Gemm")):
+    for flags, marker in (([], "Clip"), (["--exact"], "Round"), (["--plain"], "Gemm")):
         kneron("export", nef, "-o", out, *flags)
         graph = onnx.load(out).graph
         assert marker in {node.op_type for node in graph.node}

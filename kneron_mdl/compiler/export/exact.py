@@ -95,7 +95,7 @@ class ExactWriter(BlockWriter):
         for op_type, limit in (("Max", finish.low), ("Min", finish.high)):
             if limit is not None:
                 v = self.node(op_type, v, _each(limit))
-        if finish.gain is not None:
+        if finish.gain is not None and finish.gain.any():
             v = self.limited(self._shifted(v, -finish.gain))
         if finish.global_sum:
             total = self.node("ReduceSum", self._whole(v), np.array([2, 3], np.int64))

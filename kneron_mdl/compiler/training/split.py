@@ -8,6 +8,7 @@ import numpy as np
 
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.export.dequantize import dequantize
+from kneron_mdl.compiler.quantization.preparing import prepare
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import (
     Conv,
@@ -68,7 +69,8 @@ def split(
     radix = graph.values[graph.inputs[0]].radix[0] if reads_input else _CUT_RADIX
     learning = dequantize(tail, False, factors=dict.fromkeys(tail.inputs, np.array([2.0**radix])))
     learning = replace(learning, layers=tuple(_clamped(x, clamps) for x in learning.layers))
-    head = None
+    # Each value of the fixed-point form needs a range, so the layers are cut up in the same way.
+    learning, head = prepare(learning)[0] if after else learning, None
     if classes is not None:
         learning, head = _with_new_head(graph, learning, classes, seed)
     inputs = {name: graph.values[name] for name in graph.inputs}

@@ -213,8 +213,7 @@ def _finish(command: Command, headers: np.ndarray) -> FixedFinish:
         )
     if _stage(command, "relu"):
         mode, gain = command["RELU.mode"], column("relu") >> 4
-        if gain.any():
-            finish = replace(finish, gain=gain)
+        finish = replace(finish, gain=gain)
         # This chip limits before it shifts. The low bits that stay 0 show only in a wide result.
         if gain.any() and (sums_all or command["NEXT1.format"] == 0):
             finish = replace(finish, low=INT16_MIN >> gain, high=INT16_MAX >> gain)

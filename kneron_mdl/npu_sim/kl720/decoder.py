@@ -236,7 +236,7 @@ def _finish(command: Command, headers: np.ndarray, rules: Rules) -> FixedFinish:
     finish = FixedFinish(column("sum_shift") + wide, zeros, column("bias"), column("fine_shift"))
     if command["PCONV.relu"]:
         gain, exponent = column("relu") >> 4, column("relu") & 15
-        finish = replace(finish, gain=gain if gain.any() else None)
+        finish = replace(finish, gain=gain)
         if command["RELU.mode"]:
             shift = np.where(exponent == 6, int(rules.slope_exp_6), 24 - exponent).astype(np.int32)
             finish = replace(finish, slope=Multiplier(column("slope"), shift))
