@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kneron_mdl.core.errors import UnsupportedError
 
-INTERFACE = 2  # KM_INTERFACE in src/plan.h
+INTERFACE = 3  # KM_INTERFACE in src/plan.h
 STEM = os.path.join(os.path.dirname(__file__), "_kernels")
 CHOICE_VARIABLE = "KNERON_MDL_INSTRUCTION_SET"
 
@@ -20,12 +20,18 @@ class InstructionSet(NamedTuple):
 
     name: str
     lanes: int  # int32 values in a vector
+    tile_pixels: int  # a convolution makes this many pixels at a time
     unsigned_bytes: bool  # byte products take an unsigned input, and saturate in pairs
     address: int = 0
 
 
 class _Kernels(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("lanes", c_int), ("unsigned_bytes", c_int))
+    _fields_ = (
+        ("name", c_char_p),
+        ("lanes", c_int),
+        ("tile_pixels", c_int),
+        ("unsigned_bytes", c_int),
+    )
 
 
 _SIGNATURES = {
@@ -63,7 +69,9 @@ def instruction_sets() -> dict[str, InstructionSet]:
     """Those that this processor runs, fastest first."""
     pointers = itertools.takewhile(bool, map(functions().km_instruction_set, itertools.count()))
     found = (
-        InstructionSet(k.name.decode(), k.lanes, bool(k.unsigned_bytes), ctypes.addressof(k))
+        InstructionSet(
+            k.name.decode(), k.lanes, k.tile_pixels, bool(k.unsigned_bytes), ctypes.addressof(k)
+        )
         for k in (pointer.contents for pointer in pointers)
     )
     return {kernels.name: kernels for kernels in found}

@@ -77,7 +77,12 @@ def resize(
         raise InputError(f"cannot resize a picture of {source.dtype} {source.shape}")
     tables = _sample_table(rows, source.shape[0]), _sample_table(columns, source.shape[1])
     size = len(tables[0]), len(tables[1])
-    if out.dtype != np.int8 or out.shape[1:] != size or len(out) > 3 or not out.flags.writeable:
+    if (
+        out.dtype != np.int8
+        or out.shape[1:] != size
+        or not 1 <= len(out) <= 3
+        or not out.flags.writeable
+    ):
         raise InputError(f"expected writable int8 planes of {size}, got {out.dtype} {out.shape}")
     if not 0 <= shift < 8 or not 0 <= subtract < 256 or len(masks) != 3:
         raise InputError(f"cannot mask with {masks}, subtract {subtract} and shift by {shift}")
@@ -90,7 +95,7 @@ def resize(
         is_rgb565,
         out.shape,
         out.strides,
-        tuple(masks),
+        (255, 255, 255) if is_rgb565 else tuple(masks),
         subtract,
         shift,
     )

@@ -48,13 +48,21 @@ class OpKind(IntEnum):
     STORE = 6
 
 
+class Terms(IntEnum):
+    """How much of a stage is needed."""
+
+    SHIFTS = 0
+    ADDS = 1
+    MULTIPLIES = 2
+
+
 class Op(NamedTuple):
     """One operation of a step's finish."""
 
     kind: OpKind
     tile: int = 0
     table: int = 0
-    multiplies: bool = False
+    terms: Terms = Terms.MULTIPLIES
     source: Tensor = Tensor()
 
 
@@ -121,7 +129,7 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 
 def address(array: np.ndarray) -> int:
     """Of a writable, contiguous array. Several times quicker than `array.ctypes.data`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 def flag_taps(weights: np.ndarray, block_ends: np.ndarray, largest_input: int) -> np.ndarray:
@@ -133,6 +141,7 @@ def flag_taps(weights: np.ndarray, block_ends: np.ndarray, largest_input: int) -
         weights.ctypes.data, flags.size, weights.shape[2], largest_input, flags.ctypes.data
     )
     flags[:, block_ends - 1] &= TAP_FITS
+    flags[:-1] |= (flags[:-1] & flags[1:]) << 2
     return flags
 
 

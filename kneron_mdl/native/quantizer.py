@@ -22,7 +22,7 @@ class Quantizer:
         if x.dtype is not self._float32 or x.shape != self._shape:
             return False
         try:
-            address = addressof(c_char.from_buffer(x.data))  # quicker than `x.ctypes`
+            address = addressof(c_char.from_buffer(x))  # several times quicker than `x.ctypes`
         except TypeError:
             return False
         return address % 4 == 0 and bool(self._function(self._kernels, address, *self._rest))

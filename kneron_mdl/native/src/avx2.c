@@ -47,23 +47,18 @@ INLINE vec replace_negative(vec a, vec b)
 INLINE vec both(vec a, vec b) { return _mm256_and_si256(a, b); }
 INLINE vec either(vec a, vec b, vec c) { return _mm256_or_si256(a, _mm256_or_si256(b, c)); }
 INLINE vec replace_bits(vec a, vec keep, vec b) { return _mm256_or_si256(both(a, keep), b); }
-INLINE vec add_bits_above(vec a, vec b, vec mask) { return _mm256_or_si256(a, _mm256_andnot_si256(mask, b)); }
+INLINE vec add_bits_above(vec a, vec b, vec mask)
+{
+    return _mm256_or_si256(a, _mm256_andnot_si256(mask, b));
+}
 INLINE int is_zero(vec a) { return _mm256_testz_si256(a, a); }
 
 INLINE vec flip_signs(vec a) { return _mm256_xor_si256(a, _mm256_set1_epi8(-128)); }
 INLINE vec add_halves(vec a, vec b) { return _mm256_add_epi16(a, b); }
 INLINE vec multiply_bytes(vec x, vec w) { return _mm256_maddubs_epi16(x, w); }
-INLINE vec dot_words(vec sum, vec x, vec w)
-{
-#if defined(__GNUC__) && !defined(__clang__)
-    /* With the intrinsic, GCC copies every accumulator to another register and back. */
-    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm256_madd_epi16(x, w)));
-    return sum;
-#else
-    return add(sum, _mm256_madd_epi16(x, w));
-#endif
-}
-INLINE vec dot_bytes(vec sum, vec x, vec w) { return dot_words(sum, multiply_bytes(x, w), splat(0x10001)); }
+INLINE vec multiply_words(vec x, vec w) { return _mm256_madd_epi16(x, w); }
+
+#include "x86.h"
 
 INLINE vec interleave(const char *a, const char *b, const char *c)
 {
@@ -100,6 +95,13 @@ INLINE void store_bytes(char *p, ptrdiff_t pitch, const vec pixels[4], vec low, 
     store_halves(p, pitch, _mm256_castsi256_si128(r));
     store_halves(p + 2 * pitch, pitch, _mm256_extracti128_si256(r, 1));
 }
+
+#define ROUNDS_FLOATS
+INLINE vec round_floats(const float *x, float factor)
+{
+    return _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x), _mm256_set1_ps(factor)));
+}
+INLINE int has_lowest(vec a) { return !is_zero(_mm256_cmpeq_epi32(a, splat(INT32_MIN))); }
 
 #include "kernels.h"
 #endif

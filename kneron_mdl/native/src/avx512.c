@@ -17,6 +17,7 @@ typedef __m512i vec;
 
 INLINE __m128i load_128(const char *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE void store_128(char *p, __m128i a) { _mm_storeu_si128((__m128i *)p, a); }
+INLINE vec splat_128(const char *p) { return _mm512_broadcast_i32x4(load_128(p)); }
 
 INLINE vec splat(int32_t x) { return _mm512_set1_epi32(x); }
 INLINE vec load(const void *p) { return _mm512_loadu_si512(p); }
@@ -39,32 +40,30 @@ INLINE vec replace_negative(vec a, vec b)
 
 INLINE vec both(vec a, vec b) { return _mm512_and_si512(a, b); }
 INLINE vec either(vec a, vec b, vec c) { return _mm512_ternarylogic_epi32(a, b, c, 0xFE); }
-INLINE vec replace_bits(vec a, vec keep, vec b) { return _mm512_ternarylogic_epi32(a, keep, b, 0xEA); }
-INLINE vec add_bits_above(vec a, vec b, vec mask) { return _mm512_ternarylogic_epi32(a, b, mask, 0xF4); }
+INLINE vec replace_bits(vec a, vec keep, vec b)
+{
+    return _mm512_ternarylogic_epi32(a, keep, b, 0xEA);
+}
+INLINE vec add_bits_above(vec a, vec b, vec mask)
+{
+    return _mm512_ternarylogic_epi32(a, b, mask, 0xF4);
+}
 INLINE int is_zero(vec a) { return !_mm512_test_epi32_mask(a, a); }
 
 INLINE vec flip_signs(vec a) { return _mm512_xor_si512(a, _mm512_set1_epi8(-128)); }
 INLINE vec add_halves(vec a, vec b) { return _mm512_add_epi16(a, b); }
 INLINE vec multiply_bytes(vec x, vec w) { return _mm512_maddubs_epi16(x, w); }
-INLINE vec dot_words(vec sum, vec x, vec w)
-{
-#if defined(__GNUC__) && !defined(__clang__)
-    /* With the intrinsic, GCC copies every accumulator to another register and back. */
-    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(x, w)));
-    return sum;
-#else
-    return add(sum, _mm512_madd_epi16(x, w));
-#endif
-}
-INLINE vec dot_bytes(vec sum, vec x, vec w) { return dot_words(sum, multiply_bytes(x, w), splat(0x10001)); }
+INLINE vec multiply_words(vec x, vec w) { return _mm512_madd_epi16(x, w); }
+
+#include "x86.h"
 
 INLINE vec interleave(const char *a, const char *b, const char *c)
 {
     const vec channels = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     const vec spread = multiply(channels, splat(0x01010101));
-    vec r = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(a)), spread);
-    r = _mm512_mask_shuffle_epi8(r, 0x2222222222222222, _mm512_broadcast_i32x4(load_128(b)), spread);
-    return _mm512_mask_shuffle_epi8(r, 0x4444444444444444, _mm512_broadcast_i32x4(load_128(c)), spread);
+    vec r = _mm512_shuffle_epi8(splat_128(a), spread);
+    r = _mm512_mask_shuffle_epi8(r, 0x2222222222222222, splat_128(b), spread);
+    return _mm512_mask_shuffle_epi8(r, 0x4444444444444444, splat_128(c), spread);
 }
 
 INLINE void store_words(char *p, vec a)
@@ -89,6 +88,13 @@ INLINE void store_bytes(char *p, ptrdiff_t pitch, const vec pixels[4], vec low, 
     store_128(p + 2 * pitch, _mm512_extracti32x4_epi32(r, 2));
     store_128(p + 3 * pitch, _mm512_extracti32x4_epi32(r, 3));
 }
+
+#define ROUNDS_FLOATS
+INLINE vec round_floats(const float *x, float factor)
+{
+    return _mm512_cvtps_epi32(_mm512_mul_ps(_mm512_loadu_ps(x), _mm512_set1_ps(factor)));
+}
+INLINE int has_lowest(vec a) { return _mm512_cmpeq_epi32_mask(a, splat(INT32_MIN)) != 0; }
 
 #include "kernels.h"
 #endif

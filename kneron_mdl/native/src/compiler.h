@@ -8,11 +8,13 @@
 #define INLINE static inline __attribute__((always_inline)) TARGETED
 #define KERNEL static __attribute__((noinline)) TARGETED
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define PREFETCH_TO_WRITE(address) __builtin_prefetch(address, 1, 3)
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define INLINE static __forceinline
 #define KERNEL static __declspec(noinline)
 #define LIKELY(condition) (condition)
+#define PREFETCH_TO_WRITE(address) ((void)(address))
 #define PREFETCH(address) ((void)(address))
 #endif
 
@@ -34,11 +36,12 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* Keeps an address in a register as it is, rather than as a sum that each use computes again. */
+/* Hides where an address comes from, so that GCC neither computes it again at each use nor moves
+ * loads from it out of a loop that has no registers to spare. */
 INLINE const char *opaque(const char *address)
 {
 #if defined(__GNUC__) || defined(__clang__)
-    __asm__("" : "+r"(address));
+    __asm__ volatile("" : "+r"(address));
 #endif
     return address;
 }

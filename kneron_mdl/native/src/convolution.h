@@ -8,35 +8,40 @@
  * only replaces its low bits, and it has left the int16 range exactly if it has a bit above LIMIT,
  * which is checked for a whole tile at once. */
 
-enum { ROW_START, ROW_HALF, ROW_KEEP, ROW_LIMIT, ROW_LEFT, ROW_RIGHT };
+enum { ROW_START, ROW_HALF, ROW_KEEP, ROW_LIMIT, ROW_LEFT, ROW_RIGHT, FILTER_ROWS };
 
 typedef struct {
     const char *weights, *block_starts;
     const int32_t *tap_offsets, *block_ends, *table;
     const uint8_t *flags;
-    int64_t taps, blocks, row;
+    int64_t taps, blocks;
+    uintptr_t result, result_pitch; /* where the tiles go once they are finished */
 } filter;
+
+/* A vector's share of a buffer that a step may not have. */
+INLINE const void *optional(char *const *memory, int64_t buffer, int64_t offset)
+{
+    return buffer ? memory[buffer] + offset : NULL;
+}
 
 INLINE filter load_filter(const km_step *step, char *const *memory, int64_t vector)
 {
     filter f;
     f.weights = memory[step->weights] + vector * step->taps * VECTOR_BYTES;
-    f.block_starts = NULL;
-    if (step->block_starts)
-        f.block_starts = memory[step->block_starts] + vector * step->blocks * VECTOR_BYTES;
     f.tap_offsets = (const int32_t *)memory[step->tap_offsets];
     f.block_ends = (const int32_t *)memory[step->block_ends];
-    f.table = (const int32_t *)memory[step->table] + vector * LANES;
-    f.flags = (const uint8_t *)memory[step->tap_flags] + vector * step->taps;
+    f.block_starts = optional(memory, step->block_starts, vector * step->blocks * VECTOR_BYTES);
+    f.table = optional(memory, step->table, vector * FILTER_ROWS * VECTOR_BYTES);
+    f.flags = optional(memory, step->tap_flags, vector * step->taps);
     f.taps = step->taps;
     f.blocks = step->blocks;
-    f.row = padded_channels(step);
+    f.result = f.result_pitch = 0;
     return f;
 }
 
 INLINE vec filter_row(const filter *f, int row, int v)
 {
-    return load(f->table + row * f->row + v * LANES);
+    return load(f->table + (v * FILTER_ROWS + row) * LANES);
 }
 
 INLINE vec block_start(const filter *f, int64_t block, int v)
@@ -50,12 +55,17 @@ typedef vec tile_sums[TILE_PIXELS][2];
 #define EACH_PIXEL UNROLLED for (int p = 0; p < TILE_PIXELS; p++)
 #define EACH_SUM EACH_PIXEL EACH_VECTOR
 
+INLINE vec dot(vec sum, vec x, vec w, int words)
+{
+    return words ? dot_words(sum, x, w) : dot_bytes(sum, x, w);
+}
+
 INLINE void add_tap(tile_sums sums, const char *const *pixel, int32_t offset, const vec *w,
                     int words, int width)
 {
     EACH_PIXEL {
         const vec x = splat(read_int32(pixel[p] + offset));
-        EACH_VECTOR sums[p][v] = (words ? dot_words : dot_bytes)(sums[p][v], x, w[v]);
+        EACH_VECTOR sums[p][v] = dot(sums[p][v], x, w[v], words);
     }
 }
 
@@ -69,27 +79,29 @@ INLINE void add_two_taps(tile_sums sums, const char *const *pixel, const int32_t
         const vec x = splat(read_int32(pixel[p] + first)), y = splat(read_int32(pixel[p] + second));
         EACH_VECTOR {
             const vec products = add_halves(multiply_bytes(x, w[v]), multiply_bytes(y, next[v]));
-            sums[p][v] = dot_words(sums[p][v], products, splat(0x10001));
+            sums[p][v] = accumulate(sums[p][v], widen_pairs(products));
         }
     }
 }
 #endif
 
-/* Adds the tap's products, and those of the next tap if that is quicker. Returns how many. */
-INLINE int add_taps(tile_sums sums, const filter *f, const char *const *pixel, int64_t tap,
-                    int words, int width)
+/* Adds a tap's products, and those of the next tap if that is quicker. Returns the next to do. */
+INLINE int64_t add_taps(tile_sums sums, const filter *f, const char *const *pixel, int64_t tap,
+                        const char **weights, int words, int width)
 {
-    const char *weights = f->weights + tap * VECTOR_BYTES;
+    const char *own = *weights;
     vec w[2];
-    EACH_VECTOR w[v] = load(weights + v * f->taps * VECTOR_BYTES);
+    EACH_VECTOR w[v] = load(own + v * f->taps * VECTOR_BYTES);
 #if UNSIGNED_BYTES
     if (!words) {
-        const int flags = f->flags[tap] & f->flags[(width - 1) * f->taps + tap];
+        const int flags = f->flags[tap] >> 2 * (width - 1);
         vec other[2];
         if (LIKELY(flags & TAP_PAIRS)) {
-            EACH_VECTOR other[v] = load(weights + (v * f->taps + 1) * VECTOR_BYTES);
+            own += VECTOR_BYTES;
+            EACH_VECTOR other[v] = load(own + v * f->taps * VECTOR_BYTES);
             add_two_taps(sums, pixel, f->tap_offsets + tap, w, other, width);
-            return 2;
+            *weights = own + VECTOR_BYTES;
+            return tap + 2;
         }
         if (!(flags & TAP_FITS)) {
             /* With every other weight 0, no pair of products can saturate. */
@@ -100,11 +112,14 @@ INLINE int add_taps(tile_sums sums, const filter *f, const char *const *pixel, i
     }
 #endif
     add_tap(sums, pixel, f->tap_offsets[tap], w, words, width);
-    return 1;
+    *weights = own + VECTOR_BYTES;
+    return tap + 1;
 }
 
-INLINE void narrow(tile_sums sums, const filter *f, int width)
+INLINE void narrow(tile_sums sums, filter own, int width)
 {
+    const filter *f = &own;
+    own.table = (const int32_t *)opaque((const char *)own.table);
     vec outside = splat(0);
     EACH_VECTOR {
         vec bits = sums[0][v];
@@ -132,10 +147,11 @@ INLINE void sum_tile(const filter *f, const char *const *windows, int64_t group_
     tile_sums sums;
     EACH_PIXEL pixel[p] = opaque(windows[p] + group_offset);
     if (mode == ONE_BLOCK) {
-        EACH_SUM sums[p][v] = !words && f->block_starts ? block_start(f, 0, v) : splat(0);
+        EACH_SUM sums[p][v] = block_start(f, 0, v);
     } else {
         EACH_SUM sums[p][v] = filter_row(f, ROW_START, v);
     }
+    const char *weights = f->weights;
     int64_t tap = 0;
     for (int64_t block = 0; block < (mode == ONE_BLOCK ? 1 : f->blocks); block++) {
         if (mode == SEPARATE_BLOCKS) {
@@ -145,14 +161,14 @@ INLINE void sum_tile(const filter *f, const char *const *windows, int64_t group_
         const int64_t end = f->block_ends[block];
         do {
             PREFETCH(ahead += pace);
-            tap += add_taps(sums, f, pixel, tap, words, width);
+            tap = add_taps(sums, f, pixel, tap, &weights, words, width);
         } while (tap < end);
         if (mode == SEPARATE_BLOCKS) {
             EACH_SUM sums[p][v] = shift_left(sums[p][v], filter_row(f, ROW_LEFT, v));
             EACH_SUM sums[p][v] = add(sums[p][v], tiles[v * TILE_SIZE + p]);
         }
         if (mode != ONE_BLOCK)
-            narrow(sums, f, width);
+            narrow(sums, *f, width);
     }
     if (mode != ONE_BLOCK) {
         EACH_SUM sums[p][v] = subtract(sums[p][v], filter_row(f, ROW_START, v));
@@ -168,8 +184,14 @@ INLINE void sum_tiles(const filter f, const char *const *windows, int64_t count,
     const int share = (int)((unsigned)bytes_a_tap * TILE_PIXELS / (unsigned)count) + 1;
     const int pace = MIN(UNSIGNED_BYTES && !words ? 2 * share : share, 64);
     uintptr_t ahead = (uintptr_t)f.weights + (uintptr_t)(f.taps * bytes_a_tap);
-    for (int64_t i = 0; i < count; i += TILE_PIXELS, ahead += (uintptr_t)(f.taps * share))
+    uintptr_t result = f.result;
+    for (int64_t i = 0; i < count; i += TILE_PIXELS, ahead += (uintptr_t)(f.taps * share)) {
+        EACH_PIXEL {
+            PREFETCH_TO_WRITE((const void *)result);
+            result += f.result_pitch;
+        }
         sum_tile(&f, windows + i, group_offset, tiles + i, ahead, pace, words, width, mode);
+    }
 }
 
 typedef void tile_kernel(const filter *, const char *const *, int64_t, int64_t, vec *);
@@ -219,7 +241,9 @@ KERNEL void convolve(const km_step *step, char *const *memory, const km_task *ta
         const int64_t group = (uint32_t)vector / (uint32_t)step->group_vectors;
         const int64_t end = MIN((group + 1) * step->group_vectors, task->vectors);
         const int width = (int)MIN(end - vector, 2);
-        const filter f = load_filter(step, memory, vector);
+        filter f = load_filter(step, memory, vector);
+        f.result = (uintptr_t)tile_address(&step->result, memory, task->first, vector + width - 1);
+        f.result_pitch = (uintptr_t)step->result.pixel_pitch;
         tile_kernel *kernel = kernels[step->source.element_bytes - 1][width - 1];
         kernel(&f, windows, task->count, group * step->group_pitch, tiles);
         for (int v = 0; v < width; v++)
@@ -246,7 +270,7 @@ KERNEL void dense(const km_step *step, char *const *memory, const km_task *task,
                 sum = dot_bytes(sum, x, both(w, splat(0x00FF00FF)));
                 w = both(w, splat(~0x00FF00FF));
             }
-            sum = words ? dot_words(sum, x, w) : dot_bytes(sum, x, w);
+            sum = dot(sum, x, w, words);
         }
         *tile++ = sum;
     }

@@ -2,12 +2,15 @@
  *
  * A lane holds one channel of a window's column, so a column takes one byte product and is shared
  * by neighbouring windows. Where byte products are unsigned, a signed input is raised by 128 and
- * meets each weight in two halves (six taps), which cannot saturate; the finish takes the excess
- * off again. */
+ * meets each weight in two halves (six taps), which cannot saturate; the sums start below 0
+ * by the excess. */
+
+#define ROWS_AHEAD 2
 
 typedef struct {
     const char *row[3];
     int64_t pitch, columns;
+    uintptr_t ahead; /* a row that a later task needs */
 } window_rows;
 
 INLINE vec raised(vec column, int halves)
@@ -32,11 +35,20 @@ INLINE vec any_column(const window_rows *in, int64_t x, int halves)
                                                : raised(splat(0), halves);
 }
 
+INLINE vec add_column(vec sum, vec column, vec w)
+{
+#if UNSIGNED_BYTES
+    return add(sum, widen_pairs(multiply_bytes(column, w)));
+#else
+    return dot_bytes(sum, column, w);
+#endif
+}
+
 INLINE vec window_sum(vec a, vec b, vec c, const vec *w, int halves)
 {
-    vec sum = splat(0);
+    vec sum = w[6];
     UNROLLED for (int i = 0; i <= 3 * halves; i += 3)
-        sum = dot_bytes(dot_bytes(dot_bytes(sum, a, w[i]), b, w[i + 1]), c, w[i + 2]);
+        sum = add_column(add_column(add_column(sum, a, w[i]), b, w[i + 1]), c, w[i + 2]);
     return sum;
 }
 
@@ -49,6 +61,7 @@ INLINE void sum_row(const window_rows *in, int64_t x, int64_t count, const vec *
     while (tile < end) {
         /* Two windows at a time away from the edges. */
         for (; x >= -1 && x + stride + 2 < in->columns && tile + 1 < end; x += 2 * stride) {
+            PREFETCH(in->ahead + (uintptr_t)(x * in->pitch));
             if (stride == 2)
                 b = inner_column(in, x + 1, halves);
             const vec c = inner_column(in, x + 2, halves), d = inner_column(in, x + 3, halves);
@@ -75,8 +88,9 @@ INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *ta
     const char *source = first_byte(&step->source, memory) + vector * LANES;
     const char *zero_row = memory[step->table];
     const int64_t columns = step->result.columns;
-    window_rows in = {{0}, step->source.pixel_pitch, step->source.columns};
-    vec w[6];
+    window_rows in = {{0}, step->source.pixel_pitch, step->source.columns, 0};
+    vec w[7]; /* the taps, and what each sum starts from */
+    w[6] = load(memory[step->block_starts] + vector * VECTOR_BYTES);
     UNROLLED for (int i = 0; i < 3 + 3 * halves; i++)
         w[i] = load(memory[step->weights] + (vector * step->taps + i) * VECTOR_BYTES);
 
@@ -88,6 +102,10 @@ INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *ta
             const int inside = (uint64_t)row < (uint64_t)step->source.rows;
             in.row[i] = inside ? source + row * step->source.row_pitch : zero_row;
         }
+        /* The vectors that share a cache line fetch different rows and columns. */
+        const int64_t later = (y + ROWS_AHEAD) * step->row_stride - step->top + 2;
+        const int64_t ahead = (later - vector % stride) * step->source.row_pitch;
+        in.ahead = (uintptr_t)source + (uintptr_t)(ahead + (vector & 2) * in.pitch);
         sum_row(&in, x * stride - step->left, count, w, tile, stride, halves);
         tile += count;
         left -= count;

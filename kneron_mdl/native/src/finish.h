@@ -1,37 +1,42 @@
 /* From a tile of sums to stored integers. A stage is limit((x * factor + offset) >> shift). */
 
+#define STAGE_ROWS 5
+
 typedef struct {
     vec factor, offset, shift, low, high;
 } stage;
 
-INLINE stage load_stage(const km_op *op, char *const *memory, int64_t vector, int64_t row)
+INLINE stage load_stage(const km_op *op, char *const *memory, int64_t vector)
 {
-    const int32_t *table = (const int32_t *)memory[op->table] + vector * LANES;
-    stage s = {load(table), load(table + row), load(table + 2 * row), load(table + 3 * row),
-               load(table + 4 * row)};
+    const int32_t *table = (const int32_t *)memory[op->table] + vector * STAGE_ROWS * LANES;
+    stage s = {load(table), load(table + LANES), load(table + 2 * LANES), load(table + 3 * LANES),
+               load(table + 4 * LANES)};
     return s;
 }
 
-INLINE vec rescale(vec x, const stage *s, int multiplies)
+INLINE vec rescale(vec x, const stage *s, int terms)
 {
-    return shift_right(add(multiplies ? multiply(x, s->factor) : x, s->offset), s->shift);
+    if (terms == MULTIPLIES)
+        x = multiply(x, s->factor);
+    return shift_right(terms == SHIFTS ? x : add(x, s->offset), s->shift);
 }
 
-INLINE void apply_stage(vec *tile, int64_t count, stage s, int multiplies)
+INLINE void apply_stage(vec *tile, int64_t count, stage s, int terms)
 {
     for (int64_t i = 0; i < count; i++)
-        tile[i] = limit(rescale(tile[i], &s, multiplies), s.low, s.high);
+        tile[i] = limit(rescale(tile[i], &s, terms), s.low, s.high);
 }
 
 INLINE void apply_leaky(vec *tile, int64_t count, stage s)
 {
     for (int64_t i = 0; i < count; i++)
-        tile[i] = limit(replace_negative(tile[i], rescale(tile[i], &s, 1)), s.low, s.high);
+        tile[i] = limit(replace_negative(tile[i], rescale(tile[i], &s, MULTIPLIES)), s.low, s.high);
 }
 
 /* A stage whose products may not fit into 32 bits; its table is int64. */
-KERNEL void apply_wide(vec *tile, int64_t count, const int64_t *table, int64_t row, int leaky)
+KERNEL void apply_wide(vec *tile, int64_t count, const void *tables, int64_t vector, int leaky)
 {
+    const int64_t *table = (const int64_t *)tables + vector * STAGE_ROWS * LANES;
     for (int64_t i = 0; i < count; i++) {
         int32_t lanes[LANES];
         memcpy(lanes, &tile[i], sizeof lanes);
@@ -39,8 +44,8 @@ KERNEL void apply_wide(vec *tile, int64_t count, const int64_t *table, int64_t r
             const int64_t *t = table + lane;
             int64_t x = lanes[lane];
             if (!leaky || x < 0)
-                x = (int64_t)((uint64_t)x * (uint64_t)t[0] + (uint64_t)t[row]) >> t[2 * row];
-            lanes[lane] = (int32_t)limit_wide(x, t[3 * row], t[4 * row]);
+                x = (int64_t)((uint64_t)x * (uint64_t)t[0] + (uint64_t)t[LANES]) >> t[2 * LANES];
+            lanes[lane] = (int32_t)limit_wide(x, t[3 * LANES], t[4 * LANES]);
         }
         tile[i] = load(lanes);
     }
@@ -66,31 +71,33 @@ INLINE void load_tile(vec *tile, int64_t count, const char *p, const km_tensor *
 }
 
 INLINE void store_byte_tile(const vec *tile, int64_t count, char *p, int64_t pitch, stage s,
-                            int multiplies)
+                            int terms)
 {
     vec four[4];
     for (; count >= 4; count -= 4, tile += 4, p += 4 * pitch) {
         UNROLLED for (int n = 0; n < 4; n++)
-            four[n] = rescale(tile[n], &s, multiplies);
+            four[n] = rescale(tile[n], &s, terms);
         store_bytes(p, pitch, four, s.low, s.high);
     }
     for (; count; count--, tile++, p += pitch) {
-        four[0] = four[1] = four[2] = four[3] = rescale(*tile, &s, multiplies);
+        four[0] = four[1] = four[2] = four[3] = rescale(*tile, &s, terms);
         store_bytes(p, 0, four, s.low, s.high);
     }
 }
 
 INLINE void store_tile(const vec *tile, int64_t count, char *p, const km_tensor *result, stage s,
-                       int multiplies)
+                       int terms)
 {
     const int64_t pitch = result->pixel_pitch;
     if (result->element_bytes == 2) {
         for (int64_t i = 0; i < count; i++)
-            store_words(p + i * pitch, limit(rescale(tile[i], &s, 1), s.low, s.high));
-    } else if (multiplies) {
-        store_byte_tile(tile, count, p, pitch, s, 1);
+            store_words(p + i * pitch, limit(rescale(tile[i], &s, MULTIPLIES), s.low, s.high));
+    } else if (terms == MULTIPLIES) {
+        store_byte_tile(tile, count, p, pitch, s, MULTIPLIES);
+    } else if (terms == ADDS) {
+        store_byte_tile(tile, count, p, pitch, s, ADDS);
     } else {
-        store_byte_tile(tile, count, p, pitch, s, 0);
+        store_byte_tile(tile, count, p, pitch, s, SHIFTS);
     }
 }
 
@@ -99,7 +106,7 @@ KERNEL void finish(const km_step *step, char *const *memory, const km_task *task
 {
     vec operand[KM_MAX_CHUNK];
     const km_op *ops = (const km_op *)memory[step->ops];
-    const int64_t count = task->count, row = padded_channels(step);
+    const int64_t count = task->count;
     for (const km_op *op = ops; op < ops + step->op_count; op++) {
         vec *tile = op->tile ? operand : sums;
         switch (op->kind) {
@@ -108,18 +115,17 @@ KERNEL void finish(const km_step *step, char *const *memory, const km_task *task
                       &op->source);
             break;
         case OP_STAGE:
-            if (op->multiplies)
-                apply_stage(tile, count, load_stage(op, memory, vector, row), 1);
+            if (op->terms == MULTIPLIES)
+                apply_stage(tile, count, load_stage(op, memory, vector), MULTIPLIES);
             else
-                apply_stage(tile, count, load_stage(op, memory, vector, row), 0);
+                apply_stage(tile, count, load_stage(op, memory, vector), ADDS);
             break;
         case OP_LEAKY:
-            apply_leaky(tile, count, load_stage(op, memory, vector, row));
+            apply_leaky(tile, count, load_stage(op, memory, vector));
             break;
         case OP_WIDE:
         case OP_WIDE_LEAKY:
-            apply_wide(tile, count, (const int64_t *)memory[op->table] + vector * LANES, row,
-                       op->kind == OP_WIDE_LEAKY);
+            apply_wide(tile, count, memory[op->table], vector, op->kind == OP_WIDE_LEAKY);
             break;
         case OP_ADD:
             for (int64_t i = 0; i < count; i++)
@@ -127,7 +133,7 @@ KERNEL void finish(const km_step *step, char *const *memory, const km_task *task
             break;
         default:
             store_tile(sums, count, tile_address(&step->result, memory, task->first, vector),
-                       &step->result, load_stage(op, memory, vector, row), (int)op->multiplies);
+                       &step->result, load_stage(op, memory, vector), (int)op->terms);
         }
     }
 }

@@ -11,12 +11,6 @@ INLINE char *first_byte(const km_tensor *tensor, char *const *memory)
     return memory[tensor->buffer] + tensor->offset;
 }
 
-/* The length of a row of a per-channel table. */
-INLINE int64_t padded_channels(const km_step *step)
-{
-    return (step->result.channels + LANES - 1) / LANES * LANES;
-}
-
 INLINE vec limit(vec a, vec low, vec high) { return smaller(larger(a, low), high); }
 
 INLINE int64_t limit_wide(int64_t x, int64_t low, int64_t high) { return MIN(MAX(x, low), high); }
@@ -52,4 +46,4 @@ KERNEL void run_task(const km_step *step, char *const *memory, const km_task *ta
     }
 }
 
-const km_kernels KERNELS = {NAME, LANES, UNSIGNED_BYTES, run_task, quantize};
+const km_kernels KERNELS = {NAME, LANES, TILE_PIXELS, UNSIGNED_BYTES, run_task, quantize};

@@ -39,8 +39,10 @@ INLINE void merge_planes(int8_t *__restrict to, const int8_t *__restrict from, i
 INLINE void copy_pixels(char *to, const char *from, int64_t count, const km_tensor out,
                         const km_tensor in, int raise)
 {
-    const int adjacent = in.channel_pitch == in.element_bytes && out.channel_pitch == out.element_bytes;
-    const int picture = in.pixel_pitch == 1 && out.channel_pitch == 1 && out.pixel_pitch == in.channels;
+    const int adjacent =
+        in.channel_pitch == in.element_bytes && out.channel_pitch == out.element_bytes;
+    const int picture =
+        in.pixel_pitch == 1 && out.channel_pitch == 1 && out.pixel_pitch == in.channels;
     const int64_t stored = out.pixel_pitch / out.element_bytes;
     if (adjacent && out.channels == stored && stored * in.element_bytes == in.pixel_pitch) {
         copy_run(to, from, count * stored, out.element_bytes, in.element_bytes, raise);
@@ -68,6 +70,7 @@ KERNEL void copy(const km_step *step, char *const *memory, const km_task *task)
     const int64_t start = limit_wide(step->left, 0, out->columns);
     const int64_t stop = limit_wide(step->left + in->columns, start, out->columns);
     const int64_t last = task->row + task->count / out->columns;
+    const int64_t after = out->columns - stop;
     const int raise = (int)step->fill;
     for (int64_t y = task->row; y < last; y++) {
         char *to = first_byte(out, memory) + y * out->row_pitch;
@@ -81,8 +84,8 @@ KERNEL void copy(const km_step *step, char *const *memory, const km_task *task)
                     stop - start, *out, *in, raise);
         if (start)
             memset(to, raise, (size_t)(start * out->pixel_pitch));
-        if (stop < out->columns)
-            memset(to + stop * out->pixel_pitch, raise, (size_t)((out->columns - stop) * out->pixel_pitch));
+        if (after)
+            memset(to + stop * out->pixel_pitch, raise, (size_t)(after * out->pixel_pitch));
     }
 }
 

@@ -13,66 +13,73 @@ typedef struct {
     int64_t masks[3], subtract, shift;
 } km_resizing;
 
-static int blend(int a, int b, int fraction) { return (a * 4096 + (b - a) * fraction) >> 12; }
+/* The three channels of a pixel, 21 bits apart, so that one multiplication serves them all. */
+#define SPREAD(r, g, b) ((uint64_t)(r) | (uint64_t)(g) << 21 | (uint64_t)(b) << 42)
 
-static void read_pixel(const km_resizing *r, const uint8_t *p, int is_rgb565, int rgb[3])
+static inline uint64_t read_pixel(const uint8_t *p, int64_t channel_pitch, int is_rgb565)
 {
-    if (is_rgb565) {
-        uint16_t word;
-        memcpy(&word, p, sizeof word);
-        rgb[0] = word >> 8 & 0xF8;
-        rgb[1] = word >> 3 & 0xFC;
-        rgb[2] = word << 3 & 0xF8;
-    } else {
-        for (int c = 0; c < 3; c++)
-            rgb[c] = p[c * r->channel_pitch];
+    if (!is_rgb565)
+        return SPREAD(p[0], p[channel_pitch], p[2 * channel_pitch]);
+    uint16_t word;
+    memcpy(&word, p, sizeof word);
+    return SPREAD(word >> 8 & 0xF8, word >> 3 & 0xFC, word << 3 & 0xF8);
+}
+
+static inline void resize_row(const km_resizing *r, int64_t row, uint64_t *__restrict line,
+                              int is_rgb565)
+{
+    const uint8_t *source = r->source + row * r->row_pitch;
+    const int64_t pitch = r->pixel_pitch, channel_pitch = r->channel_pitch, width = r->width;
+    const uint64_t mask = SPREAD(r->masks[0] & 255, r->masks[1] & 255, r->masks[2] & 255);
+    const int32_t *column = r->columns;
+    for (int64_t x = 0; x < width; x++, column += 3) {
+        const uint64_t a = read_pixel(source + column[0] * pitch, channel_pitch, is_rgb565) & mask;
+        const uint64_t b = read_pixel(source + column[1] * pitch, channel_pitch, is_rgb565) & mask;
+        line[x] = (a * 4096 + (b - a) * (uint64_t)column[2]) >> 12 & SPREAD(255, 255, 255);
     }
 }
 
-static void resize_row(const km_resizing *shared, int64_t row, uint8_t *__restrict line)
+static void blend_rows(const km_resizing *r, const uint64_t *above, const uint64_t *below,
+                       uint64_t fraction, const int8_t *normalised, int8_t *__restrict to)
 {
-    const km_resizing r = *shared;
-    const uint8_t *source = r.source + row * r.row_pitch;
-    for (int64_t x = 0; x < r.width; x++) {
-        const int32_t *column = r.columns + 3 * x;
-        int left[3], right[3];
-        read_pixel(&r, source + column[0] * r.pixel_pitch, (int)r.is_rgb565, left);
-        read_pixel(&r, source + column[1] * r.pixel_pitch, (int)r.is_rgb565, right);
-        for (int c = 0; c < 3; c++) {
-            const int mask = (int)r.masks[c];
-            line[c * r.width + x] = (uint8_t)blend(left[c] & mask, right[c] & mask, column[2]);
-        }
-    }
-}
-
-static void blend_rows(const km_resizing *r, const uint8_t *above, const uint8_t *below,
-                       int fraction, int8_t *__restrict to)
-{
-    const int subtract = (int)r->subtract, shift = (int)r->shift;
     const int64_t width = r->width, pitch = r->result_pixel_pitch;
-    for (int64_t x = 0; x < width; x++)
-        to[x * pitch] = (int8_t)((blend(above[x], below[x], fraction) - subtract) >> shift);
+    /* A missing plane is written over the first, which is then written last. */
+    const int64_t green = r->planes > 1 ? r->result_plane_pitch : 0;
+    const int64_t blue = r->planes > 2 ? 2 * r->result_plane_pitch : 0;
+    for (int64_t x = 0; x < width; x++) {
+        const uint64_t pixel = (above[x] * 4096 + (below[x] - above[x]) * fraction) >> 12;
+        to[x * pitch + blue] = normalised[pixel >> 42 & 255];
+        to[x * pitch + green] = normalised[pixel >> 21 & 255];
+        to[x * pitch] = normalised[pixel & 255];
+    }
 }
 
 /* Returns 0 when out of memory. */
 KM_EXPORT int km_resize(const km_resizing *r)
 {
     /* Neighbouring source rows differ in parity, so two lines keep every row that is used again. */
-    uint8_t *lines = malloc((size_t)(6 * r->width));
+    uint64_t *lines = malloc(2 * (size_t)r->width * sizeof *lines);
     int64_t held[2] = {-1, -1};
+    int8_t normalised[256];
     if (!lines)
         return 0;
+    for (int p = 0; p < 256; p++)
+        normalised[p] = (int8_t)((p - r->subtract) >> r->shift);
     for (int64_t y = 0; y < r->height; y++) {
         const int32_t *rows = r->rows + 3 * y;
-        uint8_t *line[2];
+        uint64_t *line[2];
         for (int i = 0; i < 2; i++) {
-            line[i] = lines + (rows[i] & 1) * 3 * r->width;
-            if (held[rows[i] & 1] != rows[i])
-                resize_row(r, held[rows[i] & 1] = rows[i], line[i]);
+            line[i] = lines + (rows[i] & 1) * r->width;
+            if (held[rows[i] & 1] == rows[i])
+                continue;
+            held[rows[i] & 1] = rows[i];
+            if (r->is_rgb565)
+                resize_row(r, rows[i], line[i], 1);
+            else
+                resize_row(r, rows[i], line[i], 0);
         }
-        for (int64_t c = 0; c < r->planes; c++)
-            blend_rows(r, line[0] + c * r->width, line[1] + c * r->width, rows[2],
-                       r->result + c * r->result_plane_pitch + y * r->result_row_pitch);
+        blend_rows(r, line[0], line[1], (uint64_t)rows[2], normalised,
+                   r->result + y * r->result_row_pitch);
     }
     free(lines);
     return 1;

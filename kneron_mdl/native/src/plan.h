@@ -7,8 +7,12 @@
 #include <stdint.h>
 #include <string.h>
 
-#define KM_INTERFACE 2 /* changes whenever a record or a table's layout does */
+#define KM_INTERFACE 3 /* changes whenever a record or a table's layout does */
 #define KM_MAX_CHUNK 112
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+#error "the kernels are for little-endian processors"
+#endif
 
 #if defined(_WIN32)
 #define KM_EXPORT __declspec(dllexport)
@@ -18,7 +22,7 @@
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define KM_X86 1
-#elif defined(__aarch64__) && !defined(__AARCH64EB__)
+#elif defined(__aarch64__)
 #define KM_NEON 1
 #endif
 
@@ -31,11 +35,14 @@ typedef struct {
 
 enum { OP_LOAD, OP_STAGE, OP_LEAKY, OP_WIDE, OP_WIDE_LEAKY, OP_ADD, OP_STORE };
 
+/* How much of a stage is needed: those that are left out are neutral. */
+enum { SHIFTS, ADDS, MULTIPLIES };
+
 /* One operation of a step's finish, on one of two tiles of int32 values. */
 typedef struct {
     int64_t kind, tile;
-    int64_t table; /* rows of per-channel values: factor, offset, shift, low, high */
-    int64_t multiplies;
+    int64_t table; /* [vector][factor, offset, shift, low, high][lane] */
+    int64_t terms;
     km_tensor source;
 } km_op;
 
@@ -51,7 +58,8 @@ enum {
     STEP_WIDE_DENSE
 };
 
-/* Where byte products saturate in pairs: this tap's cannot, or not even added to the next tap's. */
+/* Where byte products saturate in pairs: this tap's cannot, or not even added to the next tap's.
+ * Two bits higher stands what holds for this vector and the next together. */
 enum { TAP_FITS = 1, TAP_PAIRS = 2 };
 
 /* A task makes `chunk` pixels by `span` vectors of channels of the result. */
@@ -66,7 +74,7 @@ typedef struct {
     int64_t block_ends;   /* int32 [block] */
     int64_t tap_flags;    /* uint8 [vector][tap] */
     int64_t block_starts; /* int32 [vector][block][lane], or buffer 0 for none */
-    int64_t table;        /* rows of per-channel values */
+    int64_t table;        /* [vector][row][lane]; each kernel names its rows */
     int64_t taps, blocks;
     int64_t group_vectors, group_pitch;
     int64_t ops, op_count;
@@ -81,6 +89,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int lanes;
+    int tile_pixels;    /* a convolution's task should be a multiple of this */
     int unsigned_bytes; /* byte products take an unsigned input and saturate in pairs */
     void (*run)(const km_step *step, char *const *memory, const km_task *task);
     int (*quantize)(const float *x, int8_t *q, int64_t count, float factor, int ties_away);

@@ -39,8 +39,14 @@ INLINE vec replace_negative(vec a, vec b) { EACH_LANE(a.lane[i] < 0 ? b.lane[i] 
 
 INLINE vec both(vec a, vec b) { EACH_LANE(a.lane[i] & b.lane[i]); }
 INLINE vec either(vec a, vec b, vec c) { EACH_LANE(a.lane[i] | b.lane[i] | c.lane[i]); }
-INLINE vec replace_bits(vec a, vec keep, vec b) { EACH_LANE((a.lane[i] & keep.lane[i]) | b.lane[i]); }
-INLINE vec add_bits_above(vec a, vec b, vec mask) { EACH_LANE(a.lane[i] | (b.lane[i] & ~mask.lane[i])); }
+INLINE vec replace_bits(vec a, vec keep, vec b)
+{
+    EACH_LANE((a.lane[i] & keep.lane[i]) | b.lane[i]);
+}
+INLINE vec add_bits_above(vec a, vec b, vec mask)
+{
+    EACH_LANE(a.lane[i] | (b.lane[i] & ~mask.lane[i]));
+}
 INLINE int is_zero(vec a) { return !(a.lane[0] | a.lane[1] | a.lane[2] | a.lane[3]); }
 
 INLINE int32_t low_half(int32_t x) { return (int32_t)(WRAP(x) << 16) >> 16; }
@@ -52,7 +58,8 @@ INLINE vec dot_bytes(vec sum, vec x, vec w)
     /* Two products lie in -32512 ... 32768, so their negative is an int16. */
     vec pairs;
     ROLLED for (int i = 0; i < 2 * LANES; i++)
-        pairs.half[i] = (int16_t)(low_byte(x.half[i]) * -low_byte(w.half[i]) - (x.half[i] >> 8) * (w.half[i] >> 8));
+        pairs.half[i] = (int16_t)(low_byte(x.half[i]) * -low_byte(w.half[i]) -
+                                  (x.half[i] >> 8) * (w.half[i] >> 8));
     EACH_LANE((int32_t)(WRAP(sum.lane[i]) - WRAP(low_half(pairs.lane[i]) + (pairs.lane[i] >> 16))));
 }
 

@@ -10,7 +10,10 @@ static void identify(unsigned leaf, unsigned r[4]) { __cpuidex((int *)r, (int)le
 static unsigned saved_registers(void) { return (unsigned)_xgetbv(0); }
 #else
 #include <cpuid.h>
-static void identify(unsigned leaf, unsigned r[4]) { __cpuid_count(leaf, 0, r[0], r[1], r[2], r[3]); }
+static void identify(unsigned leaf, unsigned r[4])
+{
+    __cpuid_count(leaf, 0, r[0], r[1], r[2], r[3]);
+}
 static unsigned saved_registers(void)
 {
     unsigned low, high;

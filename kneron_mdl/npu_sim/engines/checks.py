@@ -23,6 +23,7 @@ from kneron_mdl.graph import (
 
 MAX_ELEMENTS = 1 << 27  # in one tensor, padding included
 MAX_BYTES = (1 << 31) - 1  # of all tensors that an engine holds
+MAX_FACTOR = 1 << 23  # with the lowest shift, a product then still fits into 64 bits
 LOWEST_SHIFT, HIGHEST_SHIFT = -24, 62
 
 
@@ -132,6 +133,10 @@ def _finish_requirements(finish: FixedFinish, channels: int) -> Iterator[tuple[o
     yield (
         _within(shifts, LOWEST_SHIFT, HIGHEST_SHIFT),
         f"shifts of {LOWEST_SHIFT} to {HIGHEST_SHIFT}",
+    )
+    yield (
+        not multipliers or _within([by.factor for by in multipliers], -MAX_FACTOR, MAX_FACTOR),
+        f"factors of at most {MAX_FACTOR}",
     )
     yield _within(gains, 0, -LOWEST_SHIFT), f"gains of 0 to {-LOWEST_SHIFT}"
 

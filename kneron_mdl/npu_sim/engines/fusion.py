@@ -152,7 +152,7 @@ class _Fuser:
         finisher.store(finish.bits)
         node.output, node.value = output, self.values[output]
         self.nodes[output] = node
-        self.ranges[output] = int(finisher.low.min()), int(finisher.high.max())
+        self.ranges[output] = int(finisher.ends.min()), int(finisher.ends.max())
 
     def _range(self, name: str) -> Range:
         limits = (-128, 127) if self.values[name].dtype == "int8" else (INT16_MIN, INT16_MAX)
@@ -180,7 +180,7 @@ class _Fuser:
         head = Products(layer, sum_shift, self._range(layer.inputs[0]))
         channels = len(layer.weights)
         if head.narrowed:
-            finisher = Finisher(channels, INT16_MIN, INT16_MAX).affine()
+            finisher = Finisher(channels, INT16_MIN, INT16_MAX).multiply(1)
         else:
             finisher = Finisher(channels, -head.reach, head.reach).rescale(1, sum_shift).clip()
         if isinstance(layer, Dense):
@@ -218,7 +218,7 @@ class _Fuser:
             rescale, stages = self._continue(index, second)
             finisher.add(rescale.inputs[0], stages)
         else:
-            finisher.add(second, Finisher(len(finisher.low), *self._range(second)))
+            finisher.add(second, Finisher(finisher.ends.shape[1], *self._range(second)))
         return node, finisher.clip(-128, 127) if layer.saturate else finisher
 
     def _total(self, index: int, node: Node, name: str, head: GlobalSum) -> tuple[Node, Finisher]:
@@ -229,7 +229,7 @@ class _Fuser:
         self.nodes[name] = node
         assert node.finisher
         count, by = math.prod(node.value.shape[2:]), head.multiplier
-        totals = (rnd(count * end, head.shift) for end in (node.finisher.low, node.finisher.high))
+        totals = (rnd(count * end, head.shift) for end in node.finisher.ends)
         ends = [sat16(rnd(total * by.factor, by.shift)) for total in totals]
         finisher = Finisher(node.value.shape[1], np.minimum(*ends), np.maximum(*ends))
         return Node(head, (name,), "", node.value, index, finisher), finisher

@@ -27,7 +27,7 @@ class FloatStage:
         self._wide = peak >= FLOAT64_LIMIT
         self.foldable = not self._wide and not stage.leaky
         self.dtype = exact_float(peak)
-        self._carry = None
+        self._carry: np.ndarray | None = None
         if self.dtype is np.float64 and self.foldable:
             stage = self._without_whole_offset(stage)
         unit = np.ldexp(1.0, -stage.shift.astype(np.intc))

@@ -75,7 +75,7 @@ class _Section(NamedTuple):
     """Blocks of one shape: a box of taps, and equal runs of each group's channels."""
 
     origin: tuple[int, int, int]  # kernel row, kernel column, channel
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]  # rows, columns, channels
     weights: np.ndarray  # (blocks, groups, inputs + 1, outputs); the last row is the bias
 
 
@@ -149,9 +149,8 @@ class ConvSums:
         tape.copy(patches[..., -1], 1)
         target = patches[..., :-1].reshape(windows.shape)  # splitting axes never copies
         if target.dtype == windows.dtype and 1 < section.shape[2] < column:
-            run = (
-                f"V{target.shape[-1] * target.itemsize}"  # a run as one element saves a loop level
-            )
+            # A run of channels as one element saves a level of numpy's loops.
+            run = f"V{target.shape[-1] * target.itemsize}"
             target, windows = target.view(run), windows.view(run)
         tape.copy(target, windows)
         return patches

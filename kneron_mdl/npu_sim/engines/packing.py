@@ -40,10 +40,10 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def channel_table(rows: tuple[np.ndarray, ...], lanes: int, dtype: type) -> np.ndarray:
-    """Per-channel rows, each filled up with zeros to whole vectors."""
+    """Per-channel rows as (vector, row, lane), with zeros after the last channel."""
     table: np.ndarray = np.zeros((len(rows), round_up(len(rows[0]), lanes)), dtype)
     table[:, : len(rows[0])] = rows
-    return table
+    return table.reshape(len(rows), -1, lanes).transpose(1, 0, 2)
 
 
 def fits_int32(head: Products) -> bool:
@@ -76,9 +76,12 @@ def input_form(head: Products, element_bytes: int, kernels: InstructionSet) -> t
 
 
 def pack_filter(
-    head: Products, source: Tensor, raised_by: int, kernels: InstructionSet
+    head: Products, source: Tensor, raised_by: int, start: np.ndarray, kernels: InstructionSet
 ) -> tuple[Filter, Groups]:
-    """For a `source` that is padded, and has the form that `input_form` asks for."""
+    """For a `source` that is padded, and has the form that `input_form` asks for.
+
+    Sums that are not narrowed begin at `start`.
+    """
     layer, lanes, size = head.layer, kernels.lanes, source.element_bytes
     if isinstance(layer, Conv):
         groups, shape = layer.groups, layer.weights.shape[1:]
@@ -94,11 +97,11 @@ def pack_filter(
         flags = flag_taps(packed, block_ends, max(head.input_range[1], 0) + raised_by)
     if head.narrowed:
         table = channel_table(_narrowing_rows(head.sum_shift), lanes, np.int32)
-    if raised_by:
-        sums = _block_sums(spread, 4 * block_ends).reshape(len(packed), lanes, -1)
-        starts = sums.transpose(0, 2, 1) * np.int32(-raised_by)
-    elif head.narrowed and head.sum_shift.min() < 0:
-        starts = np.zeros((len(packed), head.blocks, lanes), np.int32)
+    if raised_by or not head.narrowed or head.sum_shift.min() < 0:
+        starts = channel_table((start,), lanes, np.int32).repeat(head.blocks, axis=1)
+        if raised_by:
+            sums = _block_sums(spread, 4 * block_ends).reshape(len(packed), lanes, -1)
+            starts -= raised_by * sums.transpose(0, 2, 1)
     vectors = len(packed) if joined == groups else len(weights) // groups * joined // lanes
     return (
         Filter(packed, offsets, block_ends, flags, starts, table),

@@ -6,13 +6,14 @@ import numpy as np
 
 from kneron_mdl.graph import Concat, Conv, GlobalSum, Graph, MaxPool, Slice, Value
 from kneron_mdl.native.library import InstructionSet
-from kneron_mdl.native.plan import MAX_CHUNK, Op, OpKind, Step, StepKind, Tensor, encode
+from kneron_mdl.native.plan import MAX_CHUNK, Op, OpKind, Step, StepKind, Tensor, Terms, encode
 from kneron_mdl.npu_sim.engines import packing
 from kneron_mdl.npu_sim.engines.fusion import Node, Products, fuse, last_uses
 from kneron_mdl.npu_sim.engines.memory import Memory
 from kneron_mdl.npu_sim.engines.stages import INT32_LIMIT, Operand, Stage
 from kneron_mdl.npu_sim.engines.tasks import divide_work
 
+Steps = tuple[Stage | Operand, ...]
 PICTURE_CHANNELS = 4  # up to here, padding an input's channels would multiply a kernel's work
 
 
@@ -44,7 +45,7 @@ class Planner:
 
     def _emit(self, kind: StepKind, source: Tensor, result: Tensor, **fields: Any) -> None:
         step = Step(kind, source, result, **fields)
-        self.steps.append(divide_work(step, self._kernels.lanes, self._threads))
+        self.steps.append(divide_work(step, self._kernels, self._threads))
         self.layer_of_step.append(self._layer_index)
 
     def _import(self, graph: Graph, name: str) -> Tensor:
@@ -73,7 +74,9 @@ class Planner:
         elif isinstance(head, GlobalSum):
             rows = head.shift, head.multiplier.factor, head.multiplier.shift
             table = self._table(rows, np.int64)
-            self._emit(StepKind.TOTAL, source, result, table=table, **self._finish(node))
+            self._emit(
+                StepKind.TOTAL, source, result, table=table, **self._finish(node, node.steps)
+            )
         elif isinstance(head, MaxPool):
             self._add_pool(head, source, result)
         elif isinstance(head, Slice):
@@ -85,7 +88,7 @@ class Planner:
                 start += part.channels
         else:
             load = Op(OpKind.LOAD, source=source)
-            self._emit(StepKind.FINISH, source, result, **self._finish(node, load))
+            self._emit(StepKind.FINISH, source, result, **self._finish(node, node.steps, load))
 
     def _add_pool(self, layer: MaxPool, source: Tensor, result: Tensor) -> None:
         fill = 0 if layer.zero_padding else -1 << (8 * source.element_bytes - 1)
@@ -98,13 +101,9 @@ class Planner:
         assert isinstance(layer, Conv)
         halves = self._kernels.unsigned_bytes and head.input_range[0] < 0
         weights = packing.pack_depthwise(layer.weights, self._kernels.lanes, halves)
-        first = []
+        start, steps = _take_offset(head, node.steps)
         if halves:
-            excess = 128 * head.weights.sum(axis=1, dtype=np.int64)
-            ones = np.ones_like(excess)
-            reach = ones * head.reach
-            stage = Stage(ones, -excess, 0 * ones, -reach, reach, -2 * reach, 2 * reach)
-            first.append(self._stage_op(stage))
+            start = start - 128 * head.weights.sum(axis=1, dtype=np.int64)
         self._emit(
             StepKind.DEPTHWISE,
             source,
@@ -115,7 +114,8 @@ class Planner:
             weights=self.memory.constant(weights),
             taps=weights.shape[1],
             table=self.memory.constant(np.zeros(source.row_pitch + MAX_CHUNK, np.uint8)),
-            **self._finish(node, *first),
+            block_starts=self._table((start,), np.int32),
+            **self._finish(node, steps),
         )
 
     def _add_filter(self, node: Node, head: Products, source: Tensor, result: Tensor) -> None:
@@ -128,7 +128,8 @@ class Planner:
             kind = StepKind.DENSE if fits else StepKind.WIDE_DENSE
             pads, strides = (0, 0, 0, 0), (0, 0)
         padded = self._pad(source, pads, element_bytes, raised_by)
-        packed, groups = packing.pack_filter(head, padded, raised_by, self._kernels)
+        start, steps = _take_offset(head, node.steps)
+        packed, groups = packing.pack_filter(head, padded, raised_by, start, self._kernels)
         self.memory.reserve(padded, groups.pitch)  # the last joined group may be incomplete
         arrays = packed._asdict().items()
         self._emit(
@@ -141,7 +142,7 @@ class Planner:
             group_vectors=groups.vectors,
             group_pitch=groups.pitch,
             **{name: self.memory.constant(array) for name, array in arrays if array is not None},
-            **self._finish(node),
+            **self._finish(node, steps),
         )
         if padded is not source:
             self.memory.release(padded)
@@ -174,12 +175,15 @@ class Planner:
             return Op(kind, tile, self._table(stage[:5], np.int64))
         rows = stage.factor, stage.offset, np.minimum(stage.shift, 31), stage.low, stage.high
         kind = OpKind.LEAKY if stage.leaky else OpKind.STAGE
-        return Op(kind, tile, self._table(rows, np.int32), stage.multiplies)
+        terms = Terms.ADDS if np.count_nonzero(stage.offset) else Terms.SHIFTS
+        return Op(
+            kind, tile, self._table(rows, np.int32), Terms.MULTIPLIES if stage.multiplies else terms
+        )
 
-    def _finish(self, node: Node, *first: Op) -> dict[str, int]:
-        """The fields of a step that name the node's stages, after the operations `first`."""
+    def _finish(self, node: Node, steps: Steps, *first: Op) -> dict[str, int]:
+        """The fields of a step that name its finish: the operations `first`, then `steps`."""
         ops = list(first)
-        for step in node.steps:
+        for step in steps:
             if isinstance(step, Operand):
                 ops.append(Op(OpKind.LOAD, 1, source=self._tensors[step.source]))
                 ops.extend(self._stage_op(stage, 1) for stage in step.stages)
@@ -192,6 +196,16 @@ class Planner:
             ops.append(self._stage_op(Stage(ones, 0 * ones, 0 * ones, ~high, high, ~high, high)))
         ops[-1] = ops[-1]._replace(kind=OpKind.STORE)
         return {"ops": self.memory.constant(encode(ops)), "op_count": len(ops)}
+
+
+def _take_offset(head: Products, steps: Steps) -> tuple[np.ndarray, Steps]:
+    """What the sums can start from instead of 0, and the steps that remain."""
+    first = steps[0]
+    assert isinstance(first, Stage)
+    zeros = np.zeros_like(first.offset)
+    if head.narrowed or first.leaky or first.multiplies or first.peak >= INT32_LIMIT:
+        return zeros, steps
+    return first.offset, (first._replace(offset=zeros), *steps[1:])
 
 
 def _channels(tensor: Tensor, start: int, count: int) -> Tensor:

@@ -43,7 +43,7 @@ class Stage(NamedTuple):
     @property
     def multiplies(self) -> bool:
         """Whether a factor matters, given that the clip is applied."""
-        return bool(((self.factor != 1) & (self.low != self.high)).any())
+        return bool(np.count_nonzero((self.factor != 1) & (self.low != self.high)))
 
 
 class Operand(NamedTuple):
@@ -54,58 +54,101 @@ class Operand(NamedTuple):
 
 
 class Finisher:
-    """Collects the steps that follow a layer's sums, and follows each channel's range."""
+    """Collects the steps that follow a layer's sums, and follows each channel's range.
+
+    Multiplications and additions gather in an open stage, which a shift to the right closes.
+    """
 
     def __init__(self, channels: int, low: PerChannel, high: PerChannel) -> None:
-        self._zeros = np.zeros(channels, np.int64)
-        self.low, self.high = self._zeros + low, self._zeros + high
         self.steps: list[Stage | Operand] = []
+        self.ends = np.empty((2, channels), np.int64)  # each channel's lowest and highest value
+        self.ends[0], self.ends[1] = low, high
+        self._zeros = np.zeros(channels, np.int64)
+        self._start: np.ndarray | None = None  # the ends where the open stage began
+        self._factor = self._offset = self._zeros
+        self._peak = 0  # a bound on the open stage's values
 
-    def affine(
-        self, factor: PerChannel = 1, offset: PerChannel = 0, shift: PerChannel = 0
-    ) -> "Finisher":
-        """`(x * factor + offset) >> shift`."""
-        factor, offset, shift = self._zeros + factor, self._zeros + offset, self._zeros + shift
-        ends = (self.low * factor + offset) >> shift, (self.high * factor + offset) >> shift
-        self._append(
-            Stage(factor, offset, shift, np.minimum(*ends), np.maximum(*ends), self.low, self.high)
-        )
-        while len(self.steps) > 1 and (merged := _merge(*self.steps[-2:])):
-            self.steps[-2:] = [merged]
+    def rescale(self, factor: PerChannel, shift: PerChannel) -> "Finisher":
+        """`rnd(x * factor, shift)`."""
+        if not isinstance(shift, int) and shift.min() < 0:
+            factor, shift = _left_into_factor(factor, shift)
+        self.multiply(factor)
+        if np.count_nonzero(shift):
+            half = (1 << (self._zeros + shift)) >> 1
+            self._offset = self._offset + half
+            self.ends = (self.ends + half) >> shift
+            self.close(shift)
         return self
 
-    def rescale(self, factor: PerChannel, shift: PerChannel, bias: PerChannel = 0) -> "Finisher":
-        """`rnd(x * factor + bias, shift)`."""
-        return self.affine(*_rounding(self._zeros + factor, self._zeros + shift, bias))
+    def multiply(self, factor: PerChannel) -> "Finisher":
+        low, high = (factor, factor) if isinstance(factor, int) else (factor.min(), factor.max())
+        size = max(-int(low), int(high), 1)
+        if self._start is not None and self._peak * size >= INT32_LIMIT:
+            self.close()
+        if self._start is None:
+            self._start, self._factor, self._offset = self.ends, self._zeros + 1, self._zeros
+            self._peak = max(-int(self.ends.min()), int(self.ends.max()), 1)
+        if not low == high == 1:
+            self._factor, self._offset = self._factor * factor, self._offset * factor
+            self._peak *= size
+            self.ends = self.ends * factor if low >= 0 else np.sort(self.ends * factor, axis=0)
+        return self
+
+    def offset(self, bias: np.ndarray) -> "Finisher":
+        self.multiply(1)
+        self._offset, self.ends = self._offset + bias, self.ends + bias
+        self._peak += int(np.abs(bias, dtype=np.int64).max())
+        return self
 
     def clip(self, low: PerChannel = INT16_MIN, high: PerChannel = INT16_MAX) -> "Finisher":
         """`min(max(x, low), high)`."""
-        last = self.last_stage()
-        self.low = np.minimum(np.maximum(self.low, low), high)
-        self.high = np.minimum(np.maximum(self.high, low), high)
-        self.steps[-1] = last._replace(low=self.low, high=self.high)
+        if self._start is None and (not self.steps or isinstance(self.steps[-1], Operand)):
+            self.multiply(1)
+        self.ends = np.minimum(np.maximum(self.ends, low), high)
+        if self._start is None and isinstance(last := self.steps[-1], Stage):
+            self.steps[-1] = Stage(*last[:3], self.ends[0], self.ends[1], *last[5:])
+        return self
+
+    def close(self, shift: PerChannel = 0) -> "Finisher":
+        """End the open stage, if there is one, and join it with those before it if possible."""
+        if self._start is not None:
+            limits = self.ends[0], self.ends[1], self._start[0], self._start[1]
+            stage = _reduced(Stage(self._factor, self._offset, self._zeros + shift, *limits))
+            while self.steps and (merged := _merge(self.steps[-1], stage)):
+                stage = merged
+                self.steps.pop()
+            self.steps.append(stage)
+            self._start = None
         return self
 
     def leaky(self, slope: Multiplier) -> "Finisher":
-        factor, offset, shift = _rounding(self._zeros + slope.factor, self._zeros + slope.shift)
-        end = (np.minimum(self.low, 0) * factor + offset) >> shift
-        low, high = np.minimum(end, 0), np.maximum(np.maximum(end, 0), self.high)
-        self._append(Stage(factor, offset, shift, low, high, self.low, self.high, leaky=True))
+        (low, high), (factor, shift) = (
+            self.close().ends,
+            _left_into_factor(slope.factor, slope.shift),
+        )
+        half = (1 << shift) >> 1
+        end = (np.minimum(low, 0) * factor + half) >> shift
+        self.ends = np.array([np.minimum(end, 0), np.maximum(np.maximum(end, 0), high)])
+        stage = Stage(factor, half, shift, self.ends[0], self.ends[1], low, high, leaky=True)
+        self.steps.append(_reduced(stage))
         return self.clip()
 
     def add(self, source: str, other: "Finisher") -> "Finisher":
         """Add the value `source` after the steps of `other`, which must all be stages."""
-        stages = tuple(_simplest(step) for step in other.steps if isinstance(step, Stage))
-        self.steps.append(Operand(source, stages))
-        self.low, self.high = self.low + other.low, self.high + other.high
+        stages = (_simplest(step) for step in other.close().steps if isinstance(step, Stage))
+        self.close().steps.append(Operand(source, tuple(stages)))
+        self.ends = self.ends + other.ends
         return self
 
     def activate(self, finish: FixedFinish) -> "Finisher":
         """The steps of `finish` between its block sums and its global sum."""
-        if finish.sum_gain.any():
-            self.rescale(1, -finish.sum_gain).clip()
-        if finish.bias.any() or finish.bias_shift.any():
-            self.rescale(1, finish.bias_shift, finish.bias).clip()
+        if np.count_nonzero(finish.sum_gain):
+            self.multiply((self._zeros + 1) << finish.sum_gain).clip()
+        if np.count_nonzero(finish.bias):
+            self.offset(finish.bias)
+        if np.count_nonzero(finish.bias_shift):
+            self.rescale(1, finish.bias_shift)
+        self.clip()
         if finish.scale:
             self.rescale(finish.scale.factor, finish.scale.shift).clip()
         if finish.slope:
@@ -113,38 +156,24 @@ class Finisher:
         if finish.low is not None or finish.high is not None:
             low = INT16_MIN if finish.low is None else finish.low
             self.clip(low, INT16_MAX if finish.high is None else finish.high)
-        if finish.gain is not None and finish.gain.any():
-            self.rescale(1, -finish.gain).clip()
+        if finish.gain is not None and np.count_nonzero(finish.gain):
+            self.multiply((self._zeros + 1) << finish.gain).clip()
         return self
 
     def store(self, bits: int) -> "Finisher":
-        return self if bits == 16 else self.affine(1, 128, 8).clip(-128, 127)
-
-    def last_stage(self) -> Stage:
-        """The last step, after adding a neutral stage if that is not one."""
-        if not self.steps or isinstance(self.steps[-1], Operand):
-            self.affine()
-        last = self.steps[-1]
-        assert isinstance(last, Stage)
-        return last
+        return self if bits == 16 else self.rescale(1, 8).clip(-128, 127)
 
     def result(self) -> tuple[Stage | Operand, ...]:
         """The steps, of which the last is a stage."""
-        self.last_stage()
-        return tuple(_simplest(step) if isinstance(step, Stage) else step for step in self.steps)
-
-    def _append(self, stage: Stage) -> None:
-        self.low, self.high = stage.low, stage.high
-        self.steps.append(_reduced(stage))
+        if not self.steps or isinstance(self.steps[-1], Operand):
+            self.multiply(1)
+        steps = self.close().steps
+        return tuple(_simplest(step) if isinstance(step, Stage) else step for step in steps)
 
 
-def _rounding(
-    factor: np.ndarray, shift: np.ndarray, bias: PerChannel = 0
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`rnd(x * factor + bias, shift)` as a factor, an offset and a shift to the right."""
-    right = np.maximum(shift, 0)
-    left = right - shift
-    return factor << left, (bias << left) + ((1 << right) >> 1), right
+def _left_into_factor(factor: PerChannel, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    right = np.maximum(shift, 0, dtype=np.int64)
+    return factor << (right - shift), right
 
 
 def _reduced(stage: Stage) -> Stage:
@@ -154,30 +183,26 @@ def _reduced(stage: Stage) -> Stage:
     return Stage(stage.factor >> shared, stage.offset >> shared, stage.shift - shared, *stage[3:])
 
 
-def _merge(first: Stage | Operand, second: Stage | Operand) -> Stage | None:
-    """Both as one stage, if they have that form and it is no harder to compute."""
-    if isinstance(first, Operand) or isinstance(second, Operand) or first.leaky or second.leaky:
+def _merge(first: Stage | Operand, second: Stage) -> Stage | None:
+    """Both as one stage, if they have that form and it still fits into 32 bits."""
+    if isinstance(first, Operand) or first.leaky:
         return None
-    constant = second.low == second.high
-    if ((first.shift != 0) & (second.factor != 1) & ~constant).any():
+    varies = second.low != second.high
+    if np.count_nonzero(first.shift * ((second.factor != 1) & varies)):
         return None
-    peak = first.peaks * np.abs(second.factor) + np.ldexp(
-        np.abs(second.offset), first.shift.astype("i")
-    )
-    if ((peak >= INT32_LIMIT) & ~constant).any():
+    later_offset = np.abs(second.offset) * np.exp2(first.shift)
+    if ((first.peaks * np.abs(second.factor) + later_offset) * varies).max() >= INT32_LIMIT:
         return None
-    factor = np.where(constant, 1, first.factor * second.factor)
-    offset = np.where(constant, 0, first.offset * second.factor + (second.offset << first.shift))
+    factor = first.factor * second.factor * varies
+    offset = (first.offset * second.factor + (second.offset << first.shift)) * varies
     shift = np.minimum(first.shift + second.shift, 31)
-    return _reduced(
-        Stage(factor, offset, shift, second.low, second.high, first.input_low, first.input_high)
-    )
+    return _reduced(Stage(factor, offset, shift, *second[3:5], *first[5:]))
 
 
 def _simplest(stage: Stage) -> Stage:
     """Write a channel that the clip alone decides so that it asks nothing extra of an engine."""
     constant = stage.low == stage.high
-    if stage.leaky or not constant.any():
+    if stage.leaky or not np.count_nonzero(constant):
         return stage
     return stage._replace(
         factor=np.where(constant, 0, stage.factor),
