@@ -23,10 +23,10 @@ def command(model: Path, input_shapes: Shapes, as_json: bool) -> None:
 
     npu is the accelerator, knot is a routine of the firmware, and host is your application.
     """
-    from kneron_mdl.compiler.importing import read_network
+    from kneron_mdl.compiler.importing import read_for_chip
     from kneron_mdl.compiler.trimming import trim
 
-    network = read_network(model, input_shapes)
+    network = read_for_chip(model, input_shapes)
     try:
         cut, problem = [verdict.name for verdict in trim(network).cut], None
     except UnsupportedError as error:

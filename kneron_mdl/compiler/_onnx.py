@@ -20,6 +20,8 @@ __all__ = ["onnx"]
 # An operator with nested graphs lists what they read from outside after its own inputs.
 # This attribute counts those names.
 CAPTURED = "_captured"
+# The key in a model's metadata that says which radix its input had on the chip.
+INPUT_RADIX = "kneron_mdl.input_radix"
 _OPSET_OF_OLDEST_RUNTIME = 21
 
 

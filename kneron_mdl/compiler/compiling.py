@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.notices import warn
 from kneron_mdl.compiler import calibration, codegen, pixels
 from kneron_mdl.compiler._progress import Progress, silent
 from kneron_mdl.compiler.calibration import CalibrationData, Samples
-from kneron_mdl.compiler.importing import Source, read_network
+from kneron_mdl.compiler.importing import Source, read_for_chip
 from kneron_mdl.compiler.importing.tracer import Shapes
 from kneron_mdl.compiler.pixels import Normalization, PerChannel
 from kneron_mdl.compiler.quantization.graphs import quantize_graph
@@ -121,9 +123,11 @@ def _quantize(
     source: Source, data: CalibrationData, options: CompileOptions, progress: Progress
 ) -> QuantizedModel:
     progress("Importing", 0, 1)
-    network = read_network(source, options.input_shapes, outputs=options.end_at)
+    network = read_for_chip(source, options.input_shapes, options.end_at)
     trimmed = trim(network)
     progress("Importing", 1, 1)
+    if calibration.holds_pictures(data):
+        options = _with_pixel_scaling(options, network.pixel_scaling or trimmed.pixel_scaling())
     graph, preprocessing, normalization = trimmed.graph, options.preprocessing, None
     shape = graph.values[graph.inputs[0]].shape
     if options.mean is not None or options.std is not None:
@@ -147,6 +151,20 @@ def _quantize(
     )
     _warn_if_poor(model)
     return model
+
+
+def _with_pixel_scaling(
+    options: CompileOptions, scaling: tuple[float, float] | None
+) -> CompileOptions:
+    """Follow what the file says about its input, unless the caller has said something else."""
+    device = options.preprocessing or Preprocessing()
+    chosen = device.normalize != Preprocessing.normalize
+    if scaling is None or chosen or options.mean is not None or options.std is not None:
+        return options
+    for normalize in ("kneron", "tensorflow"):
+        if np.allclose(scaling, (128, 2 ** pixels.RADIX[normalize]), rtol=0.01):
+            return replace(options, preprocessing=replace(device, normalize=normalize))
+    return replace(options, mean=scaling[0], std=scaling[1])
 
 
 def _array_samples(data: CalibrationData, trimmed: Trimmed) -> Samples:

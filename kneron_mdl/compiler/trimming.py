@@ -1,12 +1,15 @@
 """Cuts an imported network down to the part that a NEF can hold."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from kneron_mdl import cpu_ops
+from kneron_mdl.compiler._onnx import open_session
+from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.fusion import pruned
 from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.support import (
@@ -17,7 +20,7 @@ from kneron_mdl.compiler.support import (
     converts_input,
 )
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Conv, Dense, Graph, Layer, Operator, Value, evaluate
+from kneron_mdl.graph import Conv, Dense, Graph, Layer, Operator, Value
 
 MAX_INPUT_CHANNELS = 4
 _WIDEST_VECTOR = 28
@@ -34,8 +37,23 @@ class Trimmed:
 
     def convert(self, x: np.ndarray) -> np.ndarray:
         """An input of the source model as an input of `graph`."""
-        result = evaluate(self.head, [x], cpu_ops.run_operator)[self.head.outputs[0]]
-        return result.reshape(self.graph.values[self.graph.inputs[0]].shape)
+        if self.head.layers:
+            (x,) = self._head_session.run(None, {self.head.inputs[0]: np.ascontiguousarray(x)})
+        return x.reshape(self.graph.values[self.graph.inputs[0]].shape)
+
+    @functools.cached_property
+    def _head_session(self) -> Any:
+        return open_session(to_onnx(self.head), 1)
+
+    def pixel_scaling(self) -> tuple[float, float] | None:
+        """For an input of bytes, the mean and std with which `graph` gets them."""
+        value = self.head.values[self.head.inputs[0]]
+        if value.dtype != "uint8":
+            return None
+        black, white = (
+            float(self.convert(np.full(value.shape, p, np.uint8)).flat[0]) for p in (0, 255)
+        )
+        return (-255 * black / (white - black), 255 / (white - black)) if white > black else None
 
 
 def trim(network: Network) -> Trimmed:

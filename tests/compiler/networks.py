@@ -88,14 +88,16 @@ def classifier(channels=3):
     return net
 
 
-def run_onnx(model, inputs):
+def run_onnx(model, inputs, batched=False):
     """Each output, stacked over the inputs."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options)
-    runs = [session.run(None, {session.get_inputs()[0].name: x[None]}) for x in inputs]
+    runs = [
+        session.run(None, {session.get_inputs()[0].name: x if batched else x[None]}) for x in inputs
+    ]
     return [np.stack(results) for results in zip(*runs, strict=True)]
 
 

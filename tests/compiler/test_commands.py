@@ -12,6 +12,7 @@ from kneron_mdl import compiler
 from kneron_mdl.cli import demo
 from kneron_mdl.dram_formats import Preprocessing
 from tests.compiler.networks import Net, classifier, run_onnx, snr
+from tests.compiler.test_tflite import DATA
 
 
 @pytest.fixture
@@ -81,6 +82,19 @@ def test_pictures_go_through_the_devices_preprocessing(files, kneron, normalize,
             session.run_pictures(x.transpose(1, 2, 0), preprocessing=options) for x in files.pixels
         ]
     assert snr(got, run_onnx(files.logits, to_input(files.pixels).astype(np.float32))) > 24
+
+
+def test_a_file_that_states_its_scaling_needs_no_options(files):
+    (quantized,) = compiler.compile_model(DATA / "int8.tflite", "pictures").models.values()
+    assert quantized.normalization == "(pixel - 0) / 255"
+    net = Net((1, 3, 16, 16), dtype=np.uint8)
+    net.op("DequantizeLinear", 0.02, np.uint8(100))
+    net.conv(3, 4)
+    (of_bytes,) = compiler.compile_model(net.model(), "pictures").models.values()
+    assert of_bytes.normalization == "(pixel - 100) / 50"
+    onnx.helper.set_model_props(files.logits, {"kneron_mdl.input_radix": "7"})
+    (exported,) = compiler.compile_model(files.logits, "pictures").models.values()
+    assert (exported.preprocessing.normalize, exported.normalization) == ("tensorflow", None)
 
 
 def test_mean_and_std_add_no_layer_and_apply_to_arrays_too(files):

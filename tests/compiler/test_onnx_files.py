@@ -203,6 +203,18 @@ def test_a_shape_that_does_not_fit_is_named(shapes, message):
         compiler.import_model(classifier().model(), shapes)
 
 
+def test_a_fixed_batch_size_becomes_one():
+    net = Net((4, 3, 6, 5), opset=18)
+    x = net.conv(3, 2)
+    net.op("Max", x, x=net.op("CastLike", x, x=net.constant(0)))
+    net.op("Resize", "", "", [4, 2, 12, 10])
+    net.op("Reshape", [4, -1])
+    net.dense(240, 7)
+    samples = net.samples(4)
+    with km.Session(compiler.compile_model(net.model(), samples).nef) as session:
+        assert snr(session.run(samples), run_onnx(net.model(), [samples], batched=True)) > 28
+
+
 def test_nodes_can_be_kept_on_the_host():
     net = classifier()
     graph = compiler.import_model(net.model(), keep_on_host=lambda name, _: name == "relu1")

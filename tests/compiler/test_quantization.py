@@ -5,16 +5,18 @@ from hypothesis import strategies as st
 
 import kneron_mdl as km
 from kneron_mdl import compiler
+from kneron_mdl.compiler.importing import read_network
 from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.noise import to_fixed
 from kneron_mdl.compiler.quantization.rounding import rounded_kernels
+from kneron_mdl.compiler.trimming import trim
 from kneron_mdl.graph import evaluate
 from tests.compiler.networks import Net, classifier, compiled_snrs, run_onnx, snr
 
 
 def uneven_channels():
-    """The middle channels differ a thousandfold in size and matter alike, as in MobileNets."""
-    net, sizes = Net(), np.geomspace(0.01, 10, 16)
+    """The middle channels differ ten thousandfold in size and matter alike, as in MobileNets."""
+    net, sizes = Net(), np.geomspace(1e-3, 10, 16)
     net.conv(3, 16, gain=sizes)
     net.op("Relu")
     net.op("Conv", net.weights(8, 16, 1, 1) / sizes[:, None, None])
@@ -82,6 +84,14 @@ def test_a_bias_that_cancels_a_large_sum(activation):
     assert compiled_snrs(net)[0] > 22
 
 
+def test_huge_weights_on_a_dead_channel_do_no_harm():
+    net = Net()
+    net.op("Conv", net.weights(4, 3, 1, 1), [0, 0, 0, -9.0])
+    net.op("Relu")
+    net.op("Conv", net.weights(4, 4, 3, 3) * np.reshape([1, 1, 1, 1e5], (4, 1, 1)))
+    assert compiled_snrs(net)[0] > 28
+
+
 def test_dead_channels_and_a_silent_network_quantise():
     net = Net()
     net.op(
@@ -103,17 +113,14 @@ def test_the_input_gets_a_power_of_two(peak, radix):
     assert (value.scale, value.radix) == ((1.0,), (radix,))
 
 
-def test_recorded_ranges_are_enough():
-    net = uneven_channels()
-    graph, samples = compiler.import_model(net.model()), net.samples(16)
+@pytest.mark.parametrize(("build", "axes"), [(uneven_channels, (0, 2, 3)), (classifier, None)])
+def test_recorded_ranges_are_enough(build, axes):
+    net = build()
+    graph, samples = trim(read_network(net.model())).graph, net.samples(16)
     arrays = evaluate(graph, [samples])
-
-    def quality(axes):
-        ranges = {name: (x.min(axis=axes), x.max(axis=axes)) for name, x in arrays.items()}
-        fixed = compiler.quantize_graph(graph, ranges=ranges)
-        return snr(run_fixed(fixed, samples), arrays[graph.outputs[0]])
-
-    assert quality((0, 2, 3)) > 25 > quality(None) > 1
+    ranges = {name: (x.min(axis=axes), x.max(axis=axes)) for name, x in arrays.items()}
+    fixed = compiler.quantize_graph(graph, ranges=ranges)
+    assert snr(run_fixed(fixed, samples), arrays[graph.outputs[0]]) > 25
     with pytest.raises(km.InputError, match="no range was recorded for 'relu1_0'"):
         compiler.quantize_graph(graph, ranges={"x": (-1, 1)})
 

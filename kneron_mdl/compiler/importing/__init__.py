@@ -67,6 +67,14 @@ def read_network(
     return replace(lower(tracer, outputs or own_outputs, keep_on_host), files=files)
 
 
+def read_for_chip(source: Source, input_shapes: Shapes, outputs: Sequence[str] = ()) -> Network:
+    """Like `read_network`, but a fixed batch size becomes 1, as on the chip."""
+    network = read_network(source, input_shapes, outputs=outputs)
+    shapes = {name: network.graph.values[name].shape for name in network.graph.inputs}
+    batched = {name: (1, *x[1:]) for name, x in shapes.items() if len(x) in (2, 4) and x[0] > 1}
+    return read_network(source, {**shapes, **batched}, outputs=outputs) if batched else network
+
+
 def _trace(source: Source, shapes: Shapes) -> tuple[Tracer, list[str], tuple[Path, ...]]:
     if isinstance(source, Builder):
         return *trace_operations(source.model, shapes), ()

@@ -71,6 +71,8 @@ class Lowering:
         """The view of a tensor that is on the NPU already."""
         if name not in self.views:
             self.require_float(name)
+            if name in self.inputs:
+                raise NotOnNpu(f"the NPU takes one picture or vector, not {self.shape(name)}")
             raise NotOnNpu("its input comes from the host, so the NPU would gain nothing")
         return self.views[name]
 

@@ -37,6 +37,7 @@ class Network:
     graph: Graph
     verdicts: tuple[Verdict, ...]  # for the nodes of the source, constant ones left out
     origins: Mapping[str, Node]  # by the name of a layer
+    pixel_scaling: tuple[float, float] | None = None  # the input is (pixel - mean) / std
     files: tuple[Path, ...] = ()
 
 
@@ -65,7 +66,8 @@ def lower(tracer: Tracer, outputs: Iterable[str], keep_on_host: KeepOnHost | Non
     names = Names()
     layers = tuple(replace(layer, name=names.fresh(layer.name)) for layer in state.layers)
     graph = fused(Graph(source.inputs, source.outputs, layers, state.values, state.constants))
-    return Network(graph, _verdicts(graph, outcomes, tracer.origins), tracer.origins)
+    verdicts = _verdicts(graph, outcomes, tracer.origins)
+    return Network(graph, verdicts, tracer.origins, tracer.pixel_scaling)
 
 
 def _view_input(state: Lowering, source: Graph, name: str) -> None:

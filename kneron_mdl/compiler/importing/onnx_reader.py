@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler._onnx import CAPTURED, onnx, runnable_opset, value_from_proto
+from kneron_mdl.compiler._onnx import (
+    CAPTURED,
+    INPUT_RADIX,
+    element_type,
+    onnx,
+    runnable_opset,
+    value_from_proto,
+)
 from kneron_mdl.compiler.importing.ordering import runnable_order
 from kneron_mdl.compiler.importing.tracer import Shapes, Tracer, check_size
 from kneron_mdl.core.errors import Error, FormatError, UnsupportedError
@@ -128,6 +135,9 @@ class _Reader:
         opsets[""] = _needed_opset(model, opsets[""])
         self.tracer = Tracer(opsets, _all_names(model.graph))
         self.folder = folder
+        for entry in model.metadata_props:
+            if entry.key == INPUT_RADIX and entry.value in tuple("012345678"):
+                self.tracer.pixel_scaling = (128, 2 ** int(entry.value))
 
     def read(self, graph: onnx.GraphProto, shapes: Shapes) -> None:
         weights = {tensor.name for tensor in graph.initializer}
@@ -165,6 +175,9 @@ class _Reader:
             self._read_body(attributes[taken])
             for inner, outer in zip(attributes[taken].output, node.output, strict=True):
                 tracer.add("Identity", [inner.name], [outer], {})
+        elif kind == "CastLike":
+            to = element_type(tracer.values[node.input[1]].dtype)
+            tracer.add("Cast", node.input[:1], node.output, {"to": to})
         else:
             if kind == "Cast" and attributes.get("to") == onnx.TensorProto.FLOAT16:
                 attributes["to"] = onnx.TensorProto.FLOAT

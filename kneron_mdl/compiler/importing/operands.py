@@ -31,6 +31,14 @@ class Operand:
         real = self.is_quantized or self.dtype == "float16"
         return Value(self.shape, "float32" if real else self.dtype)
 
+    @property
+    def pixel_scaling(self) -> tuple[float, float] | None:
+        """The mean and std for which an 8-bit input's stored values are the pixels themselves."""
+        if self.dtype not in ("uint8", "int8"):
+            return None
+        zero = (*self.zero_point, 0)[0] + 128 * (self.dtype == "int8")
+        return (zero, 1 / self.scale[0]) if self.is_quantized and self.scale[0] > 0 else None
+
     def real_data(self) -> np.ndarray:
         assert self.data is not None
         if not self.is_quantized:

@@ -34,6 +34,7 @@ def trace_operations(model: OperandModel, shapes: Shapes) -> tuple[Tracer, list[
     operands = model.operands
     tracer = Tracer({"": OPSET}, (operand.name for operand in operands))
     tracer.add_inputs({operands[i].name: operands[i].value for i in model.inputs}, shapes)
+    tracer.pixel_scaling = operands[model.inputs[0]].pixel_scaling if model.inputs else None
     for operation in model.operations:
         tracer.begin(operation.name, operation.kind)
         try:

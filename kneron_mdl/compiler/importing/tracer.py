@@ -62,9 +62,11 @@ class Tracer:
         self.constants: dict[str, np.ndarray] = {}
         self.origins: dict[str, Node] = {}  # by the operator's name
         self.declared: dict[str, Value] = {}  # what the file says, for when inference cannot
+        self.pixel_scaling: tuple[float, float] | None = None  # mean and std, if the file tells
         self.node = Node("", "")
         self._node_names = Names()
         self._folded = 0
+        self._old_batch = 1
 
     def graph(self, outputs: Iterable[str]) -> Graph:
         outputs = tuple(outputs)
@@ -83,6 +85,8 @@ class Tracer:
             dtype = value.dtype if value and value.dtype != "float16" else "float32"
             self.values[name] = Value(_input_shape(name, value, chosen.get(name)), dtype)
             self.inputs.append(name)
+            if value and value.shape and self.values[name].shape[0] == 1:
+                self._old_batch = max(self._old_batch, value.shape[0])
 
     def set_constant(self, name: str, array: np.ndarray) -> str:
         if array.dtype == np.float16:
@@ -110,6 +114,8 @@ class Tracer:
         domain: str = "",
     ) -> None:
         inputs = tuple(x if isinstance(x, str) else self._literal(x) for x in operands)
+        if self._old_batch > 1 and op_type in ("Reshape", "Resize") and not domain:
+            inputs = self._with_batch_of_one(inputs)
         name = self._node_names.fresh(self.node.name)
         opset = self.opsets.setdefault(domain, 1)
         operator = Operator(name, inputs, tuple(outputs), op_type, attributes, domain, opset)
@@ -123,6 +129,19 @@ class Tracer:
 
     def _literal(self, array: np.ndarray) -> str:
         return self.set_constant(self.names.fresh(f"{self.node.name}/constant"), np.asarray(array))
+
+    def _with_batch_of_one(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        """Exporters write a fixed batch size into these operators' last input."""
+        sizes, source = self.constants.get(inputs[-1]), self.values.get(inputs[0])
+        if (
+            sizes is None
+            or sizes.dtype != np.int64
+            or sizes.ravel()[:1].tolist() != [self._old_batch]
+        ):
+            return inputs
+        if inputs[0] in self.constants or source is None or source.shape[:1] != (1,):
+            return inputs
+        return (*inputs[:-1], self._literal(np.concatenate([[1], sizes[1:]])))
 
     def _check_names(self, operator: Operator) -> None:
         for name in filter(None, operator.inputs):

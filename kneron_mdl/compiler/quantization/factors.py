@@ -25,6 +25,7 @@ _MARGIN = 1.08
 _OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
 _AVERAGE_MARGIN = 2  # an average has only one number a sample to go by
 _STEADY = 0.75  # from this steadiness on, the calibration data has shown how far a channel goes
+_QUIET_SHARE = 1 / 8  # of the median range, for a channel that calibration has hardly woken
 _NARROWEST = 1e-9
 _MAX_STEP_RATIO = 32  # output steps that one input step may cause
 _MAX_ROUNDS = 16
@@ -65,6 +66,9 @@ class Factors:
     def __getitem__(self, name: str) -> np.ndarray:
         return 127 / self._limits[self._roots(name)]
 
+    def signal(self, name: str) -> fixed.Signal:
+        return fixed.Signal(self[name], self.statistics[name])
+
     def settle(self, layer: Layer) -> None:
         """Fix the factors of a layer's result, now that those of its inputs are final."""
         name = layer.outputs[0]
@@ -73,7 +77,7 @@ class Factors:
             self._limits[roots] = self._average_limits(layer)
         elif isinstance(layer, Conv | Dense) and name not in self.graph.outputs:
             limits, high = self._limits[roots], layer.finish.high
-            wider = limits * fixed.widening(layer, self[layer.inputs[0]], self[name])
+            wider = limits * fixed.widening(layer, self.signal(layer.inputs[0]), self[name])
             alone = (self._sharers[roots] == 1) & (high is None or wider <= high)
             self._limits[roots[alone]] = wider[alone]
 
@@ -119,12 +123,17 @@ class Factors:
 
     def _meet_demands(self) -> None:
         rectified = rectified_operands(self.graph)
-        for layer in self._made:
+        computed = [layer for layer in self._made if not is_average(layer)]
+        for layer in computed:
             name = layer.outputs[0]
-            if not is_average(layer):
-                self._demand(name, self._capped(layer, self._wanted(name, name in rectified)))
+            self._demand(name, self._capped(layer, self._wanted(name, name in rectified)))
             if isinstance(layer, Add):
                 self._demand(layer.inputs[0], self._sum_limits(layer))
+        useful = self._useful_limits()
+        for layer in computed:
+            name = layer.outputs[0]
+            waking = self._capped(layer, self._wanted(name, name in rectified, _QUIET_SHARE))
+            self._demand(name, np.minimum(waking, useful[self._roots(name)]))
         bounds = upper_bounds(self.graph)
         for name in set(self.graph.outputs).difference(x.outputs[0] for x in self._made):
             self._demand(name, np.minimum(self._wanted(name), bounds.get(name, np.inf)))
@@ -135,19 +144,34 @@ class Factors:
             if np.allclose(before, self._limits, rtol=1e-3, atol=0):
                 break
 
-    def _wanted(self, name: str, positive_only: bool = False) -> np.ndarray:
-        """The range that a value asks for by itself."""
-        seen, method = self.statistics[name], self.options.method
+    def _wanted(self, name: str, positive_only: bool = False, floor: float = 0) -> np.ndarray:
+        """The range that a value asks for, with no channel under `floor` times the median."""
+        seen, options = self.statistics[name], self.options
         if name in self.graph.outputs:
             return np.full_like(seen.peak, _OUTPUT_MARGIN * seen.peak.max() or 1.0)
         sizes = seen.peak
-        if method != "minmax":
-            sizes = (
-                seen.least_error() if method == "mse" else seen.percentile(self.options.percentile)
-            )
+        if options.method == "mse":
+            sizes = seen.least_error()
+        elif options.method == "percentile":
+            sizes = seen.percentile(options.percentile)
+        sizes = np.where(sizes > 0, sizes, seen.peak)
         if positive_only:
             sizes = np.minimum(sizes, np.maximum(seen.high, 0))
-        return _with_reserve(sizes, seen.steadiness)
+        return _with_reserve(sizes, seen.steadiness, floor)
+
+    def _useful_limits(self) -> np.ndarray:
+        """For each slot, the size at which it would by itself overdrive a layer that reads it."""
+        effects = np.full(self._count, _NARROWEST)
+        for layer in self._made:
+            if isinstance(layer, Conv | Dense):
+                roots, limits = (
+                    self._roots(layer.inputs[0]),
+                    self._limits[self._roots(layer.outputs[0])],
+                )
+                sizes = fixed.weight_sizes(layer, len(roots))
+                limits = np.maximum(limits, np.median(limits)).reshape(len(sizes), -1, 1)
+                np.maximum.at(effects, roots, (sizes / limits).max(axis=1).ravel())
+        return 2 / effects
 
     def _capped(self, layer: Layer, limits: np.ndarray) -> np.ndarray:
         """With a range that ends at the layer's upper limit, saturation does the clipping."""
@@ -166,7 +190,7 @@ class Factors:
 
     def _follow_inputs(self, layer: Layer) -> None:
         """Widen a result where the chip's numbers could not otherwise reach it from its inputs."""
-        name, source = layer.outputs[0], self[layer.inputs[0]]
+        name = layer.outputs[0]
         if is_average(layer):
             self._limits[self._roots(name)] = self._average_limits(layer)
             return
@@ -174,18 +198,20 @@ class Factors:
         assert finish is not None
         near_limit = seen.high * _MARGIN > (np.inf if finish.high is None else finish.high)
         if isinstance(layer, Conv | Dense):
-            step = 127 * fixed.largest_weights(layer, source) / _MAX_STEP_RATIO
+            step = (
+                127 * fixed.largest_weights(layer, self.signal(layer.inputs[0])) / _MAX_STEP_RATIO
+            )
             needed = np.maximum(step, fixed.reach(finish, seen) / 2**MAX_GAIN)
             needed = np.where(near_limit, self._capped(layer, needed), needed)
         else:
-            needed = 127 / source / fixed.MAX_RESCALE
+            needed = 127 / self[layer.inputs[0]] / fixed.MAX_RESCALE
             needed = np.maximum(
                 needed, -fixed.low_before_activation(finish, seen) * (finish.slope is not None)
             )
         self._demand(name, needed)
         if finish.high is not None:
             wider = self._limits[self._roots(name)] > finish.high * (1 + fixed.CLAMP_TOLERANCE)
-            if (wider & (near_limit)).any():
+            if (wider & near_limit).any():
                 self._tie_within(name)  # the chip has one clamp for all channels
 
     def _average_limits(self, layer: Layer) -> np.ndarray:
@@ -207,7 +233,7 @@ def rectified_operands(graph: Graph) -> set[str]:
     return {name for layer in adds for name in layer.inputs if readers[name] == 1}
 
 
-def _with_reserve(sizes: np.ndarray, steadiness: float) -> np.ndarray:
+def _with_reserve(sizes: np.ndarray, steadiness: float, floor: float = 0) -> np.ndarray:
     """Ranges for pictures that calibration has not seen.
 
     Late in a network, a channel wakes only for some subjects, and its peak in a few dozen pictures
@@ -218,5 +244,5 @@ def _with_reserve(sizes: np.ndarray, steadiness: float) -> np.ndarray:
     if not awake.size:
         return np.full_like(sizes, _NARROWEST)
     growth = max(_STEADY / steadiness, 1) ** 1.5
-    sizes = np.maximum(sizes, np.median(awake) / 8)
+    sizes = np.maximum(sizes, max(floor, _NARROWEST) * np.median(awake))
     return _MARGIN * growth**0.15 * np.clip(np.quantile(awake, 0.95), sizes, sizes * growth)

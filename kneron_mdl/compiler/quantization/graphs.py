@@ -9,7 +9,7 @@ import numpy as np
 
 from kneron_mdl.compiler._progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import Factors, input_radix
-from kneron_mdl.compiler.quantization.layers import Signal, quantize_layer
+from kneron_mdl.compiler.quantization.layers import quantize_layer
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import prepare
 from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, from_ranges, measure
@@ -47,7 +47,7 @@ def quantize_graph(
         progress("Quantising", number, len(graph.layers))
         if float_finish(layer):
             factors.settle(layer)
-            x, y = (Signal(factors[n], statistics[n]) for n in (layer.inputs[0], layer.outputs[0]))
+            x, y = factors.signal(layer.inputs[0]), factors.signal(layer.outputs[0])
             shape = graph.values[layer.inputs[0]].shape
             layers += quantize_layer(layer, shape, x, y, options.bias_correction)
         else:

@@ -97,24 +97,33 @@ def reach(finish: FloatFinish, seen: Statistics) -> np.ndarray:
     return np.max(np.abs(np.broadcast_arrays(bias, low, low - bias, high - bias)), axis=0)
 
 
-def largest_weights(layer: Conv | Dense, input_factor: np.ndarray) -> np.ndarray:
-    """For each output channel, the most that one step of one input adds to it."""
-    weights = by_channel(layer, len(input_factor))
-    sizes = np.maximum(weights.max(axis=3), -weights.min(axis=3))
-    return (sizes / input_factor.reshape(len(weights), 1, -1)).max(axis=2).ravel()
+def weight_sizes(layer: Conv | Dense, channels: int) -> np.ndarray:
+    """The size of each kernel's largest tap, as (groups, outputs of a group, inputs of a group)."""
+    taps = np.moveaxis(_by_channel(layer, channels), 3, 0)
+    return np.abs(taps, order="C").max(axis=0)
 
 
-def widening(layer: Conv | Dense, input_factor: np.ndarray, factor: np.ndarray) -> np.ndarray:
+def largest_weights(layer: Conv | Dense, x: Signal) -> np.ndarray:
+    """For each output channel, the most that one step of one input adds to it.
+
+    Training leaves any weights at all on a channel that is always zero; those may saturate.
+    """
+    sizes = weight_sizes(layer, len(x.factor))
+    steps = (x.seen.peak > 0) / x.factor if x.seen.peak.any() else 1 / x.factor
+    return (sizes * steps.reshape(len(sizes), 1, -1)).max(axis=2).ravel()
+
+
+def widening(layer: Conv | Dense, x: Signal, factor: np.ndarray) -> np.ndarray:
     """A slightly wider output range for which each channel's largest weight is a whole number.
 
     That makes averages and copies exact. A weight just above 63.5 becomes 127.
     """
-    largest = largest_weights(layer, input_factor) * factor
+    largest = largest_weights(layer, x) * factor
     stored = np.maximum(largest * 2.0 ** _largest_exponent(largest), 63.5)
     return stored / np.where(stored < 72, 63.499, np.floor(stored))
 
 
-def by_channel(layer: Conv | Dense, channels: int) -> np.ndarray:
+def _by_channel(layer: Conv | Dense, channels: int) -> np.ndarray:
     """The weights as (groups, outputs of a group, inputs of a group, taps)."""
     groups = layer.groups if isinstance(layer, Conv) else 1
     return layer.weights.reshape(groups, len(layer.weights) // groups, channels // groups, -1)
@@ -133,11 +142,11 @@ class _Products:
     """A layer's weights, in output steps for one step of an input, and the inputs' moments."""
 
     def __init__(self, layer: Conv | Dense, x: Signal, y: Signal) -> None:
-        weights = by_channel(layer, len(x.factor))
+        weights = _by_channel(layer, len(x.factor))
         groups = len(weights)
         self.weights = weights * (1 / x.factor).astype(np.float32).reshape(groups, 1, -1, 1)
         self.weights *= y.factor.astype(np.float32).reshape(groups, -1, 1, 1)
-        self.largest = largest_weights(layer, x.factor) * y.factor
+        self.largest = largest_weights(layer, x) * y.factor
         self.mean = (x.seen.mean * x.factor).reshape(groups, 1, -1)
         self.square = (x.seen.square * x.factor**2).reshape(groups, 1, -1)
         self.kernel = layer.weights.shape[2:]

@@ -15,7 +15,7 @@ def rounded_kernels(exact: np.ndarray, rows: int, columns: int) -> np.ndarray:
     correlation = _NEIGHBOUR_CORRELATION ** np.hypot(y[:, None] - y, x[:, None] - x)
     shares = np.linalg.cholesky(np.linalg.inv(correlation))
     shares = (shares / shares.diagonal()).astype(np.float32)
-    taps = np.moveaxis(exact, -1, 0).copy()
+    taps = np.moveaxis(exact, -1, 0).clip(-128, 127, order="C")
     used = taps != 0  # the gaps of a dilated or sparse kernel stay empty
     for tap in range(len(taps)):
         whole = np.rint(taps[tap]).clip(-128, 127) * used[tap]
