@@ -18,8 +18,11 @@ def split_address(
     address: str, options: Mapping[str, Any], known: tuple[str, ...]
 ) -> tuple[str, dict[str, Any]]:
     """The part that names the device, and every option: those in the address win."""
-    merged = {key: os.environ[name] for key, name in _ENVIRONMENT.items() if os.environ.get(name)}
-    merged = {key: value for key, value in merged.items() if key in known} | dict(options)
+    defaults = {key: os.environ.get(name) for key, name in _ENVIRONMENT.items() if key in known}
+    merged: dict[str, Any] = {key: value for key, value in defaults.items() if value}
+    merged |= {
+        key: str(value) if isinstance(value, int) else value for key, value in options.items()
+    }
     first, *rest = address.split(",")
     if first.partition("=")[0] in known:
         first, rest = "", [first, *rest]

@@ -11,7 +11,7 @@ from firmware_bridge.model_image import ModelImage
 from kneron_mdl import dram_formats
 from kneron_mdl.core import kdp, kdp2, raw_output
 from kneron_mdl.core.chips import find_chip
-from kneron_mdl.core.errors import DeviceError, StateError, UnsupportedError
+from kneron_mdl.core.errors import DeadlineError, DeviceError, StateError, UnsupportedError
 from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.providers import Buffer, DeviceResult, LoadedModel
@@ -126,7 +126,7 @@ class KdpModel(LoadedModel):
                 raise DeviceError(_NOT_FLASHED)
             self._from_flash = True
             self._configure(*self._raw_settings())
-        except DeviceError:
+        except (DeviceError, DeadlineError):
             if required:
                 raise
             return False
@@ -179,10 +179,12 @@ class KdpModel(LoadedModel):
         _check_open(self._closed)
         self._configure(*settings)
         self._image_id += 1
+        self._settings = ()  # after a failure, starting afresh frees the board's image slots
         if self._from_flash:
             nodes = self._client.isi_infer(self._image_id, data, _wait_s(timeout))
         else:
             nodes = self._client.dme_infer(self._model.id, data, _wait_s(timeout))
+        self._settings = settings
         return _result(nodes, self._model)
 
     def close(self) -> None:

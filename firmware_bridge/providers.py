@@ -21,9 +21,9 @@ from kneron_mdl.runtime.providers import DeviceInfo, LoadedModel
 
 __all__ = ["serial", "usb"]
 
-_MENU_WAIT_S = 0.25
+_MENU_WAITS_S = (0.25, 2.5)
 _STATUS_WAIT_S = 0.5
-_STATUS_TRIES = 8  # long enough for a boot, and for firmware to give up a broken transfer
+_STATUS_TRIES = 6  # long enough for a boot, and for firmware to give up a broken transfer
 _FIRMWARE_NAMES = {
     "kdp": "KDP firmware",
     "kdp2": "KDP2 firmware",
@@ -87,7 +87,7 @@ class SerialProvider:
         link = options.get("link") or SerialLink(port)
         with ExitStack() as on_failure:
             on_failure.callback(link.close)
-            client = reach_firmware(link, flash_map, baud)
+            client = _reach_firmware(link, flash_map, baud)
             loaded = KdpModel(client, nef, model, options.get("model", "auto"), False)
             on_failure.pop_all()
         return loaded
@@ -97,11 +97,11 @@ def _describe_port(port: Any) -> str:
     return "serial port" + ("" if port.description == "n/a" else f": {port.description}")
 
 
-def reach_firmware(
-    link: Link, flash_map: FlashMap, baud: int = kdp.BAUD, tries: int = _STATUS_TRIES
-) -> KdpClient:
-    """A client whose board has answered. A board at its boot menu is told to boot from flash."""
-    report, _ = rom.listen(link, _MENU_WAIT_S)
+def greet_firmware(
+    link: Link, flash_map: FlashMap, baud: int = kdp.BAUD, listen_s: float = 0.25, tries: int = 1
+) -> KdpClient | None:
+    """A client, if the board answers. A board at its boot menu is told to boot from flash."""
+    report, _ = rom.listen(link, listen_s)
     if report and report.chip not in (None, flash_map.chip):
         raise DeviceError(f"the board is a {report.chip}, but the file is for the {flash_map.chip}")
     if report and report.state == "menu":
@@ -109,9 +109,18 @@ def reach_firmware(
         drain(link, 0.05)  # the key must have left before the rate changes
     link.set_baud(baud)
     client = KdpClient(UartChannel(link), flash_map.chip)
-    for _ in range(tries):
+    for attempt in range(tries):
         with suppress(DeadlineError, DeviceError):
             client.status(_STATUS_WAIT_S)
+            if attempt:
+                client.channel.clear()  # of answers to the earlier tries
+            return client
+    return None
+
+
+def _reach_firmware(link: Link, flash_map: FlashMap, baud: int) -> KdpClient:
+    for listen_s in _MENU_WAITS_S:
+        if client := greet_firmware(link, flash_map, baud, listen_s, _STATUS_TRIES):
             return client
     link.write(kdp.request(kdp.STATUS))
     if programmer.REPLY_MARK in drain(link, _STATUS_WAIT_S):

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 from firmware_bridge import addresses
 from firmware_bridge.link import SerialLink
-from firmware_bridge.providers import reach_firmware
+from firmware_bridge.providers import greet_firmware
 from firmware_bridge.usb_link import find_devices
 from kneron_mdl.core.errors import DeviceError, UnsupportedError
 from kneron_mdl.core.flash_maps import FlashMap
@@ -28,8 +28,8 @@ def await_firmware(port: str, flash_map: FlashMap, known_usb: set[str], wait_s: 
             return f"usb:port={min(new)}"
         # An adapter that the board powers is gone for a moment as well.
         with suppress(DeviceError), closing(SerialLink(port)) as link:
-            reach_firmware(link, flash_map, tries=1)
-            return f"serial:{port}"
+            if greet_firmware(link, flash_map):
+                return f"serial:{port}"
         time.sleep(0.1)
     raise DeviceError(
         f"the model is flashed, but in {wait_s:g} s the board neither appeared on USB nor answered "

@@ -1,7 +1,8 @@
 """Writing a model over USB, which is the only way into a dongle. Its firmware picks the places."""
 
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from firmware_bridge.model_image import ModelImage, save_backup, stored_info
 from firmware_bridge.usb_link import UsbLink
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
-from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
+from kneron_mdl.core.errors import DeadlineError, DeviceError, InputError, UnsupportedError
 from kneron_mdl.core.flash_maps import INFO_BYTES
 from kneron_mdl.parser.fw_info import parse_fw_info
 from kneron_mdl.parser.reader import Source
 
-_VERIFY_FAILED = "verify failed: the board's flash does not hold what was sent; flash it again"
+_VERIFY_FAILED = "verify failed: the board's flash does not hold what was sent"
+_UNCONFIRMED = "the model in flash is not confirmed; run the command again before using it"
 
 
 def flash_usb(
@@ -43,12 +45,28 @@ def flash_usb(
             client = Kdp2Client(link, options.get("firmware"))
             image.check_device(client.connect().kn_number)
             saved = _back_up(client, Path(backup), progress) if backup is not None else None
-            _write_kdp2(client, image, progress)
+            client.drop_model()  # or the one in flash could not be loaded afterwards
+            with _unconfirmed_on_failure():
+                _write_kdp2(client, image, progress)
         elif backup is None:
-            _write_kdp(link, image, progress)
+            link.drain()
+            image.check_device(KdpClient(UsbChannel(link), image.chip).kn_number())
+            with _unconfirmed_on_failure():
+                _write_kdp(link, image, progress)
         else:
             raise UnsupportedError("KDP firmware cannot read its model out, so not for a backup")
     return FlashReport(1, 0, 0, time.monotonic() - start, saved)
+
+
+@contextmanager
+def _unconfirmed_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except (DeviceError, DeadlineError) as error:
+        raise DeviceError(f"{error}\n{_UNCONFIRMED.capitalize()}.") from error
+    except KeyboardInterrupt:
+        warn(f"interrupted: {_UNCONFIRMED}")
+        raise
 
 
 def _back_up(client: Kdp2Client, path: Path, progress: Progress) -> Path | None:
@@ -67,7 +85,6 @@ def _back_up(client: Kdp2Client, path: Path, progress: Progress) -> Path | None:
 
 
 def _write_kdp2(client: Kdp2Client, image: ModelImage, progress: Progress) -> None:
-    client.drop_model()  # or the one in flash could not be loaded afterwards
     progress("write", 0, 1)
     client.write_flash(image, reboot=False)
     progress("write", 1, 1)
@@ -81,11 +98,8 @@ def _write_kdp2(client: Kdp2Client, image: ModelImage, progress: Progress) -> No
 
 
 def _write_kdp(link: UsbLink, image: ModelImage, progress: Progress) -> None:
-    link.drain()
-    client = KdpClient(UsbChannel(link), image.chip)
-    image.check_device(client.kn_number())
     progress("write", 0, 1)
-    client.write_flash(image)
+    KdpClient(UsbChannel(link), image.chip).write_flash(image)
     progress("write", 1, 1)
     link.reconnect()
     checksum = KdpClient(UsbChannel(link), image.chip).model_crc(in_ddr=False)

@@ -14,6 +14,7 @@ from kneron_mdl.core.errors import DeviceError
 LOOPBACK = "127.0.0.1"
 
 _READ_BYTES = 65536
+_BACKLOG_BYTES = 16 << 20
 
 
 class Host(Protocol):
@@ -47,7 +48,11 @@ class Port:
     def close(self) -> None:
         raise NotImplementedError
 
-    def _flush(self, channel: "int | socket.socket", write: Callable[[bytes], int]) -> None:
+    def _flush(
+        self, data: bytes, channel: "int | socket.socket", write: Callable[[bytes], int]
+    ) -> None:
+        if len(self._unsent) < _BACKLOG_BYTES:  # a UART talks on when nobody listens
+            self._unsent += data
         if self._unsent:
             with suppress(BlockingIOError):
                 del self._unsent[: write(bytes(self._unsent[:_READ_BYTES]))]
@@ -107,9 +112,8 @@ class SocketPort(Port):
 
     def send(self, data: bytes) -> None:
         if self._connection is not None:
-            self._unsent += data
             try:
-                self._flush(self._connection, self._connection.send)
+                self._flush(data, self._connection, self._connection.send)
             except OSError:
                 self.unplug()
 
@@ -167,8 +171,7 @@ if sys.platform != "win32":
 
         def send(self, data: bytes) -> None:
             if self._open:
-                self._unsent += data
-                self._flush(self._near, lambda part: os.write(self._near, part))
+                self._flush(data, self._near, lambda part: os.write(self._near, part))
 
         def unplug(self) -> None:
             if self._open:
