@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,8 @@ class Desk:
         Camera(cv2, cv2.VideoCapture, self).release()
 
     def furnish(self, cv2: Any) -> None:
-        real_capture = cv2.VideoCapture
         if self.camera is not None:
-            cv2.VideoCapture = self._capture_class(cv2, real_capture)
+            cv2.VideoCapture = self._capture_class(cv2, cv2.VideoCapture)
         if not (_can_show(cv2) if self._windows is None else self._windows):
             self._replace_windows(cv2)
 
@@ -67,16 +66,21 @@ class Desk:
         return VideoCapture
 
     def _replace_windows(self, cv2: Any) -> None:
-        for name in _IGNORED_CALLS.split():
-            setattr(cv2, name, lambda *args, **kwargs: None)
-        cv2.namedWindow = self._open_window
-        cv2.imshow = self._show
-        cv2.waitKey = cv2.waitKeyEx = self._wait_key
-        cv2.pollKey = lambda: self._wait_key(1)
-        cv2.getWindowProperty = lambda *args, **kwargs: 1.0
-        cv2.createTrackbar = lambda bar, window, value, *_: self._move(bar, window, value)
-        cv2.setTrackbarPos = self._move
-        cv2.getTrackbarPos = lambda bar, window: self._trackbars.get((bar, window), -1)
+        calls: dict[str, Callable[..., Any]] = {
+            **dict.fromkeys(_IGNORED_CALLS.split(), lambda *args, **kwargs: None),
+            "namedWindow": self._open_window,
+            "imshow": self._show,
+            "waitKey": self._wait_key,
+            "waitKeyEx": self._wait_key,
+            "pollKey": lambda: self._wait_key(1),
+            "getWindowProperty": lambda *args, **kwargs: 1.0,
+            "createTrackbar": lambda bar, window, value, *_: self._move(bar, window, value),
+            "setTrackbarPos": self._move,
+            "getTrackbarPos": lambda bar, window: self._trackbars.get((bar, window), -1),
+        }
+        for name, call in calls.items():
+            if isinstance(getattr(cv2, name, None), BuiltinFunctionType):  # a user's mock stays
+                setattr(cv2, name, call)
 
     def _open_window(self, *args: Any, **kwargs: Any) -> None:
         self.window_thread = threading.current_thread()
@@ -181,7 +185,7 @@ def save_windows(shown: dict[str, np.ndarray], folder: Path) -> None:
 
 
 def _can_show(cv2: Any) -> bool:
-    if re.search(r"GUI:\s+NONE", cv2.getBuildInformation()):
+    if re.search(r"GUI:\s+NONE", str(getattr(cv2, "getBuildInformation", str)())):
         return False
     return sys.platform in ("win32", "darwin") or any(
         os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY")
