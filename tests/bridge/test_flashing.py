@@ -142,6 +142,40 @@ def test_a_very_noisy_line_never_leaves_a_mixture(seed):
         assert held(board, **files) == "new"
 
 
+class Laggard(DirectLink):
+    """An adapter that sometimes sits on the board's replies, and a stub that makes remarks."""
+
+    def __init__(self, board, seed):
+        super().__init__(board)
+        self.rng, self.held, self.until = random.Random(seed), b"", 0
+
+    def write(self, data):
+        command = (programmer.parse_request(data) or [None])[0]
+        if command and self.now() >= self.until and self.rng.random() < 0.15:
+            is_long = command == programmer.WRITE and self.rng.random() < 0.5
+            self.until = self.now() + (5.2 if is_long else self.rng.choice([0.06, 0.2, 0.7]))
+            self.held += b"SPI status 0x53\r\n"
+        super().write(data)
+
+    def poll(self, seconds, expected=1):
+        end = self.now() + seconds
+        while self.now() < min(end, self.until):
+            self.held += super().poll(min(end, self.until) - self.now() + 1e-9)
+        if self.now() < self.until:
+            return b""
+        data, self.held = self.held, b""
+        return data or super().poll(max(end - self.now(), 0))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_late_replies_are_not_taken_for_those_of_later_requests(seed):
+    files = pair("kl720-nor")
+    board = bench.board("kl720-nor", files["old"], erase_s=0.06)
+    assert write(board, files["new"], 512, Laggard(board, seed)).written_units == 3
+    assert held(board, **files) == "new"
+    assert not board.complaints
+
+
 def test_frames_get_shorter_on_an_adapter_that_breaks_long_ones():
     board = bench.board("kl720-nor")
     write(board, bulky("KL720", 9000), link=Spy(board, lambda data: data[:1100]))
