@@ -10,7 +10,7 @@ from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.noise import to_fixed
 from kneron_mdl.compiler.quantization.rounding import rounded_kernels
 from kneron_mdl.compiler.trimming import trim
-from kneron_mdl.graph import evaluate
+from kneron_mdl.graph import Add, Conv, FloatFinish, Value, build_graph, evaluate
 from tests.compiler.networks import Net, classifier, compiled_snrs, run_onnx, snr
 
 
@@ -123,6 +123,28 @@ def test_recorded_ranges_are_enough(build, axes):
     assert snr(run_fixed(fixed, samples), arrays[graph.outputs[0]]) > 25
     with pytest.raises(km.InputError, match="no range was recorded for 'relu1_0'"):
         compiler.quantize_graph(graph, ranges={"x": (-1, 1)})
+
+
+def test_ranges_suffice_for_layers_that_the_chip_does_in_two_steps():
+    random = np.random.default_rng(0)
+    weights, scale = random.normal(size=(3, 3, 1, 1)).astype(np.float32), np.float32([1, -2, 3])
+    layers = [
+        Add("add", ("x", "x"), ("sum",), FloatFinish(scale=scale, bias=scale)),
+        Conv("conv", ("sum",), ("y",), weights, FloatFinish(low=0 * scale, global_average=True)),
+    ]
+    graph = build_graph({"x": Value((1, 3, 4, 4))}, layers, ["y"])
+    samples = random.uniform(-1, 1, (16, 3, 4, 4)).astype(np.float32)
+    arrays = evaluate(graph, [samples])
+    ranges = {name: (x.min(), x.max()) for name, x in arrays.items()}
+    assert snr(run_fixed(compiler.quantize_graph(graph, ranges=ranges), samples), arrays["y"]) > 28
+
+
+def test_negative_slopes_after_an_add_cost_no_range():
+    net = Net()
+    net.op("Add", net.conv(3, 8), x=net.conv(3, 8, x="x"))
+    net.op("PRelu", np.full((8, 1, 1), -0.05))
+    net.conv(8, 4)
+    assert compiled_snrs(net)[0] > 28
 
 
 def test_the_report_names_the_layer_that_loses_most():

@@ -205,9 +205,7 @@ class Factors:
             needed = np.where(near_limit, self._capped(layer, needed), needed)
         else:
             needed = 127 / self[layer.inputs[0]] / fixed.MAX_RESCALE
-            needed = np.maximum(
-                needed, -fixed.low_before_activation(finish, seen) * (finish.slope is not None)
-            )
+            needed = np.maximum(needed, fixed.hidden_by_slope(finish, seen) / 2**MAX_GAIN)
         self._demand(name, needed)
         if finish.high is not None:
             wider = self._limits[self._roots(name)] > finish.high * (1 + fixed.CLAMP_TOLERANCE)

@@ -1,7 +1,7 @@
 """A float graph to a fixed-point graph for the KL520."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,9 @@ from kneron_mdl.compiler.quantization.preparing import prepare
 from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, from_ranges, measure
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph import Graph, Layer, Value, build_graph
+from kneron_mdl.graph import Graph, Layer, Value, build_graph, evaluate_layer
+
+_ESTIMATE_INPUTS = 6
 
 
 def quantize_graph(
@@ -32,12 +34,13 @@ def quantize_graph(
     the (min, max) of every value as numbers or per-channel arrays. `radix` is for the inputs.
     """
     options, progress = options or Quantization(), progress or silent
+    own = graph.values
     graph, repeats = prepare(graph)
     if samples is not None:
         listed = samples if isinstance(samples, Sequence) else list(samples)
         statistics = measure(graph, listed, options.tail_share, progress)
     elif ranges is not None:
-        statistics = _completed(graph, from_ranges(graph, ranges), repeats)
+        statistics = _completed(graph, from_ranges(graph, ranges), repeats, own)
     else:
         raise InputError("quantisation needs calibration samples or recorded ranges")
     radices = {x: input_radix(statistics[x]) if radix is None else radix for x in graph.inputs}
@@ -76,10 +79,29 @@ def factor_of(value: Value) -> np.ndarray:
 
 
 def _completed(
-    graph: Graph, statistics: dict[str, Statistics], repeats: Mapping[str, str]
+    graph: Graph, recorded: dict[str, Statistics], repeats: Mapping[str, str], own: Container[str]
 ) -> dict[str, Statistics]:
-    for name in (*graph.inputs, *(layer.outputs[0] for layer in graph.layers)):
-        if repeats.get(name, name) not in statistics:
-            raise InputError(f"no range was recorded for {repeats.get(name, name)!r}")
-        statistics[name] = statistics[repeats.get(name, name)]
+    """Add the values that preparing has made, of which the caller cannot have a range."""
+    statistics = dict(recorded)
+    makers = {layer.outputs[0]: layer for layer in graph.layers}
+    for name in (*graph.inputs, *makers):
+        original = repeats.get(name, name)
+        if original in statistics:
+            statistics[name] = statistics[original]
+        elif original in own:
+            raise InputError(f"no range was recorded for {original!r}")
+        else:
+            statistics[name] = _estimated(graph, makers[name], statistics)
     return statistics
+
+
+def _estimated(graph: Graph, layer: Layer, statistics: Mapping[str, Statistics]) -> Statistics:
+    """A layer's range on inputs that are all lowest, all highest, or either at random."""
+    random, operands = np.random.default_rng(0), []
+    for name in layer.inputs:
+        picks = random.random((_ESTIMATE_INPUTS, *graph.values[name].shape[1:])) < 0.5
+        picks[0], picks[1] = False, True
+        low, high = statistics[name].low[:, None, None], statistics[name].high[:, None, None]
+        operands.append(np.where(picks, high, low).astype(np.float32))
+    result = evaluate_layer(layer, operands).astype(np.float64)
+    return Statistics.from_range(result.min(axis=(0, 2, 3)), result.max(axis=(0, 2, 3)))

@@ -73,9 +73,11 @@ def quantize_layer(
         ratio = y.factor / x.factor * (1 if finish.scale is None else finish.scale)
         total = _global_sum(len(ratio), ratio[0] / math.prod(input_shape[2:]))
         return [replace(layer, finish=replace(fixed, global_sum=total))]
-    if isinstance(layer, Pass) or not np.allclose(y.factor, x.factor, rtol=1e-5, atol=0):
-        fixed = replace(fixed, scale=_rescale(y.factor / x.factor))
-    fixed = _activated(fixed, finish, y.factor, 0)
+    gain = _gain(_RESERVE * hidden_by_slope(finish, y.seen) * y.factor)
+    ratio = y.factor / x.factor / 2**gain
+    if isinstance(layer, Pass) or not np.allclose(ratio, 1, rtol=1e-5, atol=0):
+        fixed = replace(fixed, scale=_rescale(ratio))
+    fixed = _activated(fixed, finish, y.factor, gain)
     if isinstance(layer, Add):
         return [replace(layer, finish=fixed, saturate=True)]
     return [replace(layer, finish=fixed)]
@@ -87,7 +89,13 @@ def low_before_activation(finish: FloatFinish | FixedFinish, seen: Statistics) -
         return np.minimum(seen.low, 0)
     shown = np.where(finish.slope > 0, np.minimum(seen.low, 0), -np.maximum(seen.high, 0))
     # Behind a tiny slope a saturated sum makes no visible error.
-    return shown / np.maximum(np.abs(finish.slope), 1 / 16) * (finish.slope != 0)
+    bound = shown / np.maximum(np.abs(finish.slope), 1 / 16) * (finish.slope != 0)
+    return bound if seen.lowest_sum is None else np.maximum(bound, seen.lowest_sum)
+
+
+def hidden_by_slope(finish: FloatFinish, seen: Statistics) -> np.ndarray:
+    """How far below zero sums go that a slope then shrinks; 0 without a slope."""
+    return -low_before_activation(finish, seen) * (finish.slope is not None)
 
 
 def reach(finish: FloatFinish, seen: Statistics) -> np.ndarray:
@@ -224,7 +232,7 @@ def _dense(layer: Dense, finish: FloatFinish, x: Signal, y: Signal, correct: boo
     bias = _bias_steps(finish, y)
     part_steps = _largest_part(products, x) + np.abs(bias) / count
     finest = min(math.floor(math.log2(_EXACT_BIAS_PARTS / count)), 0)
-    below = -low_before_activation(finish, y.seen) * y.factor * (finish.slope is not None)
+    below = _RESERVE * hidden_by_slope(finish, y.seen) * y.factor
     gain = _gain(np.maximum(part_steps, below))
     room = int(np.clip(_doublings(part_steps).max(), finest, gain))
     exponent, shift, sum_gain = _shifts(products, count, room, room)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kneron_mdl.compiler._progress import Progress, silent
+from kneron_mdl.compiler.codegen.knots import knot_number
 from kneron_mdl.compiler.quantization.factors import rectified_operands
 from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.statistics import Sample, float_runs
@@ -48,7 +49,9 @@ class FixedRunner:
                 arrays.update(engine.run_all([arrays[name] for name in part.inputs]))
             if knot:
                 x, shape = arrays[knot.inputs[0]], self.graph.values[knot.outputs[0]].shape
-                rows, columns = kl520_knots.sources(kl520_knots.NEAREST, x.shape[1:], shape[1:])
+                number = knot_number(knot, (1, *x.shape[1:]), shape)
+                rows, columns = kl520_knots.sources(number, x.shape[1:], shape[1:])
+                x = np.pad(x, [(0, 0), (0, 0), (0, 1), (0, 1)])  # a source of -1 is a zero
                 arrays[knot.outputs[0]] = x[:, :, rows].take(columns[: shape[3]], axis=3)
         return arrays
 

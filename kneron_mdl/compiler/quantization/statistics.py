@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._progress import Progress
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph import Graph
+from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass
 
 Sample = Sequence[np.ndarray] | np.ndarray  # one array for each input of a graph
 
@@ -27,6 +28,7 @@ class Statistics:
     steadiness: float = 0.45  # a usual sample's peak over that of all samples, in a usual channel
     count: int = 0  # numbers seen in a channel; 0 where mean and square are only guesses
     tail: np.ndarray | None = None  # (channels, k): the largest sizes seen, descending
+    lowest_sum: np.ndarray | None = None  # before a slope, which may hide it
 
     @classmethod
     def from_range(cls, low: np.ndarray, high: np.ndarray) -> "Statistics":
@@ -115,15 +117,35 @@ def measure(
         count = len(samples) * math.prod(graph.values[name].shape[2:])
         share = tail_share if name in makers else 0.01  # an input's radix is a coarse choice
         tallies[name] = _Tally(min(math.ceil(count * share) + 8, _MAX_TAIL) if share else 0)
+    probed, sums = _with_sums_before_slopes(graph)
+    lowest: dict[str, Any] = dict.fromkeys(sums, 0.0)
     progress("Calibrating", 0, len(samples))
-    for number, arrays in enumerate(float_runs(graph, samples)):
+    for number, arrays in enumerate(float_runs(probed, samples)):
+        for name, probe in sums.items():
+            lowest[name] = np.minimum(lowest[name], arrays[probe].min(axis=(0, 2, 3)))
         for name, tally in tallies.items():
             if not tally.add(arrays[name].reshape(arrays[name].shape[1], -1)):
                 raise InputError(
                     f"layer {makers.get(name, name)} overflows on calibration sample {number}"
                 )
         progress("Calibrating", number + 1, len(samples))
-    return {name: tally.statistics() for name, tally in tallies.items()}
+    return {name: tally.statistics(lowest.get(name)) for name, tally in tallies.items()}
+
+
+def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
+    """The graph with each slope as a layer of its own, and for its result the name of its input."""
+    names, values, sums = Names.beside(graph), dict(graph.values), {}
+    layers: list[Layer] = []
+    for layer in graph.layers:
+        if isinstance(layer, Conv | Dense | Add) and isinstance(layer.finish.slope, np.ndarray):
+            name, slope = layer.outputs[0], FloatFinish(slope=layer.finish.slope)
+            sums[name] = names.fresh(f"{name}/sums")
+            values[sums[name]] = values[name]
+            bare = replace(layer.finish, slope=None)
+            layers.append(replace(layer, outputs=(sums[name],), finish=bare))
+            layer = Pass(layer.name, (sums[name],), (name,), slope)
+        layers.append(layer)
+    return replace(graph, layers=tuple(layers), values=values), sums
 
 
 class _Tally:
@@ -155,11 +177,11 @@ class _Tally:
             self.tail = sizes[:, first:].copy()
         return bool(np.isfinite(self.squares).all())
 
-    def statistics(self) -> Statistics:
+    def statistics(self, lowest_sum: np.ndarray | None) -> Statistics:
         tail = None if self.tail is None else np.sort(self.tail, axis=1)[:, ::-1]
         moments = (self.total / self.count, self.squares / self.count)
         awake = self.high > 0
         # Two imagined samples that reach half as far keep a handful from looking steady.
         usual = (self.highs[awake] / self.high[awake] + 1) / (self.samples + 2)
         steadiness = float(np.median(usual)) if awake.any() else 1.0
-        return Statistics(self.low, self.high, *moments, steadiness, self.count, tail)
+        return Statistics(self.low, self.high, *moments, steadiness, self.count, tail, lowest_sum)
