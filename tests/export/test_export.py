@@ -137,6 +137,7 @@ def test_a_custom_knot_is_named():
         compiler.export_onnx(replace(model, cpu_knots=knots))
 
 
+@pytest.mark.filterwarnings("ignore::kneron_mdl.KneronWarning")
 @pytest.mark.parametrize(("chip", "name", "folder", "model_id"), VECTORS)
 def test_real_models(corpus, chip, name, folder, model_id):
     """The vectors' outputs are the reference engine's, as another test shows."""

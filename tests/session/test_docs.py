@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.conftest import ROOT
 from tests.session.networks import compiled, samples, split
+from tests.training import data
 
 HEADER_MAP = (ROOT / "docs" / "runtime-headers.md").read_text()
 ROWS = re.findall(r"^\| (`.+?) \| (.+) \|$", HEADER_MAP, re.MULTILINE)
@@ -21,6 +22,8 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "model.nef").write_bytes(compiled())
     onnx.save(split(), "model.onnx")
     np.save("samples.npy", samples())
+    (tmp_path / "classifier.nef").write_bytes(data.compiled())
+    np.save("inputs.npy", data.inputs(12)[0])
     Image.new("RGB", (24, 16), "teal").save("photo.jpg")
     return tmp_path
 
@@ -33,7 +36,7 @@ def run_blocks(text):
     return names
 
 
-@pytest.mark.parametrize("page", ["runtime", "delegation", "pipelines", "watching"])
+@pytest.mark.parametrize("page", ["runtime", "delegation", "pipelines", "watching", "finetuning"])
 def test_a_pages_examples_run_and_print_what_it_shows(page, folder, capsys):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     run_blocks(text)

@@ -145,7 +145,7 @@ def test_wrong_checkpoints_are_named(tmp_path):
     (lambda t: t.step(X * np.nan, LABELS), "NaN"),
     (lambda t: t.step(X, LABELS + 4), "classes 0 to 4"),
     (lambda t: t.step(X, LABELS[:7]), "needs 60 class numbers"),
-    (lambda t: Trainer(data.compiled(), TrainingOptions(layers=9)), "the model has [45] with weights"),
+    (lambda t: Trainer(data.compiled(), TrainingOptions(layers=9)), "9 layers cannot learn"),
     (lambda t: Trainer(data.compiled(outputs=("y", "c")), classes=2), "only a classifier"),
     (lambda t: Trainer(data.network()), "needs calibration"),
     (lambda t: Trainer(build_nef([kl720_streams.every_mode()[0]])), "KL520 code only"),

@@ -56,17 +56,19 @@ class Curve:
         low, high = self.limits / factor
         ends = self.reach / factor  # they stand in for the limits that only other channels have
         finish = FloatFinish(
-            None if np.allclose(self.scale, factor, 1e-7, 0) else np.float32(self.scale / factor),
-            np.float32(self.bias / factor) if self.bias.any() else None,
-            None if self.slope is None or (self.slope == 1).all() else np.float32(self.slope),
-            np.float32(np.where(np.isinf(low), ends[0], low)) if np.isfinite(low).any() else None,
-            np.float32(np.where(np.isinf(high), ends[1], high))
-            if np.isfinite(high).any()
-            else None,
+            None if np.allclose(self.scale, factor, 1e-7, 0) else _single(self.scale / factor),
+            _single(self.bias / factor) if self.bias.any() else None,
+            None if self.slope is None or (self.slope == 1).all() else _single(self.slope),
+            _single(np.where(np.isinf(low), ends[0], low)) if np.isfinite(low).any() else None,
+            _single(np.where(np.isinf(high), ends[1], high)) if np.isfinite(high).any() else None,
             average,
         )
         vars(self).update(vars(Curve(factor * np.ones(len(low)), self.reach, self.saturates)))
         return finish
+
+
+def _single(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.float32)
 
 
 def _ratio(multiplier: Multiplier) -> np.ndarray:

@@ -53,7 +53,7 @@ class FrozenLayers:
         found = []
         for x in batch:
             key = hashlib.blake2b(x.tobytes(), digest_size=16).digest()
-            found.append(self._recent.pop(key, None) or self.run(x[None]))
+            found.append(self._recent.pop(key) if key in self._recent else self.run(x[None]))
             self._recent[key] = found[-1]
             if len(self._recent) * (self._sample_bytes + 1024) > IN_MEMORY_BYTES:
                 self._recent.popitem(last=False)
