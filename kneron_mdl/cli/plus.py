@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -17,7 +18,7 @@ from kneron_mdl.core.errors import Error
 from kneron_mdl.npu_sim import SIMULATED_CHIPS
 from kneron_mdl.runtime.kp import launcher, opencv
 from kneron_mdl.runtime.kp.dongles import Settings
-from kneron_mdl.runtime.kp.hints import read_hints
+from kneron_mdl.runtime.kp.hints import VERSION_PATTERN, read_hints
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -38,6 +39,7 @@ from kneron_mdl.runtime.kp.hints import read_hints
     show_default=True,
 )
 @click.option("--flash", type=PATH, metavar="FILE", help="The model in the devices' flash.")
+@click.option("--plus-version", metavar="X.Y.Z", help="What `kp.core.get_version` answers.")
 @click.option(
     "--camera", type=PATH, metavar="VIDEO", help="A video or a picture to play as the camera."
 )
@@ -58,6 +60,7 @@ def command(
     devices: tuple[str, ...],
     engine: str,
     flash: Path | None,
+    plus_version: str | None,
     camera: Path | None,
     windows: bool | None,
     save_windows: Path | None,
@@ -68,6 +71,8 @@ def command(
     """
     if windows and save_windows:
         raise click.UsageError("--save-windows opens no window; leave out --windows")
+    if plus_version is not None and not re.fullmatch(VERSION_PATTERN, plus_version):
+        raise click.BadParameter("write it like 2.3.0", param_hint="--plus-version")
     source = script.read_bytes()
     hints = read_hints(script, arguments)
     chip = parser.load(flash).target if flash else None
@@ -75,6 +80,7 @@ def command(
         devices,
         engine,
         os.path.abspath(flash) if flash else None,
+        plus_version or hints.version,
         chip if chip and chip in SIMULATED_CHIPS else hints.likely_chip,
         hints.checks_chip,
     )

@@ -99,6 +99,13 @@ def test_a_scripts_own_fault_gets_its_traceback(plus):
     assert re.match(r'Traceback .*\n  File ".*script.py", line 1, in <module>', text)
 
 
+def test_the_version_is_the_one_that_the_script_or_the_user_wants(plus, kneron):
+    source = "import kp\nprint(kp.core.get_version(), kp.core.get_version() == '1.3.0')"
+    assert plus(source).stdout == "1.3.0 True\n"
+    assert plus(source, options=["--plus-version", "2.1.1"]).stdout == "2.1.1 False\n"
+    kneron("plus", "--plus-version", "2", "script.py", status=2)
+
+
 def test_a_missing_script(kneron):
     assert "absent.py" in kneron("plus", "absent.py", status=1).output
 
@@ -167,6 +174,7 @@ def test_a_camera_that_is_no_video(plus):
         ("KP_USB_SPEED_SUPER", ["a.nef"], "KL720"),
         ("KP_USB_SPEED_HIGH KP_USB_SPEED_SUPER KL520", ["--model=b.nef"], "KL720"),
         ("load('b.nef')  # once a KL520", [], "KL720"),
+        ("import os\nfrom helper import connect  # as for a KL520", [], "KL720"),
         ("KL720 KL720", ["a.nef"], "KL520"),
         ("KL520", ["absent/models_720.nef"], "KL720"),
         ("KP_DEVICE_KL720, 1280x720, 'junk.nef'", [], "KL720"),
@@ -174,6 +182,7 @@ def test_a_camera_that_is_no_video(plus):
 )
 def test_the_likely_chip(tmp_path, monkeypatch, text, arguments, chip):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "helper.py").write_text("KP_USB_SPEED_SUPER")
     files = {"a.nef": nef("KL520"), "b.nef": nef("KL720"), "junk.nef": b"x", "s.py": text.encode()}
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)

@@ -104,16 +104,16 @@ def test_the_exception_starts_as_scripts_expect_and_is_ours_too():
     )
 
 
-def test_any_file_is_firmware_until_a_reboot(group, tmp_path):
+def test_a_reboot_clears_the_device_and_any_file_is_firmware(group, tmp_path):
+    assert (scan()[0].firmware, kp.core.get_model_info(group, 5).num_models) == ("KDP2 Comp/U", 1)
+    kp.core.reset_device(group, kp.ResetMode.KP_RESET_REBOOT)
     with fails(20, "absent"):
         kp.core.load_firmware_from_file(group, str(tmp_path / "absent"), str(tmp_path))
     assert scan()[0].firmware == "KDP2 Loader"
     (tmp_path / "empty").touch()
     kp.core.load_firmware_from_file(group, str(tmp_path / "empty"), "")
     assert scan()[0].firmware == "KDP2 Comp/U"
-    assert kp.core.get_model_info(group, 5).num_models == 1
-    kp.core.reset_device(group, kp.ResetMode.KP_RESET_REBOOT)
-    assert (scan()[0].firmware, kp.core.get_model_info(group, 5).models) == ("KDP2 Loader", [])
+    assert kp.core.get_model_info(group, 5).models == []
     with fails(35):
         send(group, model_id=5)
 

@@ -98,7 +98,7 @@ def test_every_class_can_be_made_with_its_defaults_and_printed(name):
     elif issubclass(kind, int):
         assert all(f"{each}" == repr(each) == f"{name}.{each.name}" for each in kind)
     else:
-        assert name in ("ApiKPException", "Scale")
+        assert name in ("ApiKPException", "Const", "Scale")
 
 
 def test_a_scripts_own_value_class():

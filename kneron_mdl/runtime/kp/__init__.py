@@ -22,6 +22,7 @@ from kneron_mdl.runtime.kp.descriptors import (
 )
 from kneron_mdl.runtime.kp.enums import (
     ChannelOrdering,
+    Const,
     DataType,
     FixedPointDType,
     ImageFormat,
@@ -83,6 +84,7 @@ __all__ = [
     "BoundingBox",
     "ChannelOrdering",
     "Classification",
+    "Const",
     "DataType",
     "DdrManageAttributes",
     "DeviceDescriptor",

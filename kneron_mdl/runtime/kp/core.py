@@ -24,11 +24,9 @@ from kneron_mdl.runtime.kp.values import (
     SystemInfo,
 )
 
-_VERSION = (3, 2, 0)  # of the newest interface that is served
-
 
 def get_version() -> str:
-    return ".".join(map(str, _VERSION))
+    return hub().settings.version
 
 
 def scan_devices() -> DeviceDescriptorList:
@@ -153,8 +151,9 @@ def get_model_info(device_group: DeviceGroup, usb_port_id: int) -> ModelNefDescr
 
 @api_call
 def get_system_info(device_group: DeviceGroup, usb_port_id: int) -> SystemInfo:
-    dongle = connection_of(device_group).dongle_at(usb_port_id)
-    return SystemInfo(dongle.serial_number, FirmwareVersion(0, *_VERSION))
+    connection = connection_of(device_group)
+    version = FirmwareVersion(0, *map(int, connection.settings.version.split(".")))
+    return SystemInfo(connection.dongle_at(usb_port_id).serial_number, version)
 
 
 @api_call

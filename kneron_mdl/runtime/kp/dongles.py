@@ -14,6 +14,7 @@ from kneron_mdl.runtime.kp.errors import Refusal
 from kneron_mdl.runtime.kp.return_codes import ApiReturnCode
 from kneron_mdl.runtime.kp.values import DeviceDescriptor
 
+NEWEST_VERSION = "3.2.0"
 MAX_DONGLES = 20  # also the most that the vendor's library puts in a group
 
 _VENDOR_ID = 0x3231
@@ -28,6 +29,7 @@ class Settings:
     devices: Sequence[str] = ()  # none: two simulators of each chip
     engine: str = "auto"
     flash: str | None = None
+    version: str = NEWEST_VERSION  # what `get_version` answers; the interface stays the same
     likely_chip: str = "KL520"
     checks_chip: bool = False  # the script picks devices by product id, so theirs must hold
 
@@ -43,7 +45,7 @@ class Dongle:
     port_id: int
     is_chip_fixed: bool
     is_connected: bool = False
-    has_firmware: bool = False
+    has_firmware: bool = True  # until a reboot
 
     @property
     def serial_number(self) -> int:

@@ -75,8 +75,8 @@ class Image:
         width, height = where.input_size
         if chip == "KL520" and (self._width < width or self._height < height):
             warn(
-                f"the {self._width}x{self._height} image is smaller than the model's "
-                f"{width}x{height} input; a KL520 with the 2.x firmware refuses it with code 22"
+                f"an image is smaller than the model's {width}x{height} input; "
+                "a KL520 with the 2.x firmware refuses it with code 22"
             )
         return dram_formats.preprocess(frame, tensor, chip, options), _report(where, crop)
 

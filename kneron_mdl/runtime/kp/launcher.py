@@ -48,6 +48,9 @@ def _register_modules() -> None:
         "kp.KPEnum": everything,
         "kp.KPException": {"ApiException": errors.ApiException, **everything},
         "kp.KPInference": {"KPInference": kp.inference},
+        "kp.Legacy": {},
+        "kp.Legacy.V1": kp.v1,
+        "kp.Legacy.V1.KPValue": kp.v1,
         "kp.KPValue": {"DeviceGroupContent": group.DeviceGroupContent, **everything},
     }
     sys.modules["kp"] = kp
