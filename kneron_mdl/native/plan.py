@@ -156,7 +156,7 @@ class Plan:
         threads: int,
     ) -> None:
         for step in steps:
-            _check(step, buffers)
+            _check(step, buffers, kernels.lanes)
         self._kernels, self._count, self._threads = kernels, len(steps), threads
         self._steps, self._buffers = encode(steps), list(buffers)
         self._memory = (ctypes.c_void_p * len(buffers))(*map(address, buffers))
@@ -201,7 +201,7 @@ def _close_pool(address: int, process: int) -> None:
         functions().km_pool_close(address)
 
 
-def _check(step: Step, buffers: Sequence[np.ndarray]) -> None:
+def _check(step: Step, buffers: Sequence[np.ndarray], lanes: int) -> None:
     """The last line of defence: the planner has already checked the graph."""
     whole_rows = step.kind in (StepKind.COPY, StepKind.MAX_POOL)
     fits = step.chunk % step.result.columns == 0 if whole_rows else step.chunk <= MAX_CHUNK
@@ -211,3 +211,19 @@ def _check(step: Step, buffers: Sequence[np.ndarray]) -> None:
         inside = tensor.end + SLACK_BYTES <= buffers[tensor.buffer].nbytes
         if min(tensor) < 0 or min(tensor.rows, tensor.columns, tensor.channels) < 1 or not inside:
             raise InputError(f"{step.kind.name}: {tensor} lies outside its buffer")
+    if step.tap_offsets:
+        _check_taps(step, buffers, lanes)
+
+
+def _check_taps(step: Step, buffers: Sequence[np.ndarray], lanes: int) -> None:
+    source, result, (down, across) = step.source, step.result, step.strides
+    vectors = -(-result.channels // lanes)
+    offsets, block_ends = buffers[step.tap_offsets], buffers[step.block_ends]
+    last_window = (result.rows - 1) * down * source.row_pitch
+    last_window += (result.columns - 1) * across * source.pixel_pitch
+    last_group = (vectors - 1) // step.group_vectors * step.group_pitch
+    reach = source.offset + last_window + last_group + int(offsets.max()) + 4
+    sizes = len(offsets), len(block_ends), int(block_ends[-1]), buffers[step.weights].nbytes
+    expected = step.taps, step.blocks, step.taps, 4 * vectors * step.taps * lanes
+    if reach > buffers[source.buffer].nbytes or sizes != expected:
+        raise InputError(f"{step.kind.name}: its taps do not fit its input or its weights")

@@ -4,7 +4,7 @@
 #ifdef KM_X86
 #include <immintrin.h>
 
-#define TARGET "avx2"
+#define TARGET "prfchw,avx2"
 #include "compiler.h"
 
 #define KERNELS km_avx2

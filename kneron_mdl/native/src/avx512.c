@@ -4,7 +4,7 @@
 #ifdef KM_X86
 #include <immintrin.h>
 
-#define TARGET "avx2,avx512f,avx512bw"
+#define TARGET "prfchw,avx2,avx512f,avx512bw"
 #include "compiler.h"
 
 #define KERNELS km_avx512

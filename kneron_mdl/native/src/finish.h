@@ -9,8 +9,12 @@ typedef struct {
 INLINE stage load_stage(const km_op *op, char *const *memory, int64_t vector)
 {
     const int32_t *table = (const int32_t *)memory[op->table] + vector * STAGE_ROWS * LANES;
-    stage s = {load(table), load(table + LANES), load(table + 2 * LANES), load(table + 3 * LANES),
-               load(table + 4 * LANES)};
+    stage s;
+    s.factor = load(table);
+    s.offset = load(table + LANES);
+    s.shift = load(table + 2 * LANES);
+    s.low = load(table + 3 * LANES);
+    s.high = load(table + 4 * LANES);
     return s;
 }
 

@@ -1,5 +1,5 @@
-/* A plan is a list of steps over numbered buffers. plan.py mirrors these records and checks every
- * size in them, so the kernels check nothing. */
+/* A plan is a list of steps over numbered buffers. plan.py mirrors these records, and Python has
+ * checked every size in them, so the kernels check nothing. */
 #ifndef KM_PLAN_H
 #define KM_PLAN_H
 

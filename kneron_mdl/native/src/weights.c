@@ -30,10 +30,11 @@ static int within(const pair_sizes *a, const pair_sizes *b, int count, int16_t l
 KM_EXPORT void km_flag_taps(const int16_t *weights, int64_t taps, int lanes, int largest_input,
                             uint8_t *flags)
 {
-    static const pair_sizes nothing;
     const int16_t limit = (int16_t)(INT16_MAX / (largest_input > 32 ? largest_input : 32));
     const int count = 2 * lanes;
-    pair_sizes sizes[2] = {nothing, nothing};
+    pair_sizes sizes[2], nothing;
+    memset(&nothing, 0, sizeof nothing);
+    sizes[0] = sizes[1] = nothing;
     for (int64_t tap = taps - 1; tap >= 0; tap--) {
         pair_sizes *own = &sizes[tap & 1], *next = &sizes[~tap & 1];
         measure(weights + tap * count, count, own);

@@ -130,15 +130,11 @@ def _finish_requirements(finish: FixedFinish, channels: int) -> Iterator[tuple[o
     arrays = [*gains, *shifts, *limits, finish.bias, *(by.factor for by in multipliers)]
     per_channel = all(array.shape == (channels,) and array.dtype.kind == "i" for array in arrays)
     yield per_channel, f"an integer for each of its {channels} channels in every field"
-    yield (
-        _within(shifts, LOWEST_SHIFT, HIGHEST_SHIFT),
-        f"shifts of {LOWEST_SHIFT} to {HIGHEST_SHIFT}",
-    )
-    yield (
-        not multipliers or _within([by.factor for by in multipliers], -MAX_FACTOR, MAX_FACTOR),
-        f"factors of at most {MAX_FACTOR}",
-    )
-    yield _within(gains, 0, -LOWEST_SHIFT), f"gains of 0 to {-LOWEST_SHIFT}"
+    lowest, highest = LOWEST_SHIFT, HIGHEST_SHIFT
+    yield _within(shifts, lowest, highest), f"shifts of {lowest} to {highest}"
+    if factors := [by.factor for by in multipliers]:
+        yield _within(factors, -MAX_FACTOR, MAX_FACTOR), f"factors of at most {MAX_FACTOR}"
+    yield _within(gains, 0, -lowest), f"gains of 0 to {-lowest}"
 
 
 def _within(arrays: list[np.ndarray], low: int, high: int) -> bool:

@@ -120,7 +120,7 @@ def _taps(head: Products, source: Tensor, shape: tuple[int, ...]) -> tuple[np.nd
     span = int(starts[-1]) + 1
     block_of = np.tile(head.block_of, len(starts) // len(head.block_of))
     taps, tap_of = _distinct(block_of.astype(np.int64) * span + starts)
-    block_ends = np.searchsorted(taps, span * np.arange(1, head.blocks + 1))
+    block_ends = np.searchsorted(taps, span * np.arange(1, head.blocks + 1, dtype=np.int64))
     places = (4 * tap_of + (within_row.ravel() & 3)) // size
     return (taps % span).astype(np.int32), block_ends.astype(np.int32), places
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from kneron_mdl.graph import Concat, Conv, GlobalSum, Graph, MaxPool, Slice, Value
 from kneron_mdl.native.library import InstructionSet
-from kneron_mdl.native.plan import MAX_CHUNK, Op, OpKind, Step, StepKind, Tensor, Terms, encode
+from kneron_mdl.native.plan import SLACK_BYTES, Op, OpKind, Step, StepKind, Tensor, Terms, encode
 from kneron_mdl.npu_sim.engines import packing
 from kneron_mdl.npu_sim.engines.fusion import Node, Products, fuse, last_uses
 from kneron_mdl.npu_sim.engines.memory import Memory
@@ -73,10 +73,8 @@ class Planner:
                 self._add_filter(node, head, source, result)
         elif isinstance(head, GlobalSum):
             rows = head.shift, head.multiplier.factor, head.multiplier.shift
-            table = self._table(rows, np.int64)
-            self._emit(
-                StepKind.TOTAL, source, result, table=table, **self._finish(node, node.steps)
-            )
+            table, finish = self._table(rows, np.int64), self._finish(node, node.steps)
+            self._emit(StepKind.TOTAL, source, result, table=table, **finish)
         elif isinstance(head, MaxPool):
             self._add_pool(head, source, result)
         elif isinstance(head, Slice):
@@ -113,7 +111,7 @@ class Planner:
             left=layer.pads[1],
             weights=self.memory.constant(weights),
             taps=weights.shape[1],
-            table=self.memory.constant(np.zeros(source.row_pitch + MAX_CHUNK, np.uint8)),
+            table=self.memory.constant(np.zeros(source.row_pitch + SLACK_BYTES, np.uint8)),
             block_starts=self._table((start,), np.int32),
             **self._finish(node, steps),
         )
@@ -156,14 +154,8 @@ class Planner:
         stored = source.pixel_pitch // source.element_bytes
         shape = stored, top + source.rows + bottom, left + source.columns + right
         padded = self.memory.pixels(shape, element_bytes, tight=True)
-        self._emit(
-            StepKind.COPY,
-            source._replace(channels=stored),
-            padded,
-            top=top,
-            left=left,
-            fill=raised_by,
-        )
+        whole = source._replace(channels=stored)
+        self._emit(StepKind.COPY, whole, padded, top=top, left=left, fill=raised_by)
         return padded._replace(channels=source.channels)
 
     def _table(self, rows: tuple[np.ndarray, ...], dtype: type) -> int:
@@ -175,10 +167,7 @@ class Planner:
             return Op(kind, tile, self._table(stage[:5], np.int64))
         rows = stage.factor, stage.offset, np.minimum(stage.shift, 31), stage.low, stage.high
         kind = OpKind.LEAKY if stage.leaky else OpKind.STAGE
-        terms = Terms.ADDS if np.count_nonzero(stage.offset) else Terms.SHIFTS
-        return Op(
-            kind, tile, self._table(rows, np.int32), Terms.MULTIPLIES if stage.multiplies else terms
-        )
+        return Op(kind, tile, self._table(rows, np.int32), _terms(stage))
 
     def _finish(self, node: Node, steps: Steps, *first: Op) -> dict[str, int]:
         """The fields of a step that name its finish: the operations `first`, then `steps`."""
@@ -196,6 +185,12 @@ class Planner:
             ops.append(self._stage_op(Stage(ones, 0 * ones, 0 * ones, ~high, high, ~high, high)))
         ops[-1] = ops[-1]._replace(kind=OpKind.STORE)
         return {"ops": self.memory.constant(encode(ops)), "op_count": len(ops)}
+
+
+def _terms(stage: Stage) -> Terms:
+    if stage.multiplies:
+        return Terms.MULTIPLIES
+    return Terms.ADDS if np.count_nonzero(stage.offset) else Terms.SHIFTS
 
 
 def _take_offset(head: Products, steps: Steps) -> tuple[np.ndarray, Steps]:

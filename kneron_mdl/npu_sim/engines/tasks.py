@@ -4,7 +4,7 @@ from kneron_mdl.native.library import InstructionSet
 from kneron_mdl.native.plan import MAX_CHUNK, Step, StepKind
 
 TASKS_PER_THREAD = 6  # enough for a thread that started late to be relieved of some
-ROW_TASK_BYTES = 8192
+ROW_TASK_BYTES = 4096
 
 
 def _divide_up(a: int, b: int) -> int:
@@ -20,11 +20,22 @@ def divide_work(step: Step, kernels: InstructionSet, threads: int) -> Step:
         row_bytes = result.columns * result.channels * result.element_bytes
         rows = max(_divide_up(result.rows, wanted), ROW_TASK_BYTES // row_bytes)
         return step._replace(chunk=min(rows, result.rows) * result.columns, span=vectors)
-    pixels = result.rows * result.columns
+    chunk = _chunk(step, kernels.tile_pixels if step.kind == StepKind.CONV else 1, threads)
+    chunks = _divide_up(result.rows * result.columns, chunk)
+
+    def longest_share(span: int) -> int:
+        return _divide_up(chunks * _divide_up(vectors, span), threads) * span
+
+    in_pairs = 2 * _divide_up(vectors, 2 * _divide_up(wanted, chunks))
+    evenly = _divide_up(vectors, threads) if chunks == 1 else in_pairs
+    return step._replace(chunk=chunk, span=min(in_pairs, evenly, key=longest_share))
+
+
+def _chunk(step: Step, tile: int, threads: int) -> int:
+    """Whole tiles, in chunks of one size, and as many for each thread if there are several."""
     strided = step.kind == StepKind.DEPTHWISE and step.strides[1] > 1  # reads four times as much
-    tile = kernels.tile_pixels if step.kind == StepKind.CONV else 1
-    tiles = _divide_up(pixels, tile)
+    tiles = _divide_up(step.result.rows * step.result.columns, tile)
     chunks = _divide_up(tiles, (MAX_CHUNK // 2 if strided else MAX_CHUNK) // tile)
-    chunk = _divide_up(tiles, chunks) * tile
-    spans = _divide_up(wanted, _divide_up(pixels, chunk))
-    return step._replace(chunk=chunk, span=2 * _divide_up(vectors, 2 * spans))
+    if chunks > threads:
+        chunks = _divide_up(chunks, threads) * threads
+    return _divide_up(tiles, chunks) * tile
