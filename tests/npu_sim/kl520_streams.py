@@ -59,6 +59,7 @@ def large_kernel_in_bands(rows=11, columns=18, bands=((0, 4, 2), (4, 11, 1))):
     rng = np.random.default_rng(1)
     kernel = np.zeros((4, 3, 6, 6), np.int8)
     kernel[:, :, :5, :5] = rng.integers(-128, 128, (4, 3, 5, 5))
+    kernel[2, :, 4] = 0  # by itself this channel would look like a smaller kernel
     bias, w = np.array([300, -700, 0, 90]), up(columns, 16)
     tiles = [kernel[:, :, i : i + 3, j : j + 3] for i in (0, 3) for j in (0, 3)]
     s = Stream()

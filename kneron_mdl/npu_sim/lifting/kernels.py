@@ -118,10 +118,16 @@ def _lay_out(
         weights[(..., *area)] += tile
         numbers[area][~taken[area]] = number
         taken[area] |= taps
-    # A kernel was filled up with zeros to whole passes.
-    rows, columns = (
-        min(max(_span(taken, axis).stop, size[axis] - 2, 1), size[axis]) for axis in (0, 1)
-    )
-    numbers = numbers[:rows, :columns]
-    dense = np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape).astype(np.int32)
-    return weights[:, :, :rows, :columns], dense, corner
+    return weights, numbers, corner
+
+
+def without_filling(layer: Conv) -> Conv:
+    """A kernel without the last rows and columns of zeros that filled it up to whole passes."""
+    if layer.passes is None:
+        return layer
+    taps = _used_taps(layer.weights)
+    rows, columns = (max(_span(taps, axis).stop, taps.shape[axis] - 2) for axis in (0, 1))
+    numbers = layer.passes[:rows, :columns]
+    in_use = np.cumsum(np.bincount(numbers.ravel()) > 0) - 1
+    passes = in_use[numbers].astype(np.int32)
+    return replace(layer, weights=layer.weights[:, :, :rows, :columns], passes=passes)

@@ -10,7 +10,7 @@ from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass
 from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.lifting.channels import outline, per_channel
 from kneron_mdl.npu_sim.lifting.dram import TaggedDram
-from kneron_mdl.npu_sim.lifting.kernels import Sweep, check_edges, join_passes
+from kneron_mdl.npu_sim.lifting.kernels import Sweep, check_edges, join_passes, without_filling
 from kneron_mdl.npu_sim.lifting.memory import Tags, Window
 from kneron_mdl.npu_sim.lifting.nodes import (
     Height,
@@ -134,7 +134,7 @@ class Tracer:
             self._unwritten[:], self._marked = False, 0
             layers = [chunk.layer for chunk in chunks]
             layer = per_channel(layers, np.concatenate) if layers[1:] else layers[0]
-            window = self._swept(layer, chunks[0].sweeps, chunks[0].window)
+            window = self._swept(without_filling(layer), chunks[0].sweeps, chunks[0].window)
             self._store([chunk.step for chunk in chunks], window)
 
     def _store(self, steps: Sequence[Compute], window: Window) -> None:
