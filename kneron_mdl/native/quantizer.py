@@ -1,10 +1,9 @@
 """`quantize` for one shape and factor, with every argument but the input worked out beforehand."""
 
-from ctypes import addressof, c_char
-
 import numpy as np
 
 from kneron_mdl.native.library import functions, instruction_set
+from kneron_mdl.native.plan import address
 
 
 class Quantizer:
@@ -22,7 +21,7 @@ class Quantizer:
         if x.dtype is not self._float32 or x.shape != self._shape:
             return False
         try:
-            address = addressof(c_char.from_buffer(x))  # several times quicker than `x.ctypes`
+            start = address(x)
         except TypeError:
             return False
-        return address % 4 == 0 and bool(self._function(self._kernels, address, *self._rest))
+        return start % 4 == 0 and bool(self._function(self._kernels, start, *self._rest))

@@ -150,7 +150,7 @@ class ConvSums:
         target = patches[..., :-1].reshape(windows.shape)  # splitting axes never copies
         if target.dtype == windows.dtype and 1 < section.shape[2] < column:
             # A run of channels as one element saves a level of numpy's loops.
-            run = f"V{target.shape[-1] * target.itemsize}"
+            run = f"V{section.shape[2] * target.itemsize}"
             target, windows = target.view(run), windows.view(run)
         tape.copy(target, windows)
         return patches

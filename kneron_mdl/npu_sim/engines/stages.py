@@ -196,7 +196,7 @@ def _merge(first: Stage | Operand, second: Stage) -> Stage | None:
     factor = first.factor * second.factor * varies
     offset = (first.offset * second.factor + (second.offset << first.shift)) * varies
     shift = np.minimum(first.shift + second.shift, 31)
-    return _reduced(Stage(factor, offset, shift, *second[3:5], *first[5:]))
+    return _reduced(Stage(factor, offset, shift, second.low, second.high, *first[5:]))
 
 
 def _simplest(stage: Stage) -> Stage:
