@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.cfg setup.py $(wildcard kneron_mdl/native/src/*)
 
-.PHONY: demo test lint benchmarks clean
+.PHONY: demo test lint sanitize benchmarks clean
 
 demo: $(VENV)/base-installed
 	$(BIN)/kneron-mdl demo
@@ -17,6 +17,9 @@ lint: $(VENV)/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sanitize: $(VENV)/dev-installed
+	$(BIN)/python -m tests.engines.sanitize
 
 benchmarks: $(VENV)/dev-installed
 	@status=0; for script in benchmarks/[a-z]*.py; do \

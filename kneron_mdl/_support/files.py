@@ -9,14 +9,16 @@ from typing import BinaryIO
 from kneron_mdl.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
+_LOOSE_FILES = ("fw_info.bin", "all_models.bin")  # naming one, or their folder, reads both
 
 
 def refuse_overwrite(target: PathLike, inputs: Iterable[PathLike]) -> None:
-    """Raise if `target` is one of `inputs`, under any name, or a model file in such a folder."""
+    """Raise if `target` is one of `inputs`, under any name, or a model file that is read with one."""
     if not os.path.exists(target):
         return
     for source in map(Path, inputs):
-        for path in (source, source / "fw_info.bin", source / "all_models.bin"):
+        folder = source.parent if source.name.lower() in _LOOSE_FILES else source
+        for path in (source, *(folder / name for name in _LOOSE_FILES)):
             if os.path.exists(path) and os.path.samefile(target, path):
                 raise InputError(f"{target} is also an input; choose another name for the output")
 

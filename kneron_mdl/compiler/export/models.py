@@ -6,7 +6,7 @@ import numpy as np
 
 from kneron_mdl import cpu_ops, dram_formats, npu_sim
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler._onnx import model_proto, onnx
+from kneron_mdl.compiler._onnx import INPUT_RADIX, model_proto, onnx
 from kneron_mdl.compiler.export.blocks import BlockWriter
 from kneron_mdl.compiler.export.dequantize import dequantize, tensor_factor
 from kneron_mdl.compiler.export.exact import ExactWriter
@@ -61,7 +61,11 @@ class _Exporter:
             real = self._real(name, tensor)
             shared = real in (*inputs, *outputs, *graph.constants)
             outputs.append(writer.node("Identity", real) if shared else real)
-        return self._named(inputs, outputs)
+        exported = self._named(inputs, outputs)
+        if [(tensor.layout, tensor.scale) for tensor in model.inputs] == [("4W4C8B", (1.0,))]:
+            # From this, compiling it again knows what the pixels stand for.
+            onnx.helper.set_model_props(exported, {INPUT_RADIX: str(model.inputs[0].radix[0])})
+        return exported
 
     def _stored(self, x: str, tensor: Tensor) -> str:
         """What is left of real values once `tensor` holds them; if exact, its integers."""
