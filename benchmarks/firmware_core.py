@@ -19,7 +19,8 @@ EXAMPLES = ROOT / "examples" / "micropython"
 REGNETX = CORPUS / "kl720_regnetx" / "models_720.nef"
 
 THROUGH_THE_C_API = """
-import sys
+import gc, sys
+gc.threshold(1024)
 from kneron_mdl.core import mdl_parser as mp
 from kneron_mdl.core.container import Container
 container = Container(open(sys.argv[1], "rb"))
@@ -66,13 +67,13 @@ def micropython(folder: Path, heap_kb: int, *arguments: object) -> str | None:
     return None if result.returncode else result.stdout
 
 
-def smallest_heap_kb(folder: Path, module: str) -> int:
+def smallest_heap_kb(folder: Path, module: str, model: Path = REGNETX) -> int:
     """The heap from which every larger one works too; fragmentation makes the edge ragged."""
-    expected = micropython(folder, 1024, "-m", module, REGNETX)
+    expected = micropython(folder, 1024, "-m", module, model)
     if not expected:
         sys.exit(f"{module} does not run")
     size = 96
-    while micropython(folder, size - 1, "-m", module, REGNETX) == expected:
+    while micropython(folder, size - 1, "-m", module, model) == expected:
         size -= 1
     return size
 
@@ -118,6 +119,8 @@ def main(folder: Path) -> None:
     report("KB of heap to list RegNetX, .mpy files", heap_kb, 64)
     report("  the same against the aim", heap_kb, 32)
     report("  through the mdl_parse_ functions", smallest_heap_kb(modules, "c_api"), 64)
+    kne = CORPUS.parent / "oracle" / "synthetic" / "kl730.nef"
+    report("KB of heap to list a KL730 file", smallest_heap_kb(modules, "list_models", kne), 64)
     if shutil.which("mpremote"):
         command = ["mpremote", "romfs", "-o", folder / "rom.img", "build", modules]
         subprocess.run(command, check=True, capture_output=True)

@@ -14,10 +14,8 @@ if TYPE_CHECKING:
 
 _MAX_MODELS = 256
 _KL730 = 4
-_COMMANDS, _SETUP = (
-    4,
-    6,
-)  # segment numbers, as in `mdl_parser`, which is too large to import for them
+# Segment numbers, as in `mdl_parser`, which is too large to import for them.
+_COMMANDS, _SETUP = 4, 6
 _RECORD_BYTES = record_size(FW_RECORD)
 
 

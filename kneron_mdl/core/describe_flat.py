@@ -1,8 +1,6 @@
-"""The FlatBuffers setup.bin, read in place, and what a KNE has in common with it."""
+"""What the readers of the FlatBuffers setup.bin and of the KNE have in common."""
 
-from kneron_mdl.core import flatbuffer, setup_schema
-from kneron_mdl.core.chips import find_chip
-from kneron_mdl.core.description import INPUTS, Description, Tensor
+from kneron_mdl.core.description import INPUTS, Description
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.core.flatbuffer import Table
 from kneron_mdl.core.storage import part
@@ -107,51 +105,3 @@ def _option_values(table: Table) -> "dict[str, Any]":
         elif value is not None:
             values[name] = tuple(entries(table, name)) if len(kind) == 2 else value
     return values
-
-
-class Setup(FlatBuffers):
-    def __init__(self, setup: "Any", record: "Any", target_id: int) -> None:
-        self.record = record
-        self.root = flatbuffer.root(setup, setup_schema.TABLES)
-        if self.root.get("magic") != setup_schema.MAGIC:
-            raise FormatError("this is not a setup.bin")
-        required(self.root, "inputs")
-        self.header = required(self.root, "header")
-        self.target_id = self.header.get("target") or target_id
-        self.chip = find_chip(self.target_id)
-        self.addressing = self.header.get("addressing_mode")
-        self.read_encryption(self.header)
-
-    def own_segment(self, number: int) -> "tuple[int, int]":
-        for info in entries(self.header, "segment_info"):
-            if info.get("segment") == number:
-                return info.get("start"), info.get("len")
-        return 0, 0
-
-    def items(self, kind: int) -> "Sequence[Table]":
-        return self.root.get(("inputs", "outputs", "cpu_nodes", "const_input")[kind]) or ()
-
-    def tensor(self, item: Table) -> Tensor:
-        buffer = item.get("buffer")
-        size = field(buffer, "len") or 0
-        tensor = _SetupTensor(self.chip, item.get("format"), axes(item, "shape"), size)
-        tensor.name = item.get("name") or ""
-        tensor.cells = field(item, "quantization", "fxp_info") or ()
-        tensor.cell_count = len(tensor.cells)
-        tensor.address = buffer.get("entry") if buffer else setup_schema.NO_ADDRESS
-        if tensor.address != setup_schema.NO_ADDRESS and self.addressing != setup_schema.ABSOLUTE:
-            tensor.address += self.segment(buffer.get("segment"))[0]
-        tensor.data = in_place(item, "const_data")
-        if tensor.data:
-            tensor.data_address = self.segment(6)[0] + item.get("const_data").start
-        return tensor
-
-
-class _SetupTensor(Tensor):
-    cells: "Any"
-
-    def cell(self, index: int) -> "tuple[float, int]":
-        if not 0 <= index < self.cell_count:
-            raise FormatError("tensor %r has no quantisation entry %d" % (self.name, index))
-        cell = self.cells[index]
-        return cell.get("scale"), cell.get("radix")

@@ -104,10 +104,11 @@ def describe(setup: "Any", record: "Any" = None, model: int = 0, target: int = 0
         from kneron_mdl.core.describe_legacy import Legacy
 
         return Legacy(setup, record, target)
-    from kneron_mdl.core import flatbuffer, setup_schema
+    from kneron_mdl.core import flatbuffer, nef_schema
 
-    if flatbuffer.root(setup, setup_schema.TABLES).position("outputs"):  # a KNE lacks this slot
-        from kneron_mdl.core.describe_flat import Setup
+    # Only a KNE lacks the fourth slot. Of the schemas that name it, the NEF's takes least heap.
+    if flatbuffer.root(setup, nef_schema.TABLES).position("model_bin"):
+        from kneron_mdl.core.describe_setup import Setup
 
         return Setup(setup, record, target)
     from kneron_mdl.core.describe_kne import Kne

@@ -11,13 +11,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# fw_info.bin: a count, that many records, the totals, a CRC for each model, a CRC of all that.
-# The oldest files end before `checksum`.
+# fw_info.bin: a count, that many records, the end address, size and CRC of all_models.bin, a CRC
+# for each model, and a CRC of all that. The oldest files end before the CRCs.
 FW_RECORD = (
     "model_id version input_addr input_len output_addr output_len work_addr work_len "
     "cmd_addr cmd_len weight_addr weight_len setup_addr setup_len"
 )
-FW_TOTALS = "dram_addr_end total_size checksum"
 
 LEGACY_MAGIC = 0x8EB5A462
 KL520_HEADER = (

@@ -1,5 +1,11 @@
 """Slot tables of the FlatBuffers setup.bin (schema 1.2.35), in the notation of `flatbuffer`."""
 
+from kneron_mdl.core.errors import FormatError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kneron_mdl.core.flatbuffer import Table
+
 TABLES = (
     "INFContent magic:I=19840308 header:Header inputs:[Tensor outputs:[Tensor "
     "cpu_nodes:[Operator const_input:[Tensor",
@@ -24,3 +30,14 @@ NO_ADDRESS = 0xFFFFFFFF
 ABSOLUTE = 1
 RELATIVE = 2
 SEGMENTS = ("", "input", "output", "work", "commands", "weights", "setup")  # by number
+
+
+def is_setup(root: "Table") -> bool:
+    """Whether the fourth slot is a vector of tensors, where a NEF has a table."""
+    if root.position("cpu_nodes") or root.position("const_input"):
+        return True
+    try:
+        outputs = root.get("outputs")
+        return bool(len(outputs) and outputs[0].position("shape") and outputs[0].get("shape"))
+    except FormatError:
+        return False

@@ -1,6 +1,6 @@
 """Files and block devices that can be sliced like bytes, so that a model can stay in flash."""
 
-from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.core.errors import DeviceError, FormatError, InputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,8 +24,12 @@ class Window:
         if start < 0 or stop < 0:
             raise IndexError(span)
         data = bytearray(max(stop - start, 0))
-        self.file.seek(self.start + start)
-        if data and self.file.readinto(data) != len(data):
+        try:
+            self.file.seek(self.start + start)
+            count = self.file.readinto(data) if data else 0
+        except (OSError, ValueError) as error:  # the latter for a closed file
+            raise DeviceError("cannot read the model: " + str(error))
+        if count != len(data):
             raise FormatError("the file ends before offset %d" % (self.start + stop))
         return data
 
@@ -41,9 +45,11 @@ def view(source: "Any") -> "Any":
     if hasattr(source, "readinto"):
         return Window(source, 0, source.seek(0, 2))
     try:
-        return memoryview(source)
+        if not isinstance(source, str):  # MicroPython would take a path for the file's bytes
+            return memoryview(source)
     except TypeError:
-        raise InputError("expected bytes, an open file or a block device, not %r" % type(source))
+        pass
+    raise InputError("expected bytes, an open file or a block device, not %r" % type(source))
 
 
 def part(data: "Any", start: int, size: int) -> "Any":

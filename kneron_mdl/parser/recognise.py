@@ -4,7 +4,6 @@ import re
 
 from kneron_mdl.core import flatbuffer, kne_schema, nef_schema, setup_schema
 from kneron_mdl.core.errors import FormatError
-from kneron_mdl.core.flatbuffer import Table
 from kneron_mdl.core.records import LEGACY_MAGIC, read_number
 from kneron_mdl.parser.checksums import ends_with_its_crc
 from kneron_mdl.parser.fw_info import is_fw_info
@@ -56,6 +55,11 @@ def recognise(data: memoryview) -> str:
         )
     if not any(head):
         raise FormatError("the file begins with nothing but zeros; did the download finish?")
+    if _lacks_its_root(data):
+        raise FormatError(
+            f"it begins like a NEF, a KNE or a setup.bin, but its {len(data)} bytes do not hold "
+            "its first table; was the download cut short?"
+        )
     raise FormatError(
         f"not a Kneron model file (NEF, KNE, fw_info.bin or setup.bin), or its start is damaged: "
         f"it begins with {head[:8].hex(' ')}. An all_models.bin needs its fw_info.bin beside it"
@@ -95,6 +99,14 @@ def _model_kind(data: memoryview) -> str | None:
         return None
 
 
+def _lacks_its_root(data: memoryview) -> bool:
+    """Tables share their lists of slots, so the root's may lie anywhere, also beyond a cut."""
+    start = read_number(data, 0)
+    if start % 4 or not 4 <= start <= 56:
+        return False
+    return bool(len(data) - 16 < start - read_number(data, start, "i") < 2**28)
+
+
 def _flatbuffer_kind(data: memoryview) -> str | None:
     """The three roots begin alike (magic, header, a vector) and differ in the fourth slot."""
     root = flatbuffer.root(data, nef_schema.TABLES)
@@ -103,17 +115,7 @@ def _flatbuffer_kind(data: memoryview) -> str | None:
     if not root.position("model_bin"):
         has_models = flatbuffer.root(data, kne_schema.TABLES).position("models")
         return "KNE" if has_models else None
-    if _is_setup(flatbuffer.root(data, setup_schema.TABLES)) and not ends_with_its_crc(data):
+    as_setup = flatbuffer.root(data, setup_schema.TABLES)
+    if setup_schema.is_setup(as_setup) and not ends_with_its_crc(data):
         return "setup.bin"
     return "NEF"
-
-
-def _is_setup(root: Table) -> bool:
-    """Whether the fourth slot is a vector of tensors, where a NEF has a table."""
-    if root.position("cpu_nodes") or root.position("const_input"):
-        return True
-    try:
-        outputs = root.get("outputs")
-        return bool(len(outputs) and outputs[0].position("shape") and outputs[0].get("shape"))
-    except FormatError:
-        return False

@@ -110,3 +110,16 @@ def test_damaged_files_fare_alike_on_both_pythons(micropython, own_files):
     opened = int(micropython(damage.__file__, 60, *paths, heap="1m"))
     assert 0 < opened < 60 * len(paths)
     assert opened == damage.main(60, paths)
+
+
+def test_a_whole_nef_is_not_taken_for_a_setup_bin(own_files, shared):
+    paths = [*own_files.values(), *shared.glob("*/*/*.nef")]
+    nefs = [path for path in paths if path.suffix == ".nef"]
+    assert len(nefs) > 10
+    assert [path.name for path in nefs if mp.mdl_parser_open(path.read_bytes())] == []
+
+
+def test_a_file_that_can_no_longer_be_read_gives_failure_values(own_files):
+    with own_files["kl520.nef"].open("rb") as file:
+        node = mp.mdl_parse_get_node(Container(file).open(0), mp.MDL_OUT_NODE)
+    assert mp.mdl_parse_get_shape(mp.mdl_parse_get_outputs_tensor_hdl(node), 0) == -1

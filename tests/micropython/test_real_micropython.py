@@ -60,7 +60,9 @@ def compiled(program, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["kl520.nef", "kl720_legacy.nef", "kl720_flatbuffers.nef", None])
+@pytest.mark.parametrize(
+    "name", ["kl520.nef", "kl720_legacy.nef", "kl720_flatbuffers.nef", "kl730.nef", None]
+)
 def test_a_file_is_listed_in_64_kb_of_heap(request, micropython, compiled, own_files, name):
     path = own_files.get(name) or request.getfixturevalue("corpus") / "kl720_regnetx/models_720.nef"
     listing = micropython("-m", "list_models", path, heap="64k", path=compiled).splitlines()

@@ -1,6 +1,6 @@
 import io
 
-from kneron_mdl.core.errors import DeviceError, FormatError
+from kneron_mdl.core.errors import DeviceError, FormatError, InputError
 from kneron_mdl.core.storage import part, view
 from tests.micropython.portable.helpers import BlockDevice, raised
 
@@ -25,3 +25,7 @@ def test_a_block_is_read_once_and_a_failure_is_reported():
     assert device.blocks_read == 1
     device.status = -5
     assert "block 2" in raised(DeviceError, lambda: data[128:132])
+
+
+def test_a_path_is_not_taken_for_a_files_bytes():
+    assert "an open file" in raised(InputError, view, "model.nef")
