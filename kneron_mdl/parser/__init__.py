@@ -1,8 +1,8 @@
 """Model files to and from `Model`."""
 
-import importlib
 from typing import TYPE_CHECKING
 
+from kneron_mdl._support.lazy import lazy_names
 from kneron_mdl.parser.model import Constant, Core, Knot, Model, Segment, Tensor
 from kneron_mdl.parser.nef import Header, Nef
 from kneron_mdl.parser.reader import load, load_parts
@@ -10,16 +10,10 @@ from kneron_mdl.parser.soundness import require_runnable
 
 # Running a model needs none of these, so they load on first use.
 _HOMES = {
-    "PLACEHOLDERS": "writer",
-    "build_nef": "writer",
-    "check": "checks",
-    "Finding": "checks",
-    "combine": "combining",
-    "extract": "folders",
-    "pack": "folders",
-    "lay_out": "writer",
-    "nef_bytes": "writer",
-    "new_model": "writer",
+    "checks": "Finding check",
+    "combining": "combine",
+    "folders": "extract pack",
+    "writer": "PLACEHOLDERS build_nef lay_out nef_bytes new_model",
 }
 
 if TYPE_CHECKING:
@@ -28,12 +22,7 @@ if TYPE_CHECKING:
     from kneron_mdl.parser.folders import extract, pack
     from kneron_mdl.parser.writer import PLACEHOLDERS, build_nef, lay_out, nef_bytes, new_model
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
+    __getattr__, __dir__ = lazy_names(__name__, _HOMES)
 
 __all__ = [
     "PLACEHOLDERS",

@@ -1,7 +1,8 @@
 """Running models: sessions, devices, memory, pipelines and watchers."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from kneron_mdl._support.lazy import lazy_names
 
 if TYPE_CHECKING:
     from kneron_mdl.runtime.burst import Burst
@@ -32,6 +33,8 @@ _HOMES = {
     "tensor_info": "TensorInfo",
     "watching": "Dump MinMax Profile Trace Watcher",
 }
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(__name__, _HOMES)
 
 __all__ = [
     "Burst",
@@ -58,14 +61,3 @@ __all__ = [
     "register_provider",
     "supported_operators",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
