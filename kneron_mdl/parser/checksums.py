@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from kneron_mdl.core.records import read_number
@@ -18,6 +18,7 @@ class Checksum:
     covers: str
     stored: int
     computed: int
+    cause: str = "the file is damaged, cut short or was edited"
 
     @property
     def matches(self) -> bool:
@@ -26,7 +27,7 @@ class Checksum:
     def complaint(self) -> str:
         return (
             f"wrong checksum (CRC) of {self.covers}: stored {self.stored:#010x}, computed "
-            f"{self.computed:#010x}; the file is damaged, cut short or was edited"
+            f"{self.computed:#010x}; {self.cause}"
         )
 
 
@@ -54,13 +55,27 @@ def checksums(nef: Nef) -> list[Checksum]:
     for (covers, _, _, stored), (start, end) in zip(wanted, ranges, strict=True):
         found.append(Checksum(covers, stored, crcs.between(start, end)))
     if in_nef:
-        end = len(data) - 4
-        found.insert(0, Checksum("the whole file", read_number(data, end), crcs.between(0, end)))
+        found.insert(0, _of_whole_file(data, crcs.between(0, len(data) - 4)))
     return found
+
+
+def _of_whole_file(data: memoryview, computed: int) -> Checksum:
+    checksum = Checksum("the whole file", read_number(data, len(data) - 4), computed)
+    if checksum.matches or (size := _unpadded_size(data)) is None:
+        return checksum
+    cause = f"{len(data) - size} bytes of padding follow a whole NEF; keep the first {size} bytes"
+    return replace(checksum, cause=cause)
 
 
 def ends_with_its_crc(data: memoryview) -> bool:
     return bool(zlib.crc32(data[:-4]) == read_number(data, len(data) - 4))
+
+
+def _unpadded_size(data: memoryview) -> int | None:
+    """The size of the NEF, if it is whole and only filler follows, as in a dump of flash."""
+    kept = len(bytes(data).rstrip(bytes(data[-1:])))
+    sizes = range(max(kept, 4), min(kept + 5, len(data)))  # the CRC may end in the filler's byte
+    return next((size for size in sizes if ends_with_its_crc(data[:size])), None)
 
 
 class _RangeCrcs:

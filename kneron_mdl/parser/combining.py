@@ -1,5 +1,6 @@
 """Merging, picking and renumbering the models of files."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ ModelKey = int | tuple[int, int]
 
 
 def combine(
-    sources: Sequence[Source],
+    sources: Source | Sequence[Source],
     pick: Iterable[ModelKey] | None = None,
     renumber: Mapping[ModelKey, int] | None = None,
 ) -> bytes:
@@ -24,12 +25,18 @@ def combine(
 
     `pick` and the keys of `renumber` are the ids that the models have in their own files.
     """
+    if isinstance(sources, str | os.PathLike | bytes | bytearray | memoryview | Nef):
+        sources = [sources]
     nefs = [load(source) for source in sources]
     for nef in nefs:
         if not nef.all_models:
             raise InputError(f"a {nef.kind} alone has no commands or weights to combine")
+    if pick is not None and not isinstance(pick, Iterable):
+        raise InputError(f"pick takes a list of model ids, not {pick!r}")
     everything = [(position, model.id) for position, nef in enumerate(nefs) for model in nef.models]
     chosen = everything if pick is None else [_find(key, everything) for key in pick]
+    if len(set(chosen)) < len(chosen):
+        raise InputError("a model is picked twice; for a copy, give its file twice")
     new_ids = {_find(key, chosen): new_id for key, new_id in (renumber or {}).items()}
     choices = []
     for position, old_id in chosen:
@@ -66,7 +73,7 @@ def _find(key: ModelKey, among: list[tuple[int, int]]) -> tuple[int, int]:
             f"several files have a model {key}; say which, as {position + 1}:{model_id} on the "
             f"command line or ({position}, {model_id}) in Python"
         )
-    wanted = f"{key[1]} in file {key[0] + 1}" if isinstance(key, tuple) else key
+    wanted = f"{key[1]} in file {key[0] + 1}" if isinstance(key, tuple) else repr(key)
     ids = ", ".join(str(model_id) for _, model_id in among)
     raise InputError(f"there is no model {wanted}; the ids are {ids}")
 

@@ -4,6 +4,7 @@ import struct
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from numbers import Integral
 
 from kneron_mdl import __version__
 from kneron_mdl.core import nef_schema
@@ -154,8 +155,8 @@ def check_company(models: Sequence[Model]) -> None:
         raise InputError(f"models for different chips ({', '.join(targets)}) cannot share a file")
     ids = [model.id for model in models]
     for model_id in ids:
-        if not 0 <= model_id < 2**31:
-            raise InputError(f"a model id must be from 0 to {2**31 - 1}, not {model_id}")
+        if not isinstance(model_id, Integral) or not 0 <= model_id < 2**31:
+            raise InputError(f"a model id must be from 0 to {2**31 - 1}, not {model_id!r}")
         if ids.count(model_id) > 1:
             raise InputError(f"duplicate id: two models have the id {model_id}; renumber one")
 

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kneron_mdl as km
-from kneron_mdl.parser import load, require_runnable
+from kneron_mdl.parser import build_nef, load, require_runnable
 from tests.parser import samples
 from tests.parser.fuzz import exercise
-from tests.parser.samples import files, record_offset, setup_offset, with_word
+from tests.parser.samples import files, legacy_model, record_offset, setup_offset, with_word
 
 pytestmark = pytest.mark.filterwarnings("ignore::kneron_mdl.KneronWarning")
 
@@ -215,3 +215,19 @@ def kne_of_shared_cores(levels, fan_out, weights=b""):
 def test_shared_offsets_cannot_multiply_the_work(levels, fan_out, weight_bytes, words, padding):
     data = kne_of_shared_cores(levels, fan_out, bytes(weight_bytes))
     refused_cheaply(data + bytes(padding), words)
+
+
+@pytest.mark.parametrize("filler", [b"\0", b"\xff", b"\x1a"])
+def test_padding_after_a_nef_is_named(filler):
+    data = build_nef([legacy_model("KL520")])
+    with pytest.raises(km.FormatError, match=f"100 bytes of padding .* first {len(data)} bytes"):
+        load(data + filler * 100)
+    with pytest.raises(km.FormatError, match="damaged, cut short or was edited"):
+        load(data[:-1] + bytes([data[-1] ^ 1]) + filler * 100)
+
+
+def test_a_kne_that_is_cut_before_its_roots_slots_is_called_cut_short(shared):
+    data = (shared / "oracle" / "synthetic" / "kl730.kne").read_bytes()
+    for size in range(1, len(data) - 64, 37):
+        with pytest.raises(km.FormatError, match="cut short"):
+            load(data[:size])

@@ -204,3 +204,24 @@ def test_merging_kne_files_keeps_every_field_and_the_largest_buffers():
     assert [info["len"] for info in fields["header"]["buffer_info"]] == [32, 32, 4096]
     with pytest.raises(km.InputError, match="uses the weights of model 5"):
         combine([other], pick=[6])
+
+
+def test_combine_takes_a_single_file(tmp_path):
+    (path := tmp_path / "one.nef").write_bytes(build_nef([replace(legacy_model("KL520"), id=3)]))
+    for source in (path, str(path), path.read_bytes(), load(path)):
+        assert load(combine(source, renumber={3: 4})).model().id == 4
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"pick": 3}, "a list of model ids"),
+        ({"pick": ["3"]}, "no model '3'"),
+        ({"pick": [3, 3]}, "picked twice"),
+        ({"renumber": {3: "4"}}, "must be from 0 .* not '4'"),
+        ({"renumber": {3: 4.0}}, "must be from 0 .* not 4.0"),
+    ],
+)
+def test_combine_explains_wrong_choices(choices, message):
+    with pytest.raises(km.InputError, match=message):
+        combine([build_nef([replace(legacy_model("KL520"), id=3)])], **choices)
