@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kneron_mdl import cpu_ops, dram_formats, npu_sim
+from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import FormatError, InputError, StateError, UnsupportedError
 from kneron_mdl.core.scheduler import Npu, Program, Request, Scheduler
@@ -115,8 +116,8 @@ class Simulator:
 def check_engine(engine: str, threads: int | None) -> None:
     if engine not in ENGINES:
         raise InputError(f"unknown engine {engine!r}; choose one of {', '.join(ENGINES)}")
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise InputError(f"threads must be a whole number from 1, not {threads!r}")
+    if threads is not None:
+        whole_number(threads, "threads")
 
 
 def finish(steps: Steps[T]) -> T:

@@ -21,6 +21,10 @@ def gather(infos: TensorList, positional: Sequence[Any], named: Mapping[str, Any
             positional, named = [], {**only, **named}
         elif _is_list_of_arrays(only):
             positional = only
+    if len(positional) == 2 and isinstance(positional[1], Mapping):
+        raise InputError(
+            "unlike ONNX Runtime's, this run takes no list of outputs: call run({name: array})"
+        )
     if len(positional) == len(infos) and not named:
         return positional
     if len(positional) > len(infos):
@@ -114,12 +118,15 @@ def _contents(info: TensorInfo, value: Any, raw: bool) -> tuple[np.ndarray, bool
         if stores_alike(value.fixed_point, info.stored):
             return value.array, True
         return value.real(), False
-    if isinstance(value, str | bytes) or hasattr(value, "__fspath__"):
-        raise InputError(f"{_label(info)} takes an array; for a picture file use run_pictures")
+    if isinstance(value, str | bytes) or hasattr(value, "__fspath__") or hasattr(value, "getpixel"):
+        raise InputError(f"{_label(info)} takes an array; for a picture use run_pictures")
     try:
-        return np.asarray(value), raw
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{_label(info)} takes an array: {error}") from error
+    if array.dtype == object and not array.ndim:
+        raise InputError(f"{_label(info)} takes an array, not {type(value).__name__}")
+    return array, raw
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kneron_mdl.core.errors import StateError
+from kneron_mdl.core.errors import InputError, StateError
 from kneron_mdl.runtime.backends import Arrays
 
 
@@ -18,6 +18,8 @@ class Burst:
         """Takes what `Session.run` takes, but for `out`. Every batch must be of one size."""
         if self._run is None:
             raise StateError("the burst has ended")
+        if "out" in options:
+            raise InputError("a burst has its own output arrays; for `out` use the session's run")
         self._outputs = self._run(*inputs, out=self._outputs, **options)
         return list(self._outputs)
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kneron_mdl import dram_formats
+from kneron_mdl._support.arguments import whole_number
 from kneron_mdl.core.errors import InputError, StateError
 from kneron_mdl.parser.model import Tensor
 from kneron_mdl.runtime.tensor_info import TensorInfo
@@ -47,8 +48,7 @@ class Memory:
     ) -> "Memory":
         """Map a part of an open file. The descriptor may be closed afterwards."""
         size = _byte_count(shape, dtype)
-        if not isinstance(offset, int) or offset < 0:
-            raise InputError(f"an offset is a number of bytes from 0, not {offset!r}")
+        offset = whole_number(offset, "offset", least=0)
         skip = offset % mmap.ALLOCATIONGRANULARITY
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         try:
@@ -114,8 +114,9 @@ class Memory:
             return self.array
         return dram_formats.dequantize(self.array, self.fixed_point)
 
-    def copy_to(self, other: "Memory") -> None:
+    def copy_to(self, other: "Memory | np.ndarray") -> None:
         """Copy the values into memory of the same shape, converting to its fixed point."""
+        other = other if isinstance(other, Memory) else Memory(other)
         values, target = self.real(), other.array
         if other.fixed_point is not None and values.dtype.kind == "f":
             values = dram_formats.quantize(values, other.fixed_point)
@@ -185,16 +186,24 @@ class _Block:
             (register if tracked else unregister)("/" + self.name, "shared_memory")
 
 
-def _byte_count(shape: Sequence[int], dtype: DTypeLike) -> int:
+def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
     try:
-        sizes, element = [operator.index(size) for size in shape], np.dtype(dtype)
+        return tuple(map(operator.index, shape))
+    except TypeError:
+        raise InputError(f"a shape is a sequence of whole numbers, not {shape!r}") from None
+
+
+def _byte_count(shape: Sequence[int], dtype: DTypeLike) -> int:
+    sizes = _sizes(shape)
+    try:
+        element = np.dtype(dtype)
     except TypeError as error:
-        raise InputError(f"{shape!r} and {dtype!r} are not a shape and a type: {error}") from error
+        raise InputError(f"{dtype!r} is not a numpy type") from error
     if element.kind not in "biuf" or min(sizes, default=1) < 1:
-        raise InputError(f"memory holds numbers in dimensions from 1, not {element} {tuple(sizes)}")
+        raise InputError(f"memory holds numbers in dimensions from 1, not {element} {sizes}")
     count = math.prod(sizes) * element.itemsize
     if count > MAX_BYTES:
-        raise InputError(f"{element} {tuple(sizes)} takes {count} bytes; the limit is {MAX_BYTES}")
+        raise InputError(f"{element} {sizes} takes {count} bytes; the limit is {MAX_BYTES}")
     return count
 
 
@@ -202,7 +211,7 @@ def _common_shape(roles: Sequence[TensorInfo], given: Sequence[int] | None) -> t
     shapes = [role.shape for role in roles]
     if given is not None:
         batched = [(-1, *shape[1:]) if shape[:1] == (1,) else shape for shape in shapes]
-        shapes = [*batched, tuple(given)]
+        shapes = [*batched, _sizes(given)]
     known = [set(sizes) - {-1} for sizes in zip(*shapes, strict=False)]
     if len(set(map(len, shapes))) > 1 or any(len(sizes) > 1 for sizes in known):
         raise InputError(f"the roles differ in shape: {', '.join(map(str, shapes))}")

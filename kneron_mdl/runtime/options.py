@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.files import PathLike
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
@@ -75,8 +76,6 @@ class Options:
 
     def _check_compilation(self) -> None:
         count = self.auto_compile
-        if count is not None and (type(count) is not int or count < 1):
-            raise InputError(f"auto_compile is a number of records from 1, not {count!r}")
         if count is not None and self.calibration is not None:
             raise InputError("give calibration or auto_compile, not both")
         if self.records_file is not None and count is None:
@@ -99,4 +98,7 @@ def collect_options(device: Any, engine: str, threads: int | None, more: dict[st
     devices = device if isinstance(device, list | tuple) else [device]
     names = tuple(each.name if isinstance(each, DeviceInfo) else each for each in devices)
     given = {name: value for name, value in more.items() if value is not None}
+    if "auto_compile" in given:
+        given["auto_compile"] = whole_number(given["auto_compile"], "auto_compile")
+    threads = None if threads is None else whole_number(threads, "threads")
     return Options(names, engine, threads, **given)

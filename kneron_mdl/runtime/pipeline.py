@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kneron_mdl._support.arguments import whole_number
 from kneron_mdl.core.errors import DeadlineError, InputError, StateError
 from kneron_mdl.runtime.jobs import check_timeout
 from kneron_mdl.runtime.session import Session
@@ -48,9 +49,7 @@ class Pipeline:
         if capacity is None:
             workers = sum(map(len, crews))
             capacity = workers + 1 if drop else 2 * workers + 2
-        if not isinstance(capacity, int) or capacity < 1:
-            raise InputError(f"capacity must be a whole number from 1, not {capacity!r}")
-        self.capacity = capacity
+        self.capacity = whole_number(capacity, "capacity")
         self.dropped = 0
         self._drop = drop
         self._pushed = 0

@@ -194,7 +194,8 @@ class Session:
 
     def prepare(self) -> None:
         """Partition and compile. Only a session opened with `prepare=False` needs this call."""
-        if self._open() and self._prepared:
+        self._open()
+        if self._prepared:
             raise StateError("the session is prepared already")
         self._change(lambda backend: backend.prepare())
         self._prepared = True
@@ -228,6 +229,11 @@ class Session:
             was_closed, self._closed = self._closed, True
         if not was_closed:
             self._setup.backend.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"on {self.device}"
+        inputs, outputs = ([info.shape for info in side] for side in (self.inputs, self.outputs))
+        return f"<Session {state}: {inputs} -> {outputs}>"
 
     def __enter__(self) -> "Session":
         self._open()

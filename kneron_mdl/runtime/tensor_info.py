@@ -92,6 +92,9 @@ class TensorList(tuple[TensorInfo, ...]):
         except (IndexError, TypeError):
             raise InputError(f"there is no tensor {key!r}; {self._choices()}") from None
 
+    def __contains__(self, key: object) -> bool:
+        return key in self.names if isinstance(key, str) else super().__contains__(key)
+
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(info.name for info in self)

@@ -248,3 +248,48 @@ def test_a_built_model_opens_in_its_own_layout():
         with km.Session(source, calibration=data) as session:
             assert session.inputs[0].layout == session.outputs[0].layout == "NHWC"
             assert 25 < decibels(session.run(data)[0], np.tanh(data @ kernel[:, 0, 0].T)) < 70
+
+
+def test_open_sizes_are_chosen_before_preparation():
+    net = Net(("n", 3, "h", "w"))
+    net.inputs["other"] = (1, 3, "h", "w")
+    model = net.model(net.conv("y", net.node("Add", "sum", "x", "other"), 3, 4))
+    with km.Session(model.SerializeToString(), device="cpu", prepare=False) as session:
+        assert [info.shape for info in session.inputs] == [(-1, 3, -1, -1), (1, 3, -1, -1)]
+        session.resize_input("x", (1, 3, 8, 12))
+        with pytest.raises(km.InputError, match="'other': its shape is"):
+            session.prepare()
+        session.resize_input("other", (1, 3, 8, 12))
+        assert session.outputs["y"].shape == (1, 4, 8, 12)
+        session.prepare()
+        a, b = samples(1), samples(1, seed=2)
+        assert decibels(session.run(a, b)[0], reference(model, a, b)[0]) > 100
+
+
+def test_a_model_that_stays_wholly_on_the_cpu_says_why():
+    net = Net((4, 3, 8, 12))
+    model = net.model(net.conv("y", "x", 3, 4))
+    with pytest.warns(km.KneronWarning, match="no layer runs on sim.* the batch is 4"):
+        assert km.Session(model, calibration=samples(4)).device == "cpu"
+    assert km.Session(model, calibration=samples(4), input_shapes=(1, 3, 8, 12)).device == "sim"
+
+
+def test_a_list_of_picture_files_calibrates_like_their_folder(tmp_path):
+    (folder := tmp_path / "pictures").mkdir()
+    paths = [folder / f"{seed}.png" for seed in range(3)]
+    for seed, path in enumerate(paths):
+        pixels = np.random.default_rng(seed).integers(0, 80 * (seed + 1), (8, 12, 3), np.uint8)
+        Image.fromarray(pixels).save(path)
+
+    def outputs(calibration):
+        return km.Session(split(), calibration=calibration, cache_dir=tmp_path).run(samples(1))
+
+    assert_same(outputs(map(str, paths)), outputs(folder))
+    assert not np.array_equal(outputs(paths[:1])[0], outputs(paths)[0])
+    with pytest.raises(km.InputError, match="not a mixture"):
+        outputs([paths[0], samples(1)])
+
+
+def test_calibration_in_the_wrong_layout_is_named():
+    with pytest.raises(km.InputError, match=r"\(1, 3, 8, 12\).*looks like NHWC"):
+        km.Session(split(), calibration=samples().transpose(0, 2, 3, 1))

@@ -88,3 +88,10 @@ def test_roles_that_agree_pass_the_stored_integers(session, x):
 def test_impossible_memory_is_refused(session, make):
     with pytest.raises(km.InputError):
         make(session)
+
+
+def test_memory_is_copied_into_an_array(session, x):
+    Memory(x).copy_to(array := np.empty_like(x))
+    assert_same([array], [x])
+    with pytest.raises(km.InputError, match="a shape is a sequence"):
+        Memory.for_roles(session.inputs[0], shape=3)

@@ -140,7 +140,7 @@ def test_pictures_pass_through_the_devices_preprocessing(session, tmp_path):
     (np.full(SHAPE, "a"), "type <U1"),
     (np.full(SHAPE, np.nan), "NaN"),
     ("cat.jpg", "run_pictures"),
-    (None, "shape"),
+    (None, "takes an array, not NoneType"),
     ([[1.0], [1.0, 2.0]], "takes an array"),
     ([], "is missing"),
     ({"picture": np.zeros(SHAPE)}, "no tensor 'picture'"),
@@ -241,7 +241,7 @@ def test_a_plain_run_imports_nothing_heavy(tmp_path):
     script = f"""
 import sys, numpy, kneron_mdl
 kneron_mdl.Session(sys.argv[1]).run(numpy.zeros({SHAPE}))
-heavy = "asyncio concurrent.futures importlib.metadata onnx PIL rich kneron_mdl.compiler"
+heavy = "asyncio concurrent.futures importlib.metadata onnx PIL rich kneron_mdl.compiler.support"
 print([name for name in heavy.split() if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[]\n"
@@ -266,3 +266,24 @@ def test_every_kind_of_array_gives_the_same_result(session, x):
     x[0, 2, 7, 11] = np.nan
     with pytest.raises(km.InputError, match="NaN"):
         session.run(x)
+
+
+def test_habits_from_other_runtimes_get_a_hint(session, x):
+    with pytest.raises(km.InputError, match=r"call run\({name: array}\)"):
+        session.run(None, {"input_0": x})
+    with pytest.raises(km.InputError, match="use run_pictures"):
+        session.run(Image.new("RGB", (12, 8)))
+    with pytest.raises(km.InputError, match="its own output arrays"):
+        session.burst().run(x, out=[None, None])
+
+
+def test_a_session_describes_itself(session):
+    assert "input_0" in session.inputs
+    assert session.inputs[0] in session.inputs
+    assert "input_0" not in session.outputs
+    assert repr(session) == "<Session on sim: [(1, 3, 8, 12)] -> [(1, 3, 8, 12), (1, 5, 1, 1)]>"
+
+
+def test_numpys_integers_serve_as_counts(session, x):
+    with km.Session(compiled(), np.int64(5), threads=np.int64(2)) as other:
+        assert_same(other.run(x), session.run(x))

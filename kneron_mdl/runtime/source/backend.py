@@ -45,7 +45,7 @@ class SourceBackend(Backend):
         if prepare:
             self.prepare()
         else:
-            self.inputs, self.outputs = map(TensorList, self._source.tensors())
+            self.inputs, self.outputs = map(TensorList, self._source.unprepared_tensors())
 
     def prepare(self) -> None:
         self._prepare(self._source)
@@ -54,7 +54,7 @@ class SourceBackend(Backend):
         shapes = [shape if info.index == index else info.shape for info in self.inputs]
         source = self._source.resized(self.inputs.names, shapes)
         if self._open is None:
-            self.inputs, self.outputs = map(TensorList, source.tensors())
+            self.inputs, self.outputs = map(TensorList, source.unprepared_tensors())
             self._source = source
         else:
             source.tensors()  # a shape that the model cannot take leaves the session as it is
@@ -108,10 +108,21 @@ class SourceBackend(Backend):
             opened = self._compile_now(source, data)
         self._source, self.records, self._is_recording = source, records, is_recording
         self._install(opened)
-        if records is None and self._calibration is None and options.devices[0] != CPU:
+        if not is_recording:
+            self._warn_if_only_on_cpu()
+
+    def _warn_if_only_on_cpu(self) -> None:
+        if self.device != CPU or self._options.devices[0] == CPU:
+            return
+        if self.records is None and self._calibration is None:
             warn(
                 "without calibration or auto_compile, a source model runs in float on the CPU; "
                 "device='cpu' asks for that"
+            )
+        elif fallbacks := self.plan().fallbacks:
+            warn(
+                f"no layer runs on {self._options.devices[0]}, so the model runs in float on the "
+                f"CPU ({fallbacks[0].name}: {fallbacks[0].reason}); session.plan has each reason"
             )
 
     def _compile_now(self, source: SourceModel, data: Calibration | Ranges | None) -> OpenBuild:

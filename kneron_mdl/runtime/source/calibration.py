@@ -1,5 +1,6 @@
 """Calibration data for a session, and pictures as a source model's input."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl.compiler import calibration, pixels
-from kneron_mdl.core.errors import InputError
+from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.parser.storage import read_file
 from kneron_mdl.runtime import binding
@@ -43,11 +44,12 @@ class _Planes:
 
 
 class Calibration:
-    """A folder of pictures, a .npy file, stacked arrays, or an iterable of what `run` takes."""
+    """A folder, a .npy file, stacked arrays, or an iterable of picture files or of inputs."""
 
     def __init__(self, data: Any, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
         self._folder: Path | None = None
+        self._files: list[Path] = []
         self._batches: list[Any] = []
         if calibration.holds_pictures(data):
             self._folder = Path(data)
@@ -56,20 +58,26 @@ class Calibration:
         elif isinstance(data, np.ndarray):
             self._batches = [data]
         else:
-            self._batches = _listed([data] if isinstance(data, Mapping) else data)
+            items = _listed([data] if isinstance(data, Mapping) else data)
+            self._files = [item for item in items if isinstance(item, Path)]
+            self._batches = [item for item in items if not isinstance(item, Path)]
+            if self._files and self._batches:
+                raise InputError("calibration takes picture files or arrays, not a mixture")
 
     def content(self) -> Iterator[Any]:
         """Plain data that differs whenever the calibration does."""
         yield from self._batches
-        if self._folder is not None:
+        if self._folder is not None or self._files:
             yield self._preprocessing
+        yield from map(read_file, self._files)
+        if self._folder is not None:
             for path in [self._folder, *sorted(self._folder.rglob("*"))]:
                 if path.suffix.lower() in dram_formats.PICTURE_SUFFIXES and path.is_file():
                     yield read_file(path)
 
     def samples(self, inputs: Sequence[TensorInfo], progress: Progress) -> list[list[np.ndarray]]:
         """One list of inputs for each sample. Arrays may have other sizes than `inputs`."""
-        if self._folder is not None:
+        if self._folder is not None or self._files:
             return self._pictures(inputs, progress)
         samples = []
         for number, batch in enumerate(self._batches):
@@ -86,17 +94,28 @@ class Calibration:
     def _pictures(self, inputs: Sequence[TensorInfo], progress: Progress) -> list[list[np.ndarray]]:
         if len(inputs) != 1:
             raise InputError(f"pictures calibrate one input, but the model has {len(inputs)}")
+        if self._files:
+            return [[self._picture(inputs[0], path)] for path in self._files]
         planes = _Planes(inputs[0], self._preprocessing)
         read = calibration.picture_samples(
             self._folder, planes.info.shape, planes.options, progress
         )
         return [[planes.as_input(real)] for real in read]
 
+    def _picture(self, info: TensorInfo, path: Path) -> np.ndarray:
+        try:
+            return picture_input(info, dram_formats.read_picture(path), self._preprocessing)
+        except Error as error:
+            raise InputError(f"calibration: {error}") from error
+
 
 def _listed(data: Any) -> list[Any]:
     if not hasattr(data, "__iter__"):
         raise InputError(f"calibration takes a folder, a .npy file or arrays, not {data!r}")
-    items = [_as_arrays(item) for _, item in zip(range(MAX_SAMPLES + 1), data, strict=False)]
+    items = [
+        Path(item) if isinstance(item, str | os.PathLike) else _as_arrays(item)
+        for item in itertools.islice(data, MAX_SAMPLES + 1)
+    ]
     if len(items) > MAX_SAMPLES:
         raise InputError(f"calibration takes at most {MAX_SAMPLES} items")
     return items
@@ -131,6 +150,8 @@ def _with_sizes_of(info: TensorInfo, x: np.ndarray) -> TensorInfo:
     """The input, resized to the array's rows and columns."""
     if info.layout is None or x.ndim != 4:
         return info
-    spatial = (2, 3) if info.layout == "NCHW" else (1, 2)
+    channels, spatial = (1, (2, 3)) if info.layout == "NCHW" else (3, (1, 2))
+    if x.shape[channels] != info.shape[channels]:
+        return info  # so that the error shows the model's own shape
     shape = [x.shape[axis] if axis in spatial else size for axis, size in enumerate(info.shape)]
     return replace(info, shape=tuple(shape))

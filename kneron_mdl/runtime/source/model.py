@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +39,17 @@ class SourceModel:
         return read_network(self.source, self.shapes, self._keeps_on_host if picks else None)
 
     def resized(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> "SourceModel":
-        return replace(self, shapes=dict(zip(names, map(tuple, shapes), strict=True)))
+        """Inputs whose shape has open sizes stay as the model declares them."""
+        pairs = zip(names, map(tuple, shapes), strict=True)
+        return replace(self, shapes={name: shape for name, shape in pairs if -1 not in shape})
+
+    def unprepared_tensors(self) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+        """Like `tensors`, but sizes that are still to be chosen are -1 instead of an error."""
+        from kneron_mdl.runtime.source.open_sizes import declared_tensors
+
+        chosen = self.shapes or {}
+        declared = declared_tensors(self.source, chosen) if isinstance(chosen, Mapping) else None
+        return declared or self.tensors()
 
     def content(self) -> Iterator[Any]:
         """Plain data that differs whenever the model does."""

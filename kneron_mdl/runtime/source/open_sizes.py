@@ -1,0 +1,47 @@
+"""The tensors of an ONNX model that cannot be imported yet, because its sizes are open."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kneron_mdl.compiler._onnx import onnx
+from kneron_mdl.compiler.importing.onnx_reader import parse_onnx
+from kneron_mdl.parser.storage import read_file
+from kneron_mdl.runtime.tensor_info import TensorInfo
+
+Tensors = tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]  # inputs, outputs
+
+
+def declared_tensors(source: Any, chosen: Mapping[str, Sequence[int]]) -> Tensors | None:
+    """What the model declares, with the `chosen` shapes. None unless an input is still open."""
+    if isinstance(source, str | os.PathLike):
+        source = read_file(Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        source = parse_onnx(bytes(source))
+    if not isinstance(source, onnx.ModelProto):
+        return None
+    weights = {each.name for each in source.graph.initializer}
+    inputs = _describe([each for each in source.graph.input if each.name not in weights], chosen)
+    if not any(-1 in info.shape[1:] for info in inputs):  # an open batch size just becomes 1
+        return None
+    return inputs, _describe(source.graph.output, {})
+
+
+def _describe(values: Sequence[Any], chosen: Mapping[str, Sequence[int]]) -> tuple[TensorInfo, ...]:
+    infos = []
+    for index, value in enumerate(values):
+        declared = value.type.tensor_type
+        sizes = [size.dim_value if size.dim_value > 0 else -1 for size in declared.shape.dim]
+        shape = tuple(chosen.get(value.name, sizes))
+        layout = None
+        if len(sizes) == 4:
+            layout = "NHWC" if sizes[1] < 0 < sizes[3] else "NCHW"  # channels are never open
+        infos.append(TensorInfo(index, value.name, shape, _dtype(declared.elem_type), layout))
+    return tuple(infos)
+
+
+def _dtype(element_type: int) -> str:
+    known = element_type in onnx.helper.get_all_tensor_dtypes()
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type) if known else None
+    return dtype.name if dtype is not None and dtype.kind in "biu" else "float32"
