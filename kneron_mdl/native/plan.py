@@ -114,15 +114,15 @@ def encode(records: Sequence[Step] | Sequence[Op]) -> np.ndarray:
     return np.array(fields, np.int64)
 
 
-def aligned_zeros(size: int) -> np.ndarray:
+def aligned_bytes(size: int, zeroed: bool = True) -> np.ndarray:
     """Bytes that start on a cache line."""
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
+    raw = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
     skip = -address(raw) % ALIGNMENT
     return raw[skip : skip + size]
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = aligned_zeros(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy = aligned_bytes(array.nbytes, zeroed=False).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 

@@ -7,8 +7,8 @@ from kneron_mdl.native.plan import (
     SLACK_BYTES,
     Tensor,
     address,
+    aligned_bytes,
     aligned_copy,
-    aligned_zeros,
 )
 from kneron_mdl.npu_sim.engines.checks import check_memory
 
@@ -62,7 +62,7 @@ class Memory:
 
     def allocate(self) -> list[np.ndarray]:
         check_memory(sum(size for size in self._buffers if isinstance(size, int)))
-        return [aligned_zeros(b) if isinstance(b, int) else b for b in self._buffers]
+        return [aligned_bytes(b) if isinstance(b, int) else b for b in self._buffers]
 
     def _new_space(self) -> int:
         self._buffers.append(0)

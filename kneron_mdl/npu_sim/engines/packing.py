@@ -100,8 +100,9 @@ def pack_filter(
     if raised_by or not head.narrowed or head.sum_shift.min() < 0:
         starts = channel_table((start,), lanes, np.int32).repeat(head.blocks, axis=1)
         if raised_by:
-            sums = _block_sums(spread, 4 * block_ends).reshape(len(packed), lanes, -1)
-            starts -= raised_by * sums.transpose(0, 2, 1)
+            for block, members in enumerate(np.split(spread, 4 * block_ends[:-1], axis=1)):
+                sums = np.einsum("ij->i", members, dtype=np.int32)
+                starts[:, block] -= raised_by * sums.reshape(-1, lanes)
     vectors = len(packed) if joined == groups else len(weights) // groups * joined // lanes
     return (
         Filter(packed, offsets, block_ends, flags, starts, table),
@@ -123,14 +124,6 @@ def _taps(head: Products, source: Tensor, shape: tuple[int, ...]) -> tuple[np.nd
     block_ends = np.searchsorted(taps, span * np.arange(1, head.blocks + 1, dtype=np.int64))
     places = (4 * tap_of + (within_row.ravel() & 3)) // size
     return (taps % span).astype(np.int32), block_ends.astype(np.int32), places
-
-
-def _block_sums(weights: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Each row's sum over each run of columns; a run may be empty."""
-    starts = np.append(0, ends[:-1])
-    sums = np.zeros((len(weights), len(ends)), np.int32)
-    sums[:, starts < ends] = np.add.reduceat(weights, starts[starts < ends], axis=1, dtype=np.int32)
-    return sums
 
 
 def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
