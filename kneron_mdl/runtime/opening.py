@@ -41,7 +41,10 @@ def load_compiled(
     if isinstance(source, Graph) and any(source.values[name].radix for name in source.inputs):
         from kneron_mdl.compiler import codegen
 
-        source = codegen.generate({1 if model_id is None else model_id: source}).nef
+        try:
+            source = codegen.generate({1 if model_id is None else model_id: source}).nef
+        except UnsupportedError as error:
+            raise UnsupportedError(f"the graph does not compile for the KL520: {error}") from error
     if not is_source_model(source):
         try:
             nef = parser.load(source)

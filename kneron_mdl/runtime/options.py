@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from kneron_mdl._support.arguments import whole_number
@@ -53,6 +54,8 @@ class Options:
                 raise InputError(f"{name} must be a mapping, not {getattr(self, name)!r}")
         if not isinstance(self.preprocessing, Preprocessing):
             raise InputError(f"preprocessing must be a Preprocessing, not {self.preprocessing!r}")
+        if self.cpu_fallback not in (True, False):
+            raise InputError(f"cpu_fallback must be True or False, not {self.cpu_fallback!r}")
         if not self.devices:
             raise InputError("name at least one device")
         for device in (*self.devices, *self.placement.values()):
@@ -80,9 +83,6 @@ class Options:
             raise InputError("give calibration or auto_compile, not both")
         if self.records_file is not None and count is None:
             raise InputError("records_file needs auto_compile")
-        for name in ("records_file", "cache_dir"):
-            if not isinstance(getattr(self, name), str | os.PathLike | None):
-                raise InputError(f"{name} must be a path, not {getattr(self, name)!r}")
         if self.progress is not None and not callable(self.progress):
             raise InputError(f"progress must be a function, not {self.progress!r}")
         if not isinstance(self.cache_token, str | bytes | None):
@@ -100,5 +100,9 @@ def collect_options(device: Any, engine: str, threads: int | None, more: dict[st
     given = {name: value for name, value in more.items() if value is not None}
     if "auto_compile" in given:
         given["auto_compile"] = whole_number(given["auto_compile"], "auto_compile")
+    for name in given.keys() & {"records_file", "cache_dir"}:
+        if not isinstance(given[name], str | os.PathLike):
+            raise InputError(f"{name} must be a path, not {given[name]!r}")
+        given[name] = Path(given[name]).absolute()  # it is also used later, from any directory
     threads = None if threads is None else whole_number(threads, "threads")
     return Options(names, engine, threads, **given)

@@ -94,3 +94,19 @@ def test_foreign_records_are_refused_and_kept(tmp_path, x, change, message):
     with pytest.raises(km.Error, match=message):
         km.Session(split(), auto_compile=8, records_file=path)
     assert path.read_text() == text
+
+
+def test_a_session_outlives_its_file_and_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "model.onnx").write_bytes(split().SerializeToString())
+    options = {"auto_compile": 8, "records_file": "ranges.json", "cache_dir": "cache"}
+    with km.Session("model.onnx", **options) as session:
+        path.unlink()
+        (elsewhere := tmp_path / "elsewhere").mkdir()
+        monkeypatch.chdir(elsewhere)
+        session.run(samples())
+        assert session.records.wait()
+        assert session.device == "sim"
+        session.resize_input(0, (1, 3, 4, 4))
+    assert not any(elsewhere.iterdir())
+    assert (tmp_path / "ranges.json").exists()

@@ -122,3 +122,14 @@ def test_processes_share_a_folder(tmp_path, builds):
         warnings.simplefilter("error")
         opened(tmp_path / "c", model, calibration=data, cache_token="b")
     assert not builds
+
+
+def test_a_file_that_is_replaced_before_preparation_does_not_poison_the_cache(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(split(seed=1).SerializeToString())
+    options = {"calibration": samples(), "cache_dir": tmp_path / "cache"}
+    early = km.Session(path, prepare=False, **options)
+    path.write_bytes(split(seed=2).SerializeToString())
+    early.prepare()
+    for session, seed in ((early, 1), (km.Session(path, **options), 2)):
+        uncached = km.Session(split(seed=seed), calibration=samples())
+        assert_same(session.run(samples(1)), uncached.run(samples(1)))

@@ -293,3 +293,8 @@ def test_a_list_of_picture_files_calibrates_like_their_folder(tmp_path):
 def test_calibration_in_the_wrong_layout_is_named():
     with pytest.raises(km.InputError, match=r"\(1, 3, 8, 12\).*looks like NHWC"):
         km.Session(split(), calibration=samples().transpose(0, 2, 3, 1))
+
+
+def test_cpu_fallback_is_not_a_text():
+    with pytest.raises(km.InputError, match="True or False"):
+        km.Session(plain(), cpu_fallback="false")

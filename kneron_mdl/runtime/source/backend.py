@@ -32,7 +32,7 @@ class SourceBackend(Backend):
         self, source: Any, options: Options, note_error: Callable[[Error], None], prepare: bool
     ) -> None:
         self._options, self._note_error = options, note_error
-        self._source = SourceModel(source, options, options.input_shapes)
+        self._source = SourceModel.open(source, options)
         self._calibration = None
         if options.calibration is not None:
             self._calibration = Calibration(options.calibration, options.preprocessing)
@@ -119,7 +119,7 @@ class SourceBackend(Backend):
                 "without calibration or auto_compile, a source model runs in float on the CPU; "
                 "device='cpu' asks for that"
             )
-        elif fallbacks := self.plan().fallbacks:
+        elif CPU not in self._options.placement.values() and (fallbacks := self.plan().fallbacks):
             warn(
                 f"no layer runs on {self._options.devices[0]}, so the model runs in float on the "
                 f"CPU ({fallbacks[0].name}: {fallbacks[0].reason}); session.plan has each reason"

@@ -52,14 +52,14 @@ class Calibration:
         self._files: list[Path] = []
         self._batches: list[Any] = []
         if calibration.holds_pictures(data):
-            self._folder = Path(data)
+            self._folder = Path(data).absolute()
         elif isinstance(data, str | os.PathLike):
             self._batches = [dram_formats.read_array(data)]
         elif isinstance(data, np.ndarray):
             self._batches = [data]
         else:
             items = _listed([data] if isinstance(data, Mapping) else data)
-            self._files = [item for item in items if isinstance(item, Path)]
+            self._files = [item.absolute() for item in items if isinstance(item, Path)]
             self._batches = [item for item in items if not isinstance(item, Path)]
             if self._files and self._batches:
                 raise InputError("calibration takes picture files or arrays, not a mixture")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl import cpu_ops
+from kneron_mdl.core.errors import FormatError
 from kneron_mdl.cpu_ops.registry import is_custom
 from kneron_mdl.graph import Graph, Operator
 from kneron_mdl.parser.storage import read_file
@@ -29,6 +30,17 @@ class SourceModel:
     source: Any
     options: Options
     shapes: Any = None
+    path: Path | None = None  # the file that `source` holds the bytes of
+    weight_files: tuple[Path, ...] | None = None  # None if the model refers to no other file
+
+    @classmethod
+    def open(cls, source: Any, options: Options) -> "SourceModel":
+        """A file is read now, since it may have changed or gone when a later build needs it."""
+        if not isinstance(source, str | os.PathLike):
+            return cls(source, options, options.input_shapes)
+        path = Path(source).absolute()
+        data = read_file(Path(source))
+        return cls(data, options, options.input_shapes, path, _weight_files(data, path.parent))
 
     @cached_property
     def network(self) -> "Network":
@@ -36,7 +48,13 @@ class SourceModel:
 
         options = self.options
         picks = options.placement or options.devices[0] == CPU or custom_operators()
-        return read_network(self.source, self.shapes, self._keeps_on_host if picks else None)
+        source = self.path if self.path and self.weight_files is not None else self.source
+        try:
+            return read_network(source, self.shapes, self._keeps_on_host if picks else None)
+        except FormatError as error:
+            if self.path is None or source is self.path:
+                raise
+            raise FormatError(f"{self.path}: {error}") from error
 
     def resized(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> "SourceModel":
         """Inputs whose shape has open sizes stay as the model declares them."""
@@ -54,13 +72,9 @@ class SourceModel:
     def content(self) -> Iterator[Any]:
         """Plain data that differs whenever the model does."""
         source = self.source
-        if isinstance(source, str | os.PathLike):
-            data = read_file(Path(source))
-            yield data
-            if re.search(b"location", data):  # how ONNX points to weights in other files
-                yield from map(read_file, sorted(self._other_files(data.tobytes())))
-        elif isinstance(source, bytes | bytearray | memoryview):
-            yield bytes(source)
+        if isinstance(source, bytes | bytearray | memoryview):
+            yield memoryview(source)
+            yield from map(read_file, self.weight_files or ())
         elif hasattr(source, "SerializeToString"):
             yield source.SerializeToString()
         else:
@@ -75,15 +89,9 @@ class SourceModel:
     def _keeps_on_host(self, name: str, op_type: str) -> bool:
         return is_custom(op_type) or self.options.devices_for(name, op_type)[0] == CPU
 
-    def _other_files(self, data: bytes) -> set[Path]:
-        from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx
-
-        model = parse_onnx(data)
-        return set() if model is None else external_files(model, Path(self.source).parent)
-
     def _channels_last(self, graph: Graph) -> set[str]:
         """The inputs that are transposed to NCHW before any window, and outputs from NCHW."""
-        if self._is_tflite():
+        if isinstance(self.source, bytes | bytearray | memoryview) and self.source[4:8] == b"TFL3":
             return {*graph.inputs, *graph.outputs}
         origins = {name: name for name in graph.inputs}  # through steps that keep the shape
         found = set()
@@ -102,13 +110,14 @@ class SourceModel:
                 origins[result] = origins[source]
         return found
 
-    def _is_tflite(self) -> bool:
-        if isinstance(self.source, str | os.PathLike):
-            with open(self.source, "rb") as stream:
-                return stream.read(8)[4:] == b"TFL3"
-        return (
-            isinstance(self.source, bytes | bytearray | memoryview) and self.source[4:8] == b"TFL3"
-        )
+
+def _weight_files(data: memoryview, folder: Path) -> tuple[Path, ...] | None:
+    if not re.search(b"\n\x08location", data):  # the key with which ONNX points to another file
+        return None
+    from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx
+
+    model = parse_onnx(data.tobytes())
+    return None if model is None else tuple(sorted(external_files(model, folder)))
 
 
 def custom_operators() -> list[str]:

@@ -1,13 +1,10 @@
 """The tensors of an ONNX model that cannot be imported yet, because its sizes are open."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.importing.onnx_reader import parse_onnx
-from kneron_mdl.parser.storage import read_file
 from kneron_mdl.runtime.tensor_info import TensorInfo
 
 Tensors = tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]  # inputs, outputs
@@ -15,8 +12,6 @@ Tensors = tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]  # inputs, outpu
 
 def declared_tensors(source: Any, chosen: Mapping[str, Sequence[int]]) -> Tensors | None:
     """What the model declares, with the `chosen` shapes. None unless an input is still open."""
-    if isinstance(source, str | os.PathLike):
-        source = read_file(Path(source))
     if isinstance(source, bytes | bytearray | memoryview):
         source = parse_onnx(bytes(source))
     if not isinstance(source, onnx.ModelProto):
