@@ -67,7 +67,7 @@ class Dispatcher:
         self.turn = threading.RLock()
         self._stepping = False
         self._changed = threading.Condition(threading.Lock())  # guards submissions and the worker
-        self._has_worker = False
+        self._worker: threading.Thread | None = None
         self._ended: deque[tuple[Request, RunFuture]] = deque()
         self._closed = False
 
@@ -154,9 +154,9 @@ class Dispatcher:
         deadline_ms = None if left is None else left * 1000
         if future is None:
             return self._scheduler.submit(None, job, job.priority, deadline_ms)
-        if not self._has_worker:
-            threading.Thread(target=self._serve, name="kneron-mdl session").start()
-            self._has_worker = True
+        if self._worker is None or not self._worker.is_alive():  # a forked process loses it
+            self._worker = threading.Thread(target=self._serve, name="kneron-mdl session")
+            self._worker.start()
         self._changed.notify_all()
         return self._scheduler.submit(
             None, job, job.priority, deadline_ms, lambda ended: self._ended.append((ended, future))
@@ -197,7 +197,7 @@ class Dispatcher:
                     lambda: self._closed or self._scheduler.waiting(), _LINGER_SECONDS
                 )
                 if not self._scheduler.waiting() and self._is_idle():
-                    self._has_worker = False
+                    self._worker = None
                     return
             # A job that raised SystemExit has been ended; the others still need this thread.
             with self.turn, suppress(BaseException):

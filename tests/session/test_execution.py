@@ -1,6 +1,9 @@
 import asyncio
 import concurrent.futures
 import gc
+import os
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -176,3 +179,21 @@ def test_eight_threads_with_cancellations_and_timeouts():
     assert tally.wrong == 0
     assert min(tally.correct, tally.cancelled, tally.late) > 100
     assert tally.objects_gained < 500
+
+
+FORKING = """
+import os, sys, numpy, kneron_mdl
+session = kneron_mdl.Session(sys.argv[1], threads=2)
+x = numpy.zeros(session.inputs[0].shape)
+wanted = session.run_async(x).result()[0]
+session.run(x)  # the worker is idle after this, but still there
+if os.fork() == 0:
+    os._exit(0 if (session.run_async(x).result(20)[0] == wanted).all() else 1)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_process_serves_futures(tmp_path):
+    (path := tmp_path / "model.nef").write_bytes(compiled())
+    subprocess.run([sys.executable, "-c", FORKING, path], check=True, timeout=60)
