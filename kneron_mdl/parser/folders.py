@@ -169,7 +169,6 @@ def _pack_edited_wholes(
                 f"both {edited} and {name} were changed, and only one of them can be packed; "
                 "restore the other"
             )
-    warn(f"{edited} was changed; it is packed as it is now, with new checksums")
     if _KNE in wholes:
         payload, fw_info = wholes[_KNE], b""
         models = parse_kne(payload)[0]
@@ -177,10 +176,18 @@ def _pack_edited_wholes(
         payload = wholes["all_models.bin"]
         models = parse_loose(wholes["fw_info.bin"], payload, find_chip(manifest.target)).models
         fw_info = build_fw_info(parse_fw_info(wholes["fw_info.bin"]).entries, payload)
+    is_listed_alike = all(entry.id == entry.original_id for entry in manifest.models)
+    if edited == "all_models.bin":  # fw_info.bin is then unchanged, and has the original list
+        listed = [(entry.id, entry.version) for entry in manifest.models]
+        is_listed_alike = is_listed_alike and listed == [(m.id, m.version) for m in models]
+    if not is_listed_alike:
+        raise InputError(
+            f"the list of models in {MANIFEST}, with their ids and versions, cannot be changed "
+            f"together with {edited}; pack one change, then extract again for the other"
+        )
+    warn(f"{edited} was changed; it is packed as it is now, with new checksums")
     if manifest.kind == "KNE":
         return bytes(payload)
-    if any(entry.id != entry.original_id for entry in manifest.models):
-        raise InputError(f"ids in {MANIFEST} cannot be changed together with {edited}")
     names = {entry.id: entry.name for entry in manifest.models}
     labelled = [replace(model, name=names.get(model.id, "")) for model in models]
     return wrap(labelled, fw_info, payload, manifest.header if manifest.kind == "NEF" else None)

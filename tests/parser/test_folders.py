@@ -67,6 +67,16 @@ def test_an_edited_image_is_packed_unless_a_part_was_edited_too(tmp_path):
         pack(tmp_path)
 
 
+@pytest.mark.parametrize("change", [list.pop, list.reverse, lambda m: m[0].update(version=77)])
+def test_an_edited_image_does_not_hide_edits_of_the_list_of_models(tmp_path, change):
+    extract(files()["kl520.nef"], tmp_path)
+    path = tmp_path / "all_models.bin"
+    path.write_bytes(path.read_bytes().replace(b"\x10\x11\x12", b"new"))
+    edit_manifest(tmp_path, lambda content: change(content["models"]))
+    with pytest.raises(km.InputError, match="the list of models"):
+        pack(tmp_path)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_manifest_renames_renumbers_and_drops_models(tmp_path, encoding):
     def change(content):
