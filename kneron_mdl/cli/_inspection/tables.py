@@ -52,7 +52,8 @@ def model_facts(model: Description) -> list[Fact]:
         ("Evidence, tables", _LEVELS[evidence["description"]]),
     ]
     if model["runnable"]:
-        exception = ", but for what follows" if model["unconfirmed"] else ""
+        has_exceptions = model["unconfirmed"] and evidence["simulation"] != "spec"
+        exception = ", except as follows" if has_exceptions else ""
         facts.append(("Evidence, simulator", _LEVELS[evidence["simulation"]] + exception))
     else:
         facts.append(("Simulator", f"cannot run it: {model['not_runnable_because']}"))
