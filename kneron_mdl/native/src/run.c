@@ -27,6 +27,7 @@ typedef struct {
     const km_step *steps;
     int64_t count;
     char *const *memory;
+    double *ended; /* when each step ended, noted by the thread that ended it; may be NULL */
 } job;
 
 struct km_pool {
@@ -94,8 +95,9 @@ static void share_step(km_pool *pool, const job *j, int64_t number, int self)
         long finished = 0;
         for (int64_t task; (task = first + fetch_add(&claimed[share].value, 1)) < end; finished++)
             run_task(j, step, &g, task);
-        if (finished)
-            fetch_add(done, finished);
+        const double time = j->ended ? now() : 0;
+        if (finished && fetch_add(done, finished) + finished == g.tasks && j->ended)
+            j->ended[number] = time;
     }
     wait_for(done, g.tasks);
 }
@@ -168,7 +170,7 @@ KM_EXPORT void km_pool_close(km_pool *pool)
     free(pool);
 }
 
-static void begin_run(km_pool *pool, const job *j)
+static void run_together(km_pool *pool, const job *j)
 {
     for (int64_t i = 0; i < j->count * (pool->threads + 1); i++)
         pool->progress[i].value = 0;
@@ -177,32 +179,34 @@ static void begin_run(km_pool *pool, const job *j)
     fetch_add(&pool->turn, 1);
     wake_all(&pool->wakeup);
     unlock(&pool->guard);
-}
 
-static void end_run(km_pool *pool)
-{
+    for (int64_t number = 0; number < j->count; number++)
+        share_step(pool, j, number, 0);
+
     fetch_add(&pool->turn, 1);
     wait_for(&pool->inside, 0);
+}
+
+static void run_alone(const job *j)
+{
+    for (int64_t number = 0; number < j->count; number++) {
+        const grid g = task_grid(&j->steps[number], j->kernels->lanes);
+        for (int64_t task = 0; task < g.tasks; task++)
+            run_task(j, &j->steps[number], &g, task);
+        if (j->ended)
+            j->ended[number] = now();
+    }
 }
 
 KM_EXPORT void km_run(const km_kernels *kernels, const km_step *steps, int64_t count,
                       char *const *memory, km_pool *pool, double *seconds)
 {
-    const job j = {kernels, steps, count, memory};
+    const job j = {kernels, steps, count, memory, seconds};
+    const double start = seconds ? now() : 0;
     if (pool)
-        begin_run(pool, &j);
-    for (int64_t number = 0; number < count; number++) {
-        const double start = seconds ? now() : 0;
-        if (pool) {
-            share_step(pool, &j, number, 0);
-        } else {
-            const grid g = task_grid(&steps[number], kernels->lanes);
-            for (int64_t task = 0; task < g.tasks; task++)
-                run_task(&j, &steps[number], &g, task);
-        }
-        if (seconds)
-            seconds[number] = now() - start;
-    }
-    if (pool)
-        end_run(pool);
+        run_together(pool, &j);
+    else
+        run_alone(&j);
+    for (int64_t number = count - 1; seconds && number >= 0; number--)
+        seconds[number] -= number ? seconds[number - 1] : start;
 }
