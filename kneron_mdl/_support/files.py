@@ -13,7 +13,7 @@ _LOOSE_FILES = ("fw_info.bin", "all_models.bin")  # naming one, or their folder,
 
 
 def refuse_overwrite(target: PathLike, inputs: Iterable[PathLike]) -> None:
-    """Raise if `target` is one of `inputs`, under any name, or a model file that is read with one."""
+    """Raise if `target` is one of `inputs`, under any name, or is read together with one."""
     if not os.path.exists(target):
         return
     for source in map(Path, inputs):

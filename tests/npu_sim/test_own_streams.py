@@ -13,6 +13,7 @@ from kneron_mdl import npu_sim
 from kneron_mdl.graph import Conv
 from kneron_mdl.npu_sim.rules import candidates
 from kneron_mdl.npu_sim.simulator import Simulator
+from kneron_mdl.parser import build_nef
 from tests.npu_sim import kl520_streams, kl720_streams
 
 BUILDERS = {
@@ -43,7 +44,7 @@ def test_results_follow_the_formulas(name, engine):
 
 def test_bands_passes_and_chunks_lift_to_one_layer():
     model, _ = BUILDERS["kl520 bands"]()
-    (layer,) = npu_sim.lift(model).layers
+    (layer,) = km.lift(build_nef([model])).layers
     assert (layer.weights.shape, layer.pads) == ((4, 3, 5, 5), (2, 2, 2, 2))
     assert layer.passes.tolist() == [[0, 0, 0, 1, 1]] * 3 + [[2, 2, 2, 3, 3]] * 2
     moved = npu_sim.dram_traffic(model)[layer.name]

@@ -8,6 +8,7 @@ together into the layers that the vendor's compiler had cut up.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import UnsupportedError
@@ -18,7 +19,7 @@ from kneron_mdl.npu_sim.lifting.nodes import Node, NotLiftable, Runs, Traffic
 from kneron_mdl.npu_sim.lifting.tracer import Tracer
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.steps import Stop
-from kneron_mdl.parser.model import Knot, Model, Tensor
+from kneron_mdl.parser import Knot, Model, Tensor, load
 
 __all__ = ["Traffic", "dram_traffic", "lift"]
 
@@ -33,9 +34,12 @@ class _KnotRun:
     results: Sequence[Node]
 
 
-def lift(model: Model) -> Graph:
-    """The model as a fixed-point graph. Its k-th `Operator` is the model's k-th CPU knot."""
-    return _lift(model)[0]
+def lift(source: Any, model_id: int | None = None) -> Graph:
+    """A model, or a file that `load` takes, as a fixed-point graph.
+
+    Its k-th `Operator` is the model's k-th CPU knot.
+    """
+    return _lift(source if isinstance(source, Model) else load(source).model(model_id))[0]
 
 
 def dram_traffic(model: Model) -> dict[str, Traffic]:
