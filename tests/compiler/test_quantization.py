@@ -8,7 +8,7 @@ from kneron_mdl import compiler
 from kneron_mdl.compiler.importing import read_network
 from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.noise import to_fixed
-from kneron_mdl.compiler.quantization.rounding import rounded_kernels
+from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
 from kneron_mdl.compiler.trimming import trim
 from kneron_mdl.graph import Add, Conv, FloatFinish, Value, build_graph, evaluate
 from tests.compiler.networks import Net, classifier, compiled_snrs, run_onnx, snr
@@ -173,6 +173,16 @@ def test_kernel_rounding_keeps_sums_better_than_rounding_each_tap():
     whole = rounded_kernels(exact, 3, 3)
     assert (whole == np.rint(whole)).all()
     assert (whole - exact).sum(axis=1).std() < 0.7 * (np.rint(exact) - exact).sum(axis=1).std()
+
+
+def test_channels_that_are_alike_cancel_each_others_rounding():
+    random = np.random.default_rng(0)
+    inputs = 20 * random.normal(size=(2000, 4)) @ random.normal(size=(4, 24)) + random.normal(
+        size=(2000, 24)
+    )
+    exact = random.uniform(-100, 100, (50, 24)).astype(np.float32)
+    whole = rounded_across_channels(exact, np.cov(inputs.T))
+    assert (inputs @ (whole - exact).T).std() < 0.5 * (inputs @ (np.rint(exact) - exact).T).std()
 
 
 def test_a_residual_network_keeps_its_logits():

@@ -23,9 +23,9 @@ from kneron_mdl.graph import Add, Concat, Conv, Dense, Graph, Layer, Slice
 
 _MARGIN = 1.08
 _OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
-_AVERAGE_MARGIN = 2  # an average has only one number a sample to go by
-_STEADY = 0.75  # from this steadiness on, the calibration data has shown how far a channel goes
-_QUIET_SHARE = 1 / 8  # of the median range, for a channel that calibration has hardly woken
+_AVERAGE_MARGIN = 1.4  # an average has only one number a sample to go by
+_STEADY = 0.68  # from this steadiness on, the calibration data has shown how far a channel goes
+_QUIET_SHARE = 1 / 2  # of the median range, for a channel that calibration has hardly woken
 _NARROWEST = 1e-9
 _MAX_STEP_RATIO = 32  # output steps that one input step may cause
 _MAX_ROUNDS = 16

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kneron_mdl.compiler.codegen.finishes import AVERAGE_SHIFT, MAX_GAIN, every
-from kneron_mdl.compiler.quantization.rounding import rounded_kernels
+from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.graph import (
@@ -158,6 +158,9 @@ class _Products:
         self.mean = (x.seen.mean * x.factor).reshape(groups, 1, -1)
         self.square = (x.seen.square * x.factor**2).reshape(groups, 1, -1)
         self.kernel = layer.weights.shape[2:]
+        self.covariance = x.seen.covariance
+        if self.covariance is not None:
+            self.covariance = self.covariance * np.outer(x.factor, x.factor)
         self.measured = x.seen.count > 0
         self.energy = np.repeat(
             self.square.sum(axis=2).ravel() * weights.shape[3], weights.shape[1]
@@ -175,9 +178,12 @@ class _Products:
         """The int8 weights, and the mean number of steps that rounding them has taken away."""
         powers = (2.0**exponent).astype(np.float32)
         exact = self.weights * powers.reshape(len(self.weights), -1, 1, 1)
-        whole = (
-            rounded_kernels(exact, *self.kernel) if self.kernel else np.rint(exact).clip(-128, 127)
-        )
+        if self.kernel == (1, 1) and self.covariance is not None and len(exact) == 1:
+            whole = rounded_across_channels(exact[..., 0], self.covariance)[..., None]
+        elif self.kernel:
+            whole = rounded_kernels(exact, *self.kernel)
+        else:
+            whole = np.rint(exact).clip(-128, 127)
         lost = ((exact - whole).sum(axis=3) * self.mean).sum(axis=2).ravel() / 2.0**exponent
         return whole.astype(np.int8), lost * (correct and self.measured)
 

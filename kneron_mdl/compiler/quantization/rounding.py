@@ -1,26 +1,37 @@
-"""Rounds kernels so that their errors cancel on the smooth inputs that pictures give."""
+"""Rounds weights so that their errors cancel on inputs that are alike."""
 
 import numpy as np
 
 _NEIGHBOUR_CORRELATION = 0.6
+_DISTRUST = 0.02  # of a measured covariance, as a share of each variance
 
 
 def rounded_kernels(exact: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Round the last axis, a kernel's taps, to int8 values.
-
-    Each tap's error is handed on to the taps that are still to be rounded, in the shares that
-    minimise the error of the sum if pixels are the more alike the closer they lie.
-    """
+    """Round the last axis, a kernel's taps, taking close pixels to be alike."""
     y, x = np.divmod(np.arange(rows * columns), columns)
-    correlation = _NEIGHBOUR_CORRELATION ** np.hypot(y[:, None] - y, x[:, None] - x)
-    shares = np.linalg.cholesky(np.linalg.inv(correlation))
+    return _rounded(exact, _NEIGHBOUR_CORRELATION ** np.hypot(y[:, None] - y, x[:, None] - x))
+
+
+def rounded_across_channels(exact: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Round the last axis, the input channels, whose covariance in steps has been measured."""
+    variance = np.maximum(covariance.diagonal(), 0)
+    order = np.argsort(-variance, kind="stable")  # the weak channels are left with the last errors
+    damped = covariance + np.diag(_DISTRUST * (variance + variance.mean()) + 1 / 12)
+    return _rounded(exact[..., order], damped[np.ix_(order, order)])[..., np.argsort(order)]
+
+
+def _rounded(exact: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Round the last axis to int8 values, one weight after another.
+
+    Each error is handed on to the weights still to come, in the shares that minimise the variance
+    of the error of the sum. Zeros stay zeros, as in a dilated kernel or between groups.
+    """
+    shares = np.linalg.cholesky(np.linalg.inv(covariance))
     shares = (shares / shares.diagonal()).astype(np.float32)
-    taps = np.moveaxis(exact, -1, 0).clip(-128, 127, order="C")
-    used = taps != 0  # the gaps of a dilated or sparse kernel stay empty
-    for tap in range(len(taps)):
-        whole = np.rint(taps[tap]).clip(-128, 127) * used[tap]
-        error = taps[tap] - whole
-        taps[tap] = whole
-        for later in range(tap + 1, len(taps)):
-            taps[later] -= error * shares[later, tap]
-    return np.moveaxis(taps, 0, -1)
+    weights = exact.reshape(-1, len(shares)).T.clip(-128, 127, order="C")
+    errors = np.zeros_like(weights)
+    for index, own in enumerate(weights):
+        wanted = own - shares[index, :index] @ errors[:index]
+        weights[index] = np.rint(wanted).clip(-128, 127) * (own != 0)
+        errors[index] = wanted - weights[index]
+    return weights.T.reshape(exact.shape)

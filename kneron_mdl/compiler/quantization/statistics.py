@@ -15,6 +15,8 @@ from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass
 Sample = Sequence[np.ndarray] | np.ndarray  # one array for each input of a graph
 
 _MAX_TAIL = 4096
+_MAX_COVARIANCE_CHANNELS = 512
+_COVARIANCE_POSITIONS = 256  # about this many of each sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,7 @@ class Statistics:
     count: int = 0  # numbers seen in a channel; 0 where mean and square are only guesses
     tail: np.ndarray | None = None  # (channels, k): the largest sizes seen, descending
     lowest_sum: np.ndarray | None = None  # before a slope, which may hide it
+    covariance: np.ndarray | None = None  # between the channels, where a 1x1 kernel reads them
 
     @classmethod
     def from_range(cls, low: np.ndarray, high: np.ndarray) -> "Statistics":
@@ -117,6 +120,7 @@ def measure(
         count = len(samples) * math.prod(graph.values[name].shape[2:])
         share = tail_share if name in makers else 0.01  # an input's radix is a coarse choice
         tallies[name] = _Tally(min(math.ceil(count * share) + 8, _MAX_TAIL) if share else 0)
+    spreads = {name: _Covariance() for name in _pointwise_inputs(graph)}
     probed, sums = _with_sums_before_slopes(graph)
     lowest: dict[str, Any] = dict.fromkeys(sums, 0.0)
     progress("Calibrating", 0, len(samples))
@@ -128,8 +132,22 @@ def measure(
                 raise InputError(
                     f"layer {makers.get(name, name)} overflows on calibration sample {number}"
                 )
+        for name, spread in spreads.items():
+            spread.add(arrays[name].reshape(arrays[name].shape[1], -1))
         progress("Calibrating", number + 1, len(samples))
-    return {name: tally.statistics(lowest.get(name)) for name, tally in tallies.items()}
+    covariances = {name: spread.result() for name, spread in spreads.items()}
+    return {
+        name: replace(
+            tally.statistics(), lowest_sum=lowest.get(name), covariance=covariances.get(name)
+        )
+        for name, tally in tallies.items()
+    }
+
+
+def _pointwise_inputs(graph: Graph) -> set[str]:
+    convolutions = (x for x in graph.layers if isinstance(x, Conv) and x.groups == 1)
+    pointwise = (x for x in convolutions if x.weights.shape[2:] == (1, 1))
+    return {x.inputs[0] for x in pointwise if x.weights.shape[1] <= _MAX_COVARIANCE_CHANNELS}
 
 
 def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
@@ -177,11 +195,34 @@ class _Tally:
             self.tail = sizes[:, first:].copy()
         return bool(np.isfinite(self.squares).all())
 
-    def statistics(self, lowest_sum: np.ndarray | None) -> Statistics:
+    def statistics(self) -> Statistics:
         tail = None if self.tail is None else np.sort(self.tail, axis=1)[:, ::-1]
         moments = (self.total / self.count, self.squares / self.count)
         awake = self.high > 0
         # Two imagined samples that reach half as far keep a handful from looking steady.
         usual = (self.highs[awake] / self.high[awake] + 1) / (self.samples + 2)
         steadiness = float(np.median(usual)) if awake.any() else 1.0
-        return Statistics(self.low, self.high, *moments, steadiness, self.count, tail, lowest_sum)
+        return Statistics(self.low, self.high, *moments, steadiness, self.count, tail)
+
+
+class _Covariance:
+    def __init__(self) -> None:
+        self.count = 0
+        self.total: Any = 0.0
+        self.products: Any = 0.0
+
+    def add(self, x: np.ndarray) -> None:
+        # Float64 keeps the matrix positive when a channel's mean dwarfs its variation.
+        some = x[:, :: x.shape[1] // _COVARIANCE_POSITIONS | 1].astype(np.float64)
+        self.count += some.shape[1]
+        self.total = self.total + some.sum(axis=1)
+        self.products = self.products + some @ some.T
+
+    def result(self) -> np.ndarray | None:
+        """None if there were too few positions to tell."""
+        mean = self.total / self.count
+        return (
+            self.products / self.count - np.outer(mean, mean)
+            if self.count > 4 * len(mean)
+            else None
+        )
