@@ -10,7 +10,8 @@ demo: $(VENV)/base-installed
 	$(BIN)/kneron-mdl demo
 
 test: $(VENV)/dev-installed
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n auto --dist worksteal -q -rs $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+		$(BIN)/pytest -n auto --dist worksteal -q -rs $(ARGS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """Telling what a file is from its content."""
 
+import os
 import re
+from typing import Any
 
 from kneron_mdl.core import flatbuffer, kne_schema, nef_schema, setup_schema
 from kneron_mdl.core.errors import FormatError
@@ -11,14 +13,16 @@ from kneron_mdl.parser.fw_info import is_fw_info
 _COMPILE = "; build a NEF from it with `kneron-mdl compile`"
 _UNPACK = "; unpack it and use the model file inside"
 # Patterns for a file's first bytes.
+_ONNX, _TFLITE = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", rb"....TFL3"
+_SOURCE_START = re.compile(_ONNX + b"|" + _TFLITE, re.DOTALL)
 _FOREIGN = (
     (rb"II\*\0|MM\0\*", "a Nikon raw photo (also named .nef) or another TIFF picture"),
     (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "a zip archive" + _UNPACK),
     (rb"\x1f\x8b\x08", "a gzip archive" + _UNPACK),
     (rb"7z\xbc\xaf|Rar!|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd", "an archive" + _UNPACK),
     (rb".{257}ustar(\x0000|  \0)", "a tar archive" + _UNPACK),
-    (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX file" + _COMPILE),
-    (rb"....TFL3", "a TensorFlow Lite model" + _COMPILE),
+    (_ONNX, "an ONNX file" + _COMPILE),
+    (_TFLITE, "a TensorFlow Lite model" + _COMPILE),
     (rb"\x89HDF", "an HDF5 (Keras) file; export it to ONNX or TFLite and compile that"),
     (rb"\x89PNG", "a PNG picture"),
     (rb"\xff\xd8\xff", "a JPEG picture"),
@@ -39,6 +43,20 @@ _TEXT = (
     (r"<", "an XML or HTML document, perhaps a server's error page"),
     (r"[{\[]\s*[\"{\d]", "a JSON document, perhaps a server's error message"),
 )
+
+
+def is_source_model(source: Any) -> bool:
+    """Whether this is a trained network for the compiler, as a file, bytes or an object."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bool(_SOURCE_START.match(bytes(source[:8])))
+    if isinstance(source, str | os.PathLike):
+        if not os.path.isfile(source) or not os.access(source, os.R_OK):
+            return False
+        with open(source, "rb") as stream:
+            return bool(_SOURCE_START.match(stream.read(8)))
+    # Told by their attributes, since a Graph, a Builder and onnx are not this folder's to import.
+    marks = ("layers", "identify_inputs_and_outputs", "opset_import")
+    return any(hasattr(source, mark) for mark in marks)
 
 
 def recognise(data: memoryview) -> str:

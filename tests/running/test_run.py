@@ -238,5 +238,5 @@ def test_a_plain_run_imports_nothing_heavy(classifier, blue):
         subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     )
     assert "PIL" in modules
-    heavy = {"rich", "asyncio", "onnx", "cv2", "sqlite3", "serial", "kneron_mdl.compiler.codegen"}
+    heavy = {"rich", "asyncio", "onnx", "cv2", "sqlite3", "serial", "kneron_mdl.compiler"}
     assert not modules & (heavy | {"importlib.metadata", "PIL.TiffImagePlugin", "PIL.ImageDraw"})

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl import npu_sim, parser
-from kneron_mdl.compiler._recognise import is_source_model
 from kneron_mdl.compiler.calibration import CalibrationData
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.graph import Graph
+from kneron_mdl.parser.recognise import is_source_model
 
 
 @dataclass(frozen=True)
