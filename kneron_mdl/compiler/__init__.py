@@ -1,7 +1,8 @@
 """From trained networks to NEF files, and back."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from kneron_mdl._support.lazy import lazy_names
 
 if TYPE_CHECKING:
     from kneron_mdl.compiler.compiling import (
@@ -56,14 +57,4 @@ _HOMES = {
     "training.options": "TrainingOptions",
     "training.trainer": "Trainer",
 }
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)
