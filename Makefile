@@ -23,6 +23,7 @@ sanitize: $(VENV)/dev-installed
 	$(BIN)/python -m tests.engines.sanitize
 
 benchmarks: $(VENV)/dev-installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[benchmarks]"
 	@status=0; for script in benchmarks/[a-z]*.py; do \
 		echo "== $$script"; $(BIN)/python $$script || status=1; \
 	done; exit $$status

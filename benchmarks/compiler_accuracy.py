@@ -2,8 +2,8 @@
 
     python benchmarks/compiler_accuracy.py [CASE ...] [--photographs FOLDER] [--crops 200]
 
-It needs the extra `dev`, two checkpoints from Hugging Face, and
-`pip install ai-edge-litert scikit-image scikit-learn`; the last two only lend their photographs.
+It needs two checkpoints from Hugging Face and the extra `benchmarks`, whose scikit-image and
+scikit-learn only lend their photographs.
 Calibration takes 32 crops of every second photograph. The test takes other crops, of all of them.
 """
 
