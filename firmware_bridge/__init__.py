@@ -1,7 +1,8 @@
 """Flashing Kneron boards and running models on them. `virtual` has a board to test against."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from kneron_mdl._support.lazy import lazy_names
 
 if TYPE_CHECKING:
     from firmware_bridge.certification import Certificate, certify
@@ -24,6 +25,8 @@ _HOMES = {
     "rom": "BootReport probe",
     "usb_flasher": "flash_usb",
 }
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(__name__, _HOMES)
 
 __all__ = [
     "BootReport",
@@ -41,14 +44,3 @@ __all__ = [
     "start_from_ram",
     "watch",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
