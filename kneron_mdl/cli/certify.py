@@ -9,6 +9,7 @@ from firmware_bridge.certification import STYLES, Certificate, certify
 from kneron_mdl._support.files import atomic_writer
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
+from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.npu_sim.rules import candidates
 
 _FAILURES = {
@@ -39,6 +40,7 @@ _FAILURES = {
     help="Simulations to spend on finding other rules; 0 only compares.",
 )
 @json_option
+@sigterm_as_ctrl_c()
 def command(
     file: Path,
     device: str,

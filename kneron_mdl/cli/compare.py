@@ -14,6 +14,7 @@ from kneron_mdl.cli._common import PATH, json_option, model_option
 from kneron_mdl.cli._image_options import Size, image_options, size_option
 from kneron_mdl.cli._run_inputs import infer, load_input
 from kneron_mdl.cli._run_results import without_nan
+from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.runtime.session import Session
@@ -30,6 +31,7 @@ from kneron_mdl.runtime.session import Session
     "--tolerance", type=click.FloatRange(0), default=0.0, help="Differences up to this are equal."
 )
 @json_option
+@sigterm_as_ctrl_c()
 def command(
     first: Path,
     rest: tuple[Path, ...],

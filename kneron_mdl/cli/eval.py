@@ -14,6 +14,7 @@ from kneron_mdl.cli._common import PATH, json_option, model_option, progress_dis
 from kneron_mdl.cli._eval_figures import class_name, headline, percent, worst_confusions
 from kneron_mdl.cli._image_options import Reals, image_options
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
+from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.runtime.evaluation import evaluate, open_dataset
 from kneron_mdl.runtime.postprocess import Detector, read_labels
@@ -42,6 +43,7 @@ _LISTED = 10
 @click.option("--jobs", type=click.IntRange(1, 1024), help="Processes.  [default: all cores]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @device_options
+@sigterm_as_ctrl_c()
 def command(
     file: Path,
     data: Path,

@@ -16,6 +16,7 @@ from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._board_options import PORT_HELP, SECONDS, map_options, wait_option
 from kneron_mdl.cli._common import NUMBER, PATH, progress_display
+from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 
 _PLAN_OPTIONS = ("flash_map", "info_address", "models_address", "flash_bytes", "chunk_bytes")
@@ -48,6 +49,7 @@ _STUB_PLACE = "the programmer .bin in firmware/utils/flash_programmer of the ven
     help="Instead, start this KL520 firmware from RAM; the stub is minions.bin.",
 )
 @click.option("--sdk", type=click.IntRange(1, 2), help="The major version of the --ram firmware.")
+@sigterm_as_ctrl_c()
 def command(
     file: Path | None,
     run_options: tuple[str, ...],

@@ -10,6 +10,7 @@ from firmware_bridge import monitor
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._board_options import PORT_HELP, SECONDS
 from kneron_mdl.cli._common import json_option
+from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.chips import find_chip
 
 
@@ -27,6 +28,7 @@ from kneron_mdl.core.chips import find_chip
     help="Give up after this long without a frame.",
 )
 @json_option
+@sigterm_as_ctrl_c()
 def command(
     port: str, start: str | None, chip: str | None, frames: int | None, wait_s: float, as_json: bool
 ) -> None:

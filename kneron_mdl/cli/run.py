@@ -28,6 +28,7 @@ from kneron_mdl.cli._run_inputs import (
 )
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.cli._run_results import View, real_values, without_nan
+from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.runtime import postprocess
@@ -107,6 +108,7 @@ class _Job(NamedTuple):
 @click.option("--frames", type=click.IntRange(1), help="Stop a video after this many frames.")
 @click.option("--every-frame", is_flag=True, help="Drop no frame when falling behind a video.")
 @json_option
+@sigterm_as_ctrl_c()
 def command(
     file: Path,
     inputs: tuple[Path, ...],

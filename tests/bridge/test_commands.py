@@ -78,7 +78,8 @@ def test_flash_runs_the_model_afterwards_on_either_link(kneron, files, monkeypat
     kneron("compare", "sim", "usb")
 
 
-def test_ctrl_c_is_clean_and_the_next_attempt_succeeds(kneron, files):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_is_clean_and_the_next_attempt_succeeds(kneron, files, stop):
     (files / "KL720.nef").write_bytes(bench.bulky("KL720", 40_000))
     board = bench.board("kl720-nand", bench.bulky("KL720", 100), paced=True)
     with BoardServer(board) as server:
@@ -90,7 +91,7 @@ def test_ctrl_c_is_clean_and_the_next_attempt_succeeds(kneron, files):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         next(line for line in flasher.stderr if line.startswith("write"))
-        flasher.send_signal(signal.SIGINT)
+        flasher.send_signal(stop)
         said = flasher.communicate()[1]
         assert (flasher.returncode, "holds no model" in said, "Traceback" in said) == (
             1,
