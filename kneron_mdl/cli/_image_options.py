@@ -10,12 +10,16 @@ import click
 import numpy as np
 
 from kneron_mdl import dram_formats
+from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.dram_formats.arrays import NPY_MAGIC
+from kneron_mdl.dram_formats.fixed_point import factor
 from kneron_mdl.parser.model import Tensor
 
 Size = tuple[int, int]
+
+_FAR_OUT_SHARE = 0.25
 
 
 class Integers(click.ParamType):
@@ -108,7 +112,7 @@ def image_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_array_file(path: Path) -> bool:
-    if path.suffix.lower() == ".npy":
+    if path.suffix.lower() in (".npy", ".npz"):
         return True
     if not path.is_file():
         return False
@@ -163,11 +167,26 @@ def read_stored(path: Path, tensor: Tensor) -> np.ndarray:
     """A .npy file as stored integers: floats are quantised, integers are used as they are."""
     array = read_tensor_array(path, tensor)
     try:
-        if array.dtype.kind == "f":
-            return dram_formats.quantize(array, tensor)
-        return dram_formats.as_stored(array, tensor)
+        if array.dtype.kind != "f":
+            return dram_formats.as_stored(array, tensor)
+        stored = dram_formats.quantize(array, tensor)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+    _warn_if_far_out(path, array, stored, tensor)
+    return stored
+
+
+def _warn_if_far_out(path: Path, real: np.ndarray, stored: np.ndarray, tensor: Tensor) -> None:
+    """Pixels left at 0..255 saturate nearly everywhere, and still give a plausible answer."""
+    if stored.dtype.kind == "f" or not real.size:
+        return
+    limit = -np.iinfo(stored.dtype).min / np.abs(factor(tensor))
+    share = np.count_nonzero(np.abs(real) > 2 * limit) / real.size
+    if share > _FAR_OUT_SHARE:
+        warn(
+            f"{share:.0%} of the values in {path} lie far outside the tensor's range of "
+            f"{-limit.max():.3g} to {limit.max():.3g} and were clipped; were they normalised?"
+        )
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

@@ -240,3 +240,16 @@ def test_a_plain_run_imports_nothing_heavy(classifier, blue):
     assert "PIL" in modules
     heavy = {"rich", "asyncio", "onnx", "cv2", "sqlite3", "serial", "kneron_mdl.compiler"}
     assert not modules & (heavy | {"importlib.metadata", "PIL.TiffImagePlugin", "PIL.ImageDraw"})
+
+
+def test_floats_that_were_not_normalised_get_a_warning(kneron, classifier, tmp_path):
+    pixels = np.linspace(0, 255, np.prod(SHAPE)).reshape(SHAPE)
+    result = kneron("run", classifier, saved(tmp_path / "x.npy", pixels))
+    assert "far outside the tensor's range of -0.5 to 0.5" in result.stderr
+    assert not kneron("run", classifier, saved(tmp_path / "x.npy", pixels / 255 - 0.5)).stderr
+
+
+def test_an_archive_of_arrays_is_not_taken_for_a_picture(kneron, classifier, tmp_path):
+    np.savez(tmp_path / "x.npz", np.zeros(SHAPE))
+    result = kneron("run", classifier, tmp_path / "x.npz", status=1)
+    assert "save one array with numpy.save" in result.stderr
