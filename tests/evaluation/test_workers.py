@@ -70,20 +70,37 @@ def cluster(tmp_path):
 def test_a_cluster_that_loses_a_worker_gives_the_same_results(score, cluster, tmp_path):
     from distributed import Client
 
+    def count_arriving_models(dask_worker):
+        """Every model that is unpickled in this worker, by whatever route it came."""
+        from kneron_mdl.runtime.evaluation.scorer import Task
+
+        def arrive(task, state):
+            dask_worker.models.append(task)
+            vars(task).update(state)
+
+        dask_worker.models = []
+        Task.__setstate__ = arrive
+
     address, workers = cluster
     with Client(address, set_as_default=False) as client:
         client.wait_for_workers(2, timeout=120)
+
+        client.run(count_arriving_models)
+
+        def models_received():
+            return list(client.run(lambda dask_worker: len(dask_worker.models)).values())
 
         def kill_midway(stage, done, total):
             if done == total // 2:
                 executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
                 assert len(executed) == 2
                 assert min(executed.values()) > 0
+                assert models_received() == [1, 1]
                 workers[0].kill()
 
         remote, local = tmp_path / "remote", tmp_path / "local"
         report = score(scheduler=address, progress=kill_midway, out=remote, save_outputs=True)
-        assert len(client.nthreads()) == 1
+        assert models_received() == [1]
         assert "kneron" not in str(client.run(lambda dask_worker: list(dask_worker.plugins)))
     assert report == score(jobs=1, out=local)
     assert (remote / "predictions.csv").read_bytes() == (local / "predictions.csv").read_bytes()
