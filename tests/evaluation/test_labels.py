@@ -122,3 +122,18 @@ def test_labels_become_class_numbers(found, labels, expected):
 def test_labels_that_do_not_suit(found, labels, message):
     with pytest.raises(km.InputError, match=message):
         number_classes(found, 3, labels)
+
+
+def test_numbers_that_sort_otherwise_as_text_get_a_warning(recwarn):
+    names = [str(number) for number in range(11)]
+    assert number_classes(names, 11, sorted(names))["10"] == 2
+    assert number_classes([name.zfill(2) for name in names], 11, [])["10"] == 10
+    assert not recwarn
+    with pytest.warns(match=r"sorted as text \(0, 1, 10, 2, "):
+        assert number_classes(names, 11, [])["10"] == 10
+
+
+@pytest.mark.parametrize(("on_disk", "in_table"), [("\xe4", "a\u0308"), ("a\u0308", "\xe4")])
+def test_a_file_is_found_however_its_accents_are_stored(read, tmp_path, on_disk, in_table):
+    (tmp_path / f"{on_disk}.png").touch()
+    assert [label for _, label in read(f"{in_table}.png,apple")] == ["apple"]

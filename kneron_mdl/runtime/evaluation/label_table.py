@@ -3,8 +3,9 @@
 import csv
 import io
 import os
+import unicodedata
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from kneron_mdl._support.notices import warn
@@ -106,10 +107,12 @@ def _locate(cell: str, folder: Path) -> Path | None:
     if not name or "\0" in name:
         return None
     complete = has_picture_suffix(name)
-    for base in (folder, folder / "images"):
-        for suffix in ("",) if complete else _OMITTED_SUFFIXES:
-            if os.path.isfile(base / (name + suffix)):
-                return base / (name + suffix)
+    # macOS stores an accent apart from its letter, and a table may come from another system.
+    spellings = dict.fromkeys([name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))])
+    suffixes = ("",) if complete else _OMITTED_SUFFIXES
+    for spelling, base, suffix in product(spellings, (folder, folder / "images"), suffixes):
+        if os.path.isfile(path := base / (spelling + suffix)):
+            return path
     return folder / name if complete else None
 
 

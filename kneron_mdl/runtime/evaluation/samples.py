@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import PICTURE_SUFFIXES
 
@@ -69,6 +70,8 @@ def number_classes(found: Iterable[str], count: int, labels: Sequence[str]) -> d
     known = {name: look_up(name) for name in names}
     if None in known.values() and all(_as_number(name) is not None for name in names):
         known = {name: _as_number(name) for name in names}
+        if not labels:
+            _warn_if_sorting_differs(known, count)
     elif not labels:
         return _number_in_order(names, count)
     numbers = {}
@@ -78,7 +81,7 @@ def number_classes(found: Iterable[str], count: int, labels: Sequence[str]) -> d
         if number >= count:
             raise InputError(
                 f"the label {name!r} is class {number}, but the model's classes are 0 to "
-                f"{count - 1}; classes count from 0"
+                f"{count - 1}; classes count from 0, unless --labels names them"
             )
         numbers[name] = number
     return numbers
@@ -98,6 +101,16 @@ def name_finder(labels: Sequence[str]) -> Callable[[str], int | None]:
         return min(matches) if len(matches) == 1 else None
 
     return find
+
+
+def _warn_if_sorting_differs(numbers: dict[str, int | None], count: int) -> None:
+    """Training libraries sort folder names as text, which makes the folder 10 class 2."""
+    found, classes = list(numbers.values()), range(count)
+    if len(found) == count and set(found) == set(classes) and found != list(classes):
+        warn(
+            "the labels are taken as class numbers; if the model was trained with them sorted as "
+            f"text ({', '.join(list(numbers)[:4])}, ...), give that order with --labels"
+        )
 
 
 def _number_in_order(names: list[str], count: int) -> dict[str, int]:
