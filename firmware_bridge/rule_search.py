@@ -21,6 +21,8 @@ from kneron_mdl.npu_sim.simulator import Simulator
 from kneron_mdl.npu_sim.steps import Compute
 from kneron_mdl.parser import Model
 
+RULING_OUT = "rule out others"  # the stage that follows once some rules fit
+
 _CLEARLY_BETTER = 0.5  # of the distance so far
 # The cost of a change; combinations are tried in the order of their sums.
 _LIKELY, _UNLIKELY, _FAR_WORSE, _WITHOUT_EFFECT = 1, 3, 6, 20
@@ -88,10 +90,11 @@ class RuleSearch:
         """For each rule, its other choices that explain every case as well."""
         changes = list(self._changes(rules))
         fitting: dict[str, list[str]] = {}
+        self._progress(RULING_OUT, 0, len(changes))
         for done, (rule, choice) in enumerate(changes, 1):
             if self._fits(replace(rules, **{rule: choice}), len(self._cases)):
                 fitting.setdefault(rule, []).append(choice)
-            self._progress("rule out others", done, len(changes))
+            self._progress(RULING_OUT, done, len(changes))
         return fitting
 
     def _plainest(self, rules: Rules) -> Rules:

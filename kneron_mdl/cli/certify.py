@@ -6,6 +6,8 @@ from pathlib import Path
 import click
 
 from firmware_bridge.certification import STYLES, Certificate, certify
+from firmware_bridge.link import Progress
+from firmware_bridge.rule_search import RULING_OUT
 from kneron_mdl._support.files import atomic_writer
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
@@ -57,13 +59,34 @@ def command(
     """
     with atomic_writer(out, [file]) as report, progress_display() as progress:
         result = certify(
-            file, device, model_id, runs=runs, seed=seed, tries=tries, progress=progress
+            file,
+            device,
+            model_id,
+            runs=runs,
+            seed=seed,
+            tries=tries,
+            progress=_explaining(progress),
         )
         text = json.dumps(result.to_json(), indent=2)
         report.write(text.encode() + b"\n")
     click.echo(text if as_json else "\n".join([*_lines(result), f"Report: {printable(out)}"]))
     if result.verdict in _FAILURES:
         raise click.ClickException(_FAILURES[result.verdict])
+
+
+def _explaining(progress: Progress) -> Progress:
+    """The last stage takes most of the time, so say why before it starts."""
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage == RULING_OUT and not done:
+            click.echo(
+                f"Found rules that give every value of the board. Checking whether {total} other "
+                "choices do too takes minutes on a large model; --tries 0 only compares.",
+                err=True,
+            )
+        progress(stage, done, total)
+
+    return report
 
 
 def _lines(result: Certificate) -> list[str]:

@@ -87,6 +87,7 @@ def test_the_command_writes_a_small_report_without_weights(kneron, tmp_path):
             "is also an input" in kneron(*arguments, "-o", tmp_path / "model.nef", status=1).stderr
         )
     assert "slope_exp_6: 19 (the simulator has 18)" in result.stdout
+    assert "Found rules that give every value" in result.stderr
     text = (tmp_path / "report.json").read_text()
     report = json.loads(text)
     assert (report["version"], report["rules"]["slope_exp_6"]) == (1, "19")
