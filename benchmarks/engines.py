@@ -1,7 +1,7 @@
 """The fast engines against ONNX Runtime on the corpus models, with load time and memory.
 
 KNERON_MDL_INSTRUCTION_SET=avx2 measures another build of the native kernels. ONNX Runtime still
-uses the best instruction set that it finds.
+uses the best instruction set that it finds. The two-core rates need an otherwise idle machine.
 """
 
 import subprocess

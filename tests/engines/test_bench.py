@@ -4,6 +4,8 @@ import pytest
 
 from kneron_mdl import npu_sim
 from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.runtime.benchmarking import measure
+from tests.npu_sim import kl720_streams
 from tests.running.models import colour_classifier
 
 
@@ -29,6 +31,14 @@ def test_json_figures(kneron, nef):
     first = report["layers"][0]
     assert first["seconds"].keys() == {"native", "numpy"}
     assert min(first["read_bytes"], first["weight_bytes"], *first["seconds"].values()) > 0
+
+
+def test_cpu_knots_are_layers_too():
+    model = kl720_streams.with_knots()[0]
+    layers = measure(model, ["numpy"], seconds=0).layers
+    knots = [layer for layer in layers if layer.kind in {k.operator for k in model.cpu_knots}]
+    assert len(knots) == len(model.cpu_knots) > 0
+    assert all(knot.seconds["numpy"] > 0 for knot in knots)
 
 
 def test_mobilenet_has_its_published_300_million_products(kneron, corpus):
