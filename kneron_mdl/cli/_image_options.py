@@ -172,11 +172,11 @@ def read_stored(path: Path, tensor: Tensor) -> np.ndarray:
         stored = dram_formats.quantize(array, tensor)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    _warn_if_far_out(path, array, stored, tensor)
+    warn_if_far_out(path, array, stored, tensor)
     return stored
 
 
-def _warn_if_far_out(path: Path, real: np.ndarray, stored: np.ndarray, tensor: Tensor) -> None:
+def warn_if_far_out(path: Path, real: np.ndarray, stored: np.ndarray, tensor: Tensor) -> None:
     """Pixels left at 0..255 saturate nearly everywhere, and still give a plausible answer."""
     if stored.dtype.kind == "f" or not real.size:
         return

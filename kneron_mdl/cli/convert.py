@@ -20,6 +20,7 @@ from kneron_mdl.cli._image_options import (
     read_image,
     read_tensor_array,
     size_option,
+    warn_if_far_out,
 )
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import InputError
@@ -108,7 +109,7 @@ def command(
     elif is_array_file(source):
         stored = _read_array(source, tensor, ties, scaled)
     else:
-        stored = _read_dram(source, tensor, target)
+        stored = _read_dram(source, tensor, target, guessed=bool(model_file) and not which)
 
     if output.suffix.lower() == ".npy":
         array = stored if raw or not scaled else dram_formats.dequantize(stored, tensor)
@@ -176,15 +177,18 @@ def _read_array(source: Path, tensor: Tensor, ties: Ties, scaled: bool) -> np.nd
         return dram_formats.as_stored(array, tensor)
     if not scaled and tensor.layout != "RAW_FLOAT":
         raise click.UsageError("floats need --radix (and perhaps --scale) to be quantised")
-    return dram_formats.quantize(array, tensor, ties)
+    stored = dram_formats.quantize(array, tensor, ties)
+    warn_if_far_out(source, array, stored, tensor)
+    return stored
 
 
-def _read_dram(source: Path, tensor: Tensor, target: str) -> np.ndarray:
+def _read_dram(source: Path, tensor: Tensor, target: str, guessed: bool) -> np.ndarray:
     expected, found = dram_formats.packed_size(tensor, target), source.stat().st_size
     if not source.is_file() or not expected <= found <= max(expected, tensor.size):
+        hint = "; it was taken for the model's output, so name another with --tensor" * guessed
         raise InputError(
             f"{source} has {found} bytes, but the shape {tensor.shape} takes {expected} "
-            f"in {tensor.layout} on the {target}"
+            f"in {tensor.layout} on the {target}{hint}"
         )
     return dram_formats.unpack(source.read_bytes(), tensor, target)
 

@@ -62,6 +62,14 @@ def test_the_tensors_of_a_model(convert, tmp_path):
     assert (np.load("q.npy")[0].T == (120, -128, -128)).all()
 
 
+def test_likely_slips_are_named(convert, kneron):
+    np.save("pixels.npy", np.full((1, 3, 32, 32), 200.0))
+    result = kneron("convert", "pixels.npy", "-o", "in.bin", "--like", "model.nef")
+    assert "were they normalised?" in result.stderr
+    result = kneron("convert", "in.bin", "-o", "back.npy", "--like", "model.nef", status=1)
+    assert "name another with --tensor" in result.stderr
+
+
 def test_pictures_and_headerless_images(convert, tmp_path):
     save_colour(tmp_path / "red.png", "red")
     convert("red.png -o red.bin")
