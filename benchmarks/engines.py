@@ -4,6 +4,7 @@ KNERON_MDL_INSTRUCTION_SET=avx2 measures another build of the native kernels. ON
 uses the best instruction set that it finds. The two-core rates need an otherwise idle machine.
 """
 
+import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
@@ -83,7 +84,11 @@ def one_thread(name: str) -> dict[str, float]:
 
 
 def two_cores(name: str) -> dict[str, float]:
-    """The rates of two threads and of two sessions, relative to one thread's."""
+    """The rates of two threads and of two sessions, relative to one thread's.
+
+    On a shared host a core's speed drifts, and one core is at its best far more often than two are
+    at once. So this is the median ratio of neighbouring bursts, not a ratio of best times.
+    """
     graph = load(name)
     one, other = inference(graph, "native"), inference(graph, "native")
     two = inference(graph, "native", threads=2)
@@ -98,10 +103,10 @@ def two_cores(name: str) -> dict[str, float]:
             "threads": lambda: burst(two),
             "sessions": lambda: list(pool.map(burst, (one, other))),
         }
-        times = best_times(jobs, 25)
+        rounds = [best_times(jobs, 1) for _ in range(25)]
     return {
-        "threads": times["one"] / times["threads"],
-        "sessions": 2 * times["one"] / times["sessions"],
+        "threads": statistics.median(times["one"] / times["threads"] for times in rounds),
+        "sessions": statistics.median(2 * times["one"] / times["sessions"] for times in rounds),
     }
 
 
