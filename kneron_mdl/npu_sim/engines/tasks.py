@@ -3,7 +3,7 @@
 from kneron_mdl.native.library import InstructionSet
 from kneron_mdl.native.plan import MAX_CHUNK, Step, StepKind
 
-TASKS_PER_THREAD = 6  # enough for a thread that started late to be relieved of some
+TASKS_PER_THREAD = 12  # enough for a thread that started late to be relieved of some
 ROW_TASK_BYTES = 4096
 
 
