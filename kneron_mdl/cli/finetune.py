@@ -10,6 +10,7 @@ from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, model_option, progress_display
 from kneron_mdl.cli._image_options import image_options
+from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.compiler.training.options import LOSSES, OPTIMIZERS, REDUCTIONS, TrainingOptions
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
@@ -63,6 +64,7 @@ def _setting(name: str, kind: Any, help: str) -> Any:
 )
 @click.option("--onnx", type=PATH, help="Also export the result to this ONNX file.")
 @image_options
+@sigterm_as_ctrl_c()
 def command(
     file: Path,
     pictures: Path,
