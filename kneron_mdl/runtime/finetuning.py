@@ -4,27 +4,30 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kneron_mdl import dram_formats
+from kneron_mdl import compiler, dram_formats
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.notices import printable, warn
-from kneron_mdl.compiler import Epoch, Trainer, TrainingOptions
+from kneron_mdl.compiler import TrainingOptions
 from kneron_mdl.compiler._progress import Progress
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.runtime.evaluation.samples import walk_pictures
+
+if TYPE_CHECKING:  # `km.finetune` must load without PyTorch, which these import
+    from kneron_mdl.compiler import Epoch, Trainer
 
 _NAMED_FAILURES = 10
 
 
 @dataclass(frozen=True)
 class FineTuned:
-    trainer: Trainer
+    trainer: "Trainer"
     labels: tuple[str, ...]
-    history: tuple[Epoch, ...]
+    history: tuple["Epoch", ...]
     pictures: int  # the readable ones
 
     def save(self, path: PathLike) -> Path:
@@ -55,7 +58,7 @@ def finetune(
     classes = _class_folders(Path(folder))
     paths = [path for members in classes.values() for path in members]
     numbers = np.repeat(np.arange(len(classes)), [len(members) for members in classes.values()])
-    trainer = Trainer(
+    trainer = compiler.Trainer(
         source,
         options,
         classes=len(classes),
@@ -105,7 +108,11 @@ class _Pictures(Sequence[np.ndarray | None]):
     """The model's input for each picture, made when asked for; None for an unreadable one."""
 
     def __init__(
-        self, paths: list[Path], labels: list[str], trainer: Trainer, options: Preprocessing | None
+        self,
+        paths: list[Path],
+        labels: list[str],
+        trainer: "Trainer",
+        options: Preprocessing | None,
     ) -> None:
         self._paths, self._labels, self._tensor, self._options = (
             paths,

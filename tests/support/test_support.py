@@ -43,8 +43,14 @@ def test_a_missing_extra_is_named_with_its_install_command():
         require("no_such_package", "usb")
 
 
-def test_every_public_name_loads():
-    assert all(getattr(km, name) is not None for name in dir(km))
+def test_every_public_name_loads_without_the_extras():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxruntime", "usb", "cv2"]))
+import kneron_mdl as km
+print(all(getattr(km, name) is not None for name in dir(km)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT) == "True\n"
 
 
 @pytest.mark.parametrize("name", cli.list_commands(None))
