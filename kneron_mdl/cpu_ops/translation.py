@@ -198,6 +198,8 @@ def _reduce(form: KnotOperator) -> KnotOperator:
         axes = _typed(form.operands[1], whole=True).reshape(-1).tolist()
     form = replace(form, operands=form.operands[:1])
     if attributes.pop("noop_with_empty_axes", 0) and not axes:
+        if form.op_type in ("ReduceMax", "ReduceMin"):  # older ONNX Runtimes fail on these
+            return replace(form, op_type="Identity", attributes={})
         return replace(form, attributes={"noop_with_empty_axes": 1}, opset=18)
     if axes and form.op_type == "ReduceSum":
         return replace(form, attributes=attributes, operands=(*form.operands, _int64(axes)))

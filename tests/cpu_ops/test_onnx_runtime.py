@@ -1,5 +1,7 @@
 """Old opsets and odd geometry, which ONNX's own cases leave out, against ONNX Runtime."""
 
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -42,10 +44,17 @@ def test_older_forms(op_type, constants, attributes, opset):
     agree(op_type, [X, *map(np.asarray, constants)], attributes, opset)
 
 
+OLDER_RUNTIME = pytest.mark.xfail(
+    tuple(map(int, version("onnxruntime").split(".")[:2])) < (1, 24),
+    reason="the last ONNX Runtime for Python 3.10 differs from later ones in padding and ties",
+)
+
+
 def pairs(low, high):
     return st.lists(st.integers(low, high), min_size=2, max_size=2)
 
 
+@OLDER_RUNTIME
 @given(pairs(2, 3), pairs(1, 3), pairs(1, 2), pairs(0, 1), pairs(0, 1), pairs(0, 1))
 def test_windows(kernel, strides, dilations, before, after, flags):
     geometry = {"strides": strides, "dilations": dilations, "pads": before + after}
@@ -57,6 +66,7 @@ def test_windows(kernel, strides, dilations, before, after, flags):
         agree(op_type, [X, weights, X[0, :, 0, 0]], geometry | {"group": 2})
 
 
+@OLDER_RUNTIME
 @given(
     st.sampled_from(["nearest", "linear", "cubic"]),
     st.sampled_from(["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]),

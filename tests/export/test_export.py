@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 
 import kneron_mdl as km
 from kneron_mdl import compiler, dram_formats
@@ -93,13 +93,17 @@ def test_each_mode_against_the_reference_engine(name):
 @given(fixed_graphs(max_layers=3, max_size=9))
 def test_any_fixed_graph_exports_exactly(graph):
     writer = ExactWriter(graph)
-    for layer in graph.layers:
-        writer.write(layer)
+    try:
+        for layer in graph.layers:
+            writer.write(layer)
+    except km.UnsupportedError:  # a dense layer with far larger parts than any chip has
+        reject()
     writer.graph = replace(graph, values={n: g.Value(v.shape) for n, v in graph.values.items()})
     inputs = random_inputs(graph, 0)
     wanted = g.evaluate(graph, inputs)
-    got = runner(writer.model(graph.outputs))([x.astype(np.float32) for x in inputs])
-    for name, array in zip(graph.outputs, got, strict=True):
+    made = [name for name in graph.outputs if name not in graph.inputs]
+    got = runner(writer.model(made))([x.astype(np.float32) for x in inputs])
+    for name, array in zip(made, got, strict=True):
         np.testing.assert_array_equal(array, wanted[name])
 
 

@@ -115,7 +115,11 @@ class _Dequantizer:
         part = slice(layer.start, layer.stop) if isinstance(layer, Slice) else slice(None)
         self._factors[name] = np.concatenate([self._per_channel(x) for x in layer.inputs])[part]
         self._ranges[name] = np.hstack([self._range(x) for x in layer.inputs])[:, part]
-        if isinstance(layer, MaxPool) and layer.zero_padding:
+        if (
+            isinstance(layer, MaxPool)
+            and layer.zero_padding
+            and max(layer.pads) < min(layer.kernel)
+        ):
             # Zeros never win against the result of a ReLU, and ordinary padding is more portable.
             layer = replace(layer, zero_padding=bool(self._ranges[name].min() < 0))
         self._layers.append(layer)

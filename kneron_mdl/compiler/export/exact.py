@@ -10,7 +10,7 @@ import numpy as np
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.export.blocks import BlockWriter, block_counts
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, Layer, Multiplier, Pass
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, Layer, MaxPool, Multiplier, Pass
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 
 _EXACT_BELOW = 1 << 23  # leaves float32 a bit for the half that rounding adds
@@ -26,6 +26,9 @@ class ExactWriter(BlockWriter):
     """Writes fixed-point layers. Their inputs and results are whole numbers in float32."""
 
     def _result(self, layer: Layer) -> str:
+        if isinstance(layer, MaxPool) and not layer.zero_padding:  # a window may be all padding
+            limits = np.iinfo(self.graph.values[layer.inputs[0]].dtype)
+            return self.limited(super()._result(layer), limits.min, limits.max)
         if not isinstance(layer, Conv | Dense | Add | Pass) or not isinstance(
             layer.finish, FixedFinish
         ):

@@ -101,6 +101,9 @@ class FloatWriter:
         if isinstance(layer, MaxPool):
             inside = not layer.zero_padding and max(layer.pads) < min(layer.kernel)
             x, pads = self._pad(x, layer.pads, inside, 0 if layer.zero_padding else -np.inf)
+            if layer.zero_padding and max(layer.pads) > 0:
+                # Or older ONNX Runtimes fold the zeros into the pool, which ignores them.
+                x = self.node("Max", x, np.array(-np.inf, np.float32))
             return self.node(
                 "MaxPool", x, kernel_shape=layer.kernel, strides=layer.strides, pads=pads
             )
@@ -117,8 +120,15 @@ class FloatWriter:
         """The input and the pads that are left to the operator itself."""
         if not any(pads) or (inside and min(pads) >= 0):
             return x, pads
-        amounts = _ints(0, 0, *pads[:2], 0, 0, *pads[2:])
-        return self.node("Pad", x, amounts, np.array(fill, np.float32)), (0, 0, 0, 0)
+        if max(pads) > 0:
+            top, left, bottom, right = (max(amount, 0) for amount in pads)
+            amounts = _ints(0, 0, top, left, 0, 0, bottom, right)
+            x = self.node("Pad", x, amounts, np.array(fill, np.float32))
+        if min(pads) < 0:  # some ONNX Runtimes go wrong on a negative Pad before a Conv
+            starts = _ints(*(max(-amount, 0) for amount in pads[:2]))
+            ends = _ints(*(amount if amount < 0 else 1 << 30 for amount in pads[2:]))
+            x = self.node("Slice", x, starts, ends, _ints(2, 3))
+        return x, (0, 0, 0, 0)
 
     def _sums(self, layer: Conv | Dense | Add | Pass, finish: FloatFinish) -> str:
         x = layer.inputs[0]
