@@ -153,16 +153,6 @@ def read_tensor_array(path: Path, tensor: Tensor) -> np.ndarray:
     raise InputError(f"{path} has the shape {array.shape}, but {shape} is needed{hint}")
 
 
-def read_input(
-    path: Path, tensor: Tensor, target: str, preprocessing: Preprocessing, size: Size | None = None
-) -> np.ndarray:
-    """The stored integers for one input of a model, from a .npy file or any image."""
-    if not is_array_file(path):
-        image = read_image(path, preprocessing, size)
-        return dram_formats.preprocess(image, tensor, target, preprocessing)
-    return read_stored(path, tensor)
-
-
 def read_stored(path: Path, tensor: Tensor) -> np.ndarray:
     """A .npy file as stored integers: floats are quantised, integers are used as they are."""
     array = read_tensor_array(path, tensor)

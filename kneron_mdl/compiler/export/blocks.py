@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kneron_mdl.compiler._onnx import onnx
-from kneron_mdl.compiler.export.float_graph import FloatWriter
+from kneron_mdl.compiler.export.float_graph import FloatWriter, int64s
 from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Pass, Value, infer_value
 
 
@@ -22,10 +22,6 @@ def block_counts(layer: Conv) -> tuple[int, int]:
     inputs = layer.weights.shape[1]
     passes = 1 if layer.passes is None else int(layer.passes.max()) + 1
     return passes, -(-inputs // (layer.block_channels or inputs))
-
-
-def _ints(*numbers: int) -> np.ndarray:
-    return np.array(numbers, np.int64)
 
 
 class BlockWriter(FloatWriter):
@@ -61,10 +57,10 @@ class BlockWriter(FloatWriter):
         )
         x = super()._sums(whole, FloatFinish())
         if sum(n > 1 for n in (groups, count, passes)) > 1:
-            x = self.node("Reshape", x, _ints(groups, count, passes, math.prod(shape) // groups))
+            x = self.node("Reshape", x, int64s(groups, count, passes, math.prod(shape) // groups))
             x = self.node("Transpose", x, perm=(2, 1, 0, 3))
         if passes * count > 1:
-            x = self.node("Reshape", x, _ints(passes * count, 1, outputs, *shape[2:]))
+            x = self.node("Reshape", x, int64s(passes * count, 1, outputs, *shape[2:]))
         return x, shape
 
     def running_sum(
@@ -84,5 +80,5 @@ class BlockWriter(FloatWriter):
             for name in (before, block, after)
         ]
         body = helper.make_graph(nodes, "add and saturate", ports[:2], ports[2:])
-        zeros = self.node("ConstantOfShape", _ints(*shape))
+        zeros = self.node("ConstantOfShape", int64s(*shape))
         return self.node("Scan", zeros, blocks, body=body, num_scan_inputs=1)

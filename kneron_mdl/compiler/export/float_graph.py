@@ -110,9 +110,9 @@ class FloatWriter:
         if isinstance(layer, Concat):
             return self.node("Concat", *layer.inputs, axis=1)
         if isinstance(layer, Slice):
-            return self.node("Slice", x, _ints(layer.start), _ints(layer.stop), _ints(1))
+            return self.node("Slice", x, int64s(layer.start), int64s(layer.stop), int64s(1))
         nothing = np.zeros(0, np.float32)
-        sizes = _ints(*self.graph.values[layer.outputs[0]].shape)
+        sizes = int64s(*self.graph.values[layer.outputs[0]].shape)
         modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return self.node("Resize", x, nothing, nothing, sizes, mode="nearest", **modes)
 
@@ -122,12 +122,12 @@ class FloatWriter:
             return x, pads
         if max(pads) > 0:
             top, left, bottom, right = (max(amount, 0) for amount in pads)
-            amounts = _ints(0, 0, top, left, 0, 0, bottom, right)
+            amounts = int64s(0, 0, top, left, 0, 0, bottom, right)
             x = self.node("Pad", x, amounts, np.array(fill, np.float32))
         if min(pads) < 0:  # some ONNX Runtimes go wrong on a negative Pad before a Conv
-            starts = _ints(*(max(-amount, 0) for amount in pads[:2]))
-            ends = _ints(*(amount if amount < 0 else 1 << 30 for amount in pads[2:]))
-            x = self.node("Slice", x, starts, ends, _ints(2, 3))
+            starts = int64s(*(max(-amount, 0) for amount in pads[:2]))
+            ends = int64s(*(amount if amount < 0 else 1 << 30 for amount in pads[2:]))
+            x = self.node("Slice", x, starts, ends, int64s(2, 3))
         return x, (0, 0, 0, 0)
 
     def _sums(self, layer: Conv | Dense | Add | Pass, finish: FloatFinish) -> str:
@@ -144,7 +144,7 @@ class FloatWriter:
         bias = () if finish.bias is None else (finish.bias,)
         if isinstance(layer, Dense):
             x = self.node("Gemm", self.node("Flatten", x), weights, *bias, transB=1)
-            return self.node("Reshape", x, _ints(0, -1, 1, 1))
+            return self.node("Reshape", x, int64s(0, -1, 1, 1))
         x, pads = self._pad(x, layer.pads, True, 0)
         window = {"kernel_shape": weights.shape[2:], "strides": layer.strides, "pads": pads}
         return self.node("Conv", x, weights, *bias, group=layer.groups, **window)
@@ -169,5 +169,5 @@ def _is_uniform(array: np.ndarray) -> bool:
     return bool((array == array[0]).all())
 
 
-def _ints(*numbers: int) -> np.ndarray:
+def int64s(*numbers: int) -> np.ndarray:
     return np.array(numbers, np.int64)

@@ -45,12 +45,6 @@ class Signal:
     factor: np.ndarray
     seen: Statistics
 
-    @classmethod
-    def unmeasured(cls, factor: np.ndarray, signed: bool = True) -> "Signal":
-        """A value of which only the factors are known."""
-        factor = np.asarray(factor, np.float64)
-        return cls(factor, Statistics.from_range(-127 / factor * signed, 127 / factor))
-
 
 def quantize_layer(
     layer: Layer, input_shape: tuple[int, ...], x: Signal, y: Signal, bias_correction: bool = True
