@@ -12,13 +12,13 @@ import numpy as np
 from _timing import CORPUS, best_times, report
 
 from kneron_mdl import npu_sim, parser
-from kneron_mdl.compiler import codegen
+from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim.lint import lint
 from kneron_mdl.npu_sim.simulator import Simulator
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tests.codegen import checks, networks, vendor_listing
+from tests.compiler.targets.kl520 import checks, networks, vendor_listing
 
 LIMIT = 1.1
 

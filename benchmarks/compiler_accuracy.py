@@ -21,7 +21,7 @@ from _timing import best_times, report
 
 import kneron_mdl as km
 from kneron_mdl import compiler, dram_formats
-from kneron_mdl.runtime.postprocess import softmax
+from kneron_mdl.postprocess import softmax
 
 CALIBRATION_CROPS = 32
 

@@ -16,8 +16,8 @@ from _peer import open_peer
 from _timing import CORPUS, best_times, report
 
 import kneron_mdl as km
+from kneron_mdl.engines import describe_engines, open_engine
 from kneron_mdl.graph import Graph, multiply_accumulates
-from kneron_mdl.npu_sim.engines import describe_engines, open_engine
 
 MODELS = {
     "MobileNetV2 (KL520)": ("kl520_mobilenet/models_520.nef", None),

@@ -16,8 +16,8 @@ from PIL import Image
 
 import kneron_mdl as km
 from kneron_mdl import dram_formats
+from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import subgraph
-from kneron_mdl.npu_sim.engines import open_engine
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 NEF = CORPUS / "kl520_mobilenet" / "models_520.nef"

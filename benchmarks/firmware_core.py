@@ -91,7 +91,7 @@ def report_sizes(folder: Path) -> None:
 def report_growth(folder: Path) -> None:
     command = [sys.executable, EXAMPLES / "make_model.py", folder]
     subprocess.run(command, check=True, capture_output=True)
-    script = ROOT / "tests" / "micropython" / "portable" / "long_run.py"
+    script = ROOT / "tests" / "core" / "portable" / "long_run.py"
     before, after, *_ = map(int, (micropython(folder, 160, script, "model.nef") or "").split())
     print(f"heap in use after 500 requests: {before} bytes; after 10,000 more: {after} bytes")
 

@@ -13,11 +13,11 @@ from _timing import CORPUS, best_times, report
 
 import kneron_mdl as km
 from kneron_mdl import dram_formats, npu_sim
-from kneron_mdl.npu_sim.engines import open_engine
+from kneron_mdl.engines import open_engine
 from kneron_mdl.runtime import Pipeline
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tests.session import networks, stress
+from tests.runtime import networks, stress
 
 MOBILENET = CORPUS / "kl520_mobilenet" / "models_520.nef"
 PICTURE = networks.samples(1, (1, 3, 224, 224))

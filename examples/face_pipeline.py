@@ -14,8 +14,8 @@ import numpy as np
 import kneron_mdl as km
 from kneron_mdl import dram_formats
 from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.postprocess import Detections, Detector
 from kneron_mdl.runtime import Pipeline
-from kneron_mdl.runtime.postprocess import Detections, Detector
 
 DETECTOR_ID, LANDMARKS_ID = 32, 5
 WHOLE_PICTURE = Preprocessing(resize="corner")

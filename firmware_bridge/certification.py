@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from firmware_bridge.link import Progress, no_progress
 from firmware_bridge.rule_search import Case, RuleSearch, unused_rules
 from kneron_mdl import __version__, dram_formats, parser
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.npu_sim.rules import Rules, candidates
 from kneron_mdl.parser.reader import Source
@@ -71,7 +71,7 @@ def certify(
     seed: int = 0,
     tries: int = 500,
     device_options: Mapping[str, Any] | None = None,
-    progress: Progress = no_progress,
+    progress: Progress = silent,
 ) -> Certificate:
     """Run `runs` seeded inputs through each model of the file, or through one.
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from firmware_bridge import rom
 from firmware_bridge.flash_plan import FlashPlan
-from firmware_bridge.link import Link, Progress, connected, no_progress
+from firmware_bridge.link import Link, connected
 from firmware_bridge.model_image import save_backup, stored_info
 from firmware_bridge.programmer import Programmer
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import DeviceError, InputError
 from kneron_mdl.core.flash_maps import INFO_BYTES, MAX_MODELS
 from kneron_mdl.core.programmer import MAX_DATA_BYTES
@@ -53,7 +54,7 @@ def flash(
     rewrite: bool = False,
     wait_s: float = rom.RESET_WAIT_S,
     erase_wait_s: float | None = None,
-    progress: Progress = no_progress,
+    progress: Progress = silent,
 ) -> FlashReport:
     """Wait for a reset, start the stub, then write and verify the model.
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from firmware_bridge.link import Progress, no_progress
 from firmware_bridge.model_image import ModelImage, stored_info
 from firmware_bridge.usb_boot import load_firmware
 from firmware_bridge.usb_link import UsbLink
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core import kdp, kdp2, raw_output
 from kneron_mdl.core.errors import DeviceError, InputError
 from kneron_mdl.core.flash_maps import INFO_BYTES, MAX_MODELS
@@ -108,7 +108,7 @@ class Kdp2Client:
         return not code
 
     def read_memory(
-        self, address: int, size: int, stage: str = "read", progress: Progress = no_progress
+        self, address: int, size: int, stage: str = "read", progress: Progress = silent
     ) -> bytes:
         data = bytearray()
         while len(data) < size:

@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -13,15 +13,10 @@ from kneron_mdl.core.errors import DeviceError
 
 ROM_BAUD = 115200
 
-Progress = Callable[[str, int, int], None]
 
 _TICK_S = 0.01  # changing a port's timeout reconfigures it, so every wait is made of these
 _WRITE_TIMEOUT_S = 5.0
 _LONGEST_DRAIN_S = 1.0
-
-
-def no_progress(stage: str, done: int, total: int) -> None:
-    pass
 
 
 class Link(Protocol):

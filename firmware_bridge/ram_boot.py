@@ -2,8 +2,9 @@
 
 from firmware_bridge import rom
 from firmware_bridge.images import STUB_ADDRESSES, Image, entry_point, load_stub, read_image
-from firmware_bridge.link import ROM_BAUD, Link, Progress, connected, no_progress
+from firmware_bridge.link import ROM_BAUD, Link, connected
 from firmware_bridge.programmer import Programmer
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import DeviceError, InputError
 from kneron_mdl.core.kdp import words
 from kneron_mdl.core.programmer import MAX_DATA_BYTES
@@ -25,7 +26,7 @@ def start_from_ram(
     ncpu: Image,
     sdk: int | None = None,
     wait_s: float = rom.RESET_WAIT_S,
-    progress: Progress = no_progress,
+    progress: Progress = silent,
 ) -> None:
     """Send the RAM loader (minions.bin), then both firmware images, and start them.
 
@@ -42,7 +43,7 @@ def start_from_ram(
         programmer = Programmer(link, STUB_ADDRESSES["KL520"])
         programmer.greet()
         if sdk == 2:
-            _store(programmer, _FLAG_ADDRESS, words(_FLAG), "set the boot flag", no_progress)
+            _store(programmer, _FLAG_ADDRESS, words(_FLAG), "set the boot flag", silent)
         _store(programmer, SCPU_ADDRESSES[sdk], scpu_image, "send SCPU firmware", progress)
         _store(programmer, NCPU_ADDRESS, ncpu_image, "send NCPU firmware", progress)
         programmer.run(SCPU_ADDRESSES[sdk])

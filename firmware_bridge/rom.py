@@ -4,8 +4,9 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from firmware_bridge.link import ROM_BAUD, Deadline, Link, Progress, connected, drain, no_progress
+from firmware_bridge.link import ROM_BAUD, Deadline, Link, connected, drain
 from kneron_mdl._support.notices import printable
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core import xmodem
 from kneron_mdl.core.errors import DeviceError
 
@@ -106,7 +107,7 @@ def start_program(
     chip: str,
     image: bytes,
     wait_s: float = RESET_WAIT_S,
-    progress: Progress = no_progress,
+    progress: Progress = silent,
 ) -> None:
     """Wait for a reset, check the chip, and have its ROM run `image`."""
     report = probe(link, wait_s)
@@ -134,7 +135,7 @@ def _choose_xmodem(link: Link, chip: str) -> None:
     )
 
 
-def send_xmodem(link: Link, image: bytes, progress: Progress = no_progress) -> None:
+def send_xmodem(link: Link, image: bytes, progress: Progress = silent) -> None:
     """Send `image` to a receiver that has asked for it."""
     drain(link, _QUIET_S)
     try:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from firmware_bridge.link import Progress
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.graph import MaxPool
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.rules import Rules

@@ -10,11 +10,11 @@ from firmware_bridge import addresses
 from firmware_bridge.flasher import FlashReport
 from firmware_bridge.kdp2_client import Kdp2Client
 from firmware_bridge.kdp_client import KdpClient, UsbChannel
-from firmware_bridge.link import Progress, no_progress
 from firmware_bridge.model_image import ModelImage, save_backup, stored_info
 from firmware_bridge.usb_link import UsbLink
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import DeadlineError, DeviceError, InputError, UnsupportedError
 from kneron_mdl.core.flash_maps import INFO_BYTES
 from kneron_mdl.parser.fw_info import parse_fw_info
@@ -29,7 +29,7 @@ def flash_usb(
     device: str = "usb",
     *,
     backup: PathLike | None = None,
-    progress: Progress = no_progress,
+    progress: Progress = silent,
     **device_options: Any,
 ) -> FlashReport:
     """Write a model through the device's firmware, and check what it then holds."""

@@ -14,8 +14,8 @@ _HOMES = (
     ("graph", "Graph"),
     ("npu_sim", "lift"),
     ("runtime", "Session"),
-    ("runtime.finetuning", "finetune"),
-    ("runtime.validation", "validate"),
+    ("compiler.training.finetuning", "finetune"),
+    ("analysis.validation", "validate"),
 )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import kneron_mdl as km
 from kneron_mdl import dram_formats
-from kneron_mdl.compiler import codegen
+from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.graph import Conv, FixedFinish, Graph, Layer, Operator, Value
 
 SHAPES = {

@@ -97,7 +97,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from kneron_mdl.npu_sim.engines import describe_engines
+        from kneron_mdl.engines import describe_engines
 
         click.echo(f"kneron-mdl {__version__}\n{describe_engines()}")
         ctx.exit()

@@ -10,7 +10,7 @@ from kneron_mdl.cli._common import PATH
 from kneron_mdl.cli._image_options import Reals
 
 if TYPE_CHECKING:
-    from kneron_mdl.runtime.postprocess import Detector
+    from kneron_mdl.postprocess import Detector
 
 Command = Callable[..., Any]
 
@@ -123,7 +123,7 @@ def _detector(post: str | None, settings: dict[str, Any]) -> "Detector | None":
         return None
     if any(len(grid) % 2 for grid in grids):
         raise click.UsageError("--anchors takes pairs of width and height")
-    from kneron_mdl.runtime.postprocess import Detector
+    from kneron_mdl.postprocess import Detector
 
     anchors = tuple(tuple(zip(grid[0::2], grid[1::2], strict=True)) for grid in grids)
     return Detector(str(post), anchors or None, variances=variances or (1.0, 1.0), **settings)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
+from kneron_mdl._support.text import table
+from kneron_mdl.analysis.benchmarking import EngineFigures, Figures, LayerFigures, measure
 from kneron_mdl.cli._common import PATH, json_option, model_option, progress_display
-from kneron_mdl.npu_sim.engines import describe_engines
+from kneron_mdl.engines import describe_engines
 from kneron_mdl.parser import load
-from kneron_mdl.runtime.benchmarking import EngineFigures, Figures, LayerFigures, measure
-from kneron_mdl.runtime.plan import table
 
 FORMAT_VERSION = 1
 LONGEST_SECONDS = 3600

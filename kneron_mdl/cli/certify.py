@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 
 from firmware_bridge.certification import STYLES, Certificate, certify
-from firmware_bridge.link import Progress
 from firmware_bridge.rule_search import RULING_OUT
 from kneron_mdl._support.files import atomic_writer
 from kneron_mdl._support.notices import printable
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.npu_sim.rules import candidates

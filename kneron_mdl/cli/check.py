@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from kneron_mdl._support.notices import printable
+from kneron_mdl._support.text import table
 from kneron_mdl.cli._common import PATH, json_option
 from kneron_mdl.cli._compiler_options import Shapes, input_shape_option
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.runtime.plan import table
 
 
 @click.command("check")

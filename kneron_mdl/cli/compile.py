@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from kneron_mdl._support.files import refuse_overwrite
-from kneron_mdl.cli import _compile_report
 from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
 from kneron_mdl.cli._compiler_options import is_given, source_options
-from kneron_mdl.compiler.codegen import PREFERENCES
 from kneron_mdl.compiler.quantization.options import METHODS, Quantization
+from kneron_mdl.compiler.targets.kl520 import PREFERENCES
+from kneron_mdl.reports import compilation as _compile_report
 
 
 @click.command("compile")

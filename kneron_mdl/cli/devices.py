@@ -5,9 +5,9 @@ import json
 
 import click
 
+from kneron_mdl._support.text import table
 from kneron_mdl.cli._common import json_option
 from kneron_mdl.runtime.devices import list_devices
-from kneron_mdl.runtime.plan import table
 
 
 @click.command("devices")

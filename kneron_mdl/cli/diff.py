@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from kneron_mdl._support.notices import printable
+from kneron_mdl.analysis.differences import diff
 from kneron_mdl.cli._common import PATH, json_option
-from kneron_mdl.runtime.differences import diff
 
 
 @click.command("diff")

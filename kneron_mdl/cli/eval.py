@@ -11,13 +11,13 @@ import click
 from kneron_mdl._support.files import refuse_overwrite, write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, json_option, model_option, progress_display
-from kneron_mdl.cli._eval_figures import class_name, headline, percent, worst_confusions
 from kneron_mdl.cli._image_options import Reals, image_options
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.runtime.evaluation import evaluate, open_dataset
-from kneron_mdl.runtime.postprocess import Detector, read_labels
+from kneron_mdl.evaluation import evaluate, open_dataset
+from kneron_mdl.postprocess import Detector, read_labels
+from kneron_mdl.reports.eval_figures import class_name, headline, percent, worst_confusions
 
 _MATRIX_CLASSES = 12
 _LISTED = 10
@@ -92,7 +92,7 @@ def command(
         click.echo(f"Unreadable: {report['unreadable_count'] - _LISTED} more", err=True)
     click.echo(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
     if page:
-        from kneron_mdl.cli._eval_page import render
+        from kneron_mdl.reports.eval_page import render
 
         write_atomically(page, render(report, file.name).encode())
 

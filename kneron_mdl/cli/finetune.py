@@ -84,7 +84,7 @@ def command(
         raise InputError("the NEF, the checkpoint and the ONNX file need different names")
     for path in written:
         refuse_overwrite(path, [file])
-    from kneron_mdl.runtime.finetuning import finetune
+    from kneron_mdl.compiler.training.finetuning import finetune
 
     with progress_display() as progress:
         result = finetune(

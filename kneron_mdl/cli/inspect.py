@@ -8,8 +8,8 @@ import click
 from kneron_mdl import parser
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
+from kneron_mdl.analysis.inspection import describe, stored_fields
 from kneron_mdl.cli._common import NUMBER, PATH, json_option
-from kneron_mdl.runtime.inspection import describe, stored_fields
 
 
 @click.command("inspect")
@@ -38,7 +38,7 @@ def command(
         return
     description = describe(nef, layers or page is not None, model_id)
     if page:
-        from kneron_mdl.cli._inspection.page import render_page
+        from kneron_mdl.reports.inspection.page import render_page
 
         inputs = [file, file.parent] if nef.kind == "folder" else [file]
         write_atomically(page, render_page(file.name, nef, description).encode(), inputs)
@@ -46,6 +46,6 @@ def command(
     if as_json:
         click.echo(json.dumps(description, indent=2))
     elif layers or not page:
-        from kneron_mdl.cli._inspection.terminal import show
+        from kneron_mdl.reports.inspection.terminal import show
 
         show(str(file), description)

@@ -16,9 +16,9 @@ from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH
 from kneron_mdl.core.errors import Error
 from kneron_mdl.npu_sim import SIMULATED_CHIPS
-from kneron_mdl.runtime.kp import launcher, opencv
-from kneron_mdl.runtime.kp.dongles import Settings
-from kneron_mdl.runtime.kp.hints import VERSION_PATTERN, read_hints
+from kneron_mdl.vendor_api.kp import launcher, opencv
+from kneron_mdl.vendor_api.kp.dongles import Settings
+from kneron_mdl.vendor_api.kp.hints import VERSION_PATTERN, read_hints
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

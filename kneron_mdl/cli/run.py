@@ -12,7 +12,7 @@ import click
 import numpy as np
 from click.core import ParameterSource
 
-from kneron_mdl import dram_formats
+from kneron_mdl import dram_formats, postprocess
 from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable, warn
 from kneron_mdl.cli._common import PATH, json_option, model_option
@@ -27,17 +27,16 @@ from kneron_mdl.cli._run_inputs import (
     normalization_hint,
 )
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
-from kneron_mdl.cli._run_results import View, real_values, without_nan
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.runtime import postprocess
-from kneron_mdl.runtime.postprocess.classes import is_vector
+from kneron_mdl.postprocess.classes import is_vector
+from kneron_mdl.reports.run_results import View, real_values, without_nan
 from kneron_mdl.runtime.session import Session
 from kneron_mdl.runtime.tensor_info import TensorInfo
 
 if TYPE_CHECKING:
-    from kneron_mdl.runtime.postprocess import Detections, Detector
+    from kneron_mdl.postprocess import Detections, Detector
 
 _VIDEO = r"camera(:\d+)?|.*\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|mjpe?g|h264|ts|flv|3gp)"
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 
 from kneron_mdl._support.notices import printable
+from kneron_mdl.analysis.validation import Validation, validate
 from kneron_mdl.cli._common import PATH, json_option
 from kneron_mdl.core.errors import Error, FormatError
 from kneron_mdl.parser import Finding
-from kneron_mdl.runtime.validation import Validation, validate
 
 
 @click.command("validate")

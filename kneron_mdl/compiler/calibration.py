@@ -11,7 +11,7 @@ import numpy as np
 from kneron_mdl import dram_formats
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
-from kneron_mdl.compiler._progress import Progress, silent
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.pixels import picture_input
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.dram_formats import Preprocessing

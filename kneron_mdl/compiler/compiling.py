@@ -8,8 +8,8 @@ import numpy as np
 
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.notices import warn
-from kneron_mdl.compiler import calibration, codegen, pixels
-from kneron_mdl.compiler._progress import Progress, silent
+from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl.compiler import calibration, pixels
 from kneron_mdl.compiler.calibration import CalibrationData, Samples
 from kneron_mdl.compiler.importing import Source, read_for_chip
 from kneron_mdl.compiler.importing.tracer import Shapes
@@ -18,6 +18,7 @@ from kneron_mdl.compiler.quantization.graphs import quantize_graph
 from kneron_mdl.compiler.quantization.noise import LayerNoise, measure_noise
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.support import Verdict
+from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.compiler.trimming import Trimmed, trim
 from kneron_mdl.core.chips import KL520, find_chip
 from kneron_mdl.core.errors import InputError, UnsupportedError

@@ -11,9 +11,9 @@ import numpy as np
 
 from kneron_mdl._support.extras import require
 from kneron_mdl._support.files import PathLike, refuse_overwrite, write_atomically
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import onnx
-from kneron_mdl.compiler._progress import Progress, silent
 from kneron_mdl.compiler.calibration import CalibrationData, Samples, load_samples
 from kneron_mdl.compiler.compiling import CompileOptions
 from kneron_mdl.compiler.export import to_onnx

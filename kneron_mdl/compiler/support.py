@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kneron_mdl.compiler.codegen import unsupported_reason
-from kneron_mdl.compiler.codegen.support import is_depthwise
+from kneron_mdl.compiler.targets.kl520 import unsupported_reason
+from kneron_mdl.compiler.targets.kl520.support import is_depthwise
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.graph import (
     Add,

@@ -13,8 +13,8 @@ from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import FormatError, InputError, StateError, UnsupportedError
 from kneron_mdl.core.scheduler import Npu, Program, Request, Scheduler
+from kneron_mdl.engines import Engine, open_engine
 from kneron_mdl.graph import Graph, Layer, split_at_operators
-from kneron_mdl.npu_sim.engines import Engine, open_engine
 from kneron_mdl.parser import Model, Tensor, require_runnable
 
 ENGINES = ("auto", "reference", "numpy", "native")

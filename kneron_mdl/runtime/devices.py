@@ -8,9 +8,9 @@ from kneron_mdl import __version__, cpu_ops
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.chips import CHIPS, find_chip
 from kneron_mdl.core.errors import Error, InputError, UnsupportedError
+from kneron_mdl.engines import available_engines
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim import SIMULATED_CHIPS
-from kneron_mdl.npu_sim.engines import available_engines
 from kneron_mdl.parser.model import Model
 from kneron_mdl.runtime.backends import Compiled, OnBoard, OnSimulator
 from kneron_mdl.runtime.providers import DeviceInfo, DeviceProvider

@@ -39,7 +39,7 @@ def load_compiled(
             raise InputError(f"the model has the id {source.id}, not {model_id!r}")
         return None, source
     if isinstance(source, Graph) and any(source.values[name].radix for name in source.inputs):
-        from kneron_mdl.compiler import codegen
+        from kneron_mdl.compiler.targets import kl520 as codegen
 
         try:
             source = codegen.generate({1 if model_id is None else model_id: source}).nef

@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.npu_sim.simulator import check_engine
@@ -44,7 +45,7 @@ class Options:
     cache_dir: PathLike | None = None
     cache_token: str | bytes | None = None
     compile_timeout: float | None = None
-    progress: Callable[[str, int, int], None] | None = None
+    progress: Progress | None = None
 
     def __post_init__(self) -> None:
         check_engine(self.engine, self.threads)

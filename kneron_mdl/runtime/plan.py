@@ -1,10 +1,9 @@
 """Where each layer of a model runs, and why."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kneron_mdl import npu_sim
-from kneron_mdl._support.notices import printable
+from kneron_mdl._support.text import table
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Layer, Operator
 from kneron_mdl.parser.model import Model
@@ -33,13 +32,6 @@ class Plan(tuple[Placement, ...]):
         rows = [("Region", "Layer", "Operator", "Device", "Runs as", "Reason")]
         rows += [(str(p.region), p.name, p.op_type, p.device, p.runs_as, p.reason) for p in self]
         return table(rows)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Plain text in aligned columns, safe for a terminal."""
-    cells = [[printable(text) for text in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def operator_type(layer: Layer) -> str:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kneron_mdl import dram_formats
+from kneron_mdl.engines import Engine
 from kneron_mdl.native.quantizer import Quantizer
-from kneron_mdl.npu_sim.engines import Engine
 from kneron_mdl.parser import Model
 from kneron_mdl.runtime.backends import Arrays
 

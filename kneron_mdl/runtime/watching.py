@@ -17,8 +17,8 @@ from kneron_mdl import dram_formats
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.engines import Engine
 from kneron_mdl.graph import Layer
-from kneron_mdl.npu_sim.engines import Engine
 from kneron_mdl.npu_sim.simulator import Probe
 from kneron_mdl.runtime.plan import operator_type
 

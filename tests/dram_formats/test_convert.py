@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kneron_mdl.dram_formats import read_picture
-from tests.running.models import colour_classifier, save_colour
+from tests.cli.models import colour_classifier, save_colour
 
 Q = np.arange(1, 13).reshape(1, 2, 2, 3)
 

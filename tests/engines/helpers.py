@@ -4,9 +4,9 @@ from unittest import mock
 
 import numpy as np
 
+from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Conv, FixedFinish, Value, build_graph, evaluate
 from kneron_mdl.native import library
-from kneron_mdl.npu_sim.engines import open_engine
 from tests.graphs import random_inputs
 
 

@@ -12,10 +12,10 @@ import pytest
 import threadpoolctl
 
 from kneron_mdl.core.errors import InputError, UnsupportedError
+from kneron_mdl.engines import blas, describe_engines, open_engine
 from kneron_mdl.graph import FloatFinish, Operator, Pass, Value, build_graph, evaluate
 from kneron_mdl.native import library
 from kneron_mdl.native.plan import Plan, Step, StepKind, Tensor
-from kneron_mdl.npu_sim.engines import blas, describe_engines, open_engine
 from tests.engines.helpers import conv, finish, one_layer
 from tests.graphs import random_inputs
 

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from kneron_mdl import npu_sim
+from kneron_mdl.analysis.benchmarking import measure
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.runtime.benchmarking import measure
+from tests.cli.models import colour_classifier
 from tests.npu_sim import kl720_streams
-from tests.running.models import colour_classifier
 
 
 @pytest.fixture

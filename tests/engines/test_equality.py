@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import (
     Add,
     Conv,
@@ -20,7 +21,6 @@ from kneron_mdl.graph import (
     build_graph,
     evaluate,
 )
-from kneron_mdl.npu_sim.engines import open_engine
 from tests.engines.helpers import assert_engines_equal_plain, conv, finish, one_layer
 from tests.graphs import KINDS, fixed_graphs, random_finish, random_inputs, seeds
 

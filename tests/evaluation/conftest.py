@@ -1,7 +1,7 @@
 import pytest
 
-from tests.running.conftest import classifier, detector
-from tests.running.models import COLOURS, save_colour
+from tests.cli.conftest import classifier, detector
+from tests.cli.models import COLOURS, save_colour
 
 __all__ = ["classifier", "detector"]
 

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from tests.running.models import CLASS_WEIGHTS, COLOURS, float_classifier, save_colour
+from tests.cli.models import CLASS_WEIGHTS, COLOURS, float_classifier, save_colour
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from kneron_mdl.runtime.evaluation.average_precision import AveragePrecision
-from kneron_mdl.runtime.postprocess import Detections
-from tests.running.models import float_detector, save_cells
+from kneron_mdl.evaluation.average_precision import AveragePrecision
+from kneron_mdl.postprocess import Detections
+from tests.cli.models import float_detector, save_cells
 
 COCO_ORDER = (
     *("map", "map50", "map75", "map_small", "map_medium", "map_large"),

@@ -1,8 +1,8 @@
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.runtime.evaluation import open_dataset
-from kneron_mdl.runtime.evaluation.samples import number_classes
+from kneron_mdl.data.samples import number_classes
+from kneron_mdl.evaluation import open_dataset
 
 EXPECTED = [("1.png", "café"), ("2 b.jpg", "big dog")]
 

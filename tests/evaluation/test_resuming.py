@@ -7,8 +7,8 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.runtime.evaluation import evaluate, scorer
-from tests.running.models import COLOURS, save_colour
+from kneron_mdl.evaluation import evaluate, scorer
+from tests.cli.models import COLOURS, save_colour
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_an_interrupted_run_loses_and_repeats_nothing(score, reads, tmp_path, fo
 
 def test_a_killed_run_resumes(classifier, folders, score, tmp_path):
     code = (
-        "import os, sys; from kneron_mdl.runtime.evaluation import evaluate, journal\n"
+        "import os, sys; from kneron_mdl.evaluation import evaluate, journal\n"
         "def progress(stage, done, total):\n"
         "    journal._COMMIT_SECONDS = -1 if done < 5 else 99\n"
         "    if done == 9: os._exit(9)\n"

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.runtime.evaluation import driver, evaluate
-from tests.running.models import COLOURS, save_colour
+from kneron_mdl.evaluation import driver, evaluate
+from tests.cli.models import COLOURS, save_colour
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_results(score, cluster, tm
 
     def count_arriving_models(dask_worker):
         """Every model that is unpickled in this worker, by whatever route it came."""
-        from kneron_mdl.runtime.evaluation.scorer import Task
+        from kneron_mdl.evaluation.scorer import Task
 
         def arrive(task, state):
             dask_worker.models.append(task)
@@ -108,7 +108,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_results(score, cluster, tm
 
 
 def test_no_scheduler(score, monkeypatch):
-    monkeypatch.setattr("kneron_mdl.runtime.evaluation.cluster.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("kneron_mdl.evaluation.cluster.CONNECT_SECONDS", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(km.DeviceError, match="no Dask scheduler"):

@@ -14,11 +14,11 @@ from pathlib import Path
 def exercise(data):
     """Do everything that reads a file's description. Only the project's errors may come of it."""
     from kneron_mdl import parser
-    from kneron_mdl.cli._inspection.page import render_page
+    from kneron_mdl.analysis.differences import diff
+    from kneron_mdl.analysis.inspection import describe, stored_fields
+    from kneron_mdl.analysis.validation import validate
     from kneron_mdl.core.errors import Error
-    from kneron_mdl.runtime.differences import diff
-    from kneron_mdl.runtime.inspection import describe, stored_fields
-    from kneron_mdl.runtime.validation import validate
+    from kneron_mdl.reports.inspection.page import render_page
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

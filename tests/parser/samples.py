@@ -5,7 +5,7 @@ import zlib
 from dataclasses import replace
 from functools import cache
 
-from kneron_mdl.compiler import codegen
+from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.core import kne_schema
 from kneron_mdl.core.errors import Error
 from kneron_mdl.core.operator_codes import operator_code
@@ -23,7 +23,7 @@ from kneron_mdl.parser import (
 )
 from kneron_mdl.parser.fields import encode, version_fields
 from kneron_mdl.parser.fw_info import parse_fw_info
-from tests.codegen.networks import Network
+from tests.compiler.targets.kl520.networks import Network
 
 WEIGHTS = bytes(range(64))
 

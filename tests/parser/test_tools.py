@@ -11,11 +11,11 @@ from PIL import Image
 
 import kneron_mdl as km
 from kneron_mdl import npu_sim
-from kneron_mdl.cli._inspection.drawings import graph_svg
-from kneron_mdl.compiler import codegen
+from kneron_mdl.analysis.differences import diff
+from kneron_mdl.analysis.validation import validate
+from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.parser import Header, build_nef, combine, load
-from kneron_mdl.runtime.differences import diff
-from kneron_mdl.runtime.validation import validate
+from kneron_mdl.reports.inspection.drawings import graph_svg
 from tests.parser.samples import (
     branching_graph,
     compiled,

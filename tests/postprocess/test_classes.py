@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.runtime.postprocess import read_labels, softmax, top_classes
-from kneron_mdl.runtime.postprocess.classes import probabilities
+from kneron_mdl.postprocess import read_labels, softmax, top_classes
+from kneron_mdl.postprocess.classes import probabilities
 
 
 @pytest.mark.filterwarnings("error")

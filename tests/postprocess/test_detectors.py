@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kneron_mdl as km
 from kneron_mdl.dram_formats import Geometry
-from kneron_mdl.runtime.postprocess import Detections, Detector, iou, nms
+from kneron_mdl.postprocess import Detections, Detector, iou, nms
 
 # A 256x96 picture, centred in a 128x64 input. The grids have strides of 8 and 16.
 GEOMETRY = Geometry((256, 96), (0, 0, 256, 96), (128, 64), (128, 48), (0, 8))

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler.codegen.geometry import MAX_SIDE
 from kneron_mdl.compiler.importing.lowering import (
     REARRANGES,
     REARRANGES_ON_HOST,
@@ -16,6 +15,7 @@ from kneron_mdl.compiler.importing.lowering import (
     identity_conv,
 )
 from kneron_mdl.compiler.support import LAYOUT_OPERATORS
+from kneron_mdl.compiler.targets.kl520.geometry import MAX_SIDE
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Add, Concat, Conv, FloatFinish, Layer, Operator, Pass, Slice
 

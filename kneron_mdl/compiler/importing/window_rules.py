@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kneron_mdl.compiler.codegen.support import MAX_KERNEL
 from kneron_mdl.compiler.importing.lowering import Lowering, NotOnNpu, identity_conv
+from kneron_mdl.compiler.targets.kl520.support import MAX_KERNEL
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Conv, Dense, FloatFinish, MaxPool, Operator, Pass
 from kneron_mdl.graph.layers import Pads

@@ -12,13 +12,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kneron_mdl.compiler.codegen.finishes import MAX_GAIN
 from kneron_mdl.compiler.fusion import upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import is_average
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.targets.kl520.finishes import MAX_GAIN
 from kneron_mdl.graph import Add, Concat, Conv, Dense, Graph, Layer, Slice
 
 _MARGIN = 1.08

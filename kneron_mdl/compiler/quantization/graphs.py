@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler._progress import Progress, silent
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import Factors, input_radix
 from kneron_mdl.compiler.quantization.layers import quantize_layer
 from kneron_mdl.compiler.quantization.options import Quantization

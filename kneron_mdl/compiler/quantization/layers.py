@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kneron_mdl.compiler.codegen.finishes import AVERAGE_SHIFT, MAX_GAIN, every
 from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.targets.kl520.finishes import AVERAGE_SHIFT, MAX_GAIN, every
 from kneron_mdl.graph import (
     Add,
     Conv,

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kneron_mdl.compiler._progress import Progress, silent
-from kneron_mdl.compiler.codegen.knots import knot_number
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import rectified_operands
 from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.statistics import Sample, float_runs
+from kneron_mdl.compiler.targets.kl520.knots import knot_number
 from kneron_mdl.core import kl520_knots
+from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Graph, Layer, Operator, Value, split_at_operators
-from kneron_mdl.npu_sim.engines import open_engine
 
 MAX_DECIBELS = 99.0  # stands for no noise at all
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler.codegen import fit_layer
 from kneron_mdl.compiler.fusion import is_linear
 from kneron_mdl.compiler.support import check_graph, float_finish
+from kneron_mdl.compiler.targets.kl520 import fit_layer
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass, Value, infer_value
 

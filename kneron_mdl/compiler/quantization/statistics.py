@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler._progress import Progress
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass
 

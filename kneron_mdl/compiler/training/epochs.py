@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler._progress import Progress
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler.training.checkpoints import digest
 from kneron_mdl.compiler.training.features import Features
 from kneron_mdl.compiler.training.learner import Learner

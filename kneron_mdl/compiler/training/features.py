@@ -11,8 +11,8 @@ import numpy as np
 
 from kneron_mdl.compiler.quantization.noise import FixedRunner
 from kneron_mdl.compiler.training.split import Split
+from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Operator
-from kneron_mdl.npu_sim.engines import open_engine
 
 IN_MEMORY_BYTES = 256 << 20  # larger tables of features go to a temporary file
 

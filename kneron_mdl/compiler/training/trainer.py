@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from kneron_mdl import dram_formats, parser
 from kneron_mdl._support.files import PathLike, write_atomically
-from kneron_mdl.compiler import codegen
-from kneron_mdl.compiler._progress import Progress, silent
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.calibration import CalibrationData
 from kneron_mdl.compiler.export import export_onnx
+from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.compiler.training import checkpoints, losses
 from kneron_mdl.compiler.training.epochs import Data, Epoch, Schedule, hold_out
 from kneron_mdl.compiler.training.features import Features, FrozenLayers

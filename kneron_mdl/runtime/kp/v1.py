@@ -1,20 +1,4 @@
-"""`kp.v1`: where 2.x and 3.x keep the classes and calls of 1.x."""
+"""The released name of `kneron_mdl.vendor_api.kp.v1`."""
 
-from kneron_mdl.runtime.kp import inference
-from kneron_mdl.runtime.kp.requests import GenericRawBypassPreProcImageHeader, GenericRawImageHeader
-from kneron_mdl.runtime.kp.results import (
-    GenericRawBypassPreProcResult,
-    GenericRawBypassPreProcResultHeader,
-    GenericRawResult,
-    GenericRawResultHeader,
-)
-
-__all__ = [
-    "GenericRawBypassPreProcImageHeader",
-    "GenericRawBypassPreProcResult",
-    "GenericRawBypassPreProcResultHeader",
-    "GenericRawImageHeader",
-    "GenericRawResult",
-    "GenericRawResultHeader",
-    "inference",
-]
+from kneron_mdl.vendor_api.kp.v1 import *
+from kneron_mdl.vendor_api.kp.v1 import __all__ as __all__

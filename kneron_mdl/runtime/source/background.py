@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Generic, TypeVar
 
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.core.errors import CancelledError, DeadlineError
 
 T = TypeVar("T")
-Progress = Callable[[str, int, int], None]
 
 
 class Background(Generic[T]):

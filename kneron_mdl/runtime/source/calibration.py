@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl import dram_formats
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler import calibration, pixels
 from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.parser.storage import read_file
 from kneron_mdl.runtime import binding
-from kneron_mdl.runtime.source.background import Progress
 from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
 
 MAX_SAMPLES = 100_000

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from kneron_mdl import compiler, npu_sim, parser
-from kneron_mdl.compiler import codegen
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler.fusion import pruned
 from kneron_mdl.compiler.support import judge
+from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Graph, Layer, Operator
 from kneron_mdl.runtime.devices import CPU
 from kneron_mdl.runtime.options import PREFERENCES
 from kneron_mdl.runtime.plan import operator_type
-from kneron_mdl.runtime.source.background import Progress
 from kneron_mdl.runtime.source.build import Build, Stage, Step
 from kneron_mdl.runtime.source.calibration import Calibration
 from kneron_mdl.runtime.source.host import HostRegion

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.progress import Progress
 from kneron_mdl.core.errors import Error
-from kneron_mdl.runtime.source.background import Progress
 from kneron_mdl.runtime.source.build import Build
 from kneron_mdl.runtime.source.cache import Entry
 from kneron_mdl.runtime.source.calibration import Calibration

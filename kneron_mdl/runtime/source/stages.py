@@ -9,8 +9,8 @@ import numpy as np
 from kneron_mdl import dram_formats, parser
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
+from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Graph, split_at_operators
-from kneron_mdl.npu_sim.engines import open_engine
 from kneron_mdl.npu_sim.simulator import Steps
 from kneron_mdl.runtime.backends import Arrays
 from kneron_mdl.runtime.devices import CPU, is_board, open_compiled

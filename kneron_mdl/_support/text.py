@@ -1,0 +1,41 @@
+"""Text from bytes, and rows as text."""
+
+import json
+import os
+from collections.abc import Sequence
+
+from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.notices import printable
+from kneron_mdl.core.errors import FormatError, InputError
+
+
+def decode_text(data: bytes, encoding: str | None = None, errors: str = "strict") -> str:
+    """Bytes in the named encoding, or else in Unicode as Python's `json` reads it."""
+    return data.decode(encoding or json.detect_encoding(data), errors)
+
+
+def read_text(
+    path: PathLike, limit_bytes: int, encoding: str | None = None, errors: str = "strict"
+) -> str:
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: no such file")
+    if os.path.getsize(path) > limit_bytes:
+        raise InputError(f"{path} is larger than the limit of {limit_bytes >> 20} MB")
+    with open(path, "rb") as stream:
+        data = stream.read()
+    try:
+        return decode_text(data, encoding, errors).lstrip("\ufeff")
+    except UnicodeError as error:
+        raise FormatError(
+            f"{path} is not {encoding or 'Unicode'} text ({error}); save it as UTF-8, "
+            "or name its encoding, as in --encoding cp1252"
+        ) from error
+    except LookupError as error:
+        raise InputError(f"unknown text encoding {encoding!r}") from error
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Plain text in aligned columns, safe for a terminal."""
+    cells = [[printable(text) for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,1 @@
+"""Describing, checking, comparing and measuring compiled models."""

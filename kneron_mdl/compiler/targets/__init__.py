@@ -1,0 +1,1 @@
+"""The chips that we compile for."""

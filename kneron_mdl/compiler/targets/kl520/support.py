@@ -1,0 +1,213 @@
+"""Which layer shapes the KL520 can run, and how it groups their sums."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kneron_mdl.compiler.targets.kl520 import geometry
+from kneron_mdl.compiler.targets.kl520.geometry import Format, ceil_div, layout_of, pass_count
+from kneron_mdl.graph import Add, Concat, Conv, Dense, FloatFinish, Layer, MaxPool, Pass, Slice
+from kneron_mdl.graph.shapes import window_count
+
+MAX_KERNEL = 9
+MAX_PAD = 8
+STRIDES = (1, 2, 4)
+POINTWISE_BLOCK, SPATIAL_BLOCK = 64, 8  # input channels between two roundings of the sum
+DENSE_BLOCK = 16  # entries
+
+
+def fit_layer(layer: Layer, input_shape: Sequence[int]) -> Layer:
+    """A float layer with the chip's blocks, passes and parts, ready to be quantised.
+
+    The chip rounds a sum after each block, so this grouping is part of a fixed-point layer's value.
+    """
+    if isinstance(layer, Dense):
+        _, channels, rows, columns = input_shape
+        parts, count = dense_parts((channels, rows, columns))
+        proven = count % DENSE_BLOCK == 0 and not dense_needs_column((channels, rows, columns))
+        if proven or max(rows, columns) > 3 or not isinstance(layer.finish, FloatFinish):
+            return replace(layer, parts=parts, part_count=count)
+        weights = layer.weights.reshape(-1, channels, rows, columns)
+        layer = Conv(layer.name, layer.inputs, layer.outputs, weights, layer.finish)
+    if not isinstance(layer, Conv):
+        return layer
+    passes = kernel_passes(layer.weights.shape[2:])
+    if is_depthwise(layer):
+        return replace(layer, block_channels=None, passes=passes)
+    block = POINTWISE_BLOCK if is_pointwise(layer) else SPATIAL_BLOCK
+    if not groups_align(layer, block):
+        layer = ungrouped(layer)
+    return replace(layer, block_channels=block, passes=passes)
+
+
+def is_depthwise(layer: Conv) -> bool:
+    return layer.weights.shape[:2] == (layer.groups, 1)
+
+
+def is_pointwise(layer: Conv) -> bool:
+    return layer.weights.shape[2:] == (1, 1) and max(layer.pads) <= 0
+
+
+def groups_align(layer: Conv, block: int) -> bool:
+    """Whether blocks counted from channel 0 cut every group as blocks counted within it do."""
+    size = layer.weights.shape[1]
+    return layer.groups == 1 or size * layer.groups <= block or not (size % block and block % size)
+
+
+def ungrouped(layer: Conv) -> Conv:
+    """The same products as an ordinary convolution, with zeros between the groups."""
+    if layer.groups == 1:
+        return layer
+    outputs, size, *kernel = layer.weights.shape
+    each = np.arange(layer.groups)
+    weights = np.zeros(
+        (len(each), outputs // len(each), len(each), size, *kernel), layer.weights.dtype
+    )
+    weights[each, :, each] = layer.weights.reshape(len(each), -1, size, *kernel)
+    return replace(layer, weights=weights.reshape(outputs, -1, *kernel), groups=1)
+
+
+def kernel_passes(kernel: Sequence[int]) -> np.ndarray | None:
+    """Each tap's pass: the 3x3 squares from the top left, row by row."""
+    if max(kernel) <= 3:
+        return None
+    rows, columns = (np.arange(size, dtype=np.int32) // 3 for size in kernel)
+    return rows[:, None] * pass_count(kernel[1]) + columns
+
+
+def dense_lines(shape: geometry.Shape) -> int:
+    return 4 * ceil_div(shape[0], 64) * shape[1]
+
+
+def dense_needs_column(shape: geometry.Shape) -> bool:
+    """The order of the entries is unknown for such an input, unless it is made one column."""
+    return shape[2] > 1 and dense_lines(shape) > DENSE_BLOCK
+
+
+def dense_parts(shape: geometry.Shape) -> tuple[np.ndarray, int]:
+    """The number of the 16-channel entry that holds each input, and the count of entries."""
+    channels, rows, columns = shape
+    channel, y, x = np.ogrid[:channels, :rows, :columns]
+    group, quarter = channel // 64, channel // 16 % 4
+    if dense_needs_column(shape):
+        entry = ((4 * y + quarter) * ceil_div(channels, 64) + group) * columns + x
+    else:
+        entry = x * dense_lines(shape) + 4 * (group * rows + y) + quarter
+    return entry.astype(np.int32).ravel(), dense_lines(shape) * columns
+
+
+def unsupported_reason(layer: Layer, input_shapes: Sequence[Sequence[int]]) -> str | None:
+    """Why the NPU cannot run a layer of this shape, or None if it can. Numbers play no part."""
+    if not isinstance(layer, Conv | Dense | Add | Pass | MaxPool | Concat | Slice):
+        return "the NPU has no such operation"
+    for shape in input_shapes:
+        if len(shape) != 4 or shape[0] != 1:
+            return f"the NPU takes tensors of shape (1, C, H, W), not {tuple(shape)}"
+        if reason := _size_reason((shape[1], shape[2], shape[3])):
+            return reason
+    _, channels, rows, columns = input_shapes[0]
+    if isinstance(layer, Conv):
+        return _conv_reason(layer, (channels, rows, columns))
+    if isinstance(layer, Dense):
+        return _dense_reason(layer, (channels, rows, columns))
+    if isinstance(layer, MaxPool):
+        return _pool_reason(layer, (channels, rows, columns))
+    plane = layout_of(Format.SEQ8, (1, rows, columns)).compute_view(rows)
+    if _sums_all(layer) and plane.columns > geometry.BANK_COLUMNS:
+        return f"a channel of {rows}x{columns} is too large to be averaged on the chip at once"
+    if isinstance(layer, Concat):
+        return _size_reason((sum(shape[1] for shape in input_shapes), rows, columns))
+    return None
+
+
+def _sums_all(layer: Layer) -> bool:
+    finish = getattr(layer, "finish", None)
+    return bool(getattr(finish, "global_average", None) or getattr(finish, "global_sum", None))
+
+
+def _size_reason(shape: geometry.Shape) -> str | None:
+    if max(shape) > geometry.MAX_SIDE:
+        return f"a tensor of {shape} exceeds {geometry.MAX_SIDE} channels, rows or columns"
+    layout = layout_of(Format.SEQ8, shape)
+    if (
+        layout.transfer_view(shape[1]) is None
+        or layout.compute_view(1).columns >= geometry.BANK_COLUMNS
+    ):
+        return (
+            f"one row of a tensor of {shape} takes {layout.row_bytes} bytes, "
+            "too many for one transfer; use a narrower input"
+        )
+    return None
+
+
+def _conv_reason(layer: Conv, shape: geometry.Shape) -> str | None:
+    outputs, _, *kernel = layer.weights.shape
+    if max(kernel) > MAX_KERNEL:
+        return f"its kernel is {kernel[0]}x{kernel[1]}; the limit is {MAX_KERNEL}x{MAX_KERNEL}"
+    if not set(layer.strides) <= set(STRIDES):
+        return f"its strides are {tuple(layer.strides)}; the NPU can do 1, 2 and 4"
+    if max(layer.pads) > MAX_PAD:
+        return f"it pads by {max(layer.pads)}; the limit is {MAX_PAD}"
+    if crops(layer, kernel, shape):
+        return "it crops its input, which the NPU cannot do"
+    rows = min(kernel[0], shape[1])
+    in_pieces = is_depthwise(layer) and max(kernel) > 3
+    needed = layout_of(Format.SEQ8, (1 if in_pieces else shape[0], *shape[1:])).compute_view(rows)
+    if needed.columns > geometry.BANK_COLUMNS:
+        return (
+            f"the {rows} rows of its input of {shape} that one window covers do not fit on the chip"
+        )
+    return _size_reason((outputs, *_result_size(layer, kernel, shape)))
+
+
+def _result_size(
+    layer: Conv | MaxPool, kernel: Sequence[int], shape: geometry.Shape
+) -> tuple[int, int]:
+    top, left, bottom, right = layer.pads
+    return (
+        window_count(shape[1], kernel[0], layer.strides[0], top, bottom),
+        window_count(shape[2], kernel[1], layer.strides[1], left, right),
+    )
+
+
+def crops(layer: Conv | MaxPool, kernel: Sequence[int], shape: geometry.Shape) -> bool:
+    """Whether a negative pad takes away a window."""
+    top, left, bottom, right = layer.pads
+    whole = replace(layer, pads=(top, left, max(bottom, 0), max(right, 0)))
+    return min(top, left) < 0 or _result_size(whole, kernel, shape) != _result_size(
+        layer, kernel, shape
+    )
+
+
+def _dense_reason(layer: Dense, shape: geometry.Shape) -> str | None:
+    entries = dense_lines(shape) * shape[2]
+    if entries > geometry.MAX_SIDE:
+        return (
+            f"its {math.prod(shape)} inputs take {entries} entries of on-chip memory; "
+            f"a dense layer can read {geometry.MAX_SIDE}"
+        )
+    row = layout_of(Format.CHNL8, shape, uncut=True).compute_view(1)
+    if row.columns >= geometry.BANK_COLUMNS:
+        return f"one row of its input of {shape} does not fit on the chip"
+    return _size_reason((len(layer.weights), 1, 1))
+
+
+def _pool_reason(layer: MaxPool, shape: geometry.Shape) -> str | None:
+    (rows, columns), (step, column_step) = layer.kernel, layer.strides
+    if rows != columns:
+        return f"its window is {rows}x{columns}; the NPU pools squares only"
+    if max(layer.pads) > rows // 2:
+        return f"it pads by {max(layer.pads)}, more than half of its window"
+    if crops(layer, layer.kernel, shape):
+        return "it crops its input, which the NPU cannot do"
+    if (
+        layer.kernel == shape[1:]
+        and _result_size(layer, layer.kernel, shape) == (1, 1)
+        and max(layer.pads) <= 0
+    ):
+        return None
+    if step != column_step or step & (step - 1):
+        return f"its strides are {tuple(layer.strides)}; the NPU needs one power of two for both"
+    return None

@@ -1,0 +1,149 @@
+"""Teaching a classifier the classes of a folder of pictures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kneron_mdl import compiler, dram_formats
+from kneron_mdl._support.files import PathLike, write_atomically
+from kneron_mdl._support.notices import printable, warn
+from kneron_mdl._support.progress import Progress
+from kneron_mdl.compiler import TrainingOptions
+from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.data.samples import walk_pictures
+from kneron_mdl.dram_formats import Preprocessing
+
+if TYPE_CHECKING:  # `km.finetune` must load without PyTorch, which these import
+    from kneron_mdl.compiler import Epoch, Trainer
+
+_NAMED_FAILURES = 10
+
+
+@dataclass(frozen=True)
+class FineTuned:
+    trainer: "Trainer"
+    labels: tuple[str, ...]
+    history: tuple["Epoch", ...]
+    pictures: int  # the readable ones
+
+    def save(self, path: PathLike) -> Path:
+        """Write the NEF and, beside it, its class names. Returns the name of that second file."""
+        self.trainer.save(path)
+        lines = "".join(f"{printable(label)}\n" for label in self.labels)
+        write_atomically(labels_path(path), lines.encode())
+        return labels_path(path)
+
+
+def labels_path(nef: PathLike) -> Path:
+    return Path(nef).with_suffix(".labels.txt")
+
+
+def finetune(
+    source: Any,
+    folder: PathLike,
+    options: TrainingOptions | None = None,
+    *,
+    epochs: int = 10,
+    validation: float = 0.2,
+    preprocessing: Preprocessing | None = None,
+    model_id: int | None = None,
+    checkpoint: PathLike | None = None,
+    progress: Progress | None = None,
+) -> FineTuned:
+    """Give a classifier a new head, with a class for each subfolder, and train it."""
+    classes = _class_folders(Path(folder))
+    paths = [path for members in classes.values() for path in members]
+    numbers = np.repeat(np.arange(len(classes)), [len(members) for members in classes.values()])
+    trainer = compiler.Trainer(
+        source,
+        options,
+        classes=len(classes),
+        model_id=model_id,
+        calibration=folder,
+        preprocessing=preprocessing,
+    )
+    pictures = _Pictures(paths, [list(classes)[n] for n in numbers], trainer, preprocessing)
+    with trainer:
+        history = trainer.fit(
+            pictures,
+            numbers,
+            epochs,
+            validation=validation,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
+    return FineTuned(trainer, tuple(classes), tuple(history), len(paths) - pictures.failures)
+
+
+def _class_folders(folder: Path) -> dict[str, list[Path]]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder; it needs one subfolder for each class")
+    names = sorted(x.name for x in folder.iterdir() if x.is_dir())
+    classes: dict[str, list[Path]] = {n: [] for n in names if not n.startswith((".", "__MACOSX"))}
+    loose = 0
+    for name, path in walk_pictures(folder):
+        label, filed, _ = name.partition("/")
+        if filed:
+            classes[label].append(path)
+        loose += not filed
+    if len(classes) < 2:
+        raise InputError(
+            f"{folder} needs a subfolder for each of two or more classes; it has {len(classes)}"
+        )
+    if empty := [name for name, members in classes.items() if not members]:
+        raise InputError(
+            f"no pictures in the class {', '.join(map(repr, empty))} of {folder}; "
+            "add some, or remove the folder"
+        )
+    if loose:
+        warn(f"{loose} picture(s) lie outside the class folders and were left out")
+    return classes
+
+
+class _Pictures(Sequence[np.ndarray | None]):
+    """The model's input for each picture, made when asked for; None for an unreadable one."""
+
+    def __init__(
+        self,
+        paths: list[Path],
+        labels: list[str],
+        trainer: "Trainer",
+        options: Preprocessing | None,
+    ) -> None:
+        self._paths, self._labels, self._tensor, self._options = (
+            paths,
+            labels,
+            trainer.input,
+            options,
+        )
+        self._left = Counter(labels)
+        self.failures = 0
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: Any) -> Any:
+        path, label = self._paths[index], self._labels[index]
+        try:
+            picture = dram_formats.read_picture(path)
+        except (FormatError, InputError) as error:
+            self._note_failure(label, error)
+            return None
+        try:
+            return dram_formats.preprocess(picture, self._tensor, "KL520", self._options)[0]
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+
+    def _note_failure(self, label: str, error: Exception) -> None:
+        self.failures += 1
+        self._left[label] -= 1
+        if not self._left[label]:
+            raise InputError(f"the class {label!r} has no readable picture: {error}") from error
+        if self.failures <= _NAMED_FAILURES:
+            warn(f"left out an unreadable picture: {error}")
+        elif self.failures == _NAMED_FAILURES + 1:
+            warn("more pictures are unreadable; they are left out without being named")

@@ -1,0 +1,1 @@
+"""Users' pictures, arrays, folders, labels and calibration samples."""

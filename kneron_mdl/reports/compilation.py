@@ -1,0 +1,126 @@
+"""What `compile` reports, as JSON values and as text."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kneron_mdl._support.notices import printable
+from kneron_mdl._support.text import table
+from kneron_mdl.graph import Value
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler.compiling import Compilation
+
+Report = dict[str, Any]
+
+_NAMES_SHOWN = 3
+
+
+def describe(result: "Compilation", path: Path) -> Report:
+    return {
+        "version": 1,
+        "file": str(path),
+        "target": "KL520",
+        "file_bytes": len(result.nef),
+        "dram_bytes": result.dram_bytes,
+        "models": [_model(result, key) for key in result.models],
+    }
+
+
+def _model(result: "Compilation", key: int) -> Report:
+    model, code = result.models[key], result.code[key]
+    graph = model.graph
+    return {
+        **dataclasses.asdict(code),
+        "traffic_bytes": code.traffic_bytes,
+        "input": _tensor(graph.inputs[0], graph.values[graph.inputs[0]]),
+        "outputs": [
+            {
+                **_tensor(name, graph.values[name]),
+                "feeds": model.feeds[i],
+                "snr": model.output_snr(i),
+            }
+            for i, name in enumerate(graph.outputs)
+        ],
+        "calibration_samples": model.samples,
+        "preprocessing": model.preprocessing and dataclasses.asdict(model.preprocessing),
+        "normalization": model.normalization,
+        "cut": [dataclasses.asdict(verdict) for verdict in model.cut],
+        "layers": [dataclasses.asdict(layer) for layer in model.noise],
+        "worst_layers": [dataclasses.asdict(layer) for layer in model.worst_layers()],
+    }
+
+
+def _tensor(name: str, value: Value) -> Report:
+    return {"name": name, "shape": value.shape, "scale": value.scale[0], "radix": value.radix[0]}
+
+
+def text(report: Report, every_layer: bool) -> str:
+    lines = [line for model in report["models"] for line in _model_lines(model, every_layer)]
+    sizes = f"{_size(report['file_bytes'])}; it takes {_size(report['dram_bytes'])} on the device"
+    lines.append(printable(f"Wrote {report['file']} ({sizes})."))
+    lines.append("Compiled files are confirmed in the simulator only, not on a board.")
+    return "\n".join(lines)
+
+
+def _model_lines(model: Report, every_layer: bool) -> Iterator[str]:
+    yield f"Model {model['id']}, calibrated with {model['calibration_samples']} input(s)"
+    yield from _indented(table(list(_facts(model))))
+    if model["cut"]:
+        yield "Cut off, for your application to do:"
+        yield from _indented(table([(x["name"], x["op_type"], x["reason"]) for x in model["cut"]]))
+    yield "Signal-to-noise ratio" + (":" if every_layer else " of the layers that lose most:")
+    rows = [
+        (x["name"], x["kind"], _shape(x["shape"]), f"{x['own_snr']} dB", f"{x['snr']} dB")
+        for x in model["layers" if every_layer else "worst_layers"]
+    ]
+    yield from _indented(table([("Layer", "Kind", "Shape", "Alone", "So far"), *rows]))
+    yield from _inferred_lines(model["inferred"], every_layer)
+    yield ""
+
+
+def _facts(model: Report) -> Iterator[tuple[str, str]]:
+    source, limit = model["input"], 2.0 ** (7 - model["input"]["radix"])
+    yield "Input", f"{_shape(source['shape'])}, radix {source['radix']} (-{limit:g} to {limit:g})"
+    if options := model["preprocessing"]:
+        flags = (
+            f"--{key.replace('_', '-')} {options[key]}"
+            for key in ("image_format", "resize", "normalize")
+        )
+        yield "Pictures", f"run with {' '.join(flags)}"
+    if model["normalization"]:
+        yield "Folded in", model["normalization"]
+    for index, output in enumerate(model["outputs"]):
+        feeds = ", ".join(output["feeds"])
+        yield (
+            f"Output {index}",
+            f"{_shape(output['shape'])} for {feeds}; signal-to-noise {output['snr']} dB",
+        )
+    parts = (("weights", "weight"), ("commands", "command"), ("work buffer", "work"))
+    yield "Memory", ", ".join(f"{name} {_size(model[f'{key}_bytes'])}" for name, key in parts)
+    yield "DRAM traffic", f"{_size(model['traffic_bytes'])} an inference"
+
+
+def _inferred_lines(uses: list[Report], every_layer: bool) -> Iterator[str]:
+    layers: dict[str, dict[str, None]] = {}
+    for use in uses:
+        layers.setdefault(use["form"], {})[use["layer"]] = None
+    if layers:
+        yield "Forms that no vendor stream proves, so that their meaning is inferred:"
+    for form, names in layers.items():
+        shown = list(names)[: None if every_layer else _NAMES_SHOWN]
+        more = f" and {len(names) - len(shown)} more (--layers)" if len(shown) < len(names) else ""
+        yield printable(f"  {form}: {', '.join(shown)}{more}")
+
+
+def _indented(block: str) -> Iterator[str]:
+    return (f"  {line}" for line in block.split("\n"))
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB" if count >= 1 << 20 else f"{count / 1024:.1f} KiB"

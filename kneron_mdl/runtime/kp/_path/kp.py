@@ -1,6 +1,0 @@
-"""Replaces itself with the interface, set up as in the parent process."""
-
-if __name__ == "kp":
-    from kneron_mdl.runtime.kp.launcher import install
-
-    install()

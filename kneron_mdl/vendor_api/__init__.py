@@ -1,0 +1,1 @@
+"""The vendor's Python interfaces, as thin layers over ours."""

@@ -1,0 +1,82 @@
+"""What a script's text and arguments say about the devices and the keys that it expects."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kneron_mdl.core.chips import find_chip
+from kneron_mdl.core.container import Container
+from kneron_mdl.core.errors import Error
+from kneron_mdl.vendor_api.kp.dongles import NEWEST_VERSION
+
+ESCAPE = 27
+VERSION_PATTERN = r"[0-9]{1,3}\.[0-9]{1,3}\.[0-9]{1,3}"
+
+_MAX_SOURCE_BYTES = 1 << 22
+_CHIPS = ("KL520", "KL720")
+
+
+class Hints(NamedTuple):
+    likely_chip: str  # listed first by a scan
+    checks_chip: bool
+    quit_key: int
+    version: str  # of PLUS, where the script insists on one
+
+
+def read_hints(script: Path, arguments: Sequence[str]) -> Hints:
+    values = [argument.rpartition("=")[2] for argument in arguments]
+    sources = [script, *(Path(value) for value in values if value.endswith(".py"))]
+    text = "\n".join(map(_read, sources))
+    literals = re.findall(r"""["']([^"'\n]{1,300}\.nef)["']""", text)
+    files = [*values, *literals, *(os.path.join(script.parent, name) for name in literals)]
+    quits_on_q = re.search(r"""ord\(\s*["']q["']""", text)
+    version = re.search(rf"""core\.get_version\(\) *[=!]= *["']({VERSION_PATTERN})["']""", text)
+    return Hints(
+        next(_chips(script, text, " ".join([script.name, *arguments]), files)),
+        "product_id" in text,
+        ord("q") if quits_on_q else ESCAPE,
+        version[1] if version else NEWEST_VERSION,
+    )
+
+
+def _chips(script: Path, text: str, command: str, files: Sequence[str]) -> Iterator[str]:
+    """Guesses, the best first."""
+    yield from _chip_of_speed(text)
+    for path in files:
+        if (chip := _chip_of_file(path)) in _CHIPS:
+            yield chip
+    yield from _chip_of_speed("\n".join(map(_read, _imported_files(script, text))))
+    for words in (command, text):
+        counts = [len(re.findall(f"(?i)(?:kl ?|_){chip[2:]}", words)) for chip in _CHIPS]
+        if counts[0] != counts[1]:
+            yield _CHIPS[counts.index(max(counts))]
+    yield _CHIPS[0]
+
+
+def _chip_of_speed(text: str) -> Iterator[str]:
+    """Many scripts leave unless the first device has their chip's USB speed."""
+    speeds = ("KP_USB_SPEED_HIGH" in text, "KP_USB_SPEED_SUPER" in text)
+    if sum(speeds) == 1:
+        yield _CHIPS[speeds.index(True)]
+
+
+def _imported_files(script: Path, text: str) -> Iterator[Path]:
+    for name in set(re.findall(r"^[ \t]*(?:from|import) +(\w[\w.]*)", text, re.M | re.A)):
+        yield script.parent / f"{name.replace('.', '/')}.py"
+
+
+def _chip_of_file(path: str) -> str:
+    if path.lower().endswith(".nef") and os.path.isfile(path):
+        with suppress(Error, OSError), open(path, "rb") as stream:
+            return find_chip(Container(stream).target_id).name
+    return ""
+
+
+def _read(path: Path) -> str:
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as stream:
+            return stream.read(_MAX_SOURCE_BYTES).decode("latin-1")  # only ASCII is searched for
+    return ""

@@ -1,0 +1,86 @@
+"""Giving this package to a script under the name `kp`, and running the script."""
+
+import builtins
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kneron_mdl.vendor_api import kp
+from kneron_mdl.vendor_api.kp import dongles, enums, errors, group, values
+from kneron_mdl.vendor_api.kp.dongles import Settings
+
+_VARIABLE = "KNERON_MDL_PLUS"
+_PATH = str(Path(__file__).with_name("_path"))  # holds a `kp` for child processes to find
+
+
+def install(settings: Settings | None = None) -> None:
+    """Make `import kp` give this interface, here and in the Python processes started from here."""
+    settings = settings or Settings(**json.loads(os.environ.get(_VARIABLE, "{}")))
+    dongles.configure(settings)
+    _register_modules()
+    os.environ[_VARIABLE] = json.dumps(dataclasses.asdict(settings))
+    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if _PATH not in search_path:
+        os.environ["PYTHONPATH"] = os.pathsep.join([_PATH, *filter(None, search_path)])
+    if _PATH not in sys.path:
+        sys.path.insert(0, _PATH)
+
+
+def _register_modules() -> None:
+    """Scripts also import from the modules inside the vendor's package."""
+    everything = {name: getattr(kp, name) for name in kp.__all__}
+    modules: dict[str, ModuleType | dict[str, Any]] = {
+        "kp.core": kp.core,
+        "kp.inference": kp.inference,
+        "kp.v1": kp.v1,
+        "kp.v1.inference": kp.inference,
+        "kp.KP": everything,
+        "kp.KPBaseClass": {},
+        "kp.KPBaseClass.ValueBase": {"ValueRepresentBase": values.ValueRepresentBase},
+        "kp.KPConstant": {"Const": enums.Const},
+        "kp.KPCore": {"KPCore": kp.core},
+        "kp.KPEnum": everything,
+        "kp.KPException": {"ApiException": errors.ApiException, **everything},
+        "kp.KPInference": {"KPInference": kp.inference},
+        "kp.Legacy": {},
+        "kp.Legacy.V1": kp.v1,
+        "kp.Legacy.V1.KPValue": kp.v1,
+        "kp.KPValue": {"DeviceGroupContent": group.DeviceGroupContent, **everything},
+    }
+    sys.modules["kp"] = kp
+    for name, content in modules.items():
+        module = content if isinstance(content, ModuleType) else _new_module(name, content)
+        sys.modules[name] = module
+        parent, _, child = name.rpartition(".")
+        setattr(sys.modules[parent], child, module)
+
+
+def _new_module(name: str, content: dict[str, Any]) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(content, __spec__=ModuleSpec(name, None), __path__=[])
+    return module
+
+
+def run_script(script: Path, source: bytes, arguments: Sequence[str]) -> None:
+    """Run as `python SCRIPT` does.
+
+    Unlike `runpy`, this leaves `__main__` and `sys.argv` in place for threads that outlive it.
+    """
+    filename = os.path.abspath(script)
+    main = ModuleType("__main__")
+    vars(main).update(
+        __file__=filename,
+        __cached__=None,
+        __loader__=SourceFileLoader("__main__", filename),
+        __builtins__=builtins,
+    )
+    sys.modules["__main__"] = main
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    exec(compile(source, filename, "exec", dont_inherit=True), vars(main))

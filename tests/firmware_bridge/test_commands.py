@@ -1,0 +1,238 @@
+"""The commands, over real pseudo-terminals and sockets."""
+
+import json
+import signal
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import kneron_mdl as km
+from firmware_bridge import StreamDecoder
+from firmware_bridge.monitor import Box, Frame
+from firmware_bridge.virtual import BoardServer
+from kneron_mdl.dram_formats import Frame as RawFrame
+from tests.conftest import ROOT
+from tests.firmware_bridge import bench
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for chip in ("KL520", "KL720"):
+        (tmp_path / f"{chip}.nef").write_bytes(bench.runnable(chip))
+        (tmp_path / f"{chip}.bin").write_bytes(bench.stub(chip))
+    Image.fromarray(bench.picture()).save(tmp_path / "in.png")
+    return tmp_path
+
+
+def flash_arguments(chip, port):
+    return "flash", f"{chip}.nef", "--port", port, "--stub", f"{chip}.bin", "--yes"
+
+
+def test_mobilenet_is_flashed_restarted_and_run_in_separate_processes(corpus, files):
+    nef, cat = (corpus / "kl520_mobilenet" / name for name in ("models_520.nef", "cat.jpg"))
+    with bench.emulator("KL520", "flash.img") as board:
+        options = "--port", board.port, "--stub", "KL520.bin", "--yes", "--chunk-bytes", 4096
+        subprocess.run(bench.command("flash", nef, *options), check=True)
+    assert board.returncode == 0
+    image, loaded = (files / "flash.img").read_bytes(), km.load(nef)
+    assert (len(image), image[:0x300000].strip(b"\xff")) == (32 << 20, b"")
+    assert image[0x301000:].startswith(loaded.all_models)
+
+    with km.Session(nef) as simulator:
+        (expected,) = simulator.run_pictures(cat)
+    with bench.emulator("KL520", "flash.img") as board:
+        for device in (f"serial:{board.port}", board.usb):
+            options = "--device", f"{device},model=flash", "--out", device[:3]
+            subprocess.run(bench.command("run", nef, cat, *options), check=True)
+            bench.assert_same([np.load(f"{device[:3]}/output_0.npy")], [expected])
+
+
+@pytest.mark.parametrize(("map_name", "serial_port"), [("kl520", None), ("kl720-nand", 0)])
+def test_probe_flash_and_compare(kneron, files, map_name, serial_port):
+    chip = bench.chip_of(map_name)
+    with BoardServer(bench.board(map_name), serial_port) as server:
+        report = json.loads(kneron("probe", "--port", server.port_name, "--json").stdout)
+        assert (report["chip"], report["state"]) == (chip, "menu")
+        assert "verified" in kneron(*flash_arguments(chip, server.port_name)).stdout
+        server.reset("flash")
+        assert "Boot mode: SPI" in kneron("probe", "--port", server.port_name).stdout
+        devices = "--device", f"serial:{server.port_name},model=flash"
+        devices += "--device", f"usb:virtual={server.usb_port}"
+        assert kneron("compare", f"{chip}.nef", "in.png", *devices).stdout.count("equal") == 2
+
+
+def test_flash_runs_the_model_afterwards_on_either_link(kneron, files, monkeypatch):
+    kneron("run", "KL520.nef", "in.png", "--out", "sim")
+    with BoardServer(bench.board()) as server:
+        run = "--run", "in.png", "--", "--out"
+        result = kneron(*flash_arguments("KL520", server.port_name), *run, "serial")
+        assert "Set the strap back" in result.stderr
+        monkeypatch.setenv("KNERON_MDL_VIRTUAL_USB", str(server.usb_port))
+        assert "usb:0x12345678" in kneron("devices").stdout
+        kneron("flash", "KL520.nef", "--device", "usb", *run, "usb", input="y\n")
+    kneron("compare", "sim", "serial")
+    kneron("compare", "sim", "usb")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_is_clean_and_the_next_attempt_succeeds(kneron, files, stop):
+    (files / "KL720.nef").write_bytes(bench.bulky("KL720", 40_000))
+    board = bench.board("kl720-nand", bench.bulky("KL720", 100), paced=True)
+    with BoardServer(board) as server:
+        arguments = flash_arguments("KL720", server.port_name)
+        flasher = subprocess.Popen(
+            bench.command(*arguments),
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        next(line for line in flasher.stderr if line.startswith("write"))
+        flasher.send_signal(stop)
+        said = flasher.communicate()[1]
+        assert (flasher.returncode, "holds no model" in said, "Traceback" in said) == (
+            1,
+            True,
+            False,
+        )
+        kneron(*arguments)
+
+
+@pytest.mark.parametrize("serial_port", [None, 0])
+def test_an_unplugged_cable_is_a_short_failure(kneron, files, serial_port):
+    with BoardServer(bench.board(unplug=7000), serial_port) as server:
+        result = kneron(*flash_arguments("KL520", server.port_name), status=1)
+    assert "was the cable unplugged?" in result.stderr
+
+
+def test_the_emulator_takes_faults_and_resets_from_its_console(kneron, files):
+    options = "--map", "nor", "--socket", "--console", "--fault", "bad-block=0x4CB000"
+    with bench.emulator("KL720", "flash.img", *options) as board:
+        assert board.port.startswith("socket://127.0.0.1:")
+        result = kneron(*flash_arguments("KL720", board.port), "--map", "nor", status=1)
+        assert "verify failed" in result.stderr
+        board.stdin.write(b"reset flash\n")
+        board.stdin.flush()
+        assert "SPI-NOR" in kneron("probe", "--port", board.port).stdout
+
+
+def test_a_stranger_on_the_usb_port_is_dropped(kneron, files):
+    with BoardServer(bench.board(strap="flash")) as server:
+        with socket.create_connection(("127.0.0.1", server.usb_port), 10) as stranger:
+            stranger.sendall(b"GET / HTTP/1.1\r\nHost: board\r\n\r\n")
+            assert stranger.recv(100) == b""
+        kneron("run", "KL520.nef", "in.png", "--device", f"usb:virtual={server.usb_port}")
+
+
+def test_firmware_is_started_from_ram(kneron, files):
+    (files / "scpu.bin").write_bytes(bench.program_image(0x10104000))
+    with BoardServer(bench.board(ram_loader=True)) as server:
+        options = "--port", server.port_name, "--stub", "KL520.bin", "--ram"
+        assert "swapped" in kneron("flash", *options, "in.png", "scpu.bin", status=1).stderr
+        kneron("flash", *options, "scpu.bin", "KL520.bin")
+        kneron("run", "KL520.nef", "in.png", "--device", f"usb:virtual={server.usb_port}")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("flash KL720.nef --dry-run", 0, "0x0540000"),
+        ("flash KL720.nef --dry-run --port absent --map nor", 0, "0x04cb000"),
+        ("flash KL720.nef --port absent --stub KL720.bin", 1, "Aborted"),
+        ("flash KL720.nef --port absent --stub KL720.bin -y", 1, "no such port"),
+        ("flash KL720.nef --port absent --stub KL720.bin --backup KL720.nef", 1, "also an input"),
+        ("flash KL720.nef --port absent --stub KL720.bin -y --run no.png", 1, "no.png"),
+        ("flash KL720.nef --port absent --stub KL720.bin -y --run in.png -- --bad", 2, "--bad"),
+        ("flash KL720.nef --port absent", 2, "needs --stub"),
+        ("flash KL720.nef --device usb --map nor", 2, "does not go with --device"),
+        ("flash KL720.nef --device sim -y", 1, "not a USB device"),
+        ("flash KL720.nef", 2, "--port or --device"),
+        ("probe --port absent --wait inf", 2, "not a number of seconds"),
+        ("probe --port bad://x", 1, "cannot open"),
+        ("run KL520.nef in.png --device serial", 1, "name the port"),
+        ("emulate --chip KL630 --flash-file f", 1, "only KL520 and KL720"),
+        ("emulate --chip KL520 --flash-file .", 1, "not a regular file"),
+        ("emulate --chip KL520 --flash-file f --fault lose=2", 1, "from 0 to 1"),
+        ("emulate --chip KL520 --flash-file f --fault fire", 1, "is not a fault"),
+        ("emulate --chip KL520 --flash-file f --rule slope_exp_6=17", 1, "has no rule"),
+        ("certify KL520.nef --device sim", 1, "needs a board"),
+    ],
+)
+def test_command_lines(kneron, files, line, status, message):
+    before = set(files.iterdir())
+    assert message in kneron(*line.split(), status=status, input="n\n").output
+    assert set(files.iterdir()) == before
+
+
+def test_compare_names_the_first_tensor_that_differs(kneron, files):
+    for side in "ab":
+        (files / side).mkdir()
+        for number in range(12):
+            array = np.array([[np.nan, 1, 2], [3, 4, 5]], np.float32)
+            array[1, 1:] += (0.5, 2) if side == "b" and number in (2, 10) else 0
+            np.save(files / side / f"output_{number}.npy", array)
+    result = kneron("compare", "a", "b", status=1)
+    assert "differ in 2 of 12 tensor(s), first in output_2" in result.stderr
+    assert (
+        "2 of 6 values differ, by 2 at most and 0.417 on average; first at (1, 1)" in result.stdout
+    )
+    kneron("compare", "a", "b", "--tolerance", 2)
+    np.save("raw.npy", np.zeros((2, 3), np.int8))
+    assert "--raw" in kneron("compare", "raw.npy", "a/output_0.npy", status=1).stdout
+    report = json.loads(kneron("compare", "a", "a/output_0.npy", "--json", status=1).stdout)
+    assert [row["problem"] for row in report["tensors"][:2]] == [None, "only in the first"]
+
+
+STREAM = (
+    b"[12.345]RGB image inference result :\r\n[12.345]box count : 2\r\n"
+    b"[12.346]Box 0 (x1, y1, x2, y2, score, class) = 10.0, 20.0, 110.0, 220.0, 0.912345, 0\r\n"
+    b"camera \x1b warm\n"
+    b"[12.346] Box 1 (x1, y1, x2, y2, score, class) = -1.0, 2.0, 3.0, 4.5, 0.500000, 17\n"
+    b"NIR image inference result :\nbox count : 0\n"
+    b"[13.000] RGB image inference result :\n[13.000] box count : 3\n"
+)
+
+
+@pytest.mark.parametrize("step", [1, 7, len(STREAM)])
+def test_the_text_stream_is_decoded_however_it_is_cut(step):
+    decoder = StreamDecoder()
+    events = [e for at in range(0, len(STREAM), step) for e in decoder.feed(STREAM[at : at + step])]
+    assert events + decoder.finish() == [
+        "camera \x1b warm",
+        Frame("RGB", 12.345, (Box(10, 20, 110, 220, 0.912345, 0), Box(-1, 2, 3, 4.5, 0.5, 17))),
+        Frame("NIR", None, ()),
+        Frame("RGB", 13.0, (), complete=False),
+    ]
+
+
+@pytest.mark.parametrize("map_name", ["kl520", "kl720-nand"])
+def test_monitor_starts_a_camera_and_stops_it_again(kneron, map_name):
+    with BoardServer(bench.board(map_name, strap="flash", firmware="uart-out")) as server:
+        watch = "monitor", "--port", server.port_name
+        result = kneron(*watch, "--chip", map_name[:5], "--start", "nir", "--frames", 2, "--json")
+        frames = list(map(json.loads, result.stdout.splitlines()))
+        assert [(frame["camera"], len(frame["boxes"])) for frame in frames] == [("NIR", 1)] * 2
+        assert "no frame came" in kneron(*watch, "--wait", 0.4, status=1).stderr
+
+
+def test_the_micropython_example_drives_a_module(program, files):
+    frame = RawFrame.from_rgb(bench.picture(60, 80))
+    (files / "frame.rgb565").write_bytes(frame.data)
+    with km.Session("KL520.nef") as simulator:
+        scores = simulator.run_pictures(frame)[0].ravel()
+    board = bench.board(strap="flash", holding=bench.runnable("KL520"))
+    with BoardServer(board, serial_port=0) as server:
+        arguments = (
+            ROOT / "tests" / "firmware_bridge" / "micropython_host.py",
+            server.port_name.split(":")[2],
+        )
+        output = subprocess.run(
+            [program("micropython"), "-X", "heapsize=160k", *arguments],
+            env={"MICROPYPATH": f"{ROOT}:{ROOT}/examples/micropython"},
+            capture_output=True,
+            text=True,
+        )
+    assert output.stdout == f"class {scores.argmax()}: {scores.max():.4f}\n", output.stderr

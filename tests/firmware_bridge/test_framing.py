@@ -1,0 +1,191 @@
+import socket
+import subprocess
+
+import pytest
+import serial
+import xmodem as xmodem_package
+from hypothesis import given
+from hypothesis import strategies as st
+
+from firmware_bridge import rom
+from firmware_bridge.link import SerialLink, drain
+from firmware_bridge.programmer import Programmer
+from firmware_bridge.usb_link import identify
+from firmware_bridge.virtual import BoardServer, DirectLink
+from kneron_mdl.core import kdp, kdp2, programmer, raw_output
+from kneron_mdl.core.errors import DeviceError, Error, InputError
+from kneron_mdl.core.flash_maps import find_flash_map
+from tests.firmware_bridge import bench
+
+BEEF = b"\xde\xad\xbe\xef"
+
+
+@pytest.mark.parametrize(
+    ("frame", "wire"),
+    [
+        (programmer.request(programmer.NO_OP), "83a50c0c050000000000000000000000"),
+        (programmer.request(programmer.READ, 0x560000, 4), "83a55dc2031000000000560004000000"),
+        (programmer.reply(programmer.DATA, BEEF), "53a55b86010000000000000004000000deadbeef"),
+        (programmer.loader_request(programmer.RUN, 0x1FFC0000), "83a5d932051000000000fc1f00000000"),
+        (kdp.request(kdp.STATUS), "83a508c021000000b61a0000"),
+        (kdp.reply(0x7777, kdp.words(0xFFFF, 0), True), "358a104077f70800ffff0000000000005e120000"),
+        (kdp2.update_model(140, 1076064, True), "83a500002300080000008c00606b100001000000"),
+    ],
+)
+def test_known_frames(frame, wire):
+    assert frame.hex() == wire
+
+
+def test_the_usb_loaders_crc_covers_its_length_modulo_64_kib():
+    data = bytes(65536 + 8)
+    frame = programmer.loader_request(2, 0, data)
+    assert programmer.loader_request(2, 0, data[:8] + b"x" + data[9:])[2:4] == frame[2:4]
+    assert programmer.loader_request(2, 0, data[:7] + b"x" + data[8:])[2:4] != frame[2:4]
+
+
+@given(st.text(st.characters(codec="ascii")), st.binary(max_size=80), st.integers(1, 40))
+def test_replies_are_found_behind_text_and_damage_however_they_are_cut(text, data, step):
+    for frames, sound in (
+        (programmer, programmer.reply(programmer.DATA, data)),
+        (kdp, kdp.reply(programmer.DATA, data, True)),
+    ):
+        damaged = sound[:-1] + bytes([sound[-1] ^ 1])
+        line, kept, found = text.encode() + damaged + sound, b"", []
+        for start in range(0, len(line), step):
+            reply, kept = frames.find_reply(kept + line[start : start + step])
+            found += [reply] if reply else []
+        assert found == [(1, data)]
+
+
+@pytest.mark.parametrize(
+    ("chip", "generation"), [("KL520", 1), ("KL520", 2), ("KL720", 1), ("KL720", 2)]
+)
+@given(position=st.integers(0, 70), byte=st.integers(0, 255), cut=st.integers(0, 40))
+def test_a_damaged_result_raises_only_our_errors(chip, generation, position, byte, cut):
+    node = raw_output.Node(0, (2, 1, 3), 5, 4, 1.0, bytes(range(32)))
+    data = bytearray(raw_output.build([node, node], chip, generation))
+    data[position] = byte
+    try:
+        nodes = raw_output.parse(bytes(data[: len(data) - cut]), chip, generation)
+    except Error:
+        return
+    assert all(len(each.data) <= len(data) for each in nodes)
+
+
+def test_fields_are_range_checked():
+    for build in (
+        lambda: kdp.words(2**32),
+        lambda: kdp.request(kdp.ECHO, bytes(4090)),
+        lambda: kdp.dme_image(4, 70000),
+        lambda: programmer.request(programmer.READ, 0, 4097),
+        lambda: kdp2.queue_code(9, 100),
+    ):
+        with pytest.raises(InputError):
+            build()
+    with pytest.raises(DeviceError, match="model is not loaded"):
+        kdp2.parse_result(kdp2.failed_result(10, 104), 10)
+
+
+@pytest.mark.parametrize(
+    ("chip", "release", "expected"),
+    [
+        ("KL720", 0x0101, ("dfu", "")),
+        ("KL720", 0x00BA, ("ram-loader", "")),
+        ("KL520", 0x00BA, ("kdp2", "jtag")),
+        ("KL520", 0x0431, ("kdp2", "flash")),
+        ("KL520", 0x0403, ("loader", "")),
+        ("KL720", 0x00B0, ("kdp2", "usb")),
+        ("KL520", 0x0001, ("kdp", "")),
+    ],
+)
+def test_the_firmware_is_told_from_the_descriptor(chip, release, expected):
+    assert identify(chip, release) == expected
+
+
+def test_a_map_keeps_clear_of_the_firmware_and_of_the_top_of_nand():
+    nand = find_flash_map("KL720")
+    assert (nand.info_address, nand.end_address) == (0x540000, 0x07F40000)
+    assert nand.moved(0x600000).models_address == 0x620000
+    for move, message in (
+        ({"info_address": 0x040000}, "overwrite the firmware"),
+        ({"info_address": 0x541000}, "multiple of the erase unit"),
+        ({"models_address": 0x540000}, "above fw_info"),
+        ({"models_address": 0x07F40000}, "below the end"),
+    ):
+        with pytest.raises(InputError, match=message):
+            nand.moved(**move)
+
+
+def test_lrzsz_receives_our_xmodem(program, tmp_path):
+    image = bench.stand_in("stub", 128 * 300)  # the block number wraps
+    listener = socket.create_server(("127.0.0.1", 0))
+    link = SerialLink(f"socket://127.0.0.1:{listener.getsockname()[1]}")
+    with listener, listener.accept()[0] as far:
+        arguments = [program("rx", "lrx"), "--with-crc", "--quiet", "received"]
+        receiver = subprocess.Popen(arguments, stdin=far, stdout=far, cwd=tmp_path)
+        assert link.poll(10) == b"C"
+        rom.send_xmodem(link, image)
+        assert receiver.wait(20) == 0
+    link.close()
+    assert (tmp_path / "received").read_bytes() == image
+
+
+@pytest.mark.parametrize("mode", ["xmodem", "xmodem1k"])
+def test_the_virtual_rom_receives_from_the_xmodem_package(mode, tmp_path):
+    (tmp_path / "stub").write_bytes(bench.stub("KL720", 128 * 300))
+    server = BoardServer(bench.board("kl720-nand"))
+    with server, serial.Serial(server.port_name, 115200, timeout=5) as port:
+        assert port.read_until(b"]: ").endswith(b"[1-4]: ")
+        port.write(b"4\r")
+        assert port.read_until(b"C").endswith(b"C")
+        port.reset_input_buffer()
+        modem = xmodem_package.XMODEM(
+            lambda size, timeout=1: port.read(size),
+            lambda data, timeout=1: port.write(data),
+            mode,
+        )
+        with (tmp_path / "stub").open("rb") as file:
+            assert modem.send(file, retry=3)
+        port.baudrate = 921600
+        port.write(programmer.request(programmer.NO_OP))
+        assert port.read(16) == programmer.reply(programmer.ACK)
+
+
+def stub_link(map_name, **options):
+    board = bench.board(map_name, **options)
+    link = DirectLink(board)
+    rom.start_program(link, board.chip, bench.stub(board.chip))
+    client = Programmer(link, 0x600000)
+    client.greet()
+    return board, link, client
+
+
+def test_the_virtual_stub_ends_a_frame_by_silence():
+    _, link, _ = stub_link("kl720-nand")
+    frame, refusal = programmer.request(programmer.NO_OP), programmer.reply(programmer.BAD_CRC)
+    for piece in (frame[:9], frame[9:]):
+        link.write(piece)
+        assert drain(link, 0.05) == refusal
+    link.write(frame)
+    link.write(frame)
+    assert drain(link, 0.05) == refusal
+
+
+@pytest.mark.parametrize(("map_name", "unit"), [("kl720-nand", 0x20000), ("kl720-nor", 0x1000)])
+def test_virtual_flash_only_clears_bits_and_erases_whole_units(map_name, unit):
+    board, _, client = stub_link(map_name)
+    for address in (0x600000, 0x600000 + unit - 2048, 0x600000 + unit):
+        client.write(address, b"\xf0\x0f")
+    assert not board.complaints
+    client.write(0x600000, b"\x3c\x3c")
+    assert client.read(0x600000, 3) == b"\x30\x0c\xff"
+    assert list(board.complaints) == ["the write at 0x600000 needs an erase first"]
+    client.erase(0x600001)
+    assert board.flash.read(0x600000, unit + 2) == b"\xff" * unit + b"\xf0\x0f"
+
+
+def test_a_host_that_keeps_the_old_baud_rate_is_not_understood():
+    _, link, _ = stub_link("kl520")
+    link.set_baud(115200)
+    link.write(programmer.request(programmer.NO_OP))
+    assert programmer.REPLY_MARK not in drain(link, 0.5)
