@@ -1,13 +1,13 @@
 """Joins neighbouring float layers, and drops those that nothing reads."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from kneron_mdl.compiler.support import float_finish, is_upsample, refusal
+from kneron_mdl.compiler.walker import Walk, pruned, rewrite
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -24,27 +24,11 @@ from kneron_mdl.graph import (
 Weighted = TypeVar("Weighted", bound=Conv | Dense)
 
 
-def pruned(graph: Graph, outputs: Iterable[str] | None = None) -> Graph:
-    """The graph without the layers, values and constants that `outputs` do not need."""
-    outputs = graph.outputs if outputs is None else tuple(outputs)
-    needed, layers = {*outputs, *graph.inputs}, []
-    for layer in reversed(graph.layers):
-        if needed.intersection(filter(None, layer.outputs)):
-            needed.update(layer.inputs, layer.outputs)
-            layers.append(layer)
-    return Graph(
-        graph.inputs,
-        outputs,
-        tuple(reversed(layers)),
-        {name: value for name, value in graph.values.items() if name in needed},
-        {name: array for name, array in graph.constants.items() if name in needed},
-    )
-
-
 def fused(graph: Graph) -> Graph:
     """The same function with fewer layers."""
-    graph = _without_idle_limits(_joined_neighbours(pruned(graph)))
-    return pruned(_joined_neighbours(graph))
+    graph = rewrite(pruned(graph), _join_with_maker)
+    graph = rewrite(graph, partial(_drop_idle_limit, upper_bounds(graph)))
+    return rewrite(graph, _join_with_maker)
 
 
 def is_linear(finish: FloatFinish) -> bool:
@@ -71,21 +55,12 @@ def _or(array: np.ndarray | None, default: float) -> np.ndarray:
     return np.array(default, np.float32) if array is None else array
 
 
-def _joined_neighbours(graph: Graph) -> Graph:
-    readers = Counter([*graph.outputs, *(name for layer in graph.layers for name in layer.inputs)])
-    makers: dict[str, Layer] = {}
-    layers: dict[Layer, None] = {}
-    for layer in graph.layers:
-        while len(layer.inputs) == 1 and readers[layer.inputs[0]] == 1:
-            before = makers.get(layer.inputs[0])
-            joined = before and _join(before, layer, graph)
-            if before is None or joined is None:
-                break
-            layer = replace(joined, inputs=before.inputs, outputs=layer.outputs)
-            del layers[before]
-        makers.update(dict.fromkeys(layer.outputs, layer))
-        layers[layer] = None
-    return replace(graph, layers=tuple(layers))
+def _join_with_maker(layer: Layer, walk: Walk) -> Layer | None:
+    if len(layer.inputs) != 1 or not walk.has_one_reader(layer.inputs[0]):
+        return None
+    maker = walk.maker(layer.inputs[0])
+    joined = maker and _join(maker, layer, walk.source)
+    return replace(joined, inputs=maker.inputs, outputs=layer.outputs) if maker and joined else None
 
 
 def _join(first: Layer, second: Layer, graph: Graph) -> Layer | None:
@@ -160,21 +135,10 @@ def _keeps_bounds(layer: Layer) -> bool:
     return isinstance(layer, MaxPool | Concat | Slice) or is_upsample(layer)
 
 
-def _without_idle_limits(graph: Graph) -> Graph:
-    """Drop limits that cannot be reached; quantised models repeat them after every operator."""
-    bounds = upper_bounds(graph)
-    renamed: dict[str, str] = {}
-    layers = []
-    for layer in graph.layers:
-        finish = float_finish(layer) if isinstance(layer, Pass) else None
-        source = renamed.get(layer.inputs[0], layer.inputs[0]) if layer.inputs else ""
-        if finish and finish.low is not None and _keeps_bounds(layer) and not finish.global_average:
-            limit = float(_or(finish.high, np.inf).min())
-            idle = layer.inputs[0] in bounds and bounds[layer.inputs[0]] <= limit * (1 + 1e-5)
-            if idle and layer.outputs[0] not in graph.outputs:
-                renamed[layer.outputs[0]] = source
-                continue
-        if renamed.keys() & set(layer.inputs):
-            layer = replace(layer, inputs=tuple(renamed.get(x, x) for x in layer.inputs))
-        layers.append(layer)
-    return replace(graph, layers=tuple(layers))
+def _drop_idle_limit(bounds: dict[str, float], layer: Layer, walk: Walk) -> str | None:
+    """Quantised models repeat a limit after every operator, where it cannot be reached."""
+    finish = float_finish(layer) if isinstance(layer, Pass) else None
+    if not finish or finish.low is None or finish.global_average or not _keeps_bounds(layer):
+        return None
+    source, limit = layer.inputs[0], float(_or(finish.high, np.inf).min())
+    return source if source in bounds and bounds[source] <= limit * (1 + 1e-5) else None

@@ -10,7 +10,6 @@ import numpy as np
 
 from kneron_mdl.compiler._onnx import open_session
 from kneron_mdl.compiler.export import to_onnx
-from kneron_mdl.compiler.fusion import pruned
 from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.support import (
     LAYOUT_OPERATORS,
@@ -19,6 +18,7 @@ from kneron_mdl.compiler.support import (
     check_graph,
     converts_input,
 )
+from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Conv, Dense, Graph, Layer, Operator, Value
 

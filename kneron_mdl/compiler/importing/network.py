@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler.fusion import fused, pruned
+from kneron_mdl.compiler.fusion import fused
 from kneron_mdl.compiler.importing import channel_rules, window_rules
 from kneron_mdl.compiler.importing.lowering import REARRANGES_ON_HOST, Lowering, NotOnNpu
 from kneron_mdl.compiler.importing.repeats import Repeats
@@ -20,6 +20,7 @@ from kneron_mdl.compiler.support import (
     lacking,
     method,
 )
+from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.graph import Graph, Operator
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from kneron_mdl import compiler, npu_sim, parser
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.compiler.fusion import pruned
 from kneron_mdl.compiler.support import judge
 from kneron_mdl.compiler.targets import kl520 as codegen
+from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Graph, Layer, Operator
 from kneron_mdl.runtime.devices import CPU
