@@ -1,1 +1,40 @@
-"""The chips that we compile for."""
+"""The chips that the compiler writes code for. Each is a package here with a `TARGET`."""
+
+from importlib import import_module
+
+from kneron_mdl.compiler.targets.base import (
+    PREFERENCES,
+    Compiled,
+    InferredUse,
+    ModelReport,
+    NumberFormat,
+    Target,
+)
+from kneron_mdl.core.chips import find_chip
+from kneron_mdl.core.errors import UnsupportedError
+
+__all__ = [
+    "DEFAULT_TARGET",
+    "PREFERENCES",
+    "TARGETS",
+    "Compiled",
+    "InferredUse",
+    "ModelReport",
+    "NumberFormat",
+    "Target",
+    "find_target",
+]
+
+TARGETS = ("KL520",)
+DEFAULT_TARGET = TARGETS[0]
+
+
+def find_target(target: str | Target = DEFAULT_TARGET) -> Target:
+    """The target for a chip's name. A `Target` is returned as it is."""
+    if isinstance(target, Target):
+        return target
+    name = find_chip(target).name
+    if name not in TARGETS:
+        known = " and the ".join(TARGETS)
+        raise UnsupportedError(f"the compiler writes code for the {known} only, not the {name}")
+    return import_module(f"{__name__}.{name.lower()}").TARGET

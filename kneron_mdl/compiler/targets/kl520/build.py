@@ -1,14 +1,13 @@
 """From fixed-point graphs to a NEF, and the report on it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from kneron_mdl import parser
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
+from kneron_mdl.compiler.targets.base import PREFERENCES, Compiled, ModelReport
 from kneron_mdl.compiler.targets.kl520 import tiling
 from kneron_mdl.compiler.targets.kl520.emit import Emitter
-from kneron_mdl.compiler.targets.kl520.inferred import InferredUse
 from kneron_mdl.compiler.targets.kl520.knots import OPERATOR_NAMES, knot_number
 from kneron_mdl.compiler.targets.kl520.lower import Lowered, lower
 from kneron_mdl.compiler.targets.kl520.memory import WorkBuffer, plan_work_buffer
@@ -22,38 +21,10 @@ _EFFORTS = {
     "memory": tiling.Effort(longest_whole=96, longest_banded=28, patience=8),
     "compile-time": tiling.Effort(longest_whole=12, longest_banded=2, patience=0),
 }
-PREFERENCES = tuple(_EFFORTS)
 # The planner's estimate of the work buffer is rough, so "memory" tries limits around the lowest.
 _MEMORY_SLACK = (1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
 _MAX_COMMAND_BYTES = (1 << 20) - 1  # what the NPU's length register holds
 _MAX_SEGMENT_BYTES = 1 << 28
-
-
-@dataclass(frozen=True)
-class ModelReport:
-    """Sizes in bytes, and the DRAM traffic of one inference."""
-
-    id: int
-    read_bytes: int
-    written_bytes: int
-    weight_traffic_bytes: int
-    work_bytes: int
-    weight_bytes: int
-    command_bytes: int
-    inferred: tuple[InferredUse, ...]
-
-    @property
-    def traffic_bytes(self) -> int:
-        return self.read_bytes + self.written_bytes + self.weight_traffic_bytes
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """A NEF. `dram_bytes` is all the device memory that it needs, buffers included."""
-
-    nef: bytes
-    reports: tuple[ModelReport, ...]
-    dram_bytes: int
 
 
 def generate(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from kneron_mdl.compiler.targets.base import InferredUse
 from kneron_mdl.compiler.targets.kl520 import inferred
 from kneron_mdl.compiler.targets.kl520.commands import Band, Stream, other_bank
 from kneron_mdl.compiler.targets.kl520.geometry import ENTRY_BYTES, View
@@ -20,7 +21,7 @@ class Emitter:
         self.stream = Stream()
         self.weights = bytearray()
         self.read_bytes = self.written_bytes = self.fetched_bytes = 0
-        self.inferred: dict[inferred.InferredUse, None] = {}
+        self.inferred: dict[InferredUse, None] = {}
         self._work = work
         self._edges = edges
         self._band_starts: dict[Tensor, int] = {}
@@ -113,4 +114,4 @@ class Emitter:
         return address, pitch, view
 
     def _note(self, op: Op, *forms: str) -> None:
-        self.inferred |= dict.fromkeys(inferred.InferredUse(op.name, form) for form in forms)
+        self.inferred |= dict.fromkeys(InferredUse(op.name, form) for form in forms)

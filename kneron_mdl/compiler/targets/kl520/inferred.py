@@ -1,7 +1,6 @@
 """Where an operation needs a form that no real stream has, so that its meaning is inferred."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from kneron_mdl.compiler.targets.kl520 import geometry
 from kneron_mdl.compiler.targets.kl520.finishes import has_activation
@@ -13,17 +12,6 @@ from kneron_mdl.npu_sim.kl520.records import ADD, CONV1, CONV_RGBA, DENSE, PASS8
 
 _SEEN_SUM_GAIN = 5
 _SEEN_SEQ16_COLUMNS = 7
-
-
-@dataclass(frozen=True)
-class InferredUse:
-    """A layer, and a form in its commands that the vendor's streams do not prove."""
-
-    layer: str
-    form: str
-
-    def __str__(self) -> str:
-        return f"{self.layer}: {self.form}"
 
 
 def forms_of(op: Op) -> Iterator[str]:

@@ -1,0 +1,129 @@
+"""What the compiler needs to know about a chip, and what code generation gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kneron_mdl._support.progress import Progress
+from kneron_mdl.compiler.support import HostOperator, Verdict, is_upsample, lacking
+from kneron_mdl.core.chips import Chip
+from kneron_mdl.graph import Graph, Layer, Operator
+
+PREFERENCES = ("performance", "memory", "compile-time")
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """The values that the quantiser may give to the fields of a `FixedFinish`."""
+
+    sum_shifts: tuple[int, ...]
+    max_sum_gain: int  # of the left shift that follows the last block
+    bias_before_gain: bool  # that shift is a negative `bias_shift`, and `sum_gain` is 0
+    max_gain: int  # of the left shift that follows an activation
+    slope_shift: int  # a slope is an int16 over this power of two
+    rescale_shifts: tuple[int, ...]  # of `scale`; none if the chip has no such step
+    max_average_shift: int | None  # of `global_sum`; None if the chip has no such step
+    clamps: bool  # whether there is `high`, one for a layer; otherwise only saturation limits
+    add_saturates: bool  # `Add.saturate`
+
+
+@dataclass(frozen=True)
+class InferredUse:
+    """A layer, and a form in its commands that the vendor's streams do not prove."""
+
+    layer: str
+    form: str
+
+    def __str__(self) -> str:
+        return f"{self.layer}: {self.form}"
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """Sizes in bytes, and the DRAM traffic of one inference."""
+
+    id: int
+    read_bytes: int
+    written_bytes: int
+    weight_traffic_bytes: int
+    work_bytes: int
+    weight_bytes: int
+    command_bytes: int
+    inferred: tuple[InferredUse, ...]
+
+    @property
+    def traffic_bytes(self) -> int:
+        """All that one inference moves between DRAM and the NPU."""
+        return self.read_bytes + self.written_bytes + self.weight_traffic_bytes
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A NEF. `dram_bytes` is all the device memory that it needs, buffers included."""
+
+    nef: bytes
+    reports: tuple[ModelReport, ...]
+    dram_bytes: int
+
+
+class Target(ABC):
+    """A chip as the compiler's passes see it. They ask this, and never test a chip's name."""
+
+    chip: Chip
+    numbers: NumberFormat
+    max_kernel: int  # rows or columns of a convolution
+    max_channels: int  # of any tensor
+    max_input_channels: int  # of the model's one input
+
+    @property
+    def name(self) -> str:
+        """The chip's name, for messages and file headers."""
+        return self.chip.name
+
+    @abstractmethod
+    def refusal(
+        self, layer: Layer, sources: Sequence[tuple[int, ...]], result: tuple[int, ...]
+    ) -> str | None:
+        """Why the chip cannot run a layer with these input and output shapes; None if it can."""
+
+    @abstractmethod
+    def method(self, layer: Layer) -> tuple[str, str]:
+        """Where ("npu" or "knot") and how a layer runs that `refusal` has let through."""
+
+    @abstractmethod
+    def fit(self, layer: Layer, input_shape: Sequence[int]) -> Layer:
+        """A float layer with the chip's blocks, passes and parts, ready to be quantised.
+
+        The chip rounds a sum after each block, so this grouping is part of the layer's value.
+        """
+
+    @abstractmethod
+    def generate(
+        self,
+        graphs: Mapping[int, Graph],
+        preference: str = "performance",
+        *,
+        version: int = 0,
+        progress: Progress | None = None,
+    ) -> Compiled:
+        """Compile fixed-point graphs, given by model id, into one NEF.
+
+        `preference` is "performance" (least DRAM traffic), "memory" (smallest work buffer) or
+        "compile-time". It never changes a result.
+        """
+
+    def judge(self, layer: Layer, graph: Graph) -> Verdict:
+        """Where one layer of a graph runs on this chip, and why."""
+        op_type = layer.op_type if isinstance(layer, Operator) else type(layer).__name__
+        if isinstance(layer, HostOperator):
+            return Verdict(layer.name, op_type, "host", layer.reason)
+        if isinstance(layer, Operator) and not is_upsample(layer):
+            return Verdict(layer.name, op_type, "host", lacking(op_type))
+        sources = [graph.values[name].shape for name in layer.inputs]
+        if reason := self.refusal(layer, sources, graph.values[layer.outputs[0]].shape):
+            return Verdict(layer.name, op_type, "host", reason)
+        return Verdict(layer.name, op_type, *self.method(layer))
+
+    def check(self, graph: Graph) -> list[Verdict]:
+        """One verdict for each layer."""
+        return [self.judge(layer, graph) for layer in graph.layers]

@@ -1,0 +1,82 @@
+"""The KL520 as a `Target`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.targets.base import NumberFormat, Target
+from kneron_mdl.compiler.targets.kl520 import build, finishes, geometry, support
+from kneron_mdl.compiler.targets.kl520.support import is_depthwise
+from kneron_mdl.core import kl520_knots
+from kneron_mdl.core.chips import KL520
+from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Layer, MaxPool, Operator, Pass
+from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SLOPE_SHIFT
+
+MAX_SLOPE = 32767 / 2**SLOPE_SHIFT
+
+
+class KL520Target(Target):
+    chip = KL520
+    numbers = NumberFormat(
+        sum_shifts=(-4, 0, 1, 2, 4, 8),  # without 16, which only dead channels of real models have
+        max_sum_gain=5,  # the most in real models
+        bias_before_gain=False,
+        max_gain=finishes.MAX_GAIN,
+        slope_shift=SLOPE_SHIFT,
+        rescale_shifts=tuple(sorted(BN_SHIFTS.values())),
+        max_average_shift=finishes.AVERAGE_SHIFT,
+        clamps=True,
+        add_saturates=True,
+    )
+    max_kernel = support.MAX_KERNEL
+    max_channels = geometry.MAX_SIDE
+    max_input_channels = 4
+
+    fit = staticmethod(support.fit_layer)
+    generate = staticmethod(build.generate)
+
+    def refusal(
+        self, layer: Layer, sources: Sequence[tuple[int, ...]], result: tuple[int, ...]
+    ) -> str | None:
+        if isinstance(layer, Operator):
+            return kl520_knots.refusal(kl520_knots.NEAREST, sources[0][1:], result[1:])
+        finish = float_finish(layer)
+        return support.unsupported_reason(layer, sources) or (
+            _finish_refusal(finish) if finish else None
+        )
+
+    def method(self, layer: Layer) -> tuple[str, str]:
+        if isinstance(layer, Operator):
+            return "knot", "the firmware's nearest upsampling; the NPU waits meanwhile"
+        if isinstance(layer, Conv):
+            rows, columns = layer.weights.shape[2:]
+            kind = "depthwise convolution" if is_depthwise(layer) else "convolution"
+            text = f"{rows}x{columns} {kind}"
+            if max(rows, columns) > 3:
+                text += f", in {-(-rows // 3) * -(-columns // 3)} passes"
+            if layer.groups > 1 and not is_depthwise(layer):
+                text += f"; its {layer.groups} groups are filled up with zero weights"
+            return "npu", text
+        if isinstance(layer, Pass):
+            if isinstance(layer.finish, FloatFinish) and layer.finish.global_average:
+                return "npu", "global average"
+            return "npu", "a step for each channel, joined to a neighbouring layer where possible"
+        texts = {Dense: "dense layer", Add: "add", MaxPool: "max pooling"}
+        return "npu", texts.get(type(layer), "moves whole channels")
+
+
+def _finish_refusal(finish: FloatFinish) -> str | None:
+    if finish.slope is not None and np.abs(finish.slope).max() > MAX_SLOPE:
+        return "the NPU's slopes lie between -4 and 4"
+    if finish.low is None and finish.high is None:
+        return None
+    from_zero = finish.low is not None and not finish.low.any()
+    if not from_zero or (finish.high is not None and finish.high.min() <= 0):
+        return "the NPU clips from 0, or from one limit near it, upwards"
+    if finish.high is not None and np.ptp(finish.high):
+        return "the NPU has one upper limit for all channels"
+    return None if finish.slope is None else "the NPU has either a slope or limits in one layer"
+
+
+TARGET = KL520Target()
