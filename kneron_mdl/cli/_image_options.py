@@ -12,8 +12,8 @@ import numpy as np
 from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.data.arrays import NPY_MAGIC
 from kneron_mdl.dram_formats import Frame, Preprocessing
-from kneron_mdl.dram_formats.arrays import NPY_MAGIC
 from kneron_mdl.dram_formats.fixed_point import factor
 from kneron_mdl.parser.model import Tensor
 

@@ -1,16 +1,12 @@
 """The pictures of a data set, and how their labels become class numbers."""
 
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.dram_formats import PICTURE_SUFFIXES
-
-MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -33,30 +29,6 @@ class Dataset:
     samples: Iterable[Sample]
     categories: Sequence[tuple[int, str]] = ()  # detection: id and name of each class of `boxes`
     files: tuple[Path, ...] = ()  # the folder and the list that it was read from
-
-
-def has_picture_suffix(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in PICTURE_SUFFIXES
-
-
-def walk_pictures(folder: Path) -> Iterator[tuple[str, Path]]:
-    """(relative name, path) of each picture in a tree, in order, passing over hidden files."""
-    return _walk(folder, "", (os.path.realpath(folder),))
-
-
-def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
-    if len(ancestors) > MAX_DEPTH:
-        raise InputError(f"{folder} lies more than {MAX_DEPTH} folders deep")
-    for name in sorted(os.listdir(folder)):
-        if name.startswith(".") or name == "__MACOSX":
-            continue
-        path = folder / name
-        if path.is_dir():
-            real = os.path.realpath(path)
-            if real not in ancestors:
-                yield from _walk(path, f"{prefix}{name}/", (*ancestors, real))
-        elif has_picture_suffix(name):
-            yield prefix + name, path
 
 
 def number_classes(found: Iterable[str], count: int, labels: Sequence[str]) -> dict[str, int]:

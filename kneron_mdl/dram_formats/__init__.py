@@ -1,6 +1,7 @@
 """Arrays to and from DRAM layouts, fixed point, pictures and the device's pre-processing."""
 
-from kneron_mdl.dram_formats.arrays import read_array, write_array
+from kneron_mdl.data.arrays import read_array, write_array
+from kneron_mdl.data.pictures import PICTURE_SUFFIXES, read_picture, write_picture
 from kneron_mdl.dram_formats.fixed_point import (
     as_stored,
     dequantize,
@@ -10,7 +11,6 @@ from kneron_mdl.dram_formats.fixed_point import (
 )
 from kneron_mdl.dram_formats.frames import IMAGE_FORMATS, Frame, frame_size, image_format_name
 from kneron_mdl.dram_formats.packing import decode, encode, pack, packed_size, unpack
-from kneron_mdl.dram_formats.pictures import PICTURE_SUFFIXES, read_picture, write_picture
 from kneron_mdl.dram_formats.preprocessing import (
     NORMALIZATIONS,
     RESIZE_MODES,

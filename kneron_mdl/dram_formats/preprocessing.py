@@ -1,6 +1,7 @@
 """The device's image pre-processing: crop, convert to RGB, resize, normalise, pad."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +27,8 @@ NORMALIZATIONS = {
     "div2": (False, True),
     "sub128-div2": (True, True),
 }
+# The radix that each mode is meant for: p/256 - 0.5, p/128 - 1 or p/256.
+RADIX = {"kneron": 8, "sub128": 8, "sub128-div2": 7, "tensorflow": 7, "yolo": 7, "div2": 7}
 MAX_INPUT_SIDE = 8192
 
 _ALL_BITS, _RGB565_BITS = (0xFF, 0xFF, 0xFF), (0xF8, 0xFC, 0xF8)
@@ -105,6 +108,29 @@ def geometry(
     if options.resize == "center":
         offset = ((model[0] - resized[0]) // 2, (model[1] - resized[1]) // 2)
     return Geometry((width, height), crop, model, resized, offset)
+
+
+def input_radix(options: Preprocessing) -> int:
+    """The radix of an input that is compiled for this normalisation."""
+    if options.normalize not in RADIX:
+        raise InputError(
+            f"with normalize {options.normalize}, pixels above 127 wrap around; choose from "
+            f"{', '.join(RADIX)}"
+        )
+    return RADIX[options.normalize]
+
+
+def picture_tensor(shape: Sequence[int], options: Preprocessing) -> Tensor:
+    """The input of this (1, C, H, W) shape in a model that is compiled for these options."""
+    return Tensor("", tuple(shape), "4W4C8B", (input_radix(options),), (1.0,))
+
+
+def picture_input(
+    picture: np.ndarray | Frame, shape: Sequence[int], target: str, options: Preprocessing
+) -> np.ndarray:
+    """The real (1, C, H, W) values that the chip `target` makes of a picture."""
+    tensor = picture_tensor(shape, options)
+    return dequantize(preprocess(picture, tensor, target, options), tensor)
 
 
 def input_range(tensor: Tensor, options: Preprocessing) -> tuple[float, float]:

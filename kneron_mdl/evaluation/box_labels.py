@@ -8,7 +8,8 @@ from typing import Any
 
 from kneron_mdl._support.text import read_text
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.data.samples import Dataset, Sample, walk_pictures
+from kneron_mdl.data.folders import walk_pictures
+from kneron_mdl.data.samples import Dataset, Sample
 from kneron_mdl.postprocess.classes import MAX_LABELS_BYTES
 
 MAX_COCO_BYTES = 1 << 30

@@ -1,13 +1,15 @@
 """Recognising how a data set is laid out."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.data.samples import Dataset, Sample, has_picture_suffix, walk_pictures
+from kneron_mdl.data.folders import walk_classes
+from kneron_mdl.data.pictures import has_picture_suffix
+from kneron_mdl.data.samples import Dataset, Sample
 from kneron_mdl.evaluation import exports
 from kneron_mdl.evaluation.box_labels import read_coco, read_yolo
 from kneron_mdl.evaluation.label_table import names_pictures, read_table
@@ -46,7 +48,7 @@ def _read(
             return read_coco(listing, folder, encoding)
         return read_yolo(folder, listing)
     if listing is None:
-        return Dataset("class folders", _from_folders(folder))
+        return Dataset("class folders", starmap(Sample, walk_classes(folder)))
     if listing.is_dir() or listing.suffix.lower() == ".json":
         raise InputError(f"{listing} would hold boxes; say how to decode the model's with --post")
     if listing.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -72,13 +74,3 @@ def _find_listing(folder: Path, boxes: bool, encoding: str | None) -> Path | Non
         names = " or ".join(path.name for path in found[:5])
         raise InputError(f"the labels could be in {names}; choose with --annotations")
     return found[0] if found else None
-
-
-def _from_folders(folder: Path) -> Iterator[Sample]:
-    loose = filed = 0
-    for name, path in walk_pictures(folder):
-        label, in_subfolder, _ = name.partition("/")
-        loose, filed = loose + (not in_subfolder), filed + bool(in_subfolder)
-        yield Sample(name, path, label if in_subfolder else None)
-    if loose and filed:
-        warn(f"{loose} picture(s) lie outside the class folders and count for no class")

@@ -11,7 +11,8 @@ from pathlib import Path
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.text import read_text
 from kneron_mdl.core.errors import FormatError
-from kneron_mdl.data.samples import Sample, has_picture_suffix
+from kneron_mdl.data.pictures import has_picture_suffix
+from kneron_mdl.data.samples import Sample
 
 MAX_TABLE_BYTES = 1 << 30
 

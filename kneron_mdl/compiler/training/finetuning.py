@@ -14,7 +14,7 @@ from kneron_mdl._support.notices import printable, warn
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler import TrainingOptions
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.data.samples import walk_pictures
+from kneron_mdl.data.folders import walk_pictures
 from kneron_mdl.dram_formats import Preprocessing
 
 if TYPE_CHECKING:  # `km.finetune` must load without PyTorch, which these import

@@ -35,6 +35,11 @@ _TOP_IS_LAST = (3, 4, 7, 8)  # the top of the view is the last stored row or col
 _BAND_PIXELS = 1 << 18
 
 
+def has_picture_suffix(name: PathLike) -> bool:
+    """Whether a file's name says that it is a picture."""
+    return os.path.splitext(name)[1].lower() in PICTURE_SUFFIXES
+
+
 def read_picture(source: PathLike | bytes) -> np.ndarray:
     """A picture file, or its bytes, as upright uint8 RGB of shape (height, width, 3).
 

@@ -1,7 +1,7 @@
 """Reading and writing .npy files, without pickle and without trusting their headers."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -39,3 +39,8 @@ def write_array(path: PathLike, array: np.ndarray, inputs: Iterable[PathLike] = 
     """Save a .npy file atomically, never over one of `inputs`."""
     with atomic_writer(path, inputs) as stream:
         np.save(stream, array, allow_pickle=False)
+
+
+def same_but_for_ones(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes are equal once their axes of size 1 are left out."""
+    return [size for size in first if size != 1] == [size for size in second if size != 1]

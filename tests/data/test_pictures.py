@@ -32,7 +32,7 @@ def palette_image():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("band_pixels", [14, 1 << 20])
 def test_every_kind_of_pixel(monkeypatch, band_pixels):
-    monkeypatch.setattr("kneron_mdl.dram_formats.pictures._BAND_PIXELS", band_pixels)
+    monkeypatch.setattr("kneron_mdl.data.pictures._BAND_PIXELS", band_pixels)
     colour, grey = Image.fromarray(RGB), Image.fromarray(RGB[..., 0])
     deep = RGB.astype(np.uint16) * 257
     cases = [
@@ -63,7 +63,7 @@ def test_jpeg_colours(mode):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_rotation_agrees_with_opencv(orientation, monkeypatch):
-    monkeypatch.setattr("kneron_mdl.dram_formats.pictures._BAND_PIXELS", 15)
+    monkeypatch.setattr("kneron_mdl.data.pictures._BAND_PIXELS", 15)
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = encoded(Image.fromarray(RGB), "JPEG", exif=exif, quality=100, subsampling=0)
