@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import starmap
 
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import printable
@@ -34,8 +35,23 @@ def read_text(
         raise InputError(f"unknown text encoding {encoding!r}") from error
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Plain text in aligned columns, safe for a terminal."""
+def table(rows: Iterable[Sequence[str]], right: Container[int] = (), indent: int = 0) -> str:
+    """Aligned columns, safe for a terminal. Those numbered in `right` align to the right.
+
+    A row is never wrapped, so that grep and a pager work on it.
+    """
+    from rich.cells import cell_len
+
     cells = [[printable(text) for text in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return gap + cell if column in right else cell + gap
+
+    lines = ("  ".join(starmap(padded, enumerate(row))) for row in cells)
+    return "\n".join((" " * indent + line).rstrip() for line in lines)
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape))

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from kneron_mdl._support.notices import printable
+from kneron_mdl._support.progress import Progress
 
 
 class _Number(click.ParamType):
@@ -32,8 +33,17 @@ model_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON for scripts.")
 
 
+def output_option(name: str, help: str, **settings: Any) -> Callable[[Any], Any]:
+    """Where a command writes, under every spelling. `name` is the function's parameter."""
+    return click.option("-o", "--out", "--output", name, type=PATH, help=help, **settings)
+
+
+def chip_option(name: str, help: str, **settings: Any) -> Callable[[Any], Any]:
+    return click.option("--target", "--chip", name, metavar="CHIP", help=help, **settings)
+
+
 @contextmanager
-def progress_display() -> Iterator[Callable[[str, int, int], None]]:
+def progress_display() -> Iterator[Progress]:
     """Yield a `progress(stage, done, total)` callback that draws on stderr.
 
     A terminal gets bars with the time left; a log gets a line at each quarter of a stage.

@@ -7,7 +7,7 @@ import click
 from kneron_mdl import parser
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import NUMBER, PATH
+from kneron_mdl.cli._common import NUMBER, PATH, output_option
 from kneron_mdl.parser.combining import ModelKey
 
 
@@ -30,7 +30,7 @@ def _renumbering(texts: tuple[str, ...]) -> dict[ModelKey, int]:
 
 @click.command("combine")
 @click.argument("files", type=PATH, nargs=-1, required=True)
-@click.option("-o", "--out", type=PATH, required=True, help="The NEF to write.")
+@output_option("out", "The NEF to write.", required=True)
 @click.option("--model", "pick", multiple=True, metavar="ID", help="Keep only these models.")
 @click.option("--renumber", multiple=True, metavar="OLD=NEW", help="Give a model another id.")
 def command(

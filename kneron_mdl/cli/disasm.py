@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from kneron_mdl._support.files import write_atomically
-from kneron_mdl.cli._common import PATH, model_option
+from kneron_mdl.cli._common import PATH, chip_option, model_option, output_option
 from kneron_mdl.npu_sim import disassemble
 from kneron_mdl.npu_sim.program import check_readable
 from kneron_mdl.parser import load
@@ -14,8 +14,8 @@ from kneron_mdl.parser import load
 @click.command("disasm")
 @click.argument("file", type=PATH)
 @model_option
-@click.option("--target", "--chip", help="FILE is a bare command.bin for this chip, such as KL520.")
-@click.option("-o", "--output", type=PATH, help="Write the listing here instead of printing it.")
+@chip_option("target", "FILE is a bare command.bin for this chip, such as KL520.")
+@output_option("output", "Write the listing here instead of printing it.")
 def command(file: Path, model_id: int | None, target: str | None, output: Path | None) -> None:
     """List a model's NPU commands. `asm` turns the listing back into the same bytes."""
     if target:

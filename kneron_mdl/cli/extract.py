@@ -6,12 +6,12 @@ import click
 
 from kneron_mdl import parser
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH
+from kneron_mdl.cli._common import PATH, output_option
 
 
 @click.command("extract")
 @click.argument("file", type=PATH)
-@click.option("-o", "--out", "folder", type=PATH, required=True, help="The folder to write.")
+@output_option("folder", "The folder to write.", required=True)
 @click.option("--force", is_flag=True, help="Replace files there that have other contents.")
 def command(file: Path, folder: Path, force: bool) -> None:
     """Take FILE apart: fw_info.bin, all_models.bin, and each model's commands, weights and setup.

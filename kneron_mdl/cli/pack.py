@@ -7,12 +7,12 @@ import click
 from kneron_mdl import parser
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH
+from kneron_mdl.cli._common import PATH, output_option
 
 
 @click.command("pack")
 @click.argument("folder", type=PATH)
-@click.option("-o", "--out", type=PATH, required=True, help="The file to write.")
+@output_option("out", "The file to write.", required=True)
 def command(folder: Path, out: Path) -> None:
     """Rebuild a file from a FOLDER that `extract` wrote, or from fw_info.bin and all_models.bin.
 

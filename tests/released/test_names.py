@@ -49,9 +49,8 @@ def broken_calls(released, value):
             continue
         if each.default is each.empty and (name in defaults or name not in names):
             yield f"{name} is now required"
-        elif name in defaults and defaults[name].__dict__.get("value") is not ...:
-            if ast.literal_eval(defaults[name]) != each.default:
-                yield f"{name} now defaults to {each.default!r}"
+        elif name in defaults and ast.literal_eval(defaults[name]) not in (..., each.default):
+            yield f"{name} now defaults to {each.default!r}"
 
 
 def faults(title, line):
