@@ -1,59 +1,27 @@
 """Telling what a file is from its content."""
 
 import os
-import re
 from typing import Any
 
+from kneron_mdl._support.sniffing import HEAD_BYTES, sniff
 from kneron_mdl.core import flatbuffer, kne_schema, nef_schema, setup_schema
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.core.records import LEGACY_MAGIC, read_number
 from kneron_mdl.parser.checksums import ends_with_its_crc
 from kneron_mdl.parser.fw_info import is_fw_info
 
-_COMPILE = "; build a NEF from it with `kneron-mdl compile`"
-_UNPACK = "; unpack it and use the model file inside"
-# Patterns for a file's first bytes.
-_ONNX, _TFLITE = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", rb"....TFL3"
-_SOURCE_START = re.compile(_ONNX + b"|" + _TFLITE, re.DOTALL)
-_FOREIGN = (
-    (rb"II\*\0|MM\0\*", "a Nikon raw photo (also named .nef) or another TIFF picture"),
-    (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "a zip archive" + _UNPACK),
-    (rb"\x1f\x8b\x08", "a gzip archive" + _UNPACK),
-    (rb"7z\xbc\xaf|Rar!|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd", "an archive" + _UNPACK),
-    (rb".{257}ustar(\x0000|  \0)", "a tar archive" + _UNPACK),
-    (_ONNX, "an ONNX file" + _COMPILE),
-    (_TFLITE, "a TensorFlow Lite model" + _COMPILE),
-    (rb"\x89HDF", "an HDF5 (Keras) file; export it to ONNX or TFLite and compile that"),
-    (rb"\x89PNG", "a PNG picture"),
-    (rb"\xff\xd8\xff", "a JPEG picture"),
-    (rb"BM....\0\0\0\0", "a BMP picture"),
-    (rb"\x93NUMPY", "a numpy array"),
-    (rb"%PDF", "a PDF document"),
-    (rb"\x7fELF", "a program"),
-)
-_TEXT = (
-    (
-        r"version https://(git-lfs|hawser)",
-        "a Git LFS pointer; run `git lfs pull` or download the file itself",
-    ),
-    (
-        r"(?is)(?=<).*<(!doctype html|html|head|body|script|meta|title)\b",
-        "a web page (HTML); download the raw file instead of the page that shows it",
-    ),
-    (r"<", "an XML or HTML document, perhaps a server's error page"),
-    (r"[{\[]\s*[\"{\d]", "a JSON document, perhaps a server's error message"),
-)
+_SOURCE_KINDS = ("onnx", "tflite")
 
 
 def is_source_model(source: Any) -> bool:
     """Whether this is a trained network for the compiler, as a file, bytes or an object."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return bool(_SOURCE_START.match(bytes(source[:8])))
+        return _is_source(source)
     if isinstance(source, str | os.PathLike):
         if not os.path.isfile(source) or not os.access(source, os.R_OK):
             return False
         with open(source, "rb") as stream:
-            return bool(_SOURCE_START.match(stream.read(8)))
+            return _is_source(stream.read(HEAD_BYTES))
     # Told by their attributes, since a Graph, a Builder and onnx are not this folder's to import.
     marks = ("layers", "identify_inputs_and_outputs", "opset_import")
     return any(hasattr(source, mark) for mark in marks)
@@ -66,7 +34,7 @@ def recognise(data: memoryview) -> str:
         refuse_foreign(data)  # TensorFlow Lite files are FlatBuffers too
     if kind:
         return kind
-    head = bytes(data[:2048])
+    head = bytes(data[:HEAD_BYTES])
     if len(data) < 64:
         raise FormatError(
             f"the file has only {len(data)} bytes, too few for a model; was it cut short?"
@@ -86,22 +54,14 @@ def recognise(data: memoryview) -> str:
 
 def refuse_foreign(data: memoryview) -> None:
     """Raise if the data is empty or of a well-known other kind."""
-    if not data:
-        raise FormatError("the file is empty (0 bytes); did the download or the copy fail?")
-    head = bytes(data[:2048])
-    matches = (text for pattern, text in _FOREIGN if re.match(pattern, head, re.DOTALL))
-    if description := next(matches, None) or _text_description(head):
-        raise FormatError(f"not a Kneron model file: it is {description}")
+    if found := sniff(data):
+        hint = "; build a NEF from it with `kneron-mdl compile`" if _is_source(data) else ""
+        raise FormatError(f"not a Kneron model file: it is {found}{hint}")
 
 
-def _text_description(head: bytes) -> str | None:
-    is_utf16 = head[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = head.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").strip()
-    for pattern, description in _TEXT:
-        if re.match(pattern, text) and "\0" not in text:
-            return description
-    is_text = "".join(text.split()).isprintable() and "\ufffd" not in text[:-1]
-    return "a text file" if is_text and len(head) > 1 else None
+def _is_source(data: bytes | bytearray | memoryview) -> bool:
+    found = sniff(data)
+    return found is not None and found.name in _SOURCE_KINDS
 
 
 def _model_kind(data: memoryview) -> str | None:
