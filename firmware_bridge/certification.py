@@ -13,7 +13,8 @@ from firmware_bridge.rule_search import Case, RuleSearch, unused_rules
 from kneron_mdl import __version__, dram_formats, parser
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.npu_sim.rules import Rules, candidates
+from kneron_mdl.npu_sim.program import candidates
+from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.parser.reader import Source
 from kneron_mdl.runtime.devices import is_board
 from kneron_mdl.runtime.session import Session

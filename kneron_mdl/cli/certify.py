@@ -12,7 +12,7 @@ from kneron_mdl._support.notices import printable
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
-from kneron_mdl.npu_sim.rules import candidates
+from kneron_mdl.npu_sim.program import candidates
 
 _FAILURES = {
     "other-rules": "the board follows other rules than the simulator; please send us the report",

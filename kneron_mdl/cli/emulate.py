@@ -120,7 +120,8 @@ class _Complaints:
 
 
 def _parse_rules(chip: str, texts: tuple[str, ...]) -> "Rules":
-    from kneron_mdl.npu_sim.rules import Rules, candidates
+    from kneron_mdl.npu_sim.program import candidates
+    from kneron_mdl.npu_sim.rules import Rules
 
     chosen = {name: choice for name, _, choice in (text.partition("=") for text in texts)}
     for name in chosen:

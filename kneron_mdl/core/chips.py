@@ -1,6 +1,7 @@
 """What differs between the chips, as data."""
 
 from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.core.records import INPUT, KL520_HEADER, KL720_HEADER, read_number, record_size
 
 _RAW = ((100, "RAW8B"), (101, "RAW16B"), (102, "RAW_FLOAT"))
 _NEWER = (
@@ -15,27 +16,41 @@ _KL530 = ((0, "1W16C8B"), (1, "1W16C8BHL")) + _NEWER
 
 
 class Chip:
-    """One chip. `target_id` is its number in setup.bin; a NEF header stores one less."""
+    """One chip. It stores only the facts that differ from the defaults here, to save heap."""
+
+    # Files
+    generations: "tuple[str, ...]" = ("flatbuffers",)  # of the descriptions that firmware reads
+    legacy_header = ""  # the field table of its legacy setup.bin, if it has one
+    absolute_addresses = False  # in commands and setup.bin; otherwise they count from a buffer
+
+    # Tensors in DRAM
+    rows_first = False  # the order is row, channel, column
+    rgba_alignment = 4  # columns of 4W4C8B
+    strided = False  # a tensor has any rank, and strides say where its elements lie
+    even_layouts: "tuple[str, ...]" = ()  # they clear bit 0 of a value, as all HL layouts do
+
+    # The stock firmware
+    dram: "tuple[int, int] | None" = None  # its model space: first address, end
+    legacy_knots = False  # it runs the CPU nodes of a legacy setup.bin
+    max_inputs = 0  # 0 if no limit is known
+    max_tensors = 0  # inputs and outputs together
+    plain_inputs = False  # an input needs four axes and a single scale
+
+    # The NPU
+    nmem_bytes = 0
+    instruction_table: "str | None" = None  # a module of `core`, imported on demand
+    simulator: "str | None" = None  # its folder in `npu_sim`
 
     def __init__(
-        self,
-        name: str,
-        target_id: int,
-        formats: "tuple[tuple[int, str], ...]",
-        rows_first: bool = False,
-        rgba_alignment: int = 4,
-        dram: "tuple[int, int] | None" = None,
-        nmem_bytes: int = 0,
-        instruction_table: "str | None" = None,
+        self, name: str, target_id: int, formats: "tuple[tuple[int, str], ...]", **facts: object
     ) -> None:
         self.name = name
-        self.target_id = target_id
+        self.target_id = target_id  # its number in setup.bin; a NEF header stores one less
         self.formats = formats  # (the chip's own number, layout name)
-        self.rows_first = rows_first  # DRAM order is row, channel, column
-        self.rgba_alignment = rgba_alignment  # columns of 4W4C8B
-        self.dram = dram  # the firmware's default model space: first address, end
-        self.nmem_bytes = nmem_bytes
-        self.instruction_table = instruction_table  # a module of `core`, imported on demand
+        for fact, value in facts.items():
+            if not hasattr(Chip, fact):
+                raise TypeError("a chip has no fact " + fact)
+            setattr(self, fact, value)
 
     def layout_name(self, number: int) -> "str | None":
         """The layout that the chip calls `number`, or None if that is not known."""
@@ -56,19 +71,30 @@ KL520 = Chip(
     "KL520",
     1,
     ((16, "4W4C8B"), (8, "16W1C8B")),
+    generations=("legacy",),
+    legacy_header=KL520_HEADER,
+    absolute_addresses=True,
     rows_first=True,
     rgba_alignment=16,
     dram=(0x60000000, 0x61400000),
+    legacy_knots=True,
     nmem_bytes=512 * 1024,
     instruction_table="kl520_instructions",
+    simulator="kl520",
 )
 KL720 = Chip(
     "KL720",
     2,
     ((0, "1W16C8B"), (2, "1W16C8BHL"), (4, "4W4C8B"), (5, "16W1C8B"), (6, "8W1C16B")) + _RAW,
+    generations=("legacy", "flatbuffers"),
+    legacy_header=KL720_HEADER,
     dram=(0x80220000, 0x85900000),
+    max_inputs=5,
+    max_tensors=45,
+    plain_inputs=True,
     nmem_bytes=1024 * 1024,
     instruction_table="kl720_instructions",
+    simulator="kl720",
 )
 KL530 = Chip("KL530", 3, _KL530)
 KL730 = Chip(
@@ -86,6 +112,9 @@ KL730 = Chip(
         (14, "HW1C16B_BE"),
     )
     + _NEWER,
+    generations=("kne",),
+    strided=True,
+    even_layouts=("8W1C16B", "RAW16B"),
 )
 KL630 = Chip("KL630", 5, _KL530)
 KL540 = Chip("KL540", 6, ())
@@ -101,3 +130,9 @@ def find_chip(key: "str | int") -> Chip:
             return chip
     known = ", ".join(chip.name for chip in CHIPS)
     raise UnsupportedError("unknown chip " + repr(key) + "; the known ones are " + known)
+
+
+def legacy_chip(setup: object) -> Chip:
+    """The chip of a legacy setup.bin, for when no container names it."""
+    has_input_node = read_number(setup, record_size(KL720_HEADER)) == INPUT
+    return KL720 if has_input_node else KL520

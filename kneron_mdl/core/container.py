@@ -1,7 +1,8 @@
 """The models of a NEF, a KNE or a flashed image, found without loading their weights."""
 
 from kneron_mdl.core import flatbuffer, nef_schema
-from kneron_mdl.core.description import describe
+from kneron_mdl.core.chips import KL730, find_chip
+from kneron_mdl.core.describe import describe
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.core.records import FW_RECORD, read_field, read_number, record_size
 from kneron_mdl.core.storage import Window, part, view
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from kneron_mdl.core.description import Description
 
 _MAX_MODELS = 256
-_KL730 = 4
 # Segment numbers, as in `mdl_parser`, which is too large to import for them.
 _COMMANDS, _SETUP = 4, 6
 _RECORD_BYTES = record_size(FW_RECORD)
@@ -41,7 +41,7 @@ class Container:
         if self.fw_info is None:
             from kneron_mdl.core.describe_kne import models
 
-            self.target_id = _KL730
+            self.target_id = KL730.target_id  # the only KNE that `models` accepts
             self.count = len(models(self.image)[0])
         else:
             self.count = read_number(self.fw_info, 0)
@@ -62,7 +62,7 @@ class Container:
         self.encryption_mode = header.get("encryption_mode")
         self.labels = root.get("model_info") or ()
         fw_info, image = payload.get("fw_info"), payload.get("all_models")
-        if image is None or not (fw_info or self.target_id == _KL730):
+        if image is None or not (fw_info or "kne" in find_chip(self.target_id).generations):
             raise FormatError("it has no models")
         self.nef = self.image
         self.image = part(self.nef, image.start, len(image))

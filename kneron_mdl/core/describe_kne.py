@@ -5,7 +5,7 @@ import struct
 from kneron_mdl.core import flatbuffer, kne_schema
 from kneron_mdl.core.chips import KL730
 from kneron_mdl.core.describe_flat import FlatBuffers, axes, entries, field, in_place, required
-from kneron_mdl.core.description import CONSTANTS, INPUTS, KNOTS, OUTPUTS, Tensor
+from kneron_mdl.core.description import CONSTANTS, INPUTS, KNOTS, OUTPUTS, StoredTensor
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.core.flatbuffer import Table, find_table
 from kneron_mdl.core.records import read_number
@@ -114,7 +114,7 @@ class Kne(FlatBuffers):
                 seen.add(key)
                 constants.starts.append(tensor.start)
 
-    def tensor(self, item: Table) -> Tensor:
+    def tensor(self, item: Table) -> StoredTensor:
         tensor = _KneTensor(item)
         start = item.get("start_addr")
         tensor.address = self._buffer(item.get("location"))[0] + start
@@ -139,7 +139,7 @@ class _Tables:
         return Table(self.data, self.starts[index], kne_schema.TABLES, self.slots)
 
 
-class _KneTensor(Tensor):
+class _KneTensor(StoredTensor):
     def __init__(self, table: Table) -> None:
         self.strides = axes(table, "stride_aligned") or None
         super().__init__(KL730, table.get("format"), axes(table, "shape"))

@@ -1,8 +1,8 @@
 """The legacy setup.bin of the KL520 and the KL720, read in place."""
 
 from kneron_mdl.core import records
-from kneron_mdl.core.chips import KL520, KL720
-from kneron_mdl.core.description import INPUTS, OUTPUTS, Description, Tensor
+from kneron_mdl.core.chips import find_chip, legacy_chip
+from kneron_mdl.core.description import INPUTS, OUTPUTS, Description, StoredTensor
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.core.records import NODES, read_field, read_number, record_size
 
@@ -19,17 +19,17 @@ class Legacy(Description):
     def __init__(self, setup: "Any", record: "Any", target_id: int) -> None:
         self.setup = setup
         self.record = record
-        if not target_id:
-            target_id = 2 if records.legacy_header(setup) == records.KL720_HEADER else 1
-        if target_id not in (1, 2):
-            raise FormatError("only the KL520 and the KL720 have a legacy setup.bin")
-        self.chip = KL520 if target_id == 1 else KL720
-        self.header = records.KL520_HEADER if target_id == 1 else records.KL720_HEADER
-        self.target_id = self.addressing = target_id  # 1 is also "absolute", and 2 "relative"
+        self.chip = chip = find_chip(target_id) if target_id else legacy_chip(setup)
+        if not chip.legacy_header:
+            raise FormatError("the %s has no legacy setup.bin" % chip.name)
+        self.header = chip.legacy_header
+        self.has_input_nodes = "input_num" in self.header
+        self.target_id = chip.target_id
+        self.addressing = 1 if chip.absolute_addresses else 2
         if self.word(0, "key_offset") > record_size(self.header):
             self.encryption = -1
         inputs, outputs, knots = self._find_nodes()
-        inputs = [0] if self.chip is KL520 else self._by_index(inputs, "input_num")
+        inputs = self._by_index(inputs, "input_num") if self.has_input_nodes else [0]
         outputs = self._by_index(outputs, "output_num")
         self.nodes: "tuple[list[int], ...]" = (inputs, outputs, knots, [])
 
@@ -39,7 +39,7 @@ class Legacy(Description):
 
     def _find_nodes(self) -> "tuple[list[int], list[int], list[int]]":
         found: "dict[int, list[int]]" = {records.OUTPUT: [], records.CPU: [], records.START: []}
-        if self.chip is KL720:
+        if self.has_input_nodes:
             found[records.INPUT] = []
         at = record_size(self.header)
         for _ in range(_MAX_NODES):
@@ -90,7 +90,7 @@ class Legacy(Description):
     def items(self, kind: int) -> "list[int]":
         return self.nodes[kind]
 
-    def tensor(self, item: int) -> Tensor:
+    def tensor(self, item: int) -> StoredTensor:
         tensor = self._tensor(item)
         kind = read_number(self.setup, item)
         if not item:
@@ -99,14 +99,14 @@ class Legacy(Description):
             tensor.address = self.segment(1)[0] + self.word(item, "start")
         else:
             tensor.address = self._stored_address(item)
-            if self.chip is KL720 and self.record is not None:
+            if not self.chip.absolute_addresses and self.record is not None:
                 tensor.address += self.segment(2 if kind == records.OUTPUT else 3)[0]
         return tensor
 
     def _stored_address(self, at: int) -> int:
         return self.word(at + record_size(NODES[read_number(self.setup, at)]), "addr")
 
-    def _tensor(self, at: int) -> Tensor:
+    def _tensor(self, at: int) -> StoredTensor:
         if not at:
             names = "input_channel input_row input_col input_radix"
             number, size = 16, self.word(0, "input_size")
@@ -117,7 +117,7 @@ class Legacy(Description):
             names = "ch_length row_length col_length radix scale"
             number, size = self.word(at, "format"), 0
         words = [self.word(at, name) for name in names.split()]
-        tensor = Tensor(self.chip, number, (1, words[0], words[1], words[2]), size)
+        tensor = StoredTensor(self.chip, number, (1, words[0], words[1], words[2]), size)
         tensor.radix = words[3]
         if len(words) > 4:
             tensor.scale = words[4]

@@ -3,7 +3,7 @@
 from kneron_mdl.core import flatbuffer, setup_schema
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.describe_flat import FlatBuffers, axes, entries, field, in_place, required
-from kneron_mdl.core.description import Tensor
+from kneron_mdl.core.description import StoredTensor
 from kneron_mdl.core.errors import FormatError
 
 TYPE_CHECKING = False
@@ -36,7 +36,7 @@ class Setup(FlatBuffers):
     def items(self, kind: int) -> "Sequence[Table]":
         return self.root.get(("inputs", "outputs", "cpu_nodes", "const_input")[kind]) or ()
 
-    def tensor(self, item: "Table") -> Tensor:
+    def tensor(self, item: "Table") -> StoredTensor:
         buffer = item.get("buffer")
         size = field(buffer, "len") or 0
         tensor = _SetupTensor(self.chip, item.get("format"), axes(item, "shape"), size)
@@ -52,7 +52,7 @@ class Setup(FlatBuffers):
         return tensor
 
 
-class _SetupTensor(Tensor):
+class _SetupTensor(StoredTensor):
     cells: "Any"
 
     def cell(self, index: int) -> "tuple[float, int]":

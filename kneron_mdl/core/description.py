@@ -1,8 +1,7 @@
 """What the readers of the four generations of model description have in common."""
 
 from kneron_mdl.core.errors import FormatError
-from kneron_mdl.core.records import FW_RECORD, LEGACY_MAGIC, read_number, record_size
-from kneron_mdl.core.storage import part, view
+from kneron_mdl.core.records import FW_RECORD, read_number
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -10,12 +9,12 @@ if TYPE_CHECKING:
     from typing import Any
 
     from kneron_mdl.core.chips import Chip
-    from kneron_mdl.core.layouts import Placement
+    from kneron_mdl.core.layouts import SlotMap
 
 INPUTS, OUTPUTS, KNOTS, CONSTANTS = range(4)
 
 
-class Tensor:
+class StoredTensor:
     """One tensor. A stored `q` stands for `q / (scale * 2**radix)`, with `cell` giving the two."""
 
     name = ""
@@ -47,10 +46,10 @@ class Tensor:
 
         return self._size or tensor_bytes(self.layout, self.shape, self.chip, self.strides) or 0
 
-    def placement(self) -> "Placement":
-        from kneron_mdl.core.layouts import Placement
+    def placement(self) -> "SlotMap":
+        from kneron_mdl.core.layouts import SlotMap
 
-        return Placement(self.layout, self.shape, self.chip, self.strides)
+        return SlotMap(self.layout, self.shape, self.chip, self.strides)
 
 
 class Description:
@@ -81,7 +80,7 @@ class Description:
         def items(self, kind: int) -> "Sequence[Any]":
             """The model's INPUTS, OUTPUTS, KNOTS or CONSTANTS."""
 
-        def tensor(self, item: "Any") -> Tensor: ...
+        def tensor(self, item: "Any") -> StoredTensor: ...
 
         def operands(self, knot: "Any", kind: int) -> "Sequence[Any]":
             """A knot's INPUTS or OUTPUTS."""
@@ -93,24 +92,3 @@ class Description:
 
         def weights(self, knot: "Any") -> "list[tuple[str, tuple[int, ...], int, Any]]":
             """The name, shape, element type and bytes of each constant operand."""
-
-
-def describe(setup: "Any", record: "Any" = None, model: int = 0, target: int = 0) -> Description:
-    """The reader for a setup.bin and its fw_info.bin record, or for one model of a KNE."""
-    setup = view(setup)
-    if record is not None:
-        record = bytes(part(view(record), 0, record_size(FW_RECORD))[:])
-    if read_number(setup, 0) == LEGACY_MAGIC:
-        from kneron_mdl.core.describe_legacy import Legacy
-
-        return Legacy(setup, record, target)
-    from kneron_mdl.core import flatbuffer, nef_schema
-
-    # Only a KNE lacks the fourth slot. Of the schemas that name it, the NEF's takes least heap.
-    if flatbuffer.root(setup, nef_schema.TABLES).position("model_bin"):
-        from kneron_mdl.core.describe_setup import Setup
-
-        return Setup(setup, record, target)
-    from kneron_mdl.core.describe_kne import Kne
-
-    return Kne(setup, model)

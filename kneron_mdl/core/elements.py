@@ -2,16 +2,15 @@
 
 import struct
 
-from kneron_mdl.core.chips import KL730
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.core.layouts import Placement
+from kneron_mdl.core.layouts import SlotMap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
     from typing import Any
 
-    from kneron_mdl.core.description import Tensor
+    from kneron_mdl.core.description import StoredTensor
 
 
 def float32(value: float) -> float:
@@ -25,7 +24,7 @@ def dequantize(stored: float, scale: float, radix: int) -> float:
     return float32(stored / float32(scale * 2.0**radix))
 
 
-def read(buffer: "Any", placement: Placement, index: "Sequence[int]") -> "Any":
+def read(buffer: "Any", placement: SlotMap, index: "Sequence[int]") -> "Any":
     """The stored number at an index."""
     at = _offset(buffer, placement, index)
     if placement.split:
@@ -36,7 +35,7 @@ def read(buffer: "Any", placement: Placement, index: "Sequence[int]") -> "Any":
     return value & ~1 if _even_only(placement) else value
 
 
-def write(buffer: "Any", placement: Placement, index: "Sequence[int]", value: "Any") -> None:
+def write(buffer: "Any", placement: SlotMap, index: "Sequence[int]", value: "Any") -> None:
     """Store a number at an index. A layout with 15 significant bits drops bit 0."""
     at = _offset(buffer, placement, index)
     limit = 128 if placement.slot_bytes == 1 else 32768
@@ -66,7 +65,7 @@ def indices(shape: "Sequence[int]") -> "Iterator[list[int]]":
         index[axis] += 1
 
 
-def values(buffer: "Any", tensor: "Tensor") -> "Iterator[float]":
+def values(buffer: "Any", tensor: "StoredTensor") -> "Iterator[float]":
     """The float values of a tensor in row-major order, from its DRAM bytes."""
     placement = tensor.placement()
     per_channel = tensor.cell_count > 1
@@ -98,7 +97,7 @@ def top_k(numbers: "Iterable[float]", k: int) -> "list[tuple[int, float]]":
     return best
 
 
-def _offset(buffer: "Any", placement: Placement, index: "Sequence[int]") -> int:
+def _offset(buffer: "Any", placement: SlotMap, index: "Sequence[int]") -> int:
     slot = placement.slot(index)
     at = slot // 16 * 32 + slot % 16 if placement.split else slot * placement.slot_bytes
     if at + (17 if placement.split else placement.slot_bytes) > len(buffer):
@@ -106,11 +105,11 @@ def _offset(buffer: "Any", placement: Placement, index: "Sequence[int]") -> int:
     return at
 
 
-def _letter(placement: Placement) -> str:
+def _letter(placement: SlotMap) -> str:
     if placement.slot_bytes == 4:
         return "<f"
     return ">h" if placement.layout.endswith("_BE") else "<h"
 
 
-def _even_only(placement: Placement) -> bool:
-    return placement.chip is KL730 and placement.layout in ("8W1C16B", "RAW16B")
+def _even_only(placement: SlotMap) -> bool:
+    return placement.layout in placement.chip.even_layouts

@@ -19,8 +19,15 @@ COMMANDS = (
 # Commands and register writes go to queue 0, but for these.
 WEIGHT_QUEUE = 3
 ON_WEIGHT_QUEUE = ("GETW", "LWT", "GETW0", "GETW1", "GETW2", "NMEM_WT")
-# These hold absolute addresses, so moving a model changes them.
-ADDRESS_REGISTERS = ("GETW0", "RDMA0_SRC0", "WDMA0_DST0")
+# The register that a command and its bank take an absolute address from, which moving a model
+# changes. Bank 2 of RDMA reads the input, at an offset.
+ADDRESS_REGISTERS = (
+    ("GETW", 0, "GETW0"),
+    ("RDMA", 0, "RDMA0_SRC0"),
+    ("RDMA", 1, "RDMA1_SRC0"),
+    ("WDMA", 0, "WDMA0_DST0"),
+    ("WDMA", 1, "WDMA1_DST0"),
+)
 
 _PITCH = (("pitch", 23, 0),)
 _LEN = (("len", 15, 0),)

@@ -31,7 +31,6 @@ COMMANDS = (
 
 WEIGHT_QUEUE = 4
 ON_WEIGHT_QUEUE = ("GETW", "GETW0", "GETW1", "GETW2", "GETW3")
-ADDRESS_REGISTERS = ()  # every address counts from a base that the firmware sets
 
 _SHAPE = (("row", 31, 16), ("col", 15, 0))
 _CH = (("ch", 15, 0),)

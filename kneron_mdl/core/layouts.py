@@ -1,6 +1,6 @@
 """Which slot each element of a tensor takes. `elements` turns slots into values."""
 
-from kneron_mdl.core.chips import KL730, Chip
+from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 
 TYPE_CHECKING = False
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 
-class Placement:
+class SlotMap:
     """A tensor's place in its buffer, in slots of `slot_bytes`.
 
     Index `i` of an axis lies at `i * stride`, except that along `group_axis` a new group begins
@@ -86,7 +86,7 @@ class Placement:
         line = (width + -width % columns) * group
         groups = (channels + group - 1) // group
         image = groups * rows * line
-        if self.chip is KL730 and group > 1:
+        if self.chip.strided and group > 1:
             if groups > 1 and group == 4:
                 raise UnsupportedError("%s with %d channels needs strides" % (layout, channels))
             return self._by_strides((rows * line, 1, line, group))
@@ -102,6 +102,6 @@ def tensor_bytes(
 ) -> "int | None":
     """The size of a tensor's buffer, or None if the layout or the shape does not tell."""
     try:
-        return Placement(layout, shape, chip, strides).size_bytes
+        return SlotMap(layout, shape, chip, strides).size_bytes
     except (FormatError, UnsupportedError):
         return None

@@ -6,7 +6,8 @@ a length as 0.
 """
 
 from kneron_mdl.core.chips import KL630
-from kneron_mdl.core.description import Description, Tensor, describe
+from kneron_mdl.core.describe import describe
+from kneron_mdl.core.description import Description, StoredTensor
 from kneron_mdl.core.errors import Error
 
 TYPE_CHECKING = False
@@ -83,7 +84,7 @@ class Handle:
         self.session = session
         self.kind = kind
         self.items = items
-        self.last: "tuple[int, Tensor | None]" = (-1, None)
+        self.last: "tuple[int, StoredTensor | None]" = (-1, None)
 
 
 def _guard(failure: "Any", function: "Callable[..., Any]", *arguments: "Any") -> "Any":
@@ -198,7 +199,7 @@ def mdl_parse_get_consts_tensor_hdl(hdl: "Any") -> "Handle | None":
     return _tensors(hdl, _items(hdl, MDL_CONST_NODE))
 
 
-def mdl_parse_get_tensor(hdl: "Any", idx: int) -> "Tensor | None":
+def mdl_parse_get_tensor(hdl: "Any", idx: int) -> "StoredTensor | None":
     """All about a tensor at once, with its name, any rank and the chip's own format number.
 
     Not in the C header.

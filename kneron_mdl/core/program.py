@@ -1,7 +1,6 @@
 """A stored model as a program for the scheduler, on any memory that the NPU shares."""
 
 from kneron_mdl.core import kl520_knots
-from kneron_mdl.core.chips import KL520
 from kneron_mdl.core.description import CONSTANTS, INPUTS, KNOTS, OUTPUTS
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 from kneron_mdl.core.scheduler import Program
@@ -11,10 +10,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-    from kneron_mdl.core.description import Description, Tensor
+    from kneron_mdl.core.description import Description, StoredTensor
     from kneron_mdl.core.scheduler import Request
 
-    Routine = Callable[["Memory", list[Tensor], list[Tensor], dict[str, Any]], object]
+    Routine = Callable[["Memory", list[StoredTensor], list[StoredTensor], dict[str, Any]], object]
 
 _INPUT_SEGMENT = 1
 _CHUNK_BYTES = 256
@@ -94,7 +93,7 @@ class StoredProgram(Program):
         code = options["op_type"] if legacy else session.operator(knot)[0]
         if code in self.routines:
             self.routines[code](self.memory, inputs, outputs, options)
-        elif legacy and session.chip is KL520 and len(inputs) == 1:
+        elif legacy and session.chip.legacy_knots and len(inputs) == 1:
             before = (options["in_ch"], options["in_row"], options["in_col"])
             after = (options["in_ch"], options["out_row"], options["out_col"])
             if (before, after) != (inputs[0].shape[1:], outputs[0].shape[1:]):
@@ -106,17 +105,17 @@ class StoredProgram(Program):
     def read(self, request: "Request") -> "list[bytes]":
         return [bytes(self.memory.read(t.address, t.size_bytes())) for t in self.outputs]
 
-    def _tensors(self, items: "Any") -> "list[Tensor]":
+    def _tensors(self, items: "Any") -> "list[StoredTensor]":
         return [self.session.tensor(item) for item in items]
 
-    def _address(self, tensor: "Tensor", request: "Request") -> int:
+    def _address(self, tensor: "StoredTensor", request: "Request") -> int:
         """What lies in the input segment moves with it."""
         start, size = self.session.segment(_INPUT_SEGMENT)
         if start <= tensor.address < start + size:
             return tensor.address - start + self.input_address(request)
         return tensor.address
 
-    def _moved(self, tensor: "Tensor", request: "Request") -> "Tensor":
+    def _moved(self, tensor: "StoredTensor", request: "Request") -> "StoredTensor":
         tensor.address = self._address(tensor, request)
         return tensor
 

@@ -79,9 +79,3 @@ def read_field(data: "Any", offset: int, table: str, name: str) -> "Any":
     """One field of the record that starts at `offset`."""
     word = table.count(" ", 0, (" " + table + " ").index(" " + name + " "))
     return read_number(data, offset + 4 * word, word_type(name))
-
-
-def legacy_header(setup: "Any") -> str:
-    """The header table of a legacy setup.bin whose chip is not known from elsewhere."""
-    is_kl720 = read_number(setup, record_size(KL720_HEADER)) == INPUT
-    return KL720_HEADER if is_kl720 else KL520_HEADER

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Use:
 
 
 @dataclass
-class Program:
+class DecodedStream:
     """A decoded stream. Its steps are complete only if no feature is `missing`."""
 
     steps: list[Step] = field(default_factory=list)
@@ -37,12 +38,18 @@ class Program:
 
 
 class Decoder(ABC):
-    """Turns commands into steps. After an unknown feature it only looks for further ones."""
+    """Turns commands into steps. After an unknown feature it only looks for further ones.
+
+    Each chip's folder has a module `decoder`, which names its subclass `DECODER`.
+    """
+
+    evidence: ClassVar[str]  # how the chip's results are known: "board" or "spec"
+    open_rules: ClassVar[tuple[str, ...]]  # the fields of `Rules` that bear on them
 
     def __init__(self, model: Model, rules: Rules) -> None:
         self.model = model
         self.rules = rules
-        self.program = Program()
+        self.program = DecodedStream()
         self.layer = 0
         self.command: Command
         self._partial: Shape | None = None
@@ -62,7 +69,7 @@ class Decoder(ABC):
     @abstractmethod
     def ends_layer(self, command: Command) -> bool: ...
 
-    def decode(self) -> Program:
+    def decode(self) -> DecodedStream:
         commands = execution_order(self.model.target, self.model.commands)
         following = next(commands, None)
         while following:

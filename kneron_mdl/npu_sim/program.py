@@ -1,21 +1,19 @@
 """A model's commands as checked steps, and what they rely on."""
 
-import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
+from kneron_mdl.core.chips import CHIPS, find_chip
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.npu_sim.decoder import Program, Use
+from kneron_mdl.npu_sim.decoder import DecodedStream, Decoder, Use
 from kneron_mdl.npu_sim.isa import instruction_set
-from kneron_mdl.npu_sim.rules import Rules
+from kneron_mdl.npu_sim.rules import CHOICES, Rules
 from kneron_mdl.parser import Model, require_runnable
 
-# For each chip that we simulate: its decoder, and how its results are known.
-_CHIPS = {
-    "KL520": ("kl520.decoder", "Kl520Decoder", "board"),
-    "KL720": ("kl720.decoder", "Kl720Decoder", "spec"),
-}
-SIMULATED_CHIPS = tuple(_CHIPS)
+SIMULATED_CHIPS = tuple(chip.name for chip in CHIPS if chip.simulator)
 
 
 @dataclass(frozen=True)
@@ -33,22 +31,39 @@ def check_readable(model: Model) -> None:
     require_runnable(model)
 
 
-def _walk(model: Model, rules: Rules | None) -> Program:
+def chip_module(target: str, name: str) -> ModuleType | None:
+    """The module `name` in the folder that the chip names as its simulator, if there is one."""
+    folder = find_chip(target).simulator
+    path = f"kneron_mdl.npu_sim.{folder}.{name}"
+    return import_module(path) if folder and find_spec(path) else None
+
+
+def _decoder_class(target: str) -> type[Decoder]:
+    module = chip_module(target, "decoder")
+    if module is None:
+        raise UnsupportedError(f"the {target} is not simulated")
+    decoder: type[Decoder] = module.DECODER
+    return decoder
+
+
+def candidates(target: str) -> dict[str, tuple[str, ...]]:
+    """The rules that bear on a chip, each with its choices, the simulator's own first."""
+    open_rules = _decoder_class(target).open_rules
+    return {rule: choices for rule, choices in CHOICES.items() if rule in open_rules}
+
+
+def _walk(model: Model, rules: Rules | None) -> DecodedStream:
     check_readable(model)
-    module, name, _ = _CHIPS[model.target]
-    decoder = getattr(importlib.import_module(f"kneron_mdl.npu_sim.{module}"), name)
-    program: Program = decoder(model, rules or Rules()).decode()
-    return program
+    return _decoder_class(model.target)(model, rules or Rules()).decode()
 
 
 def survey(model: Model) -> Survey:
     """Find every unknown or unconfirmed feature of a model, without running it."""
     program = _walk(model, None)
-    evidence = _CHIPS[model.target][2]
-    return Survey(evidence, program.missing, program.unconfirmed)
+    return Survey(_decoder_class(model.target).evidence, program.missing, program.unconfirmed)
 
 
-def decode(model: Model, rules: Rules | None = None) -> Program:
+def decode(model: Model, rules: Rules | None = None) -> DecodedStream:
     """The steps of a model, or an error that lists every feature it would need."""
     program = _walk(model, rules)
     if program.missing:
@@ -61,6 +76,7 @@ def decode(model: Model, rules: Rules | None = None) -> Program:
 
 
 def describe_uses(uses: Sequence[Use]) -> str:
+    """The layers that use a feature, in words."""
     layers = ", ".join(str(use.layer) for use in uses)
     if len(uses) == 1:
         return f"layer {layers} (command at {uses[0].offset:#x})"

@@ -32,7 +32,7 @@ _ROUNDINGS: Mapping[str, Shift] = {
 _TIES = tuple(_ROUNDINGS)
 
 # The first choice of each rule is the one that the simulator uses.
-_CHOICES: Mapping[str, tuple[str, ...]] = {
+CHOICES: Mapping[str, tuple[str, ...]] = {
     "narrowing": ("block", "command", "layer"),
     "block_rounding": _TIES,
     "scale_rounding": _TIES,
@@ -43,13 +43,6 @@ _CHOICES: Mapping[str, tuple[str, ...]] = {
     "average_rounding": _TIES,
     "store_rounding": _TIES,
     "pool_padding": ("zero", "ignored"),
-}
-_ONLY_ON = {
-    "scale_rounding": "KL520",
-    "pool_padding": "KL520",
-    "slope_exp_6": "KL720",
-    "total_rounding": "KL720",
-    "total_limit": "KL720",
 }
 
 
@@ -70,7 +63,7 @@ class Rules:
 
     def __post_init__(self) -> None:
         for rule in fields(self):
-            choice, choices = getattr(self, rule.name), _CHOICES[rule.name]
+            choice, choices = getattr(self, rule.name), CHOICES[rule.name]
             if choice not in choices:
                 raise InputError(f"{rule.name} is one of {', '.join(choices)}, not {choice!r}")
 
@@ -84,10 +77,3 @@ class Rules:
             average=_ROUNDINGS[self.average_rounding],
             store=_ROUNDINGS[self.store_rounding],
         )
-
-
-def candidates(target: str) -> dict[str, tuple[str, ...]]:
-    """The rules that bear on a chip, each with its choices, the simulator's own first."""
-    return {
-        rule: choices for rule, choices in _CHOICES.items() if _ONLY_ON.get(rule, target) == target
-    }

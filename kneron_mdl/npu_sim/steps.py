@@ -69,9 +69,7 @@ class Placement:
     shape: Shape
     entries: Deferred  # as (channel groups, rows, entries in a row)
     first_lane: int = 0  # where channel 0 is among its entry's channels
-    shares_entries: bool = (
-        False  # a write keeps the entries' other channels, and does not clear them
-    )
+    shares_entries: bool = False  # a write keeps the entries' other channels; else it clears them
     steps: tuple[int, int] = (1, 1)  # the view picks every n-th row and column of what was stored
 
 

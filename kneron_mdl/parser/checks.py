@@ -14,9 +14,7 @@ from kneron_mdl.parser.model import Model
 from kneron_mdl.parser.nef import Nef
 from kneron_mdl.parser.soundness import labelled_tensors, tensor_faults
 
-_KL520_CPU_NODE_BYTES = 212
-_KL720_MAX_INPUTS = 5
-_KL720_MAX_NODES = 45
+_CPU_NODE_BYTES = 212  # the firmware skips this much, without reading the counts
 
 
 @dataclass(frozen=True)
@@ -44,11 +42,11 @@ def firmware_needed(nef: Nef) -> str:
     """The generation of the file, and the firmware that can load it."""
     generations = {model.generation for model in nef.models}
     if "kne" in generations:
-        return "KNE (NEF version 2); needs KL730 firmware and Kneron PLUS 3"
-    if "flatbuffers" in generations and nef.target == "KL720":
+        return f"KNE (NEF version 2); needs {nef.target} firmware and Kneron PLUS 3"
+    if "flatbuffers" in generations and len(find_chip(nef.target).generations) > 1:
         return (
-            "FlatBuffers setup.bin (the default from toolchain 0.20.0); needs KL720 firmware from "
-            "SDK or Kneron PLUS 2. For 1.x firmware, compile with flatbuffer=False"
+            f"FlatBuffers setup.bin (the default from toolchain 0.20.0); needs {nef.target} "
+            "firmware from SDK or Kneron PLUS 2. For 1.x firmware, compile with flatbuffer=False"
         )
     if "flatbuffers" in generations:
         return f"FlatBuffers setup.bin; needs {nef.target} firmware"
@@ -130,11 +128,8 @@ def _model_findings(model: Model, nef: Nef) -> Iterator[Finding]:
         errors += _port_faults(model)
     if model.generation == "legacy" and model.setup:
         errors += _legacy_faults(model) if nef.fw_info else ()
-        warnings += _legacy_doubts(model)
-    if model.target == "KL520" and model.generation != "legacy":
-        errors.append("the KL520 firmware reads only the legacy setup.bin")
-    if model.target == "KL720":
-        errors += _kl720_faults(model)
+        warnings += _legacy_warnings(model)
+    errors += _firmware_faults(model)
     for label, tensor in labelled_tensors(model):
         if tensor.layout.startswith("unknown"):
             warnings.append(f"{label} has a layout that is not known: {tensor.layout}")
@@ -160,36 +155,40 @@ def _port_faults(model: Model) -> Iterator[str]:
 
 def _legacy_faults(model: Model) -> Iterator[str]:
     """Where setup.bin contradicts the model's record in fw_info.bin."""
-    header = legacy.parse_header(model.setup, find_chip(model.target))
+    chip = find_chip(model.target)
+    header = legacy.parse_header(model.setup, chip)
     for name, prefix in legacy.HEADER_PREFIXES.items():
         segment, size = model.segments[name], header[prefix + "_size"]
         if size > segment.size or (name in STORED and segment.size > size + -size % 16):
             yield f"setup.bin gives the {name} segment {size} bytes, fw_info.bin {segment.size}"
         address = header[prefix + "_start"]
-        if model.target == "KL520" and size and address != segment.address:
+        if chip.absolute_addresses and size and address != segment.address:
             yield f"setup.bin has the {name} at {address:#x}, fw_info.bin at {segment.address:#x}"
 
 
-def _legacy_doubts(model: Model) -> Iterator[str]:
+def _legacy_warnings(model: Model) -> Iterator[str]:
     chip = find_chip(model.target)
     version = legacy.parse_header(model.setup, chip)["version"]
     if version != 1:
         yield f"setup.bin has version {version}; only version 1 is known"
-    if chip.name == "KL520" and model.cpu_knots:
+    if chip.legacy_knots and model.cpu_knots:
         kinds = {offset: node["kind"] for offset, node in legacy.walk_nodes(model.setup, chip)}
         for offset, kind in kinds.items():
-            if kind == CPU and kinds.get(offset + _KL520_CPU_NODE_BYTES) != START:
+            if kind == CPU and kinds.get(offset + _CPU_NODE_BYTES) != START:
                 yield (
-                    f"the CPU node at {offset:#x} is not {_KL520_CPU_NODE_BYTES} bytes followed by "
+                    f"the CPU node at {offset:#x} is not {_CPU_NODE_BYTES} bytes followed by "
                     "a start node, as the firmware expects"
                 )
 
 
-def _kl720_faults(model: Model) -> Iterator[str]:
-    if len(model.inputs) > _KL720_MAX_INPUTS:
-        yield f"it has {len(model.inputs)} inputs; the firmware takes {_KL720_MAX_INPUTS}"
-    if len(model.inputs) + len(model.outputs) > _KL720_MAX_NODES:
-        yield f"it has more than the {_KL720_MAX_NODES} inputs and outputs that the firmware takes"
-    for tensor in model.inputs:
+def _firmware_faults(model: Model) -> Iterator[str]:
+    chip = find_chip(model.target)
+    if chip.generations == ("legacy",) and model.generation != "legacy":
+        yield f"the {chip.name} firmware reads only the legacy setup.bin"
+    if 0 < chip.max_inputs < len(model.inputs):
+        yield f"it has {len(model.inputs)} inputs; the firmware takes {chip.max_inputs}"
+    if 0 < chip.max_tensors < len(model.inputs) + len(model.outputs):
+        yield f"it has more than the {chip.max_tensors} inputs and outputs that the firmware takes"
+    for tensor in model.inputs if chip.plain_inputs else ():
         if len(tensor.shape) != 4 or len(tensor.radix) > 1:
             yield f"input {tensor.index}: the firmware needs four axes and a single scale"

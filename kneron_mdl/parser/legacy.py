@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kneron_mdl.core import records
-from kneron_mdl.core.chips import KL520, KL720, Chip
+from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.core.records import CPU, DATA, INPUT, NODES, OUTPUT, START, SUPER, record_size
 from kneron_mdl.parser.model import Knot, Model, Segment, Tensor
@@ -14,7 +14,6 @@ from kneron_mdl.parser.structs import Record, parse_record
 from kneron_mdl.parser.tensors import checked_segment, completed, layout_name, segment_at
 
 MAX_NODES = 5000
-HEADERS = {"KL520": records.KL520_HEADER, "KL720": records.KL720_HEADER}
 HEADER_PREFIXES = {"input": "input", "work": "dram", "commands": "cmd", "weights": "weight"}
 SIZE_WORDS = NODES[CPU].split()[3:]
 _NODE_NAMES = ("start", "CPU", "output", "data", "super", "input")
@@ -25,24 +24,25 @@ def is_legacy(setup: memoryview) -> bool:
     return len(setup) >= 4 and records.read_number(setup, 0) == records.LEGACY_MAGIC
 
 
-def guess_chip(setup: memoryview) -> Chip:
-    return KL720 if records.legacy_header(setup) == records.KL720_HEADER else KL520
+def has_input_nodes(chip: Chip) -> bool:
+    """Whether nodes describe the inputs. Otherwise there is one, which the header describes."""
+    return "input_num" in chip.legacy_header
 
 
 def parse_header(setup: memoryview, chip: Chip) -> Record:
-    if chip.name not in HEADERS:
+    if not chip.legacy_header:
         raise FormatError(f"it has the legacy layout, which the {chip.name} never uses")
-    return parse_record(HEADERS[chip.name], setup, 0, "the header")
+    return parse_record(chip.legacy_header, setup, 0, "the header")
 
 
 def walk_nodes(setup: memoryview, chip: Chip) -> Iterator[tuple[int, Record]]:
     """Each node with its offset."""
-    offset = record_size(HEADERS[chip.name])
+    offset = record_size(chip.legacy_header)
     for _ in range(MAX_NODES):
         if offset == len(setup):
             return
         kind = records.read_number(setup, offset)
-        if kind >= len(NODES) or (kind == INPUT and chip is KL520):
+        if kind >= len(NODES) or (kind == INPUT and not has_input_nodes(chip)):
             raise FormatError(f"the node at {offset:#x} is of the unknown kind {kind}")
         what = f"the {_NODE_NAMES[kind]} node at {offset:#x}"
         yield offset, parse_record(NODES[kind], setup, offset, what)
@@ -54,7 +54,7 @@ def parse_legacy(setup: memoryview, chip: Chip, segments: Mapping[str, Segment] 
     """The model that `setup` describes. `segments` are those of its fw_info.bin record."""
     header = parse_header(setup, chip)
     reader = _Reader(setup, chip, segments or _header_segments(header))
-    if chip is KL520:
+    if not has_input_nodes(chip):
         reader.add_header_input(header)
     reader.read_nodes()
     inputs = _by_index(reader.inputs, header.get("input_num", 1), "input")
@@ -63,7 +63,7 @@ def parse_legacy(setup: memoryview, chip: Chip, segments: Mapping[str, Segment] 
         start = min((tensor.address for tensor in outputs), default=0)
         end = max((tensor.address + tensor.size for tensor in outputs), default=0)
         segments = {**reader.segments, "output": checked_segment("output", start, end - start)}
-    encrypted = header["key_offset"] > record_size(HEADERS[chip.name])
+    encrypted = header["key_offset"] > record_size(chip.legacy_header)
     return Model(
         id=0,
         target=chip.name,
@@ -75,7 +75,7 @@ def parse_legacy(setup: memoryview, chip: Chip, segments: Mapping[str, Segment] 
         cpu_knots=tuple(reader.knots),
         encrypted=encrypted,
         encryption="unknown" if encrypted else "none",
-        addressing="absolute" if chip is KL520 else "relative",
+        addressing="absolute" if chip.absolute_addresses else "relative",
         setup=setup,
         obstacles=tuple(dict.fromkeys(reader.obstacles)),
     )
@@ -139,7 +139,7 @@ class _Reader:
         return node
 
     def address(self, stored: int, segment: str) -> int:
-        if self.chip is KL520 or segment not in self.segments:
+        if self.chip.absolute_addresses or segment not in self.segments:
             return stored
         return self.segments[segment].address + stored
 
@@ -164,7 +164,7 @@ class _Reader:
         if len(pieces) > 1:
             self.obstacles.append("a tensor is stored in several pieces, which is not understood")
         address = self.address(pieces[0]["addr"], segment)
-        if node["kind"] == DATA and self.chip is KL520:
+        if node["kind"] == DATA and self.chip.absolute_addresses:
             segment = segment_at(address, self.segments)
         tensor = Tensor(
             name="",
@@ -190,10 +190,10 @@ class _Reader:
         options = {name: node[name] for name in SIZE_WORDS}
         if op_type in _UPSAMPLE_MODES:
             options["mode"] = _UPSAMPLE_MODES[op_type]
-        if self.chip is KL720:
+        if not self.chip.legacy_knots:
             self.obstacles.append(
-                "it has a CPU node in a legacy KL720 setup.bin, whose operator numbers and "
-                "addresses are not known; the stock firmware refuses it too"
+                f"it has a CPU node in a legacy {self.chip.name} setup.bin, whose operator numbers "
+                "and addresses are not known; the stock firmware refuses it too"
             )
         operator = dict(records.KL520_OPERATORS).get(op_type, f"unknown({op_type})")
         opcode = operator_code(operator) or 0

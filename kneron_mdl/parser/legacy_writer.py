@@ -1,6 +1,6 @@
 """Writing the legacy setup.bin of the KL520 and the KL720."""
 
-from kneron_mdl.core.chips import KL520, Chip, find_chip
+from kneron_mdl.core.chips import Chip, find_chip
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.core.records import (
     CPU,
@@ -14,7 +14,7 @@ from kneron_mdl.core.records import (
     SUPER,
     record_size,
 )
-from kneron_mdl.parser.legacy import HEADERS, SIZE_WORDS, parse_header, walk_nodes
+from kneron_mdl.parser.legacy import SIZE_WORDS, has_input_nodes, parse_header, walk_nodes
 from kneron_mdl.parser.model import Knot, Model, Tensor
 from kneron_mdl.parser.relocation import Move
 from kneron_mdl.parser.structs import Record, build_record
@@ -23,7 +23,8 @@ from kneron_mdl.parser.tensors import format_number
 
 def legacy_obstacle(model: Model) -> str | None:
     """What the model has that a legacy setup.bin cannot say, if anything."""
-    if model.target not in HEADERS:
+    chip = find_chip(model.target)
+    if not chip.legacy_header:
         return f"a model for the {model.target}"
     tensors = [*model.inputs, *model.outputs]
     for knot in model.cpu_knots:
@@ -38,7 +39,7 @@ def legacy_obstacle(model: Model) -> str | None:
         return "a shape other than (1, C, H, W)"
     if any(tensor.scale[0] != 1 for tensor in model.inputs):
         return "an input scale other than 1"
-    if model.target == "KL520" and [tensor.layout for tensor in model.inputs] != ["4W4C8B"]:
+    if not has_input_nodes(chip) and [tensor.layout for tensor in model.inputs] != ["4W4C8B"]:
         return "any inputs but a single one in 4W4C8B"
     return None
 
@@ -56,7 +57,7 @@ def build_legacy(model: Model) -> bytes:
         "output_num": len(model.outputs),
     }
     nodes = []
-    if chip is KL520:
+    if not has_input_nodes(chip):
         first = model.inputs[0]
         header |= {f"input_{axis}": length for axis, length in _input_axes(first).items()}
         header["input_radix"] = first.radix[0]
@@ -72,16 +73,16 @@ def build_legacy(model: Model) -> bytes:
     for index, tensor in enumerate(model.outputs):
         nodes += _tensor_nodes(model, chip, tensor, {"kind": OUTPUT, "index": index})
     records = (build_record(NODES[node["kind"]], node) for node in nodes)
-    return build_record(HEADERS[chip.name], header) + b"".join(records)
+    return build_record(chip.legacy_header, header) + b"".join(records)
 
 
 def patch_legacy(model: Model, move: Move) -> bytes:
     """The model's own setup.bin with new addresses and lengths, and all else as it was."""
     chip = find_chip(model.target)
     header = parse_header(model.setup, chip) | _placed_fields(model, chip)
-    parts = [build_record(HEADERS[chip.name], header)]
+    parts = [build_record(chip.legacy_header, header)]
     for offset, node in walk_nodes(model.setup, chip):
-        if chip is KL520 and node["kind"] == SUPER:
+        if chip.absolute_addresses and node["kind"] == SUPER:
             parts.append(build_record(NODES[SUPER], node | {"addr": move(node["addr"])}))
         else:
             parts.append(bytes(model.setup[offset : offset + record_size(NODES[node["kind"]])]))
@@ -91,7 +92,7 @@ def patch_legacy(model: Model, move: Move) -> bytes:
 def _placed_fields(model: Model, chip: Chip) -> Record:
     prefixes = {"work": "dram", "commands": "cmd", "weights": "weight"}
     fields = {prefix + "_size": model.segments[name].size for name, prefix in prefixes.items()}
-    if chip is KL520:
+    if chip.absolute_addresses:
         prefixes["input"] = "input"
         fields |= {p + "_start": model.segments[name].address for name, p in prefixes.items()}
     return fields
@@ -132,7 +133,7 @@ def _cpu_node(knot: Knot) -> Record:
 def _tensor_nodes(model: Model, chip: Chip, tensor: Tensor, node: Record) -> list[Record]:
     lengths = dict(zip(("ch_length", "row_length", "col_length"), tensor.shape[1:], strict=True))
     address = tensor.address
-    if chip is not KL520:
+    if not chip.absolute_addresses:
         address -= model.segments["output" if node["kind"] == OUTPUT else "work"].address
     described = {
         "supernum": 1,

@@ -10,10 +10,10 @@ from kneron_mdl.parser.fw_info import BUFFERS, STORED
 from kneron_mdl.parser.legacy_writer import build_legacy, legacy_obstacle, patch_legacy
 from kneron_mdl.parser.model import Model, Segment
 from kneron_mdl.parser.reader import parse_setup
-from kneron_mdl.parser.relocation import moved_tensors, mover, relocate_kl520
+from kneron_mdl.parser.relocation import moved_tensors, mover, relocate
 
 ALIGNMENT = 16
-_KL530_BASE = 0x80220000
+_DEFAULT_BASE = 0x80220000  # for a chip whose model space is not known
 
 
 def aligned(number: int) -> int:
@@ -53,7 +53,7 @@ def place(models: Sequence[Model], generation: str | None) -> list[Model]:
 def _first_address(model: Model) -> int:
     if dram := find_chip(model.target).dram:
         return dram[0]
-    return model.segments["input"].address if model.setup else _KL530_BASE
+    return model.segments["input"].address if model.setup else _DEFAULT_BASE
 
 
 def _generation(models: Sequence[Model]) -> str:
@@ -64,9 +64,11 @@ def _generation(models: Sequence[Model]) -> str:
             "models with a legacy and with a FlatBuffers setup.bin cannot share a file; "
             "compile them with the same toolchain"
         )
-    if stored or models[0].target == "KL520":
-        return stored.pop() if stored else "legacy"
-    # The KL720 firmware refuses a CPU node in a legacy file.
+    if stored:
+        return stored.pop()
+    if find_chip(models[0].target).generations == ("legacy",):
+        return "legacy"
+    # Firmware that reads both refuses a CPU node in a legacy file.
     is_plain = not any(model.cpu_knots or legacy_obstacle(model) for model in models)
     return "legacy" if is_plain else "flatbuffers"
 
@@ -125,8 +127,8 @@ def _moved(model: Model, buffers: Mapping[str, Segment], address: int, generatio
             raise InputError("the models do not fit in a 32-bit address space")
         move = mover(old, segments)
         commands = bytes(model.commands)
-        if model.target == "KL520":
-            commands = relocate_kl520(commands, move)
+        if find_chip(model.target).absolute_addresses:
+            commands = relocate(model.target, commands, move)
         if len(commands) <= room:
             break
         room = aligned(len(commands))
@@ -157,7 +159,7 @@ def _new_setup(model: Model, generation: str) -> bytes:
         raise UnsupportedError("the setup.bin of an encrypted model cannot be written anew")
     if generation == "legacy":
         return build_legacy(model)
-    if generation != "flatbuffers" or model.target == "KL520":
+    if generation != "flatbuffers" or find_chip(model.target).generations == ("legacy",):
         raise UnsupportedError(f"cannot write a {generation!r} setup.bin for the {model.target}")
     from kneron_mdl.parser.flat_writer import build_flat_setup
 

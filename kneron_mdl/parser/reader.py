@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core import flatbuffer, nef_schema
-from kneron_mdl.core.chips import CHIPS, KL520, KL720, KL730, Chip, find_chip
+from kneron_mdl.core.chips import CHIPS, Chip, find_chip, legacy_chip
 from kneron_mdl.core.errors import Error, FormatError, InputError, UnsupportedError
 from kneron_mdl.parser import legacy
 from kneron_mdl.parser.checksums import HEADER_CRC, checksums, ends_with_its_crc
@@ -114,7 +114,7 @@ def _parse(data: memoryview) -> Nef:
         with _naming("a KNE that is damaged or cut short", FormatError):
             models, compiler = parse_kne(data)
         header = Header(compiler_version=compiler)
-        return Nef(KL730.name, _unique(models), kind, header, all_models=data, data=data)
+        return Nef(models[0].target, _unique(models), kind, header, all_models=data, data=data)
     if kind == "setup.bin":
         model = parse_setup(data, None, None)
         lack = "a setup.bin alone has no commands or weights; use the NEF that it came from"
@@ -126,7 +126,9 @@ def _parse(data: memoryview) -> Nef:
 
 
 def _bare_model(entry: Entry) -> Model:
-    chip = KL720 if entry.segments["input"].address >> 31 else KL520
+    # Only the addresses hint at the chip: take the one with its memory in that half of the space.
+    half = entry.segments["input"].address >> 31
+    chip = next(chip for chip in CHIPS if chip.dram and chip.dram[0] >> 31 == half)
     lack = "a fw_info.bin alone has no commands or weights; put its all_models.bin beside it"
     segments = entry.segments
     return Model(
@@ -147,7 +149,7 @@ def parse_setup(
 ) -> Model:
     with _naming("setup.bin is damaged or cut short", FormatError):
         if legacy.is_legacy(setup):
-            return legacy.parse_legacy(setup, chip or legacy.guess_chip(setup), segments)
+            return legacy.parse_legacy(setup, chip or legacy_chip(setup), segments)
         from kneron_mdl.parser.flat_setup import parse_flat_setup
 
         return parse_flat_setup(setup, chip, segments)
@@ -177,7 +179,7 @@ def _nef(data: memoryview, fields: Fields) -> Nef:
     all_models = fields["model_bin"]["all_models"]
     if fw_info:
         models = _image_models(fw_info, all_models, chip)
-    elif chip is KL730:
+    elif "kne" in chip.generations:
         from kneron_mdl.parser.kne import parse_kne
 
         models, _ = parse_kne(all_models)

@@ -1,28 +1,15 @@
-"""Moving a model in memory: its tensors, and the absolute addresses in a KL520 command stream."""
+"""Moving a model in memory: its tensors, and the absolute addresses in a command stream."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from importlib import import_module
 
-from kneron_mdl.core import kl520_instructions as isa
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.parser.model import Model, Segment, Tensor
 
 Move = Callable[[int], int]
-
-_HALF_SHIFT = next(low for name, _, low in isa.WRITE_FIELDS if name == "half")
-_QUEUE_SHIFT = next(low for name, _, low in isa.WRITE_FIELDS if name == "queue")
-_NUMBERS = {name: number for number, name, _ in isa.REGISTERS}
-_OPCODES = {bits >> 12: (name, fields) for name, bits, fields in isa.COMMANDS}
-# The register that a command and its bank take an absolute address from. Bank 2 of RDMA reads
-# the input, at an offset.
-_ADDRESS_OF = {
-    ("GETW", 0): "GETW0",
-    ("RDMA", 0): "RDMA0_SRC0",
-    ("RDMA", 1): "RDMA1_SRC0",
-    ("WDMA", 0): "WDMA0_DST0",
-    ("WDMA", 1): "WDMA1_DST0",
-}
 
 
 def mover(old: Mapping[str, Segment], new: Mapping[str, Segment]) -> Move:
@@ -64,7 +51,41 @@ def moved_tensors(model: Model, segments: Mapping[str, Segment]) -> Model:
     )
 
 
-def relocate_kl520(commands: bytes | memoryview, move: Move) -> bytes:
+class _AddressWords:
+    """The words of a stream that write or use absolute addresses."""
+
+    def __init__(self, target: str) -> None:
+        self._table = table = import_module(
+            f"kneron_mdl.core.{find_chip(target).instruction_table}"
+        )
+        self._shifts = {name: low for name, _, low in table.WRITE_FIELDS}
+        self._opcodes = {bits >> 12: (name, fields) for name, bits, fields in table.COMMANDS}
+        self._register_of = {(name, bank): held for name, bank, held in table.ADDRESS_REGISTERS}
+        held = self._register_of.values()
+        self.low_halves = {name: 2 * number for number, name, _ in table.REGISTERS if name in held}
+
+    def written_half(self, word: int) -> int | None:
+        mask, pattern = self._table.WRITE
+        return word >> self._shifts["half"] & 0x3FF if word & mask == pattern else None
+
+    def write(self, register: str, half: int, value: int) -> int:
+        table, shifts = self._table, self._shifts
+        queue = table.WEIGHT_QUEUE if register in table.ON_WEIGHT_QUEUE else 0
+        return int(table.WRITE[1] | queue << shifts["queue"] | half << shifts["half"] | value)
+
+    def used_registers(self, word: int, offset: int) -> Iterator[str]:
+        for command in (word & 0xFFFF, word >> 16):
+            if command >> 12 not in self._opcodes:
+                raise UnsupportedError(
+                    f"command at {offset:#x}: the opcode of {word:#010x} is unknown"
+                )
+            name, fields = self._opcodes[command >> 12]
+            banks = (command % (2 << high) >> low for field, high, low in fields if field == "bank")
+            if register := self._register_of.get((name, next(banks, 0))):
+                yield register
+
+
+def relocate(target: str, commands: bytes | memoryview, move: Move) -> bytes:
     """The stream with every address moved.
 
     A stream may write only the half of a register that changes. Where the other half changes
@@ -72,18 +93,18 @@ def relocate_kl520(commands: bytes | memoryview, move: Move) -> bytes:
     """
     if len(commands) % 4:
         raise FormatError(f"a command stream of {len(commands)} bytes is not made of whole words")
+    isa = _AddressWords(target)
     words: list[int] = []
     old: dict[int, int] = {}  # by half register: its value in the original stream
     new: dict[int, int] = {}
     unused: dict[int, int] = {}  # where in `words` a half was written since its last use
     for index, (word,) in enumerate(struct.iter_unpack("<I", commands)):
-        if _is_write(word):
-            half = _half(word)
+        if (half := isa.written_half(word)) is not None:
             old[half] = word & 0xFFFF
             unused[half] = len(words)
         else:
-            for register in _address_registers(word, 4 * index):
-                low = 2 * _NUMBERS[register]
+            for register in isa.used_registers(word, 4 * index):
+                low = isa.low_halves[register]
                 try:
                     address = move(old.get(low + 1, 0) << 16 | old.get(low, 0))
                 except FormatError as error:
@@ -93,31 +114,14 @@ def relocate_kl520(commands: bytes | memoryview, move: Move) -> bytes:
                         at = unused.pop(half)
                         words[at] = words[at] & ~0xFFFF | value
                     elif new.get(half, 0) != value:
-                        words.append(_write(register, half, value))
+                        words.append(isa.write(register, half, value))
                     new[half] = value
         words.append(word)
     return struct.pack(f"<{len(words)}I", *words)
 
 
-def _address_registers(word: int, offset: int) -> list[str]:
-    registers = []
-    for command in (word & 0xFFFF, word >> 16):
-        if command >> 12 not in _OPCODES:
-            raise UnsupportedError(f"command at {offset:#x}: the opcode of {word:#010x} is unknown")
-        name, fields = _OPCODES[command >> 12]
-        banks = (command % (2 << high) >> low for field, high, low in fields if field == "bank")
-        if register := _ADDRESS_OF.get((name, next(banks, 0))):
-            registers.append(register)
-    return registers
-
-
-def _write(register: str, half: int, value: int) -> int:
-    queue = isa.WEIGHT_QUEUE if register in isa.ON_WEIGHT_QUEUE else 0
-    return isa.WRITE[1] | queue << _QUEUE_SHIFT | half << _HALF_SHIFT | value
-
-
 def portable_commands(model: Model) -> tuple[list[int], list[int]]:
-    """A KL520 stream in a form that moving the model leaves alone.
+    """A stream with absolute addresses, in a form that moving the model leaves alone.
 
     That is its words without the writes of addresses, and its addresses within their segments.
     """
@@ -130,18 +134,11 @@ def portable_commands(model: Model) -> tuple[list[int], list[int]]:
         addresses.append(move(address))
         return 0
 
-    registers = {_NUMBERS[name] for name in _ADDRESS_OF.values()}
+    isa = _AddressWords(model.target)
+    halves = {low + high for low in isa.low_halves.values() for high in (0, 1)}
     words = [
         word
-        for (word,) in struct.iter_unpack("<I", relocate_kl520(model.commands, record))
-        if word and not (_is_write(word) and _half(word) // 2 in registers)
+        for (word,) in struct.iter_unpack("<I", relocate(model.target, model.commands, record))
+        if word and isa.written_half(word) not in halves
     ]
     return words, addresses
-
-
-def _is_write(word: int) -> bool:
-    return word & isa.WRITE[0] == isa.WRITE[1]
-
-
-def _half(word: int) -> int:
-    return word >> _HALF_SHIFT & 0x3FF

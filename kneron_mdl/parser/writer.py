@@ -102,7 +102,7 @@ def new_model(
         constants=constants,
         name=name,
         version=version,
-        addressing="absolute" if chip.name == "KL520" else "relative",
+        addressing="absolute" if chip.absolute_addresses else "relative",
     )
 
 
@@ -125,7 +125,9 @@ def build_nef(
     """
     check_company(models)
     if any(model.generation == "kne" for model in models):
-        raise UnsupportedError("KL730 models cannot be built, only combined with `combine`")
+        raise UnsupportedError(
+            f"{models[0].target} models cannot be built, only combined with `combine`"
+        )
     if not (header and header.encryption_mode) and any(map(_only_header_encrypts, models)):
         raise InputError("an encrypted model needs the header of its own file")
     placed = place(models, generation)

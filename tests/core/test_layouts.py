@@ -8,14 +8,14 @@ import pytest
 from kneron_mdl import dram_formats
 from kneron_mdl.core import elements
 from kneron_mdl.core.chips import CHIPS, find_chip
-from kneron_mdl.core.description import Tensor
-from kneron_mdl.parser import Tensor as HostTensor
+from kneron_mdl.core.description import StoredTensor
+from kneron_mdl.parser import Tensor
 
 LAYOUTS = [(chip, name) for chip in CHIPS for _, name in chip.formats if name != "PS_1W16C24B"]
 
 
 def core_tensor(chip, layout, shape, scales, radixes, axis=1, strides=None):
-    tensor = Tensor(chip, chip.format_number(layout), tuple(shape))
+    tensor = StoredTensor(chip, chip.format_number(layout), tuple(shape))
     tensor.axis, tensor.strides, tensor.cell_count = axis, strides, len(scales)
     tensor.cell = lambda index: (scales[index], radixes[index])
     return tensor
@@ -41,7 +41,7 @@ def test_every_layout_equals_the_numpy_one(chip, layout):
     channels = 3 if "4C" in layout and chip.name == "KL730" else 18
     shape = (2, 1 if layout.startswith("HW1C") else channels, 2, 17)
     scales, radixes = tuple(1 + c / 8 for c in range(shape[1])), tuple(range(shape[1]))
-    host = HostTensor("", shape, layout, radixes, scales)
+    host = Tensor("", shape, layout, radixes, scales)
     tensor = core_tensor(chip, layout, shape, scales, radixes)
     assert tensor.size_bytes() == dram_formats.packed_size(host, chip.name)
     stored = dram_formats.quantize(np.random.default_rng(0).normal(size=shape), host)

@@ -7,7 +7,8 @@ import kneron_mdl as km
 from firmware_bridge import certify
 from firmware_bridge.virtual import BoardServer, models
 from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
-from kneron_mdl.npu_sim.rules import Rules, candidates
+from kneron_mdl.npu_sim.program import candidates
+from kneron_mdl.npu_sim.rules import Rules
 from tests.firmware_bridge import bench
 from tests.firmware_bridge.bench import chip_of, runnable
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import kneron_mdl as km
 from kneron_mdl import npu_sim
 from kneron_mdl.graph import Conv
-from kneron_mdl.npu_sim.rules import candidates
+from kneron_mdl.npu_sim.program import candidates
 from kneron_mdl.npu_sim.simulator import Simulator
 from kneron_mdl.parser import build_nef
 from tests.npu_sim import kl520_streams, kl720_streams

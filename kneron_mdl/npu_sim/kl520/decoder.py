@@ -12,7 +12,7 @@ from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl520 import features, records
 from kneron_mdl.npu_sim.kl520.nmem import (
     PACKINGS,
-    View,
+    BankView,
     down_the_columns,
     line_count,
     tensor_entries,
@@ -50,6 +50,12 @@ _READS = {
 
 
 class Kl520Decoder(Decoder):
+    evidence = "board"
+    open_rules = (
+        "narrowing", "block_rounding", "scale_rounding", "slope_rounding",
+        "average_rounding", "store_rounding", "pool_padding",
+    )  # fmt: skip
+
     def __init__(self, model: Model, rules: Rules) -> None:
         super().__init__(model, rules)
         self._buffers = buffer_range(model)
@@ -75,8 +81,8 @@ class Kl520Decoder(Decoder):
             return None
         return self._compute(command) if command.name == "CONV" else self._transfer(command)
 
-    def _view(self, name: str, lines: int, entries: int) -> View:
-        view = View.of(self.command, name)
+    def _view(self, name: str, lines: int, entries: int) -> BankView:
+        view = BankView.of(self.command, name)
         if problem := view.problem(lines, entries):
             raise self.damaged(problem)
         return view
@@ -247,3 +253,6 @@ def _layer(
         return Conv("", (), (), weights, finish, pads=pads, groups=inputs)
     block = None if mode == records.CONV_RGBA else records.BLOCKS[mode][1]
     return Conv("", (), (), weights, finish, pads=pads, block_channels=block)
+
+
+DECODER = Kl520Decoder

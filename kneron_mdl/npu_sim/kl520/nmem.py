@@ -22,7 +22,7 @@ PACKINGS = {8: BY_COLUMN, 0: BY_COLUMN_16, 9: BY_EIGHT, 10: BY_CHANNEL}  # by NE
 
 
 @dataclass(frozen=True)
-class View:
+class BankView:
     """`h` lines of `w * strips` entries, whose vertical strips are stored one after another."""
 
     name: str = field(compare=False)
@@ -33,7 +33,7 @@ class View:
     strips: int
 
     @classmethod
-    def of(cls, command: Command, name: str) -> "View":
+    def of(cls, command: Command, name: str) -> "BankView":
         parts = ("0.config", "0.offset_x", "1.w", "1.h", "2.l")
         return cls(name, *(command[f"NMEM_{name}{part}"] for part in parts))
 
@@ -63,11 +63,11 @@ def line_count(packing: Packing, shape: Shape) -> int:
 
 
 @lru_cache(maxsize=4)  # what one command stores, the next one mostly reads
-def tensor_entries(view: View, packing: Packing, shape: Shape, first_line: int) -> np.ndarray:
+def tensor_entries(view: BankView, packing: Packing, shape: Shape, first_line: int) -> np.ndarray:
     return view.entries(first_line + _tensor_lines(packing, shape), packing.grid(shape)[2])
 
 
-def down_the_columns(view: View, lines: int, count: int) -> np.ndarray:
+def down_the_columns(view: BankView, lines: int, count: int) -> np.ndarray:
     """A dense layer's input: the first entry of every line, then the second, and so on."""
     return view.entries(np.arange(lines), count).T.reshape(-1, 1, 1)
 

@@ -14,7 +14,7 @@ from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import features, records
 from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES, TABLE_BYTES, CodeTable
-from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, View, tensor_entries
+from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, LineView, tensor_entries
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
     BY_CHANNEL,
@@ -38,6 +38,12 @@ _DENSE_ROWS = 8
 
 
 class Kl720Decoder(Decoder):
+    evidence = "spec"
+    open_rules = (
+        "narrowing", "block_rounding", "slope_rounding", "slope_exp_6", "total_rounding",
+        "total_limit", "average_rounding", "store_rounding",
+    )  # fmt: skip
+
     def __init__(self, model: Model, rules: Rules) -> None:
         super().__init__(model, rules)
         buffer_range(model)  # refuses absurd buffers
@@ -105,7 +111,7 @@ class Kl720Decoder(Decoder):
         start, line_pitch, plane_pitch, length = (command[f"{outside}{n}"] for n in range(4))
         planes, lines = command[f"{block}0.ch"], command[f"{block}1.line"]
         plane_lines, first_line = command[f"{block}0.line_c"], command[inside]
-        view, count = View.of(command, command.name), length // ENTRY
+        view, count = LineView.of(command, command.name), length // ENTRY
         self._check_fit(planes * lines * count)
         name = _BANKS[command.arguments["bank"]]
         bank = self.model.segments[name]
@@ -124,7 +130,7 @@ class Kl720Decoder(Decoder):
         return Transfer(command.offset, command.name == "WDMA", bank.address + start, size, entries)
 
     def _source(
-        self, view: View, packing: Packing, shape: Shape, line: int, skip: int = 0
+        self, view: LineView, packing: Packing, shape: Shape, line: int, skip: int = 0
     ) -> Placement:
         grid = packing.grid(shape)
         self._check_fit(math.prod(grid))
@@ -132,7 +138,7 @@ class Kl720Decoder(Decoder):
         return Placement(packing, shape, entries, steps=(1 + skip, view.s))
 
     def _destination(self, view_name: str, stem: str, packing: Packing, shape: Shape) -> Placement:
-        command, view = self.command, View.of(self.command, view_name)
+        command, view = self.command, LineView.of(self.command, view_name)
         group, lane = divmod(command[f"{stem}0.ch_start"], packing.channels)
         grid = packing.grid((lane + shape[0], *shape[1:]))
         self._check_fit(math.prod(grid))
@@ -142,7 +148,7 @@ class Kl720Decoder(Decoder):
         return Placement(packing, shape, entries, lane, shares_entries=packing.channels > 1)
 
     def _operands(self, command: Command, mode: int) -> tuple[Placement, ...]:
-        view, line = View.of(command, "FM"), command["FMAP2.line"]
+        view, line = LineView.of(command, "FM"), command["FMAP2.line"]
         shape = (command["FMAP1.ch"], command["FMAP0.row"], command["FMAP0.col"])
         if mode == records.DENSE:
             return (self._source(view, BY_CHANNEL, (shape[0] * _DENSE_ROWS, 1, 1), line),)
@@ -211,7 +217,7 @@ class Kl720Decoder(Decoder):
     def _pfunc(self, command: Command) -> Compute:
         mode = command["PFUNC.mode"]
         shape = (command["PFMAP1.ch"], command["PFMAP0.row"], command["PFMAP0.col"])
-        source = self._source(View.of(command, "PI"), BY_CHANNEL, shape, command["PFMAP2.line"])
+        source = self._source(LineView.of(command, "PI"), BY_CHANNEL, shape, command["PFMAP2.line"])
         step = Compute(command.offset, "PFUNC", mode, (source,), copy_layer(shape[0]))
         packing = BY_COLUMN
         if mode == features.POOL_2X2:
@@ -262,3 +268,6 @@ def _layer(
         return Conv("", (), (), weights, finish, pads=pads, groups=inputs)
     block = None if mode == records.CONV_RGBA else 16
     return Conv("", (), (), weights[:, :inputs], finish, pads=pads, block_channels=block)
+
+
+DECODER = Kl720Decoder

@@ -12,7 +12,7 @@ ROWS, COLUMNS = 32, 2048
 
 
 @dataclass(frozen=True)
-class View:
+class LineView:
     """Lines of elements. A line is folded into strips of `w` entries, which are stacked 32 deep."""
 
     offset_x: int
@@ -21,7 +21,7 @@ class View:
     offset_s: int
 
     @classmethod
-    def of(cls, command: Command, name: str) -> "View":
+    def of(cls, command: Command, name: str) -> "LineView":
         return cls(
             *(command[f"NMEM_{name}{f}"] for f in ("0.offset_x", "1.w", "2.s", "2.offset_s"))
         )
@@ -39,7 +39,7 @@ class View:
 
 @lru_cache(maxsize=8)  # what one command stores, the next one mostly reads
 def tensor_entries(
-    view: View, grid: Shape, line: int, group_step: int, row_step: int
+    view: LineView, grid: Shape, line: int, group_step: int, row_step: int
 ) -> np.ndarray:
     """The entries of (channel groups, rows, entries in a row), with steps counted in lines."""
     groups, rows, count = grid

@@ -5,7 +5,7 @@ import numpy as np
 from kneron_mdl.npu_sim.isa import Command, execution_order, instruction_set, words
 from kneron_mdl.npu_sim.kl520 import records
 from kneron_mdl.npu_sim.kl520.features import CONVOLUTIONS, transfer_fields
-from kneron_mdl.npu_sim.kl520.nmem import COLUMNS, ROWS, View
+from kneron_mdl.npu_sim.kl520.nmem import COLUMNS, ROWS, BankView
 from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.steps import ENTRY, ceil_div
 from kneron_mdl.parser.model import Model
@@ -44,24 +44,24 @@ def check(model: Model, faults: Faults) -> None:
             queued = 0
 
 
-def scratch_of(command: Command) -> View | None:
+def scratch_of(command: Command) -> BankView | None:
     """Where a convolution keeps its partial sums, if that is within a bank."""
-    view = View.of(command, "PS")
+    view = BankView.of(command, "PS")
     is_sound = view.bank in (1, 2) and _columns(view).stop <= COLUMNS
     return view if command["CONV.mode"] in CONVOLUTIONS and is_sound else None
 
 
-def area(memory: np.ndarray, view: View) -> np.ndarray:
+def area(memory: np.ndarray, view: BankView) -> np.ndarray:
     """The whole columns that a view takes, from an array with one item for each entry."""
     columns = _columns(view)
     return memory.reshape(2, ROWS, COLUMNS)[view.bank - 1, :, columns.start : columns.stop]
 
 
-def _columns(view: View) -> range:
+def _columns(view: BankView) -> range:
     return range(view.offset_x, view.offset_x + ceil_div(view.h * view.strips, ROWS) * view.w)
 
 
-def _overlap(one: View, other: View) -> bool:
+def _overlap(one: BankView, other: BankView) -> bool:
     a, b = _columns(one), _columns(other)
     return one.bank == other.bank and max(a.start, b.start) < min(a.stop, b.stop)
 
@@ -97,7 +97,7 @@ def _weight_bytes(command: Command) -> int:
 
 def _check_views(command: Command, faults: Faults) -> None:
     mode = command["CONV.mode"]
-    source, sums, result = (View.of(command, name) for name in ("FM", "PS", "ST"))
+    source, sums, result = (BankView.of(command, name) for name in ("FM", "PS", "ST"))
     if mode in (records.PASS8, records.PASS16):
         source = sums
     if mode == records.ADD:
@@ -109,7 +109,7 @@ def _check_views(command: Command, faults: Faults) -> None:
         _check_scratch(command, faults, source, result)
 
 
-def _check_scratch(command: Command, faults: Faults, source: View, result: View) -> None:
+def _check_scratch(command: Command, faults: Faults, source: BankView, result: BankView) -> None:
     scratch = scratch_of(command)
     if scratch is None:
         faults.error(command, "its area for partial sums is not within on-chip memory")

@@ -3,7 +3,7 @@ from binascii import unhexlify
 from kneron_mdl.core import elements, kl520_knots
 from kneron_mdl.core.chips import KL520, KL630, KL720, KL730
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
-from kneron_mdl.core.layouts import Placement, tensor_bytes
+from kneron_mdl.core.layouts import SlotMap, tensor_bytes
 from kneron_mdl.core.program import Memory
 from tests.core.portable.helpers import raised
 
@@ -26,7 +26,7 @@ KNOWN = (
 def test_known_bytes_in_both_directions():
     for layout, chip, (shape, numbers), text in KNOWN:
         expected = b"".join(unhexlify((entry + "0" * 32)[:32]) for entry in text.split())
-        placement = Placement(layout, shape, chip)
+        placement = SlotMap(layout, shape, chip)
         buffer = bytearray(placement.size_bytes)
         for index, number in zip(elements.indices(shape), numbers):
             elements.write(buffer, placement, index, number)
@@ -35,7 +35,7 @@ def test_known_bytes_in_both_directions():
 
 
 def test_nothing_outside_the_tensor_the_buffer_or_the_range_is_touched():
-    placement = Placement("16W1C8B", (1, 2, 2, 3), KL720)
+    placement = SlotMap("16W1C8B", (1, 2, 2, 3), KL720)
     buffer = bytearray(64)
     for index in ((0, 0, 0, 3), (0, -1, 0, 0), (0, 0, 0)):
         raised(IndexError, elements.read, buffer, placement, index)
@@ -44,7 +44,7 @@ def test_nothing_outside_the_tensor_the_buffer_or_the_range_is_touched():
 
 
 def test_unknown_layouts_have_no_size():
-    raised(UnsupportedError, Placement, "PS_1W16C24B", (1, 1, 1, 1), KL630)
+    raised(UnsupportedError, SlotMap, "PS_1W16C24B", (1, 1, 1, 1), KL630)
     assert tensor_bytes("8W1C16B", (1, 1, 1, 1), KL520) is None
     assert tensor_bytes("16W1C8B", (1, 0, 1, 1), KL520) is None
 
