@@ -26,6 +26,7 @@ def field(table: "Table | None", *names: str) -> "Any":
 
 
 def required(table: Table, name: str) -> "Any":
+    """A field that the file must have."""
     value = table.get(name)
     if value is None:
         raise FormatError("a model's description lacks its " + name)
@@ -41,6 +42,7 @@ def entries(table: Table, name: str, limit: int = _MAX_ENTRIES) -> "Any":
 
 
 def axes(table: Table, name: str) -> "tuple[int, ...]":
+    """A shape or its strides."""
     return tuple(entries(table, name, _MAX_RANK))
 
 

@@ -37,6 +37,8 @@ def models(data: "Any") -> "tuple[Any, tuple[int, ...]]":
 
 
 class Kne(FlatBuffers):
+    """The model at a position of a KNE. An item is a table."""
+
     chip = KL730
     target_id = KL730.target_id
 

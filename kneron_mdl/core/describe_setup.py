@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Setup(FlatBuffers):
+    """The model of a FlatBuffers setup.bin. An item is a table."""
+
     def __init__(self, setup: "Any", record: "Any", target_id: int) -> None:
         self.record = record
         self.root = flatbuffer.root(setup, setup_schema.TABLES)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def float32(value: float) -> float:
+    """The nearest value that a float32 holds."""
     return struct.unpack("f", struct.pack("f", value))[0]
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def find_table(schema: "tuple[str, ...]", name: str) -> str:
+    """The slots of the table with this name."""
     for slots in schema:
         if slots.startswith(name + " "):
             return slots
@@ -24,10 +25,12 @@ def find_table(schema: "tuple[str, ...]", name: str) -> str:
 
 
 def is_scalar(kind: str) -> bool:
+    """Whether a slot of this kind holds its value itself, rather than an offset."""
     return len(kind) == 1 and kind not in "s*"
 
 
 def root(data: "Any", schema: "tuple[str, ...]") -> "Table":
+    """The first table of a FlatBuffer, which is the first of its schema."""
     return Table(data, read_number(data, 0), schema, schema[0])
 
 

@@ -19,6 +19,7 @@ _LONGEST_AXIS = 1 << 16  # far beyond what the NPU's fields hold
 
 
 def row_bytes(columns: int) -> int:
+    """The bytes that a row of one channel takes in 16W1C8B."""
     return (columns + 15) & ~15
 
 

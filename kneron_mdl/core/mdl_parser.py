@@ -130,6 +130,7 @@ def mdl_parser_open(
 
 
 def mdl_parser_close(session: "Any") -> int:
+    """End a session, which voids its handles. 0 on success."""
     if not _is_open(session):
         return -1
     session.closed = True
@@ -137,6 +138,7 @@ def mdl_parser_close(session: "Any") -> int:
 
 
 def mdl_parse_get_target_id(session: "Any") -> int:
+    """The model's chip, as a `_TGT` constant."""
     return session.target_id if _is_open(session) else DEFAULT_TGT
 
 
@@ -146,12 +148,14 @@ def mdl_parse_get_ency_mode(session: "Any") -> int:
 
 
 def mdl_parse_get_ency_key(session: "Any") -> "bytes | int":
+    """The key bytes that the description stores; -1 if it has none."""
     if not _is_open(session) or session.key is None:
         return -1
     return _guard(-1, lambda: bytes(session.key[:]))
 
 
 def mdl_parse_get_addressing_mode(session: "Any") -> int:
+    """An `ADDR_MODE_` constant."""
     return session.addressing if _is_open(session) else ADDR_MODE_DEFAULT
 
 
@@ -162,6 +166,7 @@ def _segment(session: "Any", seg: int) -> "tuple[int, int]":
 
 
 def mdl_parse_get_seg_addr(session: "Any", seg: int) -> int:
+    """The device address of a `MDL_SEG_` segment."""
     return _segment(session, seg)[0]
 
 
@@ -184,6 +189,7 @@ def mdl_parse_get_inputs_tensor_cnt(hdl: "Any") -> int:
 
 
 def mdl_parse_get_inputs_tensor_hdl(hdl: "Any") -> "Handle | None":
+    """The tensors of the IN or the OUT node."""
     return _tensors(hdl, _items(hdl, MDL_IN_NODE, MDL_OUT_NODE))
 
 
@@ -192,10 +198,12 @@ mdl_parse_get_outputs_tensor_hdl = mdl_parse_get_inputs_tensor_hdl
 
 
 def mdl_parse_get_consts_tensor_cnt(hdl: "Any") -> int:
+    """The number of tensors of the CONST node."""
     return len(_items(hdl, MDL_CONST_NODE))
 
 
 def mdl_parse_get_consts_tensor_hdl(hdl: "Any") -> "Handle | None":
+    """The tensors of the CONST node."""
     return _tensors(hdl, _items(hdl, MDL_CONST_NODE))
 
 
@@ -229,26 +237,31 @@ def mdl_parse_get_shape(hdl: "Any", idx: int) -> "tuple[int, ...] | int":
 
 
 def mdl_parse_get_out_addr(session: "Any", hdl: "Any", idx: int) -> int:
+    """The device address of a tensor's buffer."""
     tensor = mdl_parse_get_tensor(hdl, idx)
     return tensor.address if tensor and hdl.session is session else 0
 
 
 def mdl_parse_get_out_len(hdl: "Any", idx: int) -> int:
+    """The bytes of a tensor's buffer, padding included."""
     tensor = mdl_parse_get_tensor(hdl, idx)
     return _guard(0, tensor.size_bytes) if tensor else 0
 
 
 def mdl_parse_get_const_data_addr(hdl: "Any", idx: int) -> int:
+    """Where a constant's bytes are stored."""
     tensor = mdl_parse_get_tensor(hdl, idx)
     return tensor.data_address if tensor else 0
 
 
 def mdl_parse_get_const_data_len(hdl: "Any", idx: int) -> int:
+    """The number of bytes stored for a constant."""
     tensor = mdl_parse_get_tensor(hdl, idx)
     return len(tensor.data) if tensor else 0
 
 
 def mdl_parse_get_quant_vector_len(hdl: "Any", idx: int) -> int:
+    """The number of (scale, radix) cells: one, or one for each channel."""
     tensor = mdl_parse_get_tensor(hdl, idx)
     return tensor.cell_count if tensor else 0
 
@@ -265,6 +278,7 @@ def mdl_parse_get_quant_vector_cell(
 
 
 def mdl_parse_get_cpu_knot_count(hdl: "Any") -> int:
+    """The number of knots of the CPU node."""
     return len(_items(hdl, MDL_CPU_NODE))
 
 
@@ -292,16 +306,20 @@ def mdl_parse_get_cpu_weights(hdl: "Any", k_idx: int) -> "list[Any] | int":
 
 
 def mdl_parse_get_cpu_inputs_tensor_len(hdl: "Any", k_idx: int) -> int:
+    """The number of a knot's inputs."""
     return len(_of_knot(hdl, k_idx, (), "operands", MDL_IN_NODE))
 
 
 def mdl_parse_get_cpu_outputs_tensor_len(hdl: "Any", k_idx: int) -> int:
+    """The number of a knot's outputs."""
     return len(_of_knot(hdl, k_idx, (), "operands", MDL_OUT_NODE))
 
 
 def mdl_parse_get_cpu_inputs_tensor_hdl(hdl: "Any", k_idx: int) -> "Handle | None":
+    """The tensors that a knot reads."""
     return _tensors(hdl, _of_knot(hdl, k_idx, (), "operands", MDL_IN_NODE))
 
 
 def mdl_parse_get_cpu_outputs_tensor_hdl(hdl: "Any", k_idx: int) -> "Handle | None":
+    """The tensors that a knot writes."""
     return _tensors(hdl, _of_knot(hdl, k_idx, (), "operands", MDL_OUT_NODE))

@@ -75,4 +75,5 @@ def operator_code(name: str) -> "int | None":
 
 
 def operator_names() -> "list[str]":
+    """The name of every operator that has a code."""
     return [entry.split("=")[0] for line in _CODES for entry in line.split()]

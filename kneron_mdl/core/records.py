@@ -64,6 +64,7 @@ def word_type(name: str) -> str:
 
 
 def record_size(table: str) -> int:
+    """The bytes of a record with these fields."""
     return 4 * (table.count(" ") + 1)
 
 

@@ -183,15 +183,18 @@ def _windows(
 
 
 def copy_layer(channels: int, bits: int = 8) -> Pass:
+    """A layer that leaves values of that many bits as they are."""
     return Pass("", (), (), replace(FixedFinish.neutral(channels), bits=bits))
 
 
 def max_pool(size: int, stride: int, pads: Pads, rules: Rules) -> MaxPool:
+    """A square max pool, whose padding follows `rules`."""
     zero = rules.pool_padding == "zero"
     return MaxPool("", (), (), (size, size), (stride, stride), pads, zero_padding=zero)
 
 
 def pads_of(command: Command, prefix: str) -> Pads:
+    """The padding in the fields `t`, `l`, `b` and `r` behind a prefix."""
     return (
         command[prefix + "t"],
         command[prefix + "l"],

@@ -28,6 +28,7 @@ def buffer_range(model: Model) -> range:
 
 
 def check_range(allowed: range, address: int, size: int, who: str) -> None:
+    """Raise if `who` would touch bytes outside the allowed addresses."""
     if size < 0 or address < allowed.start or address + size > allowed.stop:
         raise FormatError(
             f"{who} reaches {address:#x} to {address + size:#x}, outside the model's buffers "

@@ -90,6 +90,7 @@ class InstructionSet:
 
 @cache
 def instruction_set(target: str) -> InstructionSet:
+    """The instruction set of a chip, by the chip's name."""
     chip = find_chip(target)
     if chip.instruction_table is None:
         raise UnsupportedError(
@@ -115,6 +116,7 @@ class Command:
 
 
 def words(stream: Buffer) -> tuple[int, ...]:
+    """A stream's 32-bit words."""
     if len(stream) % 4:
         raise FormatError(f"the commands are {len(stream)} bytes, which is not a multiple of 4")
     return struct.unpack(f"<{len(stream) // 4}I", stream)

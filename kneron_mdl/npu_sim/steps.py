@@ -18,6 +18,7 @@ EVERYTHING = (slice(None), slice(None))
 
 
 def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 

@@ -15,6 +15,8 @@ _POLYNOMIAL = 0xEDB88320
 
 @dataclass(frozen=True)
 class Checksum:
+    """One CRC that a file stores, and what its bytes give."""
+
     covers: str
     stored: int
     computed: int
@@ -68,6 +70,7 @@ def _of_whole_file(data: memoryview, computed: int) -> Checksum:
 
 
 def ends_with_its_crc(data: memoryview) -> bool:
+    """Whether the last four bytes are the CRC of all before them, as in a NEF."""
     return bool(zlib.crc32(data[:-4]) == read_number(data, len(data) - 4))
 
 

@@ -28,6 +28,7 @@ _TABLE_ITEMS = 20
 
 
 def no_unions(name: str, tag: int) -> None:
+    """The `UnionTables` of a schema that has no union."""
     return None
 
 
@@ -39,6 +40,7 @@ def slot_types(slots: str) -> tuple[tuple[str, str], ...]:
 
 
 def decode(data: memoryview, schema: Schema, unions: UnionTables = no_unions) -> Fields:
+    """A whole FlatBuffer as nested dicts. Byte vectors stay views."""
     return _Decoder(len(data), unions).table(flatbuffer.root(data, schema), 0)
 
 
@@ -50,10 +52,12 @@ def with_defaults(fields: Fields, slots: str) -> Fields:
 
 
 def version_triple(fields: Fields | None) -> tuple[int, ...]:
+    """A SchemaVersion table as (major, minor, revision); zeros if it is absent."""
     return tuple((fields or {}).get(part, 0) for part in VERSION_PARTS)
 
 
 def version_fields(version: tuple[int, ...]) -> Fields:
+    """The SchemaVersion table for (major, minor, revision)."""
     return dict(zip(VERSION_PARTS, version, strict=True))
 
 

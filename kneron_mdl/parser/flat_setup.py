@@ -15,10 +15,12 @@ SCHEMA = setup_schema.TABLES + operator_options.KNE  # the second part for the p
 
 
 def union_table(name: str, tag: int) -> str | None:
+    """The slots of a setup.bin's options table, by its union tag."""
     return operator_options.options_table(tag)
 
 
 def setup_fields(setup: memoryview) -> Fields:
+    """Every field that a FlatBuffers setup.bin stores."""
     fields = decode(setup, SCHEMA, union_table)
     if fields.get("magic", setup_schema.MAGIC) != setup_schema.MAGIC:
         raise FormatError(f"its magic number is {fields['magic']:#x}, not {setup_schema.MAGIC:#x}")

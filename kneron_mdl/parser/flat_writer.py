@@ -24,6 +24,7 @@ _OPTIONS_BY_OPERATOR = {
 
 
 def build_flat_setup(model: Model) -> bytes:
+    """The FlatBuffers setup.bin of a model that has its final addresses."""
     header = {
         "platform": "",
         "target": find_chip(model.target).target_id,

@@ -29,6 +29,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class FwInfo:
+    """A parsed fw_info.bin."""
+
     entries: tuple[Entry, ...]
     dram_end: int
     total_size: int
@@ -53,6 +55,7 @@ def usual_sizes(count: int) -> tuple[int, int]:
 
 
 def is_fw_info(data: memoryview) -> bool:
+    """Whether the data can be a fw_info.bin, which has no magic number."""
     count = read_number(data, 0)
     if not 0 < count <= MAX_MODELS or not usual_sizes(count)[0] <= len(data) <= 65536:
         return False
@@ -62,6 +65,7 @@ def is_fw_info(data: memoryview) -> bool:
 
 
 def parse_fw_info(data: memoryview) -> FwInfo:
+    """The records and checksums of a fw_info.bin."""
     if len(data) < 4:
         raise FormatError(f"fw_info.bin has only {len(data)} bytes")
     count = read_number(data, 0)
@@ -99,6 +103,7 @@ def _entry(data: memoryview, offset: int) -> Entry:
 
 
 def build_fw_info(entries: Sequence[Entry], all_models: bytes | bytearray | memoryview) -> bytes:
+    """The fw_info.bin for these models and their all_models.bin, with all checksums."""
     size = len(all_models)
     info = FwInfo(tuple(entries), 0, size, None, (), None)
     data = struct.pack("<I", len(entries)) + b"".join(map(_record, entries))

@@ -25,6 +25,8 @@ _CORE_KINDS = ("NPU", "CPU", "LOOP", "NPU_CPU")
 
 
 def union_tables(version: tuple[int, ...]) -> UnionTables:
+    """The tables behind the union tags in this version of the schema."""
+
     def table(name: str, tag: int) -> str | None:
         if name == "builtin_options":
             return operator_options.options_table(tag, version)
@@ -69,6 +71,7 @@ def _ids(root: flatbuffer.Table) -> str:
 
 
 def kne_fields(data: memoryview) -> Fields:
+    """Every field that a KNE stores."""
     return decode(data, SCHEMA, union_tables(kne_version(data)))
 
 
@@ -84,6 +87,7 @@ def parse_kne(data: memoryview) -> tuple[tuple[Model, ...], str]:
 
 
 def all_cores(cores: Iterable[Core]) -> Iterator[Core]:
+    """The cores in file order, each followed by those nested in it."""
     for core in cores:
         yield core
         yield from all_cores(core.cores)

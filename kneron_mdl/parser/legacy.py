@@ -21,6 +21,7 @@ _UPSAMPLE_MODES = {100: "nearest", 101: "bilinear"}
 
 
 def is_legacy(setup: memoryview) -> bool:
+    """Whether a setup.bin is of the legacy kind, rather than FlatBuffers."""
     return len(setup) >= 4 and records.read_number(setup, 0) == records.LEGACY_MAGIC
 
 
@@ -30,6 +31,7 @@ def has_input_nodes(chip: Chip) -> bool:
 
 
 def parse_header(setup: memoryview, chip: Chip) -> Record:
+    """The header's fields, by name."""
     if not chip.legacy_header:
         raise FormatError(f"it has the legacy layout, which the {chip.name} never uses")
     return parse_record(chip.legacy_header, setup, 0, "the header")

@@ -45,6 +45,7 @@ def legacy_obstacle(model: Model) -> str | None:
 
 
 def build_legacy(model: Model) -> bytes:
+    """The legacy setup.bin of a model that has its final addresses."""
     if obstacle := legacy_obstacle(model):
         raise UnsupportedError(f"a legacy setup.bin cannot describe {obstacle}")
     chip = find_chip(model.target)

@@ -22,6 +22,8 @@ _TYPE_NAMES = {int: "a whole number", str: "a string", list: "a list", dict: "an
 
 @dataclass(frozen=True)
 class ModelEntry:
+    """What the manifest says of one model."""
+
     original_id: int  # names the model's folder
     id: int
     name: str
@@ -34,6 +36,8 @@ class ModelEntry:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checked manifest.json."""
+
     kind: str
     target: str
     header: Header
@@ -43,6 +47,7 @@ class Manifest:
 
 
 def make_manifest(nef: Nef, checksums: Mapping[str, int]) -> bytes:
+    """The manifest.json for a file whose extracted parts have these checksums."""
     content = {
         "manifest_version": VERSION,
         "kind": nef.kind,
@@ -59,6 +64,7 @@ def make_manifest(nef: Nef, checksums: Mapping[str, int]) -> bytes:
 
 
 def read_manifest(path: Path) -> Manifest:
+    """Read a manifest.json, refusing what `extract` would not have written."""
     data = read_file(path)
     if len(data) > _MAX_BYTES:
         raise FormatError(f"{path} has {len(data)} bytes; the limit is {_MAX_BYTES}")

@@ -19,10 +19,12 @@ _OPERAND_KINDS = ("input", "weight")
 
 
 def enum_name(names: tuple[str, ...], number: int) -> str:
+    """The name of an enum's value, or "unknown(number)"."""
     return (names[number] if 0 <= number < len(names) else "") or f"unknown({number})"
 
 
 def encryption_name(header: Fields) -> str:
+    """`Model.encryption`, from the header of a setup.bin or of a KNE's model."""
     return enum_name(_ENCRYPTION, header.get("encrypt_info", {}).get("mode", 0))
 
 

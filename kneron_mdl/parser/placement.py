@@ -17,6 +17,7 @@ _DEFAULT_BASE = 0x80220000  # for a chip whose model space is not known
 
 
 def aligned(number: int) -> int:
+    """The next multiple of `ALIGNMENT`."""
     return number + -number % ALIGNMENT
 
 

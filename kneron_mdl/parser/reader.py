@@ -94,6 +94,7 @@ def _load_folder(folder: Path) -> Nef:
 
 
 def parse_loose(fw_info: memoryview, all_models: memoryview, chip: Chip | None = None) -> Nef:
+    """The models of a fw_info.bin and its all_models.bin. Checksums are not verified."""
     try:
         models = _image_models(fw_info, all_models, chip)
     except FormatError:
@@ -147,6 +148,7 @@ def _bare_model(entry: Entry) -> Model:
 def parse_setup(
     setup: memoryview, chip: Chip | None, segments: Mapping[str, Segment] | None
 ) -> Model:
+    """The model that a setup.bin of either kind describes, without commands and weights."""
     with _naming("setup.bin is damaged or cut short", FormatError):
         if legacy.is_legacy(setup):
             return legacy.parse_legacy(setup, chip or legacy_chip(setup), segments)

@@ -20,6 +20,7 @@ def _struct(table: str) -> Any:
 
 
 def parse_record(table: str, data: memoryview, offset: int, what: str) -> Record:
+    """The record at `offset`. `what` names it in an error."""
     end = offset + record_size(table)
     if end > len(data):
         raise FormatError(f"{what} ends at {end:#x} but the data ends at {len(data):#x}")

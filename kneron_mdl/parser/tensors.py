@@ -14,10 +14,12 @@ MAX_RANK = 32
 
 
 def layout_name(chip: Chip, number: int) -> str:
+    """The layout that a chip's format number stands for, or "unknown(number)"."""
     return chip.layout_name(number) or f"unknown({number})"
 
 
 def format_number(chip: Chip, layout: str) -> int:
+    """The chip's number for a layout, which it must have."""
     number = chip.format_number(layout)
     if number is None:
         raise UnsupportedError(f"the {chip.name} has no layout {layout}")
@@ -46,6 +48,7 @@ def completed(tensor: Tensor, chip: Chip) -> Tensor:
 
 
 def checked_segment(name: str, address: int, size: int) -> Segment:
+    """A segment, if its size is within the limit."""
     if size > MAX_BYTES:
         raise FormatError(f"the {name} segment would need {size} bytes; the limit is 1 GiB")
     return Segment(address, size)

@@ -30,6 +30,7 @@ _STAGES = (0x00, 0x10, 0x30, 0x22, 0x62, 0x44)
 
 
 def check(notes: Decoder, command: Command) -> None:
+    """Note with `decoder` what a command uses that is unknown or unconfirmed."""
     if command.name == "GETW":
         notes.expect_zero(("LWT.decomp", "LWT.w16b", "LWT.prefetch", *_UNUSED))
     elif command.name in ("RDMA", "WDMA"):

@@ -58,12 +58,14 @@ class BankView:
 
 
 def line_count(packing: Packing, shape: Shape) -> int:
+    """The lines of a view that a tensor takes."""
     groups, rows, _ = packing.grid(shape)
     return rows * (ceil_div(groups, 4) * 4 if packing == BY_CHANNEL else groups)
 
 
 @lru_cache(maxsize=4)  # what one command stores, the next one mostly reads
 def tensor_entries(view: BankView, packing: Packing, shape: Shape, first_line: int) -> np.ndarray:
+    """A tensor's entries, as (channel groups, rows, entries in a row)."""
     return view.entries(first_line + _tensor_lines(packing, shape), packing.grid(shape)[2])
 
 

@@ -41,6 +41,7 @@ def block_count(mode: int, inputs: int) -> int:
 
 
 def record_size(mode: int, inputs: int) -> int:
+    """The bytes of one output channel's record."""
     return HEADER.itemsize + (block_count(mode, inputs) * BLOCKS[mode][0] if mode in BLOCKS else 0)
 
 

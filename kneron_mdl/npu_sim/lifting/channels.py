@@ -96,7 +96,7 @@ def _chunk_kind(node: Node) -> Hashable:
     per_group = node.channels // layer.groups if isinstance(layer, Conv) else 1
     first = node.operands[0][0].start
     sources = tuple((run.node, run.start - first) for (run,) in node.operands)
-    return outline(layer), per_group, node.width, node.summed_rows, node.height.reached, sources
+    return outline(layer), per_group, node.width, node.summed_rows, node.height.seen, sources
 
 
 def _neighbours(chunks: Sequence[Node]) -> list[list[Node]]:

@@ -22,7 +22,7 @@ class Height:
     def __init__(self, final: int | None = None) -> None:
         self._parent: Height | None = None
         self._final = final
-        self._reached = final or 0
+        self._seen = final or 0
 
     def _root(self) -> "Height":
         root = self
@@ -32,35 +32,35 @@ class Height:
             self._parent = root
         return root
 
-    def reach(self, rows: int) -> None:
+    def extend_to(self, rows: int) -> None:
         root = self._root()
-        root._reached = max(root._reached, rows)
-        if root._final is not None and root._reached > root._final:
-            raise NotLiftable(f"a tensor of {root._reached} rows is taken to end at {root._final}")
+        root._seen = max(root._seen, rows)
+        if root._final is not None and root._seen > root._final:
+            raise NotLiftable(f"a tensor of {root._seen} rows is taken to end at {root._final}")
 
     def close(self, rows: int) -> None:
-        self.reach(rows)
+        self.extend_to(rows)
         self._root()._final = rows
-        self.reach(rows)
+        self.extend_to(rows)
 
     def settle(self, natural: int) -> int:
         """The final height: `natural`, unless the stream says otherwise."""
         root = self._root()
         if root._final is None:
-            root._final = max(root._reached, natural)
+            root._final = max(root._seen, natural)
         return root._final
 
     def share(self, other: "Height") -> None:
         mine, theirs = self._root(), other._root()
         if mine is not theirs:
             theirs._parent = mine
-            mine.reach(theirs._reached)
+            mine.extend_to(theirs._seen)
             if theirs._final is not None:
                 mine.close(theirs._final)
 
     @property
-    def reached(self) -> int:
-        return self._root()._reached
+    def extend_toed(self) -> int:
+        return self._root()._seen
 
 
 class Run(NamedTuple):

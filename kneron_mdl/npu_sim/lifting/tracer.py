@@ -60,7 +60,7 @@ class Tracer:
         self._readers: dict[tuple[Runs, ...], list[Node]] = {}
         self._passes: list[tuple[Compute, Conv, Window]] = []
         self._chunks: list[_Chunk] = []
-        self._unwritten = np.zeros(len(self._nmem), bool)  # what those chunks will store to
+        self._held_entries = np.zeros(len(self._nmem), bool)  # what those chunks will store to
         self._marked = 0  # how many of them it covers so far
         self._windows: dict[Placement, Window] = {}  # as read since the last write
         self._fetched = Traffic()  # for the next layer that computes
@@ -91,12 +91,12 @@ class Tracer:
             self._fetched.read += step.size
 
     def _compute(self, step: Compute) -> None:
-        if not step.resumes and not self._goes_on(step):
+        if not step.resumes and not self._continues_chunks(step):
             self.flush()
         self._fetched.weights += step.weight_bytes
         if isinstance(step.layer, Dense):
             self._store([step], self._dense(step, step.layer))
-        elif isinstance(step.layer, Conv) or self._moves(step):
+        elif isinstance(step.layer, Conv) or self._changes_size(step):
             self._convolve(step, step.layer if isinstance(step.layer, Conv) else _as_conv(step))
         else:
             self._store([step], self._pointwise(step, step.layer))
@@ -109,18 +109,18 @@ class Tracer:
         if not step.finishes:
             return
         chunk = _Chunk(step, *join_passes(self._passes), window)
-        if self._chunks and not (self._goes_on(step) and chunk.fits(self._chunks[-1])):
+        if self._chunks and not (self._continues_chunks(step) and chunk.fits(self._chunks[-1])):
             self.flush()
         self._chunks.append(chunk)
 
     def _reads_held_result(self, place: Placement) -> bool:
         for chunk in self._chunks[self._marked :]:
             if chunk.step.result:
-                self._unwritten[chunk.step.result.entries()] = True
+                self._held_entries[chunk.step.result.entries()] = True
         self._marked = len(self._chunks)
-        return bool(self._unwritten[place.entries()].any())
+        return bool(self._held_entries[place.entries()].any())
 
-    def _goes_on(self, step: Compute) -> bool:
+    def _continues_chunks(self, step: Compute) -> bool:
         """Whether a step has the channels that follow those of the chunks held back."""
         if not self._chunks or not isinstance(step.layer, Conv):
             return False
@@ -131,7 +131,7 @@ class Tracer:
         """Join the chunks held back. Bands of one layer need not be cut into the same chunks."""
         chunks, self._chunks = self._chunks, []
         if chunks:
-            self._unwritten[:], self._marked = False, 0
+            self._held_entries[:], self._marked = False, 0
             layers = [chunk.layer for chunk in chunks]
             layer = per_channel(layers, np.concatenate) if layers[1:] else layers[0]
             window = self._swept(without_filling(layer), chunks[0].sweeps, chunks[0].window)
@@ -166,7 +166,7 @@ class Tracer:
         self._nmem[entries] = self._tags.make(place.packing, window, entries.shape)
 
     @staticmethod
-    def _moves(step: Compute) -> bool:
+    def _changes_size(step: Compute) -> bool:
         """Whether a step without a kernel drops rows or columns, or adds padding."""
         sizes = step.operands[0].shape[1:]
         left = [len(range(n)[a][b]) for n, a, b in zip(sizes, step.crop, step.keep, strict=True)]
@@ -181,7 +181,7 @@ class Tracer:
         return node
 
     def _band(self, node: Node, row: int, rows: int) -> Window:
-        node.height.reach(row + rows)
+        node.height.extend_to(row + rows)
         node.traffic.read += self._fetched.read
         node.traffic.weights += self._fetched.weights
         self._fetched = Traffic()
@@ -251,7 +251,7 @@ class Tracer:
         if not runs or layer.parts is None or weighted[~known].any():
             raise NotLiftable("its result depends on padding channels or on stale memory")
         runs = cut(runs, 0, int(c.max()) + 1)
-        rows, width = runs[0].node.height.reached, runs[0].node.width
+        rows, width = runs[0].node.height.seen, runs[0].node.width
         for run in runs:
             run.node.height.close(rows)
         flat = ((c * rows + y) * width + x)[known]
