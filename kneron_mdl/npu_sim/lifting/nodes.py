@@ -59,7 +59,7 @@ class Height:
                 mine.close(theirs._final)
 
     @property
-    def extend_toed(self) -> int:
+    def seen(self) -> int:
         return self._root()._seen
 
 
