@@ -10,9 +10,8 @@ import numpy as np
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.engines import Engine
 from kneron_mdl.graph import Graph
-from kneron_mdl.npu_sim.simulator import Simulator, Steps
+from kneron_mdl.npu_sim.simulator import Probe, Simulator
 from kneron_mdl.parser.model import Model
 from kneron_mdl.runtime.jobs import Job
 from kneron_mdl.runtime.providers import DeviceResult, LoadedModel
@@ -37,12 +36,11 @@ class Backend(ABC):
     engine: str | None = None
     model: Model | None = None
     records: "Records | None" = None
-    sole_engine: Engine | None = None  # if one call of it is the whole model
-    shapes_version = 0  # counts the resizes
+    shapes_version = 0  # counts the changes of `inputs` and `outputs`
     shows_layers = False  # whether a probe sees the layers and their tensors
 
     @abstractmethod
-    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+    def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
         """The outputs of one sample."""
 
     @abstractmethod
@@ -58,10 +56,11 @@ class Backend(ABC):
         """Let go of threads and devices."""
 
     def run_pictures(
-        self, pictures: Sequence[Any], options: Preprocessing, job: Job
-    ) -> Steps[Arrays]:
+        self, pictures: Sequence[Any], options: Preprocessing, job: Job, probe: Probe
+    ) -> Arrays:
         pairs = zip(self.inputs, pictures, strict=True)
-        return self.run([self.preprocess(info, picture, options) for info, picture in pairs], job)
+        arrays = [self.preprocess(info, picture, options) for info, picture in pairs]
+        return self.run(arrays, job, probe)
 
     def prepare(self) -> None:  # noqa: B027
         """Compile what is still to be compiled."""
@@ -98,12 +97,12 @@ class OnSimulator(Compiled):
     ) -> None:
         self._simulator = Simulator(model, engine, threads, lifted=lifted)
         super().__init__(model, device)
-        self.engine, self.sole_engine = self._simulator.engine, self._simulator.sole_engine
+        self.engine = self._simulator.engine
         self.shows_layers = self._simulator.graph is not None
 
-    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+    def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
         began = time.perf_counter()
-        results = yield from self._simulator.steps(arrays, job.probe)
+        results = self._simulator.run(arrays, probe)
         job.device_seconds += time.perf_counter() - began
         return results
 
@@ -116,23 +115,22 @@ class OnBoard(Compiled):
         super().__init__(model, device)
         self._loaded = loaded
 
-    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+    def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
         pairs = zip(arrays, self.model.inputs, strict=True)
         buffers = [dram_formats.pack(q, tensor, self.model.target) for q, tensor in pairs]
-        yield  # the last moment at which the run can be abandoned
         began = time.perf_counter()
-        with job.probe.span(self.device, "board"):
+        with probe.span(self.device, "board"):
             result = self._loaded.run_buffers(buffers, job.seconds_left())
         return self._unpack(result, job, began)
 
     def run_pictures(
-        self, pictures: Sequence[Any], options: Preprocessing, job: Job
-    ) -> Steps[Arrays]:
+        self, pictures: Sequence[Any], options: Preprocessing, job: Job, probe: Probe
+    ) -> Arrays:
         began = time.perf_counter()
-        with job.probe.span(self.device, "board"):
+        with probe.span(self.device, "board"):
             result = self._loaded.run_pictures(pictures, options, job.seconds_left())
         if result is None:
-            return (yield from super().run_pictures(pictures, options, job))
+            return super().run_pictures(pictures, options, job, probe)
         return self._unpack(result, job, began)
 
     def close(self) -> None:

@@ -2,30 +2,33 @@
 
 import os
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kneron_mdl import dram_formats
+import numpy as np
+
 from kneron_mdl.core.errors import DeviceError, Error, InputError, StateError
+from kneron_mdl.data.pictures import read_picture
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.npu_sim.simulator import Steps, each_sample
+from kneron_mdl.npu_sim.simulator import Probe
 from kneron_mdl.runtime import binding
 from kneron_mdl.runtime.backends import Arrays, Backend
-from kneron_mdl.runtime.jobs import Job, Timing
-from kneron_mdl.runtime.shortcut import Shortcut
+from kneron_mdl.runtime.jobs import Abandonable, Job, Timing
 from kneron_mdl.runtime.tensor_info import TensorList
 
 if TYPE_CHECKING:
     from kneron_mdl.runtime.watching import Watching
+
+_LOWEST_PRIORITY = -(1 << 62)
 
 
 @dataclass
 class History:
     """What a session remembers of its runs."""
 
-    durations: tuple[float, float, float] | None = None  # the fields of a `Timing`
+    timing: Timing | None = None
     device_error: Error | None = None
 
     def note_error(self, error: Error) -> None:
@@ -43,15 +46,6 @@ class Setup:
     watching: "Watching | None" = None
     shapes_version: int = 0
 
-    @cached_property
-    def shortcut(self) -> Shortcut | None:
-        model, engine = self.backend.model, self.backend.sole_engine
-        if model is None or engine is None or self.watching is not None:
-            return None
-        if any(info.transposed for info in (*self.inputs, *self.outputs)):
-            return None
-        return Shortcut(model, engine, self.history) if Shortcut.serves(model, engine) else None
-
 
 class Run(Job):
     """One inference on a batch."""
@@ -60,15 +54,20 @@ class Run(Job):
         super().__init__(priority, timeout)
         self._setup, self._raw = setup, raw
         self._targets: list[binding.Target] | None = None
-        if setup.watching is not None:
-            self.probe = setup.watching
 
-    def work(self) -> Steps[Arrays]:
+    def work(self) -> Arrays:
         setup = self._setup
         if setup.shapes_version != setup.backend.shapes_version:
             raise StateError("an input was resized while this run was waiting")
+        probe = Abandonable(self) if setup.watching is None else setup.watching.for_job(self)
         try:
-            return (yield from self._compute(setup.backend))
+            if self._count == 1:
+                return self._run_sample(0, probe)
+            samples = []
+            for number in range(self._count):
+                self.checkpoint()
+                samples.append(self._run_sample(number, probe))
+            return [_joined(parts) for parts in zip(*samples, strict=True)]
         except DeviceError as error:
             setup.history.note_error(error)
             raise
@@ -77,36 +76,41 @@ class Run(Job):
         setup = self._setup
         outputs = binding.deliver(setup.outputs, results, self._targets, self._raw)
         now = time.perf_counter()
-        durations = (self.started - self.called, self.device_seconds, now - self.called)
-        self.timing, setup.history.durations = Timing(*durations), durations
+        self.timing = Timing(self.started - self.called, self.device_seconds, now - self.called)
+        setup.history.timing = self.timing
         if setup.watching is not None:
             setup.watching.tell(f"run on {setup.backend.device}", "request", self.called, now)
             setup.watching.tell("before the device", "request", self.called, self.started)
         return outputs
 
-    def _bind_out(self, out: Any, count: int) -> None:
+    def _bind_batch(self, out: Any, count: int) -> None:
+        self._count = count
         if out is not None:
             self._targets = binding.bind_targets(self._setup.outputs, out, self._raw, count)
 
-    def _compute(self, backend: Backend) -> Steps[Arrays]:
-        raise NotImplementedError
+    @abstractmethod
+    def _run_sample(self, number: int, probe: Probe) -> Arrays: ...
 
 
 class ArrayRun(Run):
+    """A run on the caller's arrays."""
+
     def bind(self, given: Sequence[Any], named: dict[str, Any], out: Any, copy: bool) -> "ArrayRun":
         inputs = self._setup.inputs
         arguments = binding.gather(inputs, given, named)
-        self._arrays, self._count = binding.bind_inputs(inputs, arguments, self._raw, copy)
-        self._bind_out(out, self._count)
+        self._arrays, count = binding.bind_inputs(inputs, arguments, self._raw, copy)
+        self._bind_batch(out, count)
         return self
 
-    def _compute(self, backend: Backend) -> Steps[Arrays]:
-        if self._count == 1:
-            return backend.run(self._arrays, self)
-        return each_sample(lambda sample: backend.run(sample, self), self._arrays)
+    def _run_sample(self, number: int, probe: Probe) -> Arrays:
+        arrays = self._arrays
+        sample = arrays if self._count == 1 else [x[number : number + 1] for x in arrays]
+        return self._setup.backend.run(sample, self, probe)
 
 
 class PictureRun(Run):
+    """A run on pictures, with the device's pre-processing."""
+
     def bind(self, given: Sequence[Any], options: Preprocessing, out: Any) -> "PictureRun":
         inputs = self._setup.inputs
         if not isinstance(options, Preprocessing):
@@ -123,29 +127,32 @@ class PictureRun(Run):
         if len(counts) != 1 or 0 in counts:
             raise InputError("every input needs the same number of pictures, and at least one")
         self._options = options
-        self._bind_out(out, counts.pop())
+        self._bind_batch(out, counts.pop())
         return self
 
-    def _compute(self, backend: Backend) -> Steps[Arrays]:
-        def run(sample: Sequence[Any]) -> Steps[Arrays]:
-            return backend.run_pictures([_read(part[0]) for part in sample], self._options, self)
-
-        return each_sample(run, self._batches)
+    def _run_sample(self, number: int, probe: Probe) -> Arrays:
+        pictures = [_read(batch[number]) for batch in self._batches]
+        return self._setup.backend.run_pictures(pictures, self._options, self, probe)
 
 
 class Change(Job):
     """A change to the backend, which waits for every run that was queued before it."""
 
     def __init__(self, action: Callable[[], Any]) -> None:
-        super().__init__(priority=-(1 << 62))
+        super().__init__(priority=_LOWEST_PRIORITY)
         self._action = action
 
-    def work(self) -> Steps[Any]:
-        yield
+    def work(self) -> Any:
         return self._action()
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+        raise InputError("an output's shape differs from sample to sample; run them one by one")
+    return np.concatenate(parts) if parts[0].ndim else np.stack(parts)
 
 
 def _read(picture: Any) -> Any:
     if isinstance(picture, str | bytes | os.PathLike):
-        return dram_formats.read_picture(picture)
+        return read_picture(picture)
     return picture

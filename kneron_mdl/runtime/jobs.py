@@ -3,11 +3,17 @@
 import math
 import numbers
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kneron_mdl.core.errors import InputError
-from kneron_mdl.npu_sim.simulator import NO_PROBE, Probe, Steps
+from kneron_mdl.core.errors import CancelledError, DeadlineError, InputError
+from kneron_mdl.npu_sim.simulator import Probe
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+_FOREVER_SECONDS = 1e6  # longer waits overflow on some systems
 
 
 @dataclass(frozen=True)
@@ -19,34 +25,60 @@ class Timing:
     total: float  # from the call until the result was ready
 
 
-class Job:
-    """`work` runs in the scheduler. `deliver` then hands its result over, unless it was cancelled.
+class Job(ABC):
+    """`work` runs in the job's turn. `deliver` then hands its result over, if it is still wanted.
 
-    Only `deliver` may touch the caller's arrays, so a job that did not succeed leaves them alone.
+    Only `deliver` may write the caller's arrays, so a job that did not succeed leaves them alone.
     """
 
-    probe: Probe = NO_PROBE
     timing: Timing | None = None
+    future: "Future[Any] | None" = None
+    is_abandoned = False
     started = 0.0
     device_seconds = 0.0
 
     def __init__(self, priority: int = 0, timeout: float | None = None) -> None:
         self.called = time.perf_counter()
-        if type(priority) is not int and not isinstance(priority, numbers.Integral):
+        if not isinstance(priority, int | numbers.Integral):
             raise InputError(f"priority must be a whole number, not {priority!r}")
         self.priority = int(priority)
         self.timeout = check_timeout(timeout)
 
+    @abstractmethod
+    def work(self) -> Any:
+        """Compute the result, calling `checkpoint` wherever the work may be dropped."""
+
+    def deliver(self, value: Any, /) -> Any:
+        """What the caller gets for the value of `work`."""
+        return value
+
     def seconds_left(self) -> float | None:
+        """Until the deadline, and never below 0; None if there is none."""
         if self.timeout is None:
             return None
         return max(self.called + self.timeout - time.perf_counter(), 0.0)
 
-    def work(self) -> Steps[Any]:
-        raise NotImplementedError
+    def checkpoint(self) -> None:
+        """Raise if the result is no longer wanted."""
+        if self.seconds_left() == 0:
+            raise self.deadline_error()
+        if self.is_abandoned or (self.future is not None and self.future.cancelled()):
+            raise CancelledError("the run was cancelled")
 
-    def deliver(self, value: Any, /) -> Any:
-        return value
+    def deadline_error(self) -> DeadlineError:
+        """The error for a job that is overdue."""
+        return DeadlineError(f"the run did not end within its timeout of {self.timeout:g} s")
+
+
+class Abandonable(Probe):
+    """Lets a job stop the engines between one segment or knot and the next."""
+
+    def __init__(self, job: Job | None = None) -> None:
+        self.job = job
+
+    def checkpoint(self) -> None:
+        if self.job is not None:
+            self.job.checkpoint()
 
 
 def check_timeout(seconds: float | None, name: str = "timeout") -> float | None:
@@ -55,4 +87,4 @@ def check_timeout(seconds: float | None, name: str = "timeout") -> float | None:
         return None
     if not isinstance(seconds, numbers.Real) or math.isnan(seconds) or float(seconds) < 0:
         raise InputError(f"{name} must be a number of seconds from 0, or None, not {seconds!r}")
-    return float(seconds) if float(seconds) < 1e6 else None
+    return float(seconds) if float(seconds) < _FOREVER_SECONDS else None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.files import PathLike
@@ -16,6 +16,9 @@ from kneron_mdl.npu_sim.simulator import check_engine
 from kneron_mdl.runtime.devices import check_device
 from kneron_mdl.runtime.jobs import check_timeout
 from kneron_mdl.runtime.providers import DeviceInfo
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler import Quantization
 
 # Each preference, and the code generator's preference that serves it.
 PREFERENCES = {
@@ -29,6 +32,8 @@ PREFERENCES = {
 
 @dataclass(frozen=True)
 class Options:
+    """A session's arguments, which `Session` describes."""
+
     devices: tuple[str, ...]
     engine: str = "auto"
     threads: int | None = None
@@ -38,6 +43,9 @@ class Options:
     cpu_fallback: bool = True
     # The rest applies to source models only.
     input_shapes: Mapping[str, Sequence[int]] | Sequence[int] | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    quantization: "Quantization | None" = None
     placement: Mapping[str, str] = field(default_factory=dict)
     calibration: Any = None
     auto_compile: int | None = None
@@ -46,6 +54,23 @@ class Options:
     cache_token: str | bytes | None = None
     compile_timeout: float | None = None
     progress: Progress | None = None
+
+    @classmethod
+    def checked(cls, device: Any, **keywords: Any) -> "Options":
+        """From a session's arguments. None stands for the default."""
+        known = [each.name for each in dataclasses.fields(cls) if each.name != "devices"]
+        if unknown := sorted(keywords.keys() - known):
+            raise InputError(f"unknown option {unknown[0]!r}; a session takes {', '.join(known)}")
+        devices = device if isinstance(device, list | tuple) else [device]
+        names = tuple(each.name if isinstance(each, DeviceInfo) else each for each in devices)
+        given = {name: value for name, value in keywords.items() if value is not None}
+        for name in given.keys() & {"auto_compile", "threads"}:
+            given[name] = whole_number(given[name], name)
+        for name in given.keys() & {"records_file", "cache_dir"}:
+            if not isinstance(given[name], str | os.PathLike):
+                raise InputError(f"{name} must be a path, not {given[name]!r}")
+            given[name] = Path(given[name]).absolute()  # it is also used later, from any directory
+        return cls(names, **given)
 
     def __post_init__(self) -> None:
         check_engine(self.engine, self.threads)
@@ -90,20 +115,3 @@ class Options:
             raise InputError(f"cache_token must be text or bytes, not {self.cache_token!r}")
         if self.cache_token is not None and self.cache_dir is None:
             raise InputError("cache_token needs a cache_dir")
-
-
-def collect_options(device: Any, engine: str, threads: int | None, more: dict[str, Any]) -> Options:
-    known = [each.name for each in dataclasses.fields(Options)][3:]
-    for name in more.keys() - known:
-        raise InputError(f"unknown option {name!r}; a session takes {', '.join(known)}")
-    devices = device if isinstance(device, list | tuple) else [device]
-    names = tuple(each.name if isinstance(each, DeviceInfo) else each for each in devices)
-    given = {name: value for name, value in more.items() if value is not None}
-    if "auto_compile" in given:
-        given["auto_compile"] = whole_number(given["auto_compile"], "auto_compile")
-    for name in given.keys() & {"records_file", "cache_dir"}:
-        if not isinstance(given[name], str | os.PathLike):
-            raise InputError(f"{name} must be a path, not {given[name]!r}")
-        given[name] = Path(given[name]).absolute()  # it is also used later, from any directory
-    threads = None if threads is None else whole_number(threads, "threads")
-    return Options(names, engine, threads, **given)

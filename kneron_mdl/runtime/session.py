@@ -2,24 +2,31 @@
 
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.progress import Progress
+from kneron_mdl._support.threads import per_process
 from kneron_mdl.core.errors import Error, InputError, StateError, UnsupportedError
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.parser import Model
-from kneron_mdl.runtime.backends import Arrays, Backend
+from kneron_mdl.parser import Model, Nef
+from kneron_mdl.runtime.backends import Arrays
 from kneron_mdl.runtime.calls import ArrayRun, Change, History, PictureRun, Setup
 from kneron_mdl.runtime.dispatcher import Dispatcher
 from kneron_mdl.runtime.jobs import Timing
 from kneron_mdl.runtime.opening import open_backend
-from kneron_mdl.runtime.options import collect_options
+from kneron_mdl.runtime.options import Options
 from kneron_mdl.runtime.providers import DeviceInfo
 from kneron_mdl.runtime.tensor_info import Key, TensorList
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from kneron_mdl.compiler import Quantization
+    from kneron_mdl.graph import Graph
     from kneron_mdl.runtime.burst import Burst
     from kneron_mdl.runtime.futures import RunFuture
     from kneron_mdl.runtime.plan import Plan
@@ -30,37 +37,102 @@ if TYPE_CHECKING:
 class Session:
     """Runs a NEF, an ONNX or TFLite model, or a graph. Threads may share a session.
 
-    `device` is a name, or several in order of preference. `engine` is auto, reference, numpy or
-    native. With `prepare=False` nothing is compiled until `prepare()`. docs/runtime.md and
-    docs/delegation.md list the further `options`.
+    Args:
+        source: A file, its bytes, a folder with fw_info.bin and all_models.bin, or a loaded model.
+        model_id: Which model of a NEF, if it holds several.
+        device: A name from `list_devices`, or several in order of preference.
+        engine: Of the simulator: "auto", "reference", "numpy" or "native".
+        threads: Of one run. The default suits the model's size.
+        prepare: With False, nothing is compiled until `prepare()`.
+        device_options: For a board's driver, such as `{"baud": 921600}`.
+        preprocessing: How pictures become inputs, in `run_pictures` and in calibration.
+        preference: "fast-single-answer", "sustained-speed" or "low-power" (one thread each),
+            "memory" or "compile-time". It never changes a result.
+
+    A NEF ignores the other arguments, which say how a source model is compiled.
+
+    Args:
+        calibration: Typical inputs: a folder or list of pictures, a .npy file, or arrays.
+        auto_compile: Calibrate on this many first runs instead, which are made in float.
+        records_file: Keeps the ranges of those runs for the next session.
+        mean: With `std`: the model takes a picture as `(pixel - mean) / std`. One number, or one
+            for each channel; fractions mean pixels from 0 to 1.
+        std: See `mean`.
+        quantization: The quantiser's options.
+        input_shapes: One shape, or shapes by name, for a model that leaves sizes open.
+        placement: A device for a node's name or an operator type, such as `{"Conv": "cpu"}`.
+        cpu_fallback: With False, a layer that no other device can run is an error.
+        cache_dir: A folder that keeps compiled models.
+        cache_token: Becomes part of the cache's key.
+        compile_timeout: Seconds, after which compiling raises `DeadlineError`.
+        progress: Is called with (stage, done, total) during compilation.
     """
 
     def __init__(
         self,
-        source: Any,
+        source: "PathLike | bytes | Nef | Model | Graph | ModelProto",
         model_id: int | None = None,
         device: str | DeviceInfo | Sequence[str | DeviceInfo] = "sim",
         engine: str = "auto",
         threads: int | None = None,
         *,
         prepare: bool = True,
-        **options: Any,
+        device_options: Mapping[str, Any] | None = None,
+        preprocessing: Preprocessing | None = None,
+        preference: str = "fast-single-answer",
+        calibration: Any = None,
+        auto_compile: int | None = None,
+        records_file: PathLike | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        quantization: "Quantization | None" = None,
+        input_shapes: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
+        placement: Mapping[str, str] | None = None,
+        cpu_fallback: bool = True,
+        cache_dir: PathLike | None = None,
+        cache_token: str | bytes | None = None,
+        compile_timeout: float | None = None,
+        progress: Progress | None = None,
+        **unknown: NoReturn,  # so that a misspelt keyword is a `km.Error` too
     ) -> None:
-        self.options = collect_options(device, engine, threads, options)
+        self.options = Options.checked(
+            device,
+            engine=engine,
+            threads=threads,
+            device_options=device_options,
+            preprocessing=preprocessing,
+            preference=preference,
+            calibration=calibration,
+            auto_compile=auto_compile,
+            records_file=records_file,
+            mean=mean,
+            std=std,
+            quantization=quantization,
+            input_shapes=input_shapes,
+            placement=placement,
+            cpu_fallback=cpu_fallback,
+            cache_dir=cache_dir,
+            cache_token=cache_token,
+            compile_timeout=compile_timeout,
+            progress=progress,
+            **unknown,
+        )
         history = History()
         backend = open_backend(source, model_id, self.options, history.note_error, prepare)
         self._setup = Setup(backend, backend.inputs, backend.outputs, history)
-        self._dispatcher = Dispatcher()
-        self._setup_lock = threading.Lock()
+        self._dispatcher = per_process(Dispatcher)
+        self._setup_lock = per_process(threading.RLock)
         self._prepared, self._closed = prepare, False
 
     @property
     def inputs(self) -> TensorList:
-        return self._setup.inputs
+        """The name, shape, type and layout of each input, by index or by name."""
+        return self._current().inputs
 
     @property
     def outputs(self) -> TensorList:
-        return self._setup.outputs
+        """The name, shape, type and layout of each output, by index or by name."""
+        return self._current().outputs
 
     @property
     def model(self) -> Model | None:
@@ -93,8 +165,7 @@ class Session:
     @property
     def last_timing(self) -> Timing | None:
         """Of the latest run that succeeded, in any thread. A future has its own `timing`."""
-        durations = self._setup.history.durations
-        return None if durations is None else Timing(*durations)
+        return self._setup.history.timing
 
     @property
     def last_device_error(self) -> Error | None:
@@ -115,14 +186,8 @@ class Session:
         `out` holds arrays to write the outputs into. A higher `priority` starts first, and
         `timeout` is in seconds from now.
         """
-        setup = self._ready()
-        is_plain = out is None and timeout is None and not named and type(priority) is int
-        if is_plain and len(inputs) == 1 and setup.shortcut is not None:
-            outputs = setup.shortcut.run(inputs[0], self._dispatcher)
-            if outputs is not None:
-                return outputs
-        job = ArrayRun(setup, False, priority, timeout)
-        return self._dispatcher.call(job.bind(inputs, named, out, copy=False))
+        job = ArrayRun(self._ready(), False, priority, timeout)
+        return self._dispatcher().call(job.bind(inputs, named, out, copy=False))
 
     def run_raw(
         self,
@@ -135,7 +200,7 @@ class Session:
     ) -> Arrays:
         """Like `run`, from and to the integers that the chip stores."""
         job = ArrayRun(self._ready(), True, priority, timeout)
-        return self._dispatcher.call(job.bind(inputs, named, out, copy=False))
+        return self._dispatcher().call(job.bind(inputs, named, out, copy=False))
 
     def run_async(
         self,
@@ -149,7 +214,7 @@ class Session:
     ) -> "RunFuture":
         """Like `run`, but returns a future. The inputs are checked and read before it returns."""
         job = ArrayRun(self._ready(), raw, priority, timeout)
-        return self._dispatcher.submit(job.bind(inputs, named, out, copy=True))
+        return self._dispatcher().submit(job.bind(inputs, named, out, copy=True))
 
     def run_pictures(
         self,
@@ -166,7 +231,7 @@ class Session:
         """
         options = self.options.preprocessing if preprocessing is None else preprocessing
         job = PictureRun(self._ready(), raw, priority, timeout)
-        return self._dispatcher.call(job.bind(pictures, options, out))
+        return self._dispatcher().call(job.bind(pictures, options, out))
 
     def burst(self, raw: bool = False) -> "Burst":
         """For many runs in a row that reuse one set of output arrays."""
@@ -177,12 +242,12 @@ class Session:
 
     def set_input_layout(self, key: Key, layout: str) -> None:
         """Take this input as NCHW or NHWC from now on."""
-        with self._setup_lock:
+        with self._setup_lock():
             self._setup = replace(self._open(), inputs=self.inputs.with_layout(key, layout))
 
     def set_output_layout(self, key: Key, layout: str) -> None:
         """Give this output as NCHW or NHWC from now on."""
-        with self._setup_lock:
+        with self._setup_lock():
             self._setup = replace(self._open(), outputs=self.outputs.with_layout(key, layout))
 
     def resize_input(self, key: Key, shape: Sequence[int]) -> None:
@@ -190,14 +255,14 @@ class Session:
         info = self._open().inputs[key]
         sizes = _checked_shape(shape, len(info.shape))
         own_shape = tuple(sizes[axis] for axis in info.model_axes())
-        self._change(lambda backend: backend.resize(info.index, own_shape))
+        self._dispatcher().call(Change(lambda: self._setup.backend.resize(info.index, own_shape)))
 
     def prepare(self) -> None:
         """Partition and compile. Only a session opened with `prepare=False` needs this call."""
         self._open()
         if self._prepared:
             raise StateError("the session is prepared already")
-        self._change(lambda backend: backend.prepare())
+        self._dispatcher().call(Change(self._setup.backend.prepare))
         self._prepared = True
 
     @contextmanager
@@ -206,7 +271,7 @@ class Session:
         from kneron_mdl.runtime.watching import Watching
 
         watching = Watching(watchers)
-        with self._setup_lock:
+        with self._setup_lock():
             setup = self._ready()
             if setup.watching is not None:
                 raise StateError("the session is being watched already; give all watchers at once")
@@ -219,13 +284,13 @@ class Session:
         try:
             yield
         finally:
-            with self._setup_lock:
+            with self._setup_lock():
                 self._setup = replace(self._setup, watching=None)
 
     def close(self) -> None:
         """Cancel the runs that have not ended, and let go of the device. Closing twice is fine."""
-        self._dispatcher.close()
-        with self._setup_lock:
+        self._dispatcher().close()
+        with self._setup_lock():
             was_closed, self._closed = self._closed, True
         if not was_closed:
             self._setup.backend.close()
@@ -245,28 +310,24 @@ class Session:
     def _open(self) -> Setup:
         if self._closed:
             raise StateError("the session is closed")
-        return self._setup
+        return self._current()
 
     def _ready(self) -> Setup:
-        if self._closed or not self._prepared:
-            self._open()
+        setup = self._open()
+        if not self._prepared:
             raise StateError("the session was opened with prepare=False; call prepare() first")
-        return self._setup
+        return setup
 
-    def _change(self, action: Callable[[Backend], None]) -> None:
+    def _current(self) -> Setup:
+        """The setup, updated here so that an interrupted change cannot leave it stale."""
         backend = self._setup.backend
-
-        def apply() -> None:
-            action(backend)
-            with self._setup_lock:
-                self._setup = replace(
-                    self._setup,
-                    inputs=backend.inputs.with_layouts_of(self.inputs),
-                    outputs=backend.outputs.with_layouts_of(self.outputs),
-                    shapes_version=backend.shapes_version,
-                )
-
-        self._dispatcher.call(Change(apply))
+        if self._setup.shapes_version != backend.shapes_version:
+            with self._setup_lock():
+                setup, version = self._setup, backend.shapes_version
+                inputs = backend.inputs.with_layouts_of(setup.inputs)
+                outputs = backend.outputs.with_layouts_of(setup.outputs)
+                self._setup = replace(setup, inputs=inputs, outputs=outputs, shapes_version=version)
+        return self._setup
 
 
 def _checked_shape(shape: Sequence[int], rank: int) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from kneron_mdl._support.notices import printable
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.engines import Engine
 from kneron_mdl.graph import Layer
-from kneron_mdl.npu_sim.simulator import Probe
+from kneron_mdl.runtime.jobs import Abandonable, Job
 from kneron_mdl.runtime.plan import operator_type
 
 FORMAT_VERSION = 1
@@ -141,10 +141,13 @@ class Dump(Watcher):
         save_json(Path(folder) / "index.json", {"tensors": files})
 
 
-class Watching(Probe):
+class Watching(Abandonable):
     """Runs each part of a model in the way that the watchers need, and tells them."""
 
-    def __init__(self, watchers: Sequence[Watcher], prefix: str = "") -> None:
+    def __init__(
+        self, watchers: Sequence[Watcher], job: Job | None = None, prefix: str = ""
+    ) -> None:
+        super().__init__(job)
         if not all(isinstance(watcher, Watcher) for watcher in watchers):
             raise InputError("watch takes watchers, such as Trace() or Profile()")
         self.watchers = tuple(watchers)
@@ -152,9 +155,13 @@ class Watching(Probe):
         self.wants_values = any(watcher.wants_values for watcher in watchers)
         self._prefix = prefix
 
+    def for_job(self, job: Job) -> "Watching":
+        """For one run, which `job` may stop."""
+        return Watching(self.watchers, job)
+
     def within(self, region: str) -> "Watching":
         """For one region among several, whose names may repeat those of another."""
-        return Watching(self.watchers, f"{region}/")
+        return Watching(self.watchers, self.job, f"{region}/")
 
     def run_segment(self, engine: Engine, inputs: list[np.ndarray]) -> list[np.ndarray]:
         with self.span("segment", "NPU"):

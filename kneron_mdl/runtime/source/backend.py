@@ -9,7 +9,7 @@ import numpy as np
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import Error, StateError
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.npu_sim.simulator import Steps
+from kneron_mdl.npu_sim.simulator import Probe
 from kneron_mdl.runtime.backends import Arrays, Backend
 from kneron_mdl.runtime.devices import CPU
 from kneron_mdl.runtime.jobs import Job
@@ -49,6 +49,7 @@ class SourceBackend(Backend):
 
     def prepare(self) -> None:
         self._prepare(self._source)
+        self.shapes_version += 1
 
     def resize(self, index: int, shape: tuple[int, ...]) -> None:
         shapes = [shape if info.index == index else info.shape for info in self.inputs]
@@ -66,11 +67,11 @@ class SourceBackend(Backend):
                 raise
         self.shapes_version += 1
 
-    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
+    def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
         if self._compiling is not None:
             self._switch(0)
         current = self._current()
-        results = yield from current.run(arrays, job)
+        results = current.run(arrays, job, probe)
         count = len(self.outputs)
         if len(results) > count:
             self._record(

@@ -11,7 +11,7 @@ from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
 from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Graph, split_at_operators
-from kneron_mdl.npu_sim.simulator import Steps
+from kneron_mdl.npu_sim.simulator import Probe
 from kneron_mdl.runtime.backends import Arrays
 from kneron_mdl.runtime.devices import CPU, is_board, open_compiled
 from kneron_mdl.runtime.jobs import Job
@@ -44,25 +44,22 @@ class OpenBuild:
             for k, stage in enumerate(build.stages)
         ]
 
-    def run(self, arrays: Sequence[np.ndarray], job: Job) -> Steps[Arrays]:
-        edges, probe = self.build.edges, job.probe
+    def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
+        edges = self.build.edges
         given = {**edges.constants, **dict(zip(edges.inputs, arrays, strict=True))}
         values = dict(given)
-        try:
-            for number, stage in enumerate(self.build.stages):
-                if isinstance(probe, Watching):
-                    job.probe = probe if stage.nef is None else probe.within(f"region {number}")
-                began = time.perf_counter()
-                inputs = [values[name] for name in stage.graph.inputs]
-                results = yield from self._runners[number].run(inputs, job)
-                values.update(zip(stage.graph.outputs, results, strict=True))
-                for name in self._spent[number]:
-                    del values[name]
-                if isinstance(probe, Watching):
-                    probe.tell(f"region {number}", stage.device, began, time.perf_counter())
-                yield
-        finally:
-            job.probe = probe
+        for number, stage in enumerate(self.build.stages):
+            job.checkpoint()
+            began, seen_by = time.perf_counter(), probe
+            if isinstance(probe, Watching) and stage.nef is not None:
+                seen_by = probe.within(f"region {number}")
+            inputs = [values[name] for name in stage.graph.inputs]
+            results = self._runners[number].run(inputs, job, seen_by)
+            values.update(zip(stage.graph.outputs, results, strict=True))
+            for name in self._spent[number]:
+                del values[name]
+            if isinstance(probe, Watching):
+                probe.tell(f"region {number}", stage.device, began, time.perf_counter())
         return [values[name].copy() if name in given else values[name] for name in edges.outputs]
 
     def close(self) -> None:
@@ -84,7 +81,7 @@ class _Runner:
     engine: str | None = None
     shows_layers = True
 
-    def run(self, inputs: Arrays, job: Job) -> Steps[Arrays]:
+    def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
         raise NotImplementedError
 
     def form(self, step: Step) -> str:
@@ -108,13 +105,12 @@ class _Float(_Runner):
             for layer in piece.graph.layers
         }
 
-    def run(self, inputs: Arrays, job: Job) -> Steps[Arrays]:
-        yield from ()
+    def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
         began = time.perf_counter()
         results = self._region.run(inputs)
         job.device_seconds += time.perf_counter() - began
-        if isinstance(job.probe, Watching) and (job.probe.wants_layers or job.probe.wants_values):
-            self._region.show_layers(inputs, job.probe)
+        if isinstance(probe, Watching) and (probe.wants_layers or probe.wants_values):
+            self._region.show_layers(inputs, probe)
         return results
 
     def form(self, step: Step) -> str:
@@ -134,9 +130,9 @@ class _Nef(_Runner):
         stack.callback(self._backend.close)
         self.engine, self.shows_layers = self._backend.engine, self._backend.shows_layers
 
-    def run(self, inputs: Arrays, job: Job) -> Steps[Arrays]:
+    def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
         model = self._backend.model
-        results = yield from self._backend.run(_quantized(inputs, model.inputs), job)
+        results = self._backend.run(_quantized(inputs, model.inputs), job, probe)
         return list(map(dram_formats.dequantize, results, model.outputs))
 
     def form(self, step: Step) -> str:
@@ -161,20 +157,19 @@ class _FixedPoint(_Runner):
         self._inputs = [_tensor(graph, name) for name in graph.inputs]
         self._outputs = [_tensor(graph, name) for name in graph.outputs]
 
-    def run(self, inputs: Arrays, job: Job) -> Steps[Arrays]:
+    def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
         graph = self._graph
         values = dict(zip(graph.inputs, _quantized(inputs, self._inputs), strict=True))
         for engine, knot in zip(self._engines, [*self._knots, None], strict=True):
             began = time.perf_counter()
             if engine.graph.layers:
-                results = job.probe.run_segment(engine, [values[x] for x in engine.graph.inputs])
+                results = probe.run_segment(engine, [values[x] for x in engine.graph.inputs])
                 values.update(zip(engine.graph.outputs, results, strict=True))
             if knot is not None:
                 (source,), (result,) = knot.inputs, knot.outputs
-                with job.probe.operator(knot):
+                with probe.operator(knot):
                     values[result] = _upsample(values[source], graph.values[result].shape)
             job.device_seconds += time.perf_counter() - began
-            yield
         return [dram_formats.dequantize(values[t.name], t) for t in self._outputs]
 
     def form(self, step: Step) -> str:
