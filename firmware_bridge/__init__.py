@@ -7,23 +7,25 @@ from kneron_mdl._support.lazy import lazy_names
 if TYPE_CHECKING:
     from firmware_bridge.certification import Certificate, certify
     from firmware_bridge.comparison import TensorDifference, compare_tensors
-    from firmware_bridge.flash_plan import FlashPlan, plan_flash
-    from firmware_bridge.flasher import FlashReport, flash
-    from firmware_bridge.monitor import StreamDecoder, watch
-    from firmware_bridge.ram_boot import start_from_ram
-    from firmware_bridge.rom import BootReport, probe
-    from firmware_bridge.usb_flasher import flash_usb
+    from firmware_bridge.model_image import FlashReport
+    from firmware_bridge.uart.flash_plan import FlashPlan, plan_flash
+    from firmware_bridge.uart.flasher import flash
+    from firmware_bridge.uart.monitor import StreamDecoder, watch
+    from firmware_bridge.uart.ram_boot import start_from_ram
+    from firmware_bridge.uart.rom import BootReport, probe
+    from firmware_bridge.usb.flasher import flash_usb
 
 # Names load on first use, so that flashing does not pay for numpy.
 _HOMES = {
     "certification": "Certificate certify",
     "comparison": "TensorDifference compare_tensors",
-    "flash_plan": "FlashPlan plan_flash",
-    "flasher": "FlashReport flash",
-    "monitor": "StreamDecoder watch",
-    "ram_boot": "start_from_ram",
-    "rom": "BootReport probe",
-    "usb_flasher": "flash_usb",
+    "uart.flash_plan": "FlashPlan plan_flash",
+    "model_image": "FlashReport",
+    "uart.flasher": "flash",
+    "uart.monitor": "StreamDecoder watch",
+    "uart.ram_boot": "start_from_ram",
+    "uart.rom": "BootReport probe",
+    "usb.flasher": "flash_usb",
 }
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(__name__, _HOMES)

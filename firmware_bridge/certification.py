@@ -57,6 +57,7 @@ class Certificate:
     exhausted: bool = False  # no combination of the candidates fits
 
     def to_json(self) -> dict[str, Any]:
+        """The report, as `certify` stores it."""
         report = {"version": REPORT_VERSION, "tool": f"kneron_mdl {__version__}", **asdict(self)}
         if self.rules:
             report["rules"] = {rule: getattr(self.rules, rule) for rule in candidates(self.chip)}

@@ -29,6 +29,7 @@ class TensorDifference:
 
     @property
     def equal(self) -> bool:
+        """Whether they could be compared, and no value differs."""
         return not self.differing and self.problem is None
 
 

@@ -6,12 +6,14 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from firmware_bridge.families import FAMILIES, find_family
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
 
-STUB_ADDRESSES = {"KL520": 0x10100000, "KL720": 0x1FFE0000}
 MAX_STUB_BYTES = 256 * 1024
+MAX_SCPU_BYTES = 256 * 1024
+KL520_SCPU_ADDRESSES = {1: 0x10102000, 2: 0x10104000}  # by the SDK's major version
 
 _PERIPHERALS = 0xE0000000  # no Cortex-M runs code from here on
 
@@ -62,6 +64,7 @@ class Stub:
 
 
 def load_stub(source: Image, chip: str) -> Stub:
+    """Read a stub, and refuse one that cannot be for `chip`."""
     data = read_image(source, "the stub", MAX_STUB_BYTES)
     entry = entry_point(data)
     if entry is None:
@@ -69,9 +72,10 @@ def load_stub(source: Image, chip: str) -> Stub:
             "the stub is not a Cortex-M program: it does not begin with a stack pointer and an "
             "odd entry point; take the .bin from utils/flash_programmer in the vendor's SDK"
         )
-    owners = [name for name, at in STUB_ADDRESSES.items() if 0 <= entry - at < MAX_STUB_BYTES]
+    owners = [each.chip for each in FAMILIES if 0 <= entry - each.stub_address < MAX_STUB_BYTES]
     if not owners:
-        warn(f"the stub starts at {entry:#x}, but a {chip} loads it at {STUB_ADDRESSES[chip]:#x}")
+        address = find_family(chip).stub_address
+        warn(f"the stub starts at {entry:#x}, but a {chip} loads it at {address:#x}")
     elif chip not in owners:
         raise InputError(f"the stub is for the {owners[0]}, and a {chip} needs its own")
     return Stub(data, _KNOWN_STUBS.get(hashlib.sha256(data).hexdigest()) or _named_kind(source))

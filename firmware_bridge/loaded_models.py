@@ -1,91 +1,22 @@
-"""A model on a board, as `Session` uses it."""
+"""A model under a board's firmware, as `Session` uses it. `usb.kdp2_model` builds on this."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from firmware_bridge import picture_codes
-from firmware_bridge.kdp2_client import INFERENCE_WAIT_S, Job, Kdp2Client
-from firmware_bridge.kdp_client import KdpClient
+from firmware_bridge.families import find_family
+from firmware_bridge.kdp_client import INFERENCE_WAIT_S, KdpClient
 from firmware_bridge.model_image import ModelImage
 from kneron_mdl import dram_formats
-from kneron_mdl.core import kdp, kdp2, raw_output
+from kneron_mdl.core import kdp, raw_output
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import DeadlineError, DeviceError, StateError, UnsupportedError
 from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.providers import Buffer, DeviceResult, LoadedModel
 
-_ISI_APPLICATIONS = {"KL520": 3, "KL720": 9}  # those that take any model
-_NOT_FLASHED = "the board's flash does not hold this file; write it with `kneron-mdl flash`"
-
-
-class Kdp2Model(LoadedModel):
-    """`source` is "flash" to load the stored copy, "send" to send one, or "auto".
-
-    Only "send" replaces an equal model that is loaded already, since that takes a reboot.
-    """
-
-    def __init__(self, client: Kdp2Client, nef: Nef, model: Model, source: str) -> None:
-        self._client = client
-        self._model = model
-        self._closed = False
-        if len(model.inputs) > kdp2.MAX_INPUTS:
-            raise UnsupportedError(f"KDP2 firmware takes {kdp2.MAX_INPUTS} inputs at most")
-        image = ModelImage.of(nef)
-        image.check_device(client.connect().kn_number)
-        self._load(image, source)
-        client.prepare_queues(
-            max(len(each.inputs) for each in nef.models),
-            max(tensor.size for each in nef.models for tensor in each.inputs),
-            max(each.segments["output"].size for each in nef.models),
-            max(len(each.outputs) for each in nef.models),
-        )
-
-    def _load(self, image: ModelImage, source: str) -> None:
-        client = self._client
-        loaded = client.loaded_info()
-        # Without a checksum, equal records do not show that the weights are equal.
-        if source != "send" and image.info.checksum is not None and image.is_listed(loaded):
-            return
-        if loaded is not None:
-            client.reboot()
-        if source != "flash":
-            client.send_model(image)
-        elif not client.load_flashed_model() or not image.is_listed(client.loaded_info()):
-            raise DeviceError(_NOT_FLASHED)
-
-    def run_buffers(self, buffers: Sequence[Buffer], timeout: float | None = None) -> DeviceResult:
-        number, model_id, count = self._client.next_number(), self._model.id, len(buffers)
-        jobs = [
-            (kdp2.data_job(number, model_id, len(data), index, count), data)
-            for index, data in enumerate(map(bytes, buffers))
-        ]
-        return self._run(jobs, timeout)
-
-    def run_pictures(
-        self, pictures: Sequence[np.ndarray], options: Preprocessing, timeout: float | None = None
-    ) -> DeviceResult | None:
-        frames = _device_frames(pictures, self._model, options)
-        if frames is None or (options.crop and len(frames) > 1):
-            return None
-        number, crops = self._client.next_number(), (options.crop,) if options.crop else ()
-        jobs = []
-        for index, frame in enumerate(frames):
-            data, settings = bytes(frame.data), picture_codes.kdp2_settings(frame, options)
-            header = kdp2.image_job(
-                number, self._model.id, len(data), settings, crops, index, len(frames)
-            )
-            jobs.append((header, data))
-        return None if self._client.obstacle(jobs) else self._run(jobs, timeout)
-
-    def _run(self, jobs: Sequence[Job], timeout: float | None) -> DeviceResult:
-        _check_open(self._closed)
-        return _result(self._client.infer(jobs, _wait_s(timeout)), self._model)
-
-    def close(self) -> None:
-        self._closed = True
-        self._client.link.close()
+NOT_FLASHED = "the board's flash does not hold this file; write it with `kneron-mdl flash`"
 
 
 class KdpModel(LoadedModel):
@@ -121,9 +52,9 @@ class KdpModel(LoadedModel):
         client = self._client
         try:
             if client.model_crc(False) != image.checksum:
-                raise DeviceError(_NOT_FLASHED)
+                raise DeviceError(NOT_FLASHED)
             if tuple(client.model_ids(False)) != image.model_ids:
-                raise DeviceError(_NOT_FLASHED)
+                raise DeviceError(NOT_FLASHED)
             self._from_flash = True
             self._configure(*self._raw_settings())
         except (DeviceError, DeadlineError):
@@ -146,7 +77,7 @@ class KdpModel(LoadedModel):
     ) -> DeviceResult | None:
         if self._on_uart or options.crop:  # on a UART, the smaller finished input is quicker
             return None
-        frames = _device_frames(pictures, self._model, options)
+        frames = device_frames(pictures, self._model, options)
         if frames is None:
             return None
         frame = frames[0]
@@ -166,7 +97,7 @@ class KdpModel(LoadedModel):
         if self._from_flash:
             table = raw_output.table_bytes(model.target, 1, len(model.outputs))
             size = (table + model.segments["output"].size + 1023) // 1024 * 1024
-            application = _ISI_APPLICATIONS[model.target]
+            application = find_family(model.target).isi_application
             client.isi_start(kdp.isi_start(application, size, width, height, format_word), model.id)
         else:
             outputs = len(model.outputs)
@@ -176,16 +107,16 @@ class KdpModel(LoadedModel):
         self._settings = (width, height, channels, format_word)
 
     def _run(self, data: bytes, settings: tuple[int, ...], timeout: float | None) -> DeviceResult:
-        _check_open(self._closed)
+        check_open(self._closed)
         self._configure(*settings)
         self._image_id += 1
         self._settings = ()  # after a failure, starting afresh frees the board's image slots
         if self._from_flash:
-            nodes = self._client.isi_infer(self._image_id, data, _wait_s(timeout))
+            nodes = self._client.isi_infer(self._image_id, data, wait_s(timeout))
         else:
-            nodes = self._client.dme_infer(self._model.id, data, _wait_s(timeout))
+            nodes = self._client.dme_infer(self._model.id, data, wait_s(timeout))
         self._settings = settings
-        return _result(nodes, self._model)
+        return device_result(nodes, self._model)
 
     def close(self) -> None:
         if not self._closed:
@@ -194,18 +125,21 @@ class KdpModel(LoadedModel):
             self._client.channel.close()
 
 
-def _check_open(closed: bool) -> None:
+def check_open(closed: bool) -> None:
+    """Refuse work on a closed device."""
     if closed:
         raise StateError("the device is closed")
 
 
-def _wait_s(timeout: float | None) -> float:
+def wait_s(timeout: float | None) -> float:
+    """The caller's timeout, or ours if there is none."""
     return INFERENCE_WAIT_S if timeout is None else timeout
 
 
-def _device_frames(
+def device_frames(
     pictures: Sequence[np.ndarray], model: Model, options: Preprocessing
 ) -> list[Frame] | None:
+    """The pictures as the firmware takes them, or None if the host must pre-process."""
     frames = []
     for picture, tensor in zip(pictures, model.inputs, strict=True):
         dram_formats.geometry(picture, tensor, options)  # a clearer refusal than the board's
@@ -216,7 +150,8 @@ def _device_frames(
     return frames
 
 
-def _result(nodes: Sequence[raw_output.Node], model: Model) -> DeviceResult:
+def device_result(nodes: Sequence[raw_output.Node], model: Model) -> DeviceResult:
+    """The outputs in order, once they are seen to be those of `model`."""
     if len(nodes) != len(model.outputs):
         raise DeviceError(
             f"the board returned {len(nodes)} outputs, but model {model.id} has "

@@ -5,17 +5,18 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from firmware_bridge.families import find_family
 from kneron_mdl import parser
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.core.flash_maps import INFO_BYTES, MAX_MODELS, find_flash_map
+from kneron_mdl.core.flash_maps import INFO_BYTES, MAX_MODELS
 from kneron_mdl.parser.fw_info import FwInfo, parse_fw_info, usual_sizes
 from kneron_mdl.parser.reader import Source
 
 _BOUND_TO_DEVICE = 2
-_DDR_BYTES = 0x10000000
+_DDR_BYTES = 0x10000000  # the span of addresses that leads to DDR
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,9 @@ class ModelImage:
 
     @classmethod
     def of(cls, source: Source) -> "ModelImage":
+        """Load a model file, and refuse one that no board can take."""
         nef = parser.load(source)
-        find_flash_map(nef.target)  # refuses the chips that we do not serve
+        find_family(nef.target)  # refuses the chips that we do not serve
         if not nef.fw_info or not nef.all_models:
             raise InputError(
                 f"a {nef.kind} alone is not enough for a board, which needs a NEF, or a folder "
@@ -48,15 +50,17 @@ class ModelImage:
             bytes(nef.fw_info),
             bytes(nef.all_models),
             tuple(model.id for model in nef.models),
-            nef.header.kn_number or None if bound else None,
+            nef.header.kn_number if bound and nef.header.kn_number else None,
         )
 
     @property
     def info(self) -> FwInfo:
+        """fw_info.bin, parsed."""
         return parse_fw_info(memoryview(self.fw_info))
 
     @property
     def checksum(self) -> int:
+        """The CRC-32 of all_models.bin."""
         return zlib.crc32(self.all_models)
 
     def is_listed(self, fw_info: bytes | None) -> bool:
@@ -74,12 +78,24 @@ class ModelImage:
         warn(f"{owner}; that cannot be checked on this link")
 
     def warn_if_beyond_ddr(self) -> None:
+        """Warn if stock firmware would have no room for the models."""
         dram = find_chip(self.chip).dram
         if dram and self.info.dram_end > dram[1]:
             warn(
                 f"the models need DDR up to {self.info.dram_end:#x}; stock firmware keeps its heap "
                 f"from {dram[1]:#x} unless it is moved, and then refuses them"
             )
+
+
+@dataclass(frozen=True)
+class FlashReport:
+    """What a finished job did. Every unit, written or skipped, was read and compared."""
+
+    written_units: int
+    skipped_units: int
+    retries: int
+    seconds: float
+    backup: Path | None = None
 
 
 def stored_info(area: bytes, chip: str) -> bytes | None:
@@ -94,8 +110,7 @@ def stored_info(area: bytes, chip: str) -> bytes | None:
         info = parse_fw_info(memoryview(fw_info))
     except FormatError:
         return None
-    first, _ = find_chip(chip).dram or (0, 0)
-    in_ddr = 0 <= info.image_address - (first & -_DDR_BYTES) < _DDR_BYTES
+    in_ddr = info.image_address // _DDR_BYTES == find_family(chip).ddr[0] // _DDR_BYTES
     return fw_info if in_ddr and 0 < info.total_size < _DDR_BYTES else None
 
 

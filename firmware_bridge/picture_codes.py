@@ -38,6 +38,7 @@ def kdp2_settings(frame: Frame, options: Preprocessing) -> tuple[int, ...]:
 
 
 def from_kdp2(resize: int, padding: int, normalize: int) -> Preprocessing:
+    """The pre-processing that a job's codes ask for."""
     modes = {codes: name for name, codes in _RESIZE_AND_PADDING.items()}
     names = {code: name for name, code in _NORMALIZE_CODES.items()} | {4: "none"}
     if (resize, padding) not in modes or normalize not in names:
@@ -55,6 +56,7 @@ def kdp_format(frame: Frame, options: Preprocessing) -> int:
 
 
 def from_kdp(format_word: int) -> Preprocessing:
+    """The pre-processing that a format word asks for."""
     steps = bool(format_word & kdp.SUBTRACT_128), bool(format_word & kdp.HALVE)
     normalize = next(name for name, known in NORMALIZATIONS.items() if known == steps)
     padding = "center" if format_word & kdp.PAD_BOTH_SIDES else "corner"

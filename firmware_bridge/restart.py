@@ -3,20 +3,17 @@
 import time
 from contextlib import closing, suppress
 
-from firmware_bridge import addresses
-from firmware_bridge.link import SerialLink
-from firmware_bridge.providers import greet_firmware
-from firmware_bridge.usb_link import find_devices
+from firmware_bridge.uart.kdp_channel import greet_firmware
+from firmware_bridge.uart.link import SerialLink
+from firmware_bridge.usb.selection import visible_devices
 from kneron_mdl.core.errors import DeviceError, UnsupportedError
 from kneron_mdl.core.flash_maps import FlashMap
 
 
 def usb_ports(chip: str) -> set[str]:
     """Where USB devices with this chip are plugged in; nowhere if USB cannot be used."""
-    _, options = addresses.split_address("", {}, addresses.USB_OPTIONS)
     with suppress(UnsupportedError, DeviceError):
-        devices = find_devices(addresses.usb_backend(options))
-        return {device.port for device in devices if device.chip == chip}
+        return {device.port for device in visible_devices() if device.chip == chip}
     return set()
 
 

@@ -84,7 +84,7 @@ class RuleSearch:
         except _OutOfTries:
             centre = None
         self._limit = None
-        return centre and self._plainest(centre)
+        return None if centre is None else self._plainest(centre)
 
     def alternatives(self, rules: Rules) -> dict[str, list[str]]:
         """For each rule, its other choices that explain every case as well."""
@@ -159,7 +159,7 @@ class RuleSearch:
 
 def _cost(moved: float, miss: float) -> int:
     """How late to try a choice that moves the outputs so far and then misses the board by so much,
-    both as multiples of the present miss."""
+    both as multiples of the present miss. The limits only order the search; none rules out."""
     if moved == 0:
         return _WITHOUT_EFFECT
     if miss > 3:

@@ -1,236 +1,65 @@
-"""A KL520 or KL720 as a state machine. It does no I/O and has no clock: its driver gives both."""
+"""A KL520 or KL720 as a state machine: which program runs after which."""
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
-
+from firmware_bridge.uart.link import ROM_BAUD
 from firmware_bridge.virtual.boot_rom import Menu, banner
-from firmware_bridge.virtual.faults import Faults, Injector, PowerCut
-from firmware_bridge.virtual.flash_chip import FlashChip
-from firmware_bridge.virtual.memory import SparseMemory
-from firmware_bridge.virtual.program import Program
-from kneron_mdl._support.files import PathLike
-from kneron_mdl.core.chips import find_chip
-from kneron_mdl.core.errors import InputError
-from kneron_mdl.core.flash_maps import FlashMap, find_flash_map
-
-if TYPE_CHECKING:
-    from kneron_mdl.npu_sim.rules import Rules
-
-STRAPS = ("uart", "flash", "usb")
-FIRMWARES = ("kdp2", "kdp", "uart-out")
-
-_BITS_PER_BYTE = 10
-_PACED_PIECE_BYTES = 512
-_POWER_OFF_S = 0.5
-_KEPT_COMPLAINTS = 100
+from firmware_bridge.virtual.firmware import Firmware, KdpFunction
+from firmware_bridge.virtual.kdp2_service import Kdp2Function
+from firmware_bridge.virtual.machine import Machine, Program
+from firmware_bridge.virtual.text_firmware import TextFirmware
+from firmware_bridge.virtual.usb_function import UsbFunction
+from firmware_bridge.virtual.usb_loaders import DfuRom, FlashLoader, RamLoader
 
 
-@dataclass(frozen=True)
-class BoardOptions:
-    """How a virtual board is built and set."""
-
-    flash_map: FlashMap | None = None  # the chip's stock map by default
-    strap: str = "uart"
-    firmware: str = "kdp2"
-    paced: bool = False  # bytes take their time on the line
-    erase_s: float = 0.0  # for each unit
-    ram_loader: bool = False  # the stub is the KL520's minions.bin
-    kn_number: int = 0x12345678
-    rules: "Rules | None" = None  # other arithmetic than the simulator's own
-    faults: Faults = field(default_factory=Faults)
-
-    def __post_init__(self) -> None:
-        _check_choice("strap", self.strap, STRAPS)
-        _check_choice("firmware", self.firmware, FIRMWARES)
-        if not 0 <= self.kn_number <= 0xFFFFFFFF:
-            raise InputError(f"the KN number {self.kn_number:#x} does not fit 32 bits")
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
-
-
-class _Burst(NamedTuple):
-    arrival: float
-    data: bytes
-    baud: int | None
-
-
-class _Boot(Program):
-    """The moment before the ROM starts."""
-
-    def wake(self) -> None:
-        self.board.reset()
-
-
-class VirtualBoard:
+class VirtualBoard(Machine):
     """A board with its flash in `flash_file`, or in memory. `log` hears of the host's mistakes."""
 
-    def __init__(
-        self,
-        chip: str,
-        flash_file: PathLike | None = None,
-        options: BoardOptions | None = None,
-        log: Callable[[str], None] | None = None,
-    ) -> None:
-        self.chip = find_chip(chip).name
-        self.options = options or BoardOptions()
-        layout = self.options.flash_map or find_flash_map(self.chip)
-        if layout.chip != self.chip:
-            raise InputError(f"the map {layout.name} is not for the {self.chip}")
-        self.strap = self.options.strap
-        self.injector = Injector(self.options.faults)
-        self.flash = FlashChip(layout, flash_file, self.injector, self.complain)
-        self.memory = SparseMemory()
-        self.complaints: deque[str] = deque(maxlen=_KEPT_COMPLAINTS)
-        self.now = 0.0
-        self.starts = 0  # of programs; each is a new device on USB
-        self.program = Program(self)
-        self._log = log
-        self._timer: float | None = None
-        self._incoming: deque[_Burst] = deque()
-        self._outgoing: deque[_Burst] = deque()
-        self._boot_text = _Burst(0, b"", None)
-        self.reset()
+    usb: UsbFunction | None = None
 
-    def close(self) -> None:
-        self.flash.close()
+    def run(self, program: Program, usb: UsbFunction | None = None) -> None:
+        self.usb = usb
+        super().run(program)
 
-    # For the person at the bench
-
-    def reset(self, strap: str | None = None) -> None:
-        """Press reset, after moving the strap if one is named."""
-        if strap is not None:
-            _check_choice("strap", strap, STRAPS)
-            self.strap = strap
-        self.injector.silent = False
-        self.memory = SparseMemory()
-        self._incoming.clear()
-        self._boot_text = _Burst(0, b"", None)
-        mode = "flash" if self.options.faults.wrong_strap else self.strap
-        self.guarded(lambda: self.run(Menu(self)) if mode == "uart" else self.boot(mode, True))
-
-    # For the driver of the serial line
-
-    def receive(self, data: bytes, now: float, baud: int | None = None) -> None:
-        """Put bytes from the host on the line. With its `baud`, a wrong rate garbles them."""
-        if not self.options.faults.deaf:
-            self._queue(self._incoming, self.injector.spoil(data), now, baud)
-
-    def advance(self, now: float, baud: int | None = None) -> bytes:
-        """Let time pass, and return the bytes that have reached the host."""
-        while (due := self._next_input()) is not None and due <= now:
-            self.now = max(self.now, due)
-            self.guarded(self._step)
-        self.now = max(self.now, now)
-        arrived = []
-        while self._outgoing and self._outgoing[0].arrival <= now:
-            arrived.append(_as_heard(self._outgoing.popleft(), baud))
-        return b"".join(arrived)
-
-    def next_event(self) -> float | None:
-        """When `advance` next has something to do."""
-        times = [self._next_input(), self._outgoing[0].arrival if self._outgoing else None]
-        return min((time for time in times if time is not None), default=None)
-
-    def host_arrived(self) -> None:
-        """Say again what a host has missed by opening the port after the reset."""
-        if self._boot_text.data:
-            self.guarded(lambda: self.send(self._boot_text.data, self._boot_text.baud))
-        self.guarded(self.program.host_arrived)
-
-    # For programs
-
-    def run(self, program: Program) -> None:
-        self._timer = None
-        self.program = program
-        self.starts += 1
-        program.start()
-
-    def boot(self, source: str, by_strap: bool = False) -> None:
-        """Boot from "flash" or "usb"."""
-        from firmware_bridge.virtual.firmware import boot_program
-
-        flash = "SPI" if self.chip == "KL520" else f"SPI-{self.flash.layout.kind.upper()}"
+    def boot(self, source: str, mode_text: bytes = b"") -> None:
         text = b"Boot from Block 0: Done.\r\nSPL Boot Start\r\n" if source == "flash" else b""
-        if by_strap:
-            text = banner(flash if source == "flash" else "USB") + text
-            self._boot_text = _Burst(0, text, Program.baud)
-        self.send(text, Program.baud)
-        self.run(boot_program(self, source))
+        if mode_text:
+            text = self._boot_text = mode_text + text
+        self.send(text, ROM_BAUD)
+        if source == "flash":
+            self._start_firmware(from_flash=True)
+        elif self.family.boots_by_dfu:
+            self.run(Program(self), DfuRom(self, self._start_ram_loader))
+        else:
+            # Its NCPU image comes later, through the SCPU's firmware.
+            self.run(Program(self), FlashLoader(self, lambda: self._start_kdp2(has_ncpu=False)))
 
     def jump(self, address: int) -> None:
         """Start what was put in RAM. Any image there stands for the firmware."""
-        from firmware_bridge.virtual.firmware import boot_program
-
         if any(self.memory.read(address, 8)):
-            self.run(boot_program(self, "ram"))
+            self._start_firmware(from_flash=False)
         else:
             self.complain(f"there is no program at {address:#x}")
             self.run(Program(self))
 
-    def send(self, data: bytes, baud: int | None = None) -> None:
-        data, powerless = self.carry(data)
-        self._queue(self._outgoing, self.injector.spoil(data), self.now, baud or self.program.baud)
-        if powerless:
-            raise PowerCut
+    def _power_on(self) -> None:
+        source = "flash" if self.options.faults.wrong_strap else self.strap
+        labels = {kind: label for label, kind in self.family.menu}
+        if source == "uart":
+            self.run(Menu(self))
+        else:
+            self.boot(
+                source, banner(labels[self.flash.layout.kind] if source == "flash" else "USB")
+            )
 
-    def carry(self, data: bytes) -> tuple[bytes, bool]:
-        """The part of `data` that gets across before any cut, and whether the power failed."""
-        if self.injector.cut_off:
-            return b"", False
-        count, powerless = self.injector.spend(len(data))
-        return data[:count], powerless
+    def _start_ram_loader(self) -> None:
+        self.run(Program(self), RamLoader(self, self._start_kdp2))
 
-    def wake_after(self, seconds: float) -> None:
-        self._timer = self.now + seconds
+    def _start_firmware(self, from_flash: bool) -> None:
+        if self.options.firmware == "uart-out":
+            self.run(TextFirmware(self))
+        elif self.options.firmware == "kdp":
+            self.run(Firmware(self), KdpFunction(self))
+        else:
+            self._start_kdp2(from_flash)
 
-    def complain(self, text: str) -> None:
-        self.complaints.append(text)
-        if self._log:
-            self._log(text)
-
-    def guarded(self, action: Callable[[], object]) -> None:
-        """Do something during which the power may fail."""
-        try:
-            action()
-        except PowerCut:
-            self.run(_Boot(self))
-            self.wake_after(_POWER_OFF_S)
-
-    def _next_input(self) -> float | None:
-        # While bytes are on their way the line is not silent, so the timer waits for them.
-        return self._incoming[0].arrival if self._incoming else self._timer
-
-    def _step(self) -> None:
-        if not self._incoming:
-            self._timer = None
-            self.program.wake()
-            return
-        data, powerless = self.carry(_as_heard(self._incoming.popleft(), self.program.baud))
-        if powerless:
-            raise PowerCut
-        if data:
-            self._boot_text = _Burst(0, b"", None)
-            self.program.receive(data)
-
-    def _queue(self, line: deque[_Burst], data: bytes, now: float, baud: int | None) -> None:
-        if not self.options.paced:
-            line.extend([_Burst(now, data, baud)] if data else [])
-            return
-        byte_s = _BITS_PER_BYTE / (baud or self.program.baud)
-        for offset in range(0, len(data), _PACED_PIECE_BYTES):
-            piece = data[offset : offset + _PACED_PIECE_BYTES]
-            start = max(now, line[-1].arrival) if line else now
-            line.append(_Burst(start + len(piece) * byte_s, piece, baud))
-
-
-def _as_heard(burst: _Burst, baud: int | None) -> bytes:
-    """At the wrong rate a UART sees about as many bytes as fit the time, all meaningless."""
-    if baud is None or burst.baud is None or baud == burst.baud:
-        return burst.data
-    count = max(len(burst.data) * baud // burst.baud, 1)
-    return b"\x80" * count if baud > burst.baud else b"\xfe" * count
+    def _start_kdp2(self, from_flash: bool = False, has_ncpu: bool = True) -> None:
+        self.run(Firmware(self), Kdp2Function(self, from_flash, has_ncpu))

@@ -4,19 +4,10 @@ The KL720's text follows the vendor's notes. The KL520's is made up after it, ap
 prompt's end and the second entry.
 """
 
-from firmware_bridge.virtual.program import Program
+from firmware_bridge.virtual.machine import Program
 from firmware_bridge.virtual.stub import Stub
 from kneron_mdl.core import xmodem
 
-_ENTRIES = {
-    "KL520": (("SPI", "flash"), ("UART(Xmodem)", "xmodem")),
-    "KL720": (
-        ("SPI-NOR", "nor"),
-        ("SPI-NAND", "nand"),
-        ("USB", "usb"),
-        ("UART(Xmodem)", "xmodem"),
-    ),
-}
 _MENU_REPEAT_S = 2.0
 _START_REPEAT_S = 0.5
 _BLOCK_GAP_S = 1.0
@@ -25,6 +16,7 @@ _MAX_IMAGE_BYTES = 1 << 20
 
 
 def banner(mode: str) -> bytes:
+    """The ROM's first line after a reset."""
     return f"\0\0\r\nBOOT MODE: {mode}\r\n".encode()
 
 
@@ -34,7 +26,7 @@ class Menu(Program):
     _key = b""
 
     def start(self) -> None:
-        entries = _ENTRIES[self.board.chip]
+        entries = self.board.family.menu
         lines = [f"{number}. {label}\r\n" for number, (label, _) in enumerate(entries, 1)]
         prompt = f"Please select boot mode[1-{len(entries)}]: "
         self.board.send(banner("Manual") + "".join([*lines, prompt]).encode())
@@ -47,7 +39,7 @@ class Menu(Program):
         self.start()
 
     def receive(self, data: bytes) -> None:
-        choices = {b"%d" % n: kind for n, (_, kind) in enumerate(_ENTRIES[self.board.chip], 1)}
+        choices = {b"%d" % n: kind for n, (_, kind) in enumerate(self.board.family.menu, 1)}
         for position in range(len(data)):
             byte = data[position : position + 1]
             if byte not in b"\r\n":
@@ -62,7 +54,7 @@ class Menu(Program):
         board = self.board
         if kind == "xmodem":
             board.run(XmodemReceiver(board))
-        elif kind in ("usb", "flash"):
+        elif kind == "usb":
             board.boot(kind)
         elif kind == board.flash.layout.kind:
             board.boot("flash")

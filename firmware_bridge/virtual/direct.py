@@ -1,11 +1,11 @@
 """A serial link to a virtual board in this process, on a simulated clock."""
 
-from firmware_bridge.link import ROM_BAUD
+from firmware_bridge.uart.link import ROM_BAUD, Link
 from firmware_bridge.virtual.board import VirtualBoard
 from kneron_mdl.core.errors import DeviceError
 
 
-class DirectLink:
+class DirectLink(Link):
     """Waiting costs no real time, so timeouts and pacing can be tested quickly."""
 
     name = "the virtual port"

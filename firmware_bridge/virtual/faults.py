@@ -76,6 +76,7 @@ class Injector:
         self._random = random.Random(faults.seed)
 
     def refuses(self) -> bool:
+        """Whether to refuse this frame although it is sound."""
         return self.faults.nak > 0 and self._random.random() < self.faults.nak
 
     def spend(self, count: int) -> tuple[int, bool]:
@@ -113,7 +114,9 @@ class Injector:
         hits: list[int] = []
         position = -1.0
         while True:
-            position += 1 + math.log(1 - self._random.random()) / math.log1p(-rate) // 1
+            # The number of bytes between two hits is geometrically distributed.
+            spared = math.log(1 - self._random.random()) / math.log1p(-rate) // 1
+            position += spared + 1
             if not position < count:
                 return hits
             hits.append(int(position))

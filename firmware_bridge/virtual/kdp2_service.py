@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from firmware_bridge import picture_codes
 from firmware_bridge.virtual import models
 from firmware_bridge.virtual.kdp_service import KdpService, Refusal
-from firmware_bridge.virtual.program import Program
+from firmware_bridge.virtual.machine import Machine, Program
 from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Stall, UsbFunction
 from kneron_mdl import dram_formats
 from kneron_mdl.core import kdp, kdp2, raw_output
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import Error
 from kneron_mdl.core.kdp import word, words
-
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
 
 _VERSION = bytes((0, 2, 1, 0))
 _BUILD = 118
@@ -25,14 +21,15 @@ _FLASH_SECTOR_BYTES = 4096
 _HEADER_BYTES = {kdp2.IMAGE_JOB: kdp2.IMAGE_HEADER_BYTES, kdp2.DATA_JOB: kdp2.DATA_HEADER_BYTES}
 
 
-def system_info(board: "VirtualBoard") -> bytes:
+def system_info(board: Machine) -> bytes:
+    """The answer to SYSTEM_INFO."""
     return words(0, board.options.kn_number) + _VERSION + words(_BUILD)
 
 
 class Kdp2Function(UsbFunction):
     """With `has_ncpu` false, inference fails until that half of the firmware has been sent."""
 
-    def __init__(self, board: "VirtualBoard", from_flash: bool, has_ncpu: bool) -> None:
+    def __init__(self, board: Machine, from_flash: bool, has_ncpu: bool) -> None:
         super().__init__(board, _COMPANION | from_flash)
         self._has_ncpu = has_ncpu
         self._kdp = KdpService(board, self, on_uart=False)
@@ -50,9 +47,10 @@ class Kdp2Function(UsbFunction):
             kdp2.DDR_LAYOUT: self._describe_ddr,
             kdp2.QUEUE_LAYOUT: lambda body: self.send(words(*(self._queues or (0, 0, 0, 0)))),
         }
-        if board.chip == "KL520":
+        if not board.family.boots_by_dfu:
+            self._commands[kdp2.LOAD_FIRMWARE] = self._load_firmware
+        if board.family.has_flash_commands:
             self._commands |= {
-                kdp2.LOAD_FIRMWARE: self._load_firmware,
                 kdp2.FLASH_READ: lambda body: self._read(board.flash.read, body),
                 kdp2.FLASH_WRITE: lambda body: self._write(self._rewrite_flash, body),
             }
@@ -85,24 +83,24 @@ class Kdp2Function(UsbFunction):
             self._allocate(*kdp2.parse_queue_code(value), *kdp2.parse_queue_code(index))
         elif request == kdp2.REBOOT:
             self.board.reset()
-        elif request == kdp2.POWER_DOWN and self.board.chip == "KL520":
+        elif request == kdp2.POWER_DOWN and self.board.family.powers_down:
             self.board.run(Program(self.board))
         elif request != kdp2.ALLOW_DROPPING:  # nothing ever waits here, so nothing is dropped
             raise Stall
         return b""
 
     def _allocate(self, inputs: int, input_bytes: int, results: int, result_bytes: int) -> None:
-        room = models.DDR_RANGES[self.board.chip][1] - max(self._heap_start, self._model_end())
+        room = self.board.family.ddr[1] - max(self._heap_start, self._model_end())
         if self._queues or inputs * input_bytes + results * result_bytes > room:
             raise Stall
         self._queues = inputs, input_bytes, results, result_bytes
 
     def _model_end(self) -> int:
-        end = self._models.info.dram_end if self._models else models.DDR_RANGES[self.board.chip][0]
+        end = self._models.info.dram_end if self._models else self.board.family.ddr[0]
         return min(end + -end % 16, 0xFFFFFFF0)
 
     def _describe_ddr(self, body: bytes) -> None:
-        ddr = models.DDR_RANGES[self.board.chip]
+        ddr = self.board.family.ddr
         self.send(words(*ddr, self._model_end(), self._queues is not None))
 
     def _read(self, read: Callable[[int, int], bytes], body: bytes) -> None:
@@ -172,9 +170,10 @@ class Kdp2Function(UsbFunction):
         def add(rest: bytes) -> None:
             whole = transfer + rest
             header, data = whole[: _HEADER_BYTES.get(job, 0)], whole[_HEADER_BYTES.get(job, 0) :]
+            like_a_command = data.startswith(words(kdp2.COMMAND_MAGIC))
             if len(header) != _HEADER_BYTES.get(job):
                 self.send(kdp2.failed_result(job, kdp2.UNKNOWN_JOB))
-            elif self.board.chip == "KL520" and data.startswith(words(kdp2.COMMAND_MAGIC)):
+            elif like_a_command and self.board.family.drops_command_lookalikes:
                 self.board.complain("an input that begins like a command was dropped")
             else:
                 self._add_input(header, data)

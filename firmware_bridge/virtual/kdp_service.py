@@ -3,19 +3,17 @@
 import struct
 import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from firmware_bridge import picture_codes
 from firmware_bridge.virtual import models
+from firmware_bridge.virtual.machine import Machine
 from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Then
 from kneron_mdl.core import kdp, raw_output
 from kneron_mdl.core.errors import Error
 from kneron_mdl.core.kdp import word, words
 from kneron_mdl.dram_formats import Frame
 from kneron_mdl.parser.fw_info import parse_fw_info
-
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
 
 TRANSFER_FAILED = 253
 
@@ -27,6 +25,8 @@ _UNSERVED_FORMAT_BITS = 0x61070000  # rotation, age and gender, and skipping the
 
 
 class Transport(Protocol):
+    """The link as `KdpService` uses it."""
+
     def send(self, transfer: bytes) -> None: ...
 
     def expect(self, size: int, then: Then) -> None:
@@ -42,7 +42,7 @@ class Refusal(Exception):
 class KdpService:
     """DME and ISI both return raw tensors here; the applications' own decoders are absent."""
 
-    def __init__(self, board: "VirtualBoard", transport: Transport, on_uart: bool) -> None:
+    def __init__(self, board: Machine, transport: Transport, on_uart: bool) -> None:
         self._board = board
         self._transport = transport
         self._on_uart = on_uart
@@ -81,6 +81,7 @@ class KdpService:
         self._result_limit = 0
 
     def handle(self, frame: bytes) -> None:
+        """Carry out one request."""
         if len(frame) < 8 or not frame.startswith(kdp.REQUEST_MARK):
             return
         self._command, body = kdp.parse(frame)
@@ -94,6 +95,7 @@ class KdpService:
             self._attempt(self._handlers[self._command], frame[8:] if longer else body)
 
     def reply(self, *values: int, data: bytes = b"") -> None:
+        """Answer the present command with these words, then `data`."""
         self._transport.send(kdp.reply(self._command, words(*values) + data, self._on_uart))
 
     def _attempt(self, step: Then, data: bytes, code: int = kdp.BAD_PARAMETER) -> None:

@@ -6,6 +6,8 @@ _PAGE_BYTES = 4096
 
 
 class SparseMemory:
+    """Bytes at any address; those never written are zero."""
+
     def __init__(self) -> None:
         self._pages: dict[int, bytearray] = {}
 

@@ -1,9 +1,9 @@
 """The models of virtual firmware: kept in flash, loaded into DDR and run on the simulator."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from firmware_bridge.model_image import stored_info
+from firmware_bridge.virtual.machine import Machine
 from kneron_mdl import dram_formats, parser
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import InputError
@@ -13,16 +13,11 @@ from kneron_mdl.npu_sim.simulator import Simulator
 from kneron_mdl.parser.fw_info import parse_fw_info
 from kneron_mdl.parser.reader import parse_loose
 
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
-
-DDR_RANGES = {"KL520": (0x60000000, 0x63FC0000), "KL720": (0x80220000, 0x87F00000)}
-
 
 class Models:
     """Models in DDR. As in stock firmware no checksum is looked at, so a damaged model runs."""
 
-    def __init__(self, board: "VirtualBoard", fw_info: bytes, all_models: bytes) -> None:
+    def __init__(self, board: Machine, fw_info: bytes, all_models: bytes) -> None:
         self.fw_info = fw_info
         self.info = parse_fw_info(memoryview(fw_info))
         self.ids = [entry.id for entry in self.info.entries]
@@ -33,9 +28,11 @@ class Models:
         board.memory.write(self.info.image_address, all_models)
 
     def image(self) -> bytes:
+        """all_models.bin as it lies in DDR."""
         return self._board.memory.read(self.info.image_address, self._size)
 
     def setups(self) -> list[bytes]:
+        """Each model's setup.bin as it lies in DDR."""
         segments = [entry.segments["setup"] for entry in self.info.entries]
         return [self._board.memory.read(s.address, min(s.size, self._size)) for s in segments]
 
@@ -47,6 +44,7 @@ class Models:
         return self._nef.model(model_id)
 
     def run(self, model_id: int, buffers: Sequence[bytes]) -> list[Node]:
+        """Run one model on inputs in their DRAM layouts."""
         model = self.model(model_id)
         if model_id not in self._simulators:
             rules = self._board.options.rules
@@ -59,6 +57,7 @@ class Models:
     def preprocess(
         self, model_id: int, index: int, frame: dram_formats.Frame, how: dram_formats.Preprocessing
     ) -> bytes:
+        """A picture as the buffer of input number `index`."""
         model = self.model(model_id)
         return bytes(dram_formats.preprocess_to_dram(frame, model.inputs[index], model.target, how))
 
@@ -70,17 +69,15 @@ def _node(tensor: parser.Tensor, data: bytes, chip: str) -> Node:
     return Node(tensor.index, shape, layout, tensor.radix[0], tensor.scale[0], data)
 
 
-def plausible(board: "VirtualBoard", fw_info: bytes, models_bytes: int) -> bool:
+def plausible(board: Machine, fw_info: bytes, models_bytes: int) -> bool:
     """Whether `fw_info` is a model record whose image fits the DDR."""
     found = stored_info(fw_info.ljust(INFO_BYTES, b"\xff"), board.chip)
     if found is None or len(fw_info) not in range(len(found), INFO_BYTES + 1):
         return False
-    return (
-        parse_fw_info(memoryview(found)).image_address + models_bytes <= DDR_RANGES[board.chip][1]
-    )
+    return parse_fw_info(memoryview(found)).image_address + models_bytes <= board.family.ddr[1]
 
 
-def read_flashed(board: "VirtualBoard") -> tuple[bytes, bytes] | None:
+def read_flashed(board: Machine) -> tuple[bytes, bytes] | None:
     """The fw_info.bin and all_models.bin in flash, if there are any."""
     layout = board.flash.layout
     fw_info = stored_info(board.flash.read(layout.info_address, INFO_BYTES), board.chip)
@@ -92,7 +89,7 @@ def read_flashed(board: "VirtualBoard") -> tuple[bytes, bytes] | None:
     return fw_info, board.flash.read(layout.models_address, size)
 
 
-def write_flashed(board: "VirtualBoard", fw_info: bytes, all_models: bytes) -> None:
+def write_flashed(board: Machine, fw_info: bytes, all_models: bytes) -> None:
     """Store a model as firmware does: at its own addresses, reading each part back."""
     flash, layout = board.flash, board.flash.layout
     if layout.models_address + len(all_models) > layout.end_address:

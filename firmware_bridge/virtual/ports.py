@@ -43,6 +43,7 @@ class Port:
         raise NotImplementedError
 
     def unplug(self) -> None:
+        """Drop the host, as pulling the cable does."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -63,6 +64,7 @@ class Port:
 
 
 def listen(port: int) -> socket.socket:
+    """A listening socket on loopback; port 0 is any free one."""
     try:
         listener = socket.create_server((LOOPBACK, port))
     except (OSError, OverflowError) as error:
@@ -72,6 +74,7 @@ def listen(port: int) -> socket.socket:
 
 
 def accept(listener: socket.socket) -> socket.socket | None:
+    """The waiting connection, unless it has gone again."""
     try:
         connection, _ = listener.accept()
     except OSError:

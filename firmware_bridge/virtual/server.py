@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
-from firmware_bridge.link import ROM_BAUD
+from firmware_bridge.uart.link import ROM_BAUD
 from firmware_bridge.virtual import ports, usb_wire
 from firmware_bridge.virtual.board import VirtualBoard
 from firmware_bridge.virtual.stub import Stub
@@ -69,6 +69,7 @@ class BoardServer:
         self._order(partial(self.board.reset, strap))
 
     def stop(self) -> None:
+        """End `serve`. Any thread may."""
         self._running = False
         self._order(lambda: None)
 

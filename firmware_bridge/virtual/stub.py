@@ -1,6 +1,6 @@
 """The programmer stub, and the KL520's RAM loader."""
 
-from firmware_bridge.virtual.program import FramedBySilence
+from firmware_bridge.virtual.framing import FramedBySilence
 from kneron_mdl.core import programmer as frames
 
 _RAM_START = 0x10000000
@@ -8,7 +8,7 @@ _MAX_READ_BYTES = frames.MAX_FRAME_BYTES - frames.HEADER_BYTES
 
 
 class Stub(FramedBySilence):
-    """On the KL520 it serves RAM as well as flash, since any image may be either program."""
+    """Where a chip has a RAM loader, it serves RAM too: any image may be either program."""
 
     baud = frames.BAUD
     _erasing = False
@@ -33,7 +33,7 @@ class Stub(FramedBySilence):
         if command in (frames.READ, frames.MEMORY_READ) and length > frames.MAX_DATA_BYTES:
             self.board.complain(f"a read of {length} bytes may overrun the stub's buffer")
             length = min(length, _MAX_READ_BYTES)
-        in_ram = self.board.chip == "KL520" and address >= _RAM_START
+        in_ram = self.board.family.has_ram_loader and address >= _RAM_START
         if in_ram or self.board.options.ram_loader:
             self._serve_ram(command, address, length, data[:length])
         else:

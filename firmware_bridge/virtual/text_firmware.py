@@ -1,7 +1,6 @@
 """The "host in, UART out" firmware. There is no camera here, so it reports a made-up scene."""
 
-from firmware_bridge.monitor import FIRST_KEYS
-from firmware_bridge.virtual.program import Program
+from firmware_bridge.virtual.machine import Program
 
 _FRAME_S = 0.1
 _PROMPT = b"\r\n command >> "
@@ -22,7 +21,8 @@ class TextFirmware(Program):
         self.board.send(data)
         *lines, rest = (self._key + data).replace(b"\n", b"\r").split(b"\r")
         self._key = rest[-8:]
-        keys = {b"%d" % n: each for n, each in enumerate(_CAMERAS, FIRST_KEYS[self.board.chip])}
+        first_key = self.board.family.first_camera_key
+        keys = {b"%d" % n: each for n, each in enumerate(_CAMERAS, first_key)}
         for line in filter(None, lines):
             self._cameras = keys.get(line, self._cameras)
             self.board.send(_PROMPT + b"\r\n")
@@ -30,7 +30,7 @@ class TextFirmware(Program):
 
     def wake(self) -> None:
         self._frames += 1
-        stamp = f"[{self._frames * _FRAME_S:.3f}]" + (" " if self.board.chip == "KL520" else "")
+        stamp = f"[{self._frames * _FRAME_S:.3f}]{self.board.family.after_log_time}"
         left = 10.0 + self._frames % 100 * 4
         corners = f"{left:.1f}, 20.0, {left + 100:.1f}, 220.0"
         for camera in self._cameras:

@@ -9,7 +9,7 @@ from array import array
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from firmware_bridge.usb_link import VENDOR_ID
+from firmware_bridge.usb.link import VENDOR_ID
 from firmware_bridge.virtual import usb_wire
 from firmware_bridge.virtual.ports import LOOPBACK
 from firmware_bridge.virtual.usb_wire import HEADER, IDENTITY, SETUP, Operation, Status

@@ -2,12 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from firmware_bridge.virtual.machine import Machine
 from kneron_mdl.core.kdp2 import END_MARK
-
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
 
 MAX_BULK_BYTES = 128 << 20  # no board has more memory
 
@@ -36,12 +33,12 @@ class UsbFunction:
 
     endpoints: tuple[int, ...] = (0x02, 0x81)
 
-    def __init__(self, board: "VirtualBoard", release: int, first_generation: bool = False) -> None:
+    def __init__(self, board: Machine, release: int, first_generation: bool = False) -> None:
         self.board = board
         self.release = release
-        is_kl520 = board.chip == "KL520"
-        self.product_id = 0x0100 if is_kl520 else 0x0200 if first_generation else 0x0720
-        self.packet_bytes = 512 if is_kl520 else 1024
+        family = board.family
+        self.product_id = family.kdp_product_id if first_generation else family.product_id
+        self.packet_bytes = family.packet_bytes
         self.receiving = True
         self._replies: deque[bytes] = deque()
         self._bulk: BulkData | None = None
@@ -55,12 +52,14 @@ class UsbFunction:
     def control(
         self, request_type: int, request: int, value: int, index: int, data: bytes
     ) -> bytes:
+        """Answer a control request, or raise `Stall`."""
         raise Stall
 
     def port_reset(self) -> None:
         self.clear()
 
     def write(self, transfer: bytes) -> None:
+        """Take one transfer from the host."""
         mark_due, self._mark_due = self._mark_due, False
         if not transfer or (mark_due and transfer == END_MARK):
             if self._after_mark:
@@ -91,6 +90,7 @@ class UsbFunction:
         return reply[:size]
 
     def send(self, transfer: bytes) -> None:
+        """Queue one transfer for the host."""
         self._replies.append(transfer)
 
     def expect(self, size: int, then: Then) -> None:
@@ -113,5 +113,6 @@ class UsbFunction:
             self.board.reset()
 
     def clear(self) -> None:
+        """Forget what is under way in both directions."""
         self._replies.clear()
         self._bulk = None

@@ -1,26 +1,23 @@
 """What a board shows on USB before it has firmware."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from firmware_bridge.usb_boot import DFU_DOWNLOAD, DFU_IN, DFU_OUT, DFU_STATUS
+from firmware_bridge.usb.boot import DFU_DOWNLOAD, DFU_IN, DFU_OUT, DFU_STATUS
 from firmware_bridge.virtual.kdp2_service import system_info
+from firmware_bridge.virtual.machine import Machine
 from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Stall, UsbFunction
 from kneron_mdl.core import kdp2, programmer
 from kneron_mdl.core.kdp import word, words
-
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
 
 _DFU_APP_IDLE, _DFU_IDLE, _DFU_DOWNLOADING = 0, 2, 5
 
 Start = Callable[[], None]
 
 
-class Kl520Loader(UsbFunction):
-    """Takes any SCPU image for the firmware."""
+class FlashLoader(UsbFunction):
+    """The loader in a KL520's flash. It takes any SCPU image for the firmware."""
 
-    def __init__(self, board: "VirtualBoard", start: Start) -> None:
+    def __init__(self, board: Machine, start: Start) -> None:
         super().__init__(board, 0x0083)
         self._start = start
 
@@ -46,12 +43,12 @@ class Kl520Loader(UsbFunction):
         return b""
 
 
-class Kl720Rom(UsbFunction):
-    """A DFU device, which starts its download when the port is reset."""
+class DfuRom(UsbFunction):
+    """The KL720's ROM: a DFU device, which starts its download when the port is reset."""
 
     endpoints = ()
 
-    def __init__(self, board: "VirtualBoard", start: Start) -> None:
+    def __init__(self, board: Machine, start: Start) -> None:
         super().__init__(board, 0x0101)
         self._start = start
         self._state = _DFU_IDLE
@@ -73,12 +70,12 @@ class Kl720Rom(UsbFunction):
             self._start()
 
 
-class Kl720Loader(UsbFunction):
-    """Writes RAM, and jumps."""
+class RamLoader(UsbFunction):
+    """What the KL720's ROM is sent: it writes RAM, and jumps."""
 
     endpoints = (0x01, 0x82)
 
-    def __init__(self, board: "VirtualBoard", start: Start) -> None:
+    def __init__(self, board: Machine, start: Start) -> None:
         super().__init__(board, 0x00BA)
         self._start = start
 

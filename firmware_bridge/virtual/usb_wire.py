@@ -2,13 +2,11 @@
 
 import struct
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
+from firmware_bridge.virtual.board import VirtualBoard
 from firmware_bridge.virtual.faults import PowerCut
+from firmware_bridge.virtual.machine import Machine
 from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Stall, UsbFunction
-
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
 
 MARK = b"KVU1"  # the digit is the version of these messages
 # Mark, operation or status, the board's start that is meant, an argument, the payload's length.
@@ -19,6 +17,8 @@ MAX_PAYLOAD_BYTES = MAX_BULK_BYTES
 
 
 class Operation(IntEnum):
+    """What the host asks for."""
+
     DESCRIBE = 0
     WRITE = 1  # the argument is the endpoint
     READ = 2  # the argument is the endpoint, the payload the buffer's size
@@ -27,6 +27,8 @@ class Operation(IntEnum):
 
 
 class Status(IntEnum):
+    """How the board took it."""
+
     DONE = 0
     NOT_READY = 1
     STALLED = 2
@@ -34,13 +36,14 @@ class Status(IntEnum):
 
 
 def message(code: int, start: int, argument: int = 0, payload: bytes = b"") -> bytes:
+    """A request or its answer."""
     return HEADER.pack(MARK, code, start, argument, len(payload)) + payload
 
 
-def answer(board: "VirtualBoard", request: bytes) -> bytes:
+def answer(board: VirtualBoard, request: bytes) -> bytes:
     """Carry out one whole request."""
     _, operation, start, endpoint, _ = HEADER.unpack_from(request)
-    usb = board.program.usb
+    usb = board.usb
     stale = operation != Operation.DESCRIBE and start != board.starts
     if usb is None or stale or board.injector.unplugged:
         return message(Status.GONE, board.starts)
@@ -83,7 +86,7 @@ def _transact(usb: UsbFunction, operation: int, endpoint: int, payload: bytes) -
     return b""
 
 
-def _crosses(board: "VirtualBoard", data: bytes) -> bool:
+def _crosses(board: Machine, data: bytes) -> bool:
     carried, powerless = board.carry(data)
     if powerless:
         raise PowerCut

@@ -46,6 +46,7 @@ def map_options(function: Command) -> Command:
 
 
 def wait_option(default: float) -> Callable[[Command], Command]:
+    """The command gets `wait_s`."""
     return click.option(
         "--wait",
         "wait_s",

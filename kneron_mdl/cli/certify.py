@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from firmware_bridge.certification import STYLES, Certificate, certify
+from firmware_bridge.certification import STYLES, certify
 from firmware_bridge.rule_search import RULING_OUT
 from kneron_mdl._support.files import atomic_writer
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
-from kneron_mdl.npu_sim.program import candidates
+from kneron_mdl.reports.agreement import describe_certificate
 
 _FAILURES = {
     "other-rules": "the board follows other rules than the simulator; please send us the report",
@@ -25,7 +25,7 @@ _FAILURES = {
 @click.argument("file", type=PATH)
 @click.option("--device", default="usb", show_default=True, help="The board.")
 @click.option("--model", "model_id", type=NUMBER, help="Use only this model of the file.")
-@click.option("-o", "--out", type=PATH, default="certify.json", show_default=True)
+@click.option("-o", "--out", "--output", type=PATH, default="certify.json", show_default=True)
 @click.option(
     "--runs",
     type=click.IntRange(1, 1000),
@@ -69,7 +69,7 @@ def command(
         )
         text = json.dumps(result.to_json(), indent=2)
         report.write(text.encode() + b"\n")
-    click.echo(text if as_json else "\n".join([*_lines(result), f"Report: {printable(out)}"]))
+    click.echo(text if as_json else f"{describe_certificate(result)}\nReport: {printable(out)}")
     if result.verdict in _FAILURES:
         raise click.ClickException(_FAILURES[result.verdict])
 
@@ -87,35 +87,3 @@ def _explaining(progress: Progress) -> Progress:
         progress(stage, done, total)
 
     return report
-
-
-def _lines(result: Certificate) -> list[str]:
-    lines = [
-        f"Model {run.model_id}, {run.style}: "
-        + (
-            f"{run.differing} of {run.values} values differ, by {run.largest_difference} at most"
-            if run.differing
-            else f"all {run.values} values equal"
-        )
-        for run in result.runs
-    ]
-    if result.verdict == "equal":
-        lines.append("The board equals the simulator.")
-    if result.rules:
-        lines.append("These rules give the board's outputs:")
-        lines += [f"  {rule}: {_choice(result, rule)}" for rule in candidates(result.chip)]
-    elif result.exhausted:
-        lines.append("No combination of the candidate rules fits.")
-    elif result.simulations:
-        lines.append(f"Stopped after {result.simulations} simulations; --tries allows more.")
-    return lines
-
-
-def _choice(result: Certificate, rule: str) -> str:
-    if rule in result.unused:
-        return "not exercised by this file"
-    choice, own = getattr(result.rules, rule), candidates(result.chip)[rule][0]
-    others = result.undecided.get(rule, ())
-    notes = [f"the simulator has {own}"] if choice != own and own not in others else []
-    notes += [f"these runs cannot tell it from {', '.join(others)}"] if others else []
-    return f"{choice} ({'; '.join(notes)})" if notes else choice

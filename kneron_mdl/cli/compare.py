@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from firmware_bridge.comparison import TensorDifference, compare_tensors, read_result
+from firmware_bridge.comparison import compare_tensors, read_result
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, json_option, model_option
 from kneron_mdl.cli._image_options import Size, image_options, size_option
@@ -16,6 +16,7 @@ from kneron_mdl.cli._run_inputs import infer, load_input
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.reports.agreement import describe_difference
 from kneron_mdl.reports.run_results import without_nan
 from kneron_mdl.runtime.session import Session
 
@@ -61,7 +62,7 @@ def command(
         rows = list(map(asdict, tensors))
         click.echo(json.dumps(without_nan({"equal": not unequal, "sides": names, "tensors": rows})))
     else:
-        click.echo("\n".join(f"{printable(t.name)}: {_describe(t)}" for t in tensors))
+        click.echo("\n".join(f"{printable(t.name)}: {describe_difference(t)}" for t in tensors))
     if unequal:
         raise click.ClickException(
             printable(
@@ -86,16 +87,3 @@ def _run(
         inputs = [load_input(path, info, preprocessing, size) for path, info in pairs]
         outputs = infer(session, inputs, preprocessing)
     return {f"output_{index}": array for index, array in enumerate(outputs)}
-
-
-def _describe(tensor: TensorDifference) -> str:
-    if tensor.problem:
-        return tensor.problem
-    if tensor.first_values is None:
-        within = f", within {tensor.largest:.6g}" if tensor.largest else ""
-        return f"all {tensor.size} values equal{within}"
-    a, b = tensor.first_values
-    return (
-        f"{tensor.differing} of {tensor.size} values differ, by {tensor.largest:.6g} at most and "
-        f"{tensor.mean:.3g} on average; first at {tensor.first_index}: {a:.9g} and {b:.9g}"
-    )

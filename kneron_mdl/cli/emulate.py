@@ -6,21 +6,17 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from firmware_bridge.virtual import BoardOptions, BoardServer, Faults, VirtualBoard
-from firmware_bridge.virtual.board import FIRMWARES, STRAPS
+from firmware_bridge.virtual.options import FIRMWARES, STRAPS, parse_rules
 from kneron_mdl._support.notices import printable
+from kneron_mdl._support.text import decode_text
 from kneron_mdl.cli._board_options import SECONDS, map_options
 from kneron_mdl.cli._common import NUMBER, PATH
 from kneron_mdl.core.chips import find_chip
-from kneron_mdl.core.errors import InputError
 from kneron_mdl.core.flash_maps import find_flash_map
-
-if TYPE_CHECKING:
-    from kneron_mdl.npu_sim.rules import Rules
 
 _TCP_PORT = click.IntRange(0, 65535)
 _CONSOLE_HELP = f"Type `reset` to press reset, `reset {'|'.join(STRAPS)}` to move the strap first."
@@ -28,7 +24,7 @@ _SHOWN_COMPLAINTS = 100
 
 
 @click.command("emulate")
-@click.option("--chip", required=True, help="KL520 or KL720.")
+@click.option("--chip", "--target", required=True, help="KL520 or KL720.")
 @click.option("--flash-file", type=PATH, required=True, help="A flat image; created if absent.")
 @click.option(
     "--strap",
@@ -92,11 +88,13 @@ def command(
         erase_s=erase_time,
         ram_loader=ram_loader,
         kn_number=kn_number,
-        rules=_parse_rules(chip, rules) if rules else None,
+        rules=parse_rules(chip, rules) if rules else None,
         faults=Faults.parse(faults, seed),
     )
     board = VirtualBoard(chip, flash_file, options, _Complaints())
-    server = BoardServer(board, serial_port or 0 if use_socket else serial_port, usb_port)
+    if use_socket and serial_port is None:
+        serial_port = 0  # any free one
+    server = BoardServer(board, serial_port, usb_port)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda *_: server.stop())
     with suppress(KeyboardInterrupt):  # Ctrl-C is how serving ends
@@ -119,18 +117,6 @@ class _Complaints:
             click.echo(f"Board: {printable(text)[:300]}{more}", err=True)
 
 
-def _parse_rules(chip: str, texts: tuple[str, ...]) -> "Rules":
-    from kneron_mdl.npu_sim.program import candidates
-    from kneron_mdl.npu_sim.rules import Rules
-
-    chosen = {name: choice for name, _, choice in (text.partition("=") for text in texts)}
-    for name in chosen:
-        if name not in candidates(chip):
-            known = ", ".join(candidates(chip))
-            raise InputError(f"the {chip} has no rule {name!r}; its rules are {known}")
-    return Rules(**chosen)
-
-
 def _owns_terminal() -> bool:
     """Whether a person types here. A background job that read the terminal would be stopped."""
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
@@ -144,7 +130,7 @@ def _read_console(server: BoardServer) -> None:
     # Unbuffered, because a daemon thread must not hold the lock of sys.stdin at exit.
     with suppress(OSError), open(sys.stdin.fileno(), "rb", 0, closefd=False) as stdin:
         for line in stdin:
-            order, *strap = line.decode(errors="replace").split() or [""]
+            order, *strap = decode_text(line, "ascii", "replace").split() or [""]
             if order == "reset":
                 server.reset(*strap[:1])
             elif order:

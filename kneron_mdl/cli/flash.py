@@ -6,11 +6,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from firmware_bridge import rom
-from firmware_bridge.flash_plan import FlashPlan, plan_flash
-from firmware_bridge.flasher import FlashReport, flash
 from firmware_bridge.model_image import ModelImage
-from firmware_bridge.ram_boot import start_from_ram
+from firmware_bridge.uart import rom
+from firmware_bridge.uart.flash_plan import FlashPlan, plan_flash
+from firmware_bridge.uart.flasher import flash
+from firmware_bridge.uart.ram_boot import start_from_ram
 from kneron_mdl import parser
 from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable
@@ -18,6 +18,7 @@ from kneron_mdl.cli._board_options import PORT_HELP, SECONDS, map_options, wait_
 from kneron_mdl.cli._common import NUMBER, PATH, progress_display
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.reports import boards
 
 _PLAN_OPTIONS = ("flash_map", "info_address", "models_address", "flash_bytes", "chunk_bytes")
 _JOB_OPTIONS = ("force", "rewrite", "erase_wait_s", "wait_s")
@@ -85,11 +86,11 @@ def command(
 
     if device:
         _refuse_options("--device", "stub", *_PLAN_OPTIONS, *_JOB_OPTIONS)
-        click.echo(_describe_image(ModelImage.of(nef)))
+        click.echo(boards.describe_image(ModelImage.of(nef)))
         click.echo("The device's firmware chooses the addresses.")
     else:
         plan = plan_flash(nef, stub, **{name: options[name] for name in _PLAN_OPTIONS})
-        click.echo(_describe_plan(plan))
+        click.echo(boards.describe_plan(plan))
     if dry_run:
         click.echo("Dry run: no board was touched.")
         return
@@ -103,7 +104,7 @@ def command(
         with progress_display() as progress:
             job_options = {name: options[name] for name in _JOB_OPTIONS}
             report = flash(plan, port, backup=backup, progress=progress, **job_options)
-        _show(report, _count_units(report))
+        click.echo(boards.describe_flashing(report, count_units=True))
         device = _restart(plan, port, bool(inputs))
     if inputs:
         _run([*run_arguments, "--device", str(device), "--device-option", "model=flash"])
@@ -133,44 +134,12 @@ def _start_from_ram(
     click.echo("The firmware was verified and started; it lasts until the next reset.")
 
 
-def _describe_image(image: ModelImage) -> str:
-    ids = ", ".join(map(str, image.model_ids))
-    size = len(image.fw_info) + len(image.all_models)
-    return f"{image.chip}, model {ids}: {size} bytes"
-
-
-def _describe_plan(plan: FlashPlan) -> str:
-    image, where = plan.image, plan.flash_map
-    units = len(plan.units())
-    end = where.models_address + units * where.unit_bytes
-    lines = (
-        _describe_image(image),
-        f"Map {where.name}: {where.kind.upper()} flash, in units of {where.unit_bytes} bytes",
-        f"  fw_info.bin     {where.info_address:#09x}  {len(image.fw_info)} bytes",
-        f"  all_models.bin  {where.models_address:#09x}  {len(image.all_models)} bytes, "
-        f"{units} unit(s), up to {end:#09x}",
-        f"Writing and reading back take about {plan.line_seconds:.0f} s on the line, plus erasing.",
-    )
-    return "\n".join(lines)
-
-
-def _count_units(report: FlashReport) -> str:
-    text = f": {report.written_units} unit(s) written, {report.skipped_units} right already"
-    return text + (f", {report.retries} frame(s) repeated" if report.retries else "")
-
-
-def _show(report: FlashReport, details: str = "") -> None:
-    if report.backup:
-        click.echo(f"Saved the old model as {printable(report.backup)}")
-    click.echo(f"Flashed and verified in {report.seconds:.1f} s{details}")
-
-
 def _flash_usb(nef: parser.Nef, device: str, backup: Path | None) -> None:
-    from firmware_bridge.usb_flasher import flash_usb
+    from firmware_bridge.usb.flasher import flash_usb
 
     with progress_display() as progress:
         report = flash_usb(nef, device, backup=backup, progress=progress)
-    _show(report)
+    click.echo(boards.describe_flashing(report, count_units=False))
 
 
 def _restart(plan: FlashPlan, port: str, wanted: bool) -> str | None:

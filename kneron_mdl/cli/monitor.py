@@ -6,18 +6,19 @@ from dataclasses import asdict
 
 import click
 
-from firmware_bridge import monitor
+from firmware_bridge.uart import monitor
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._board_options import PORT_HELP, SECONDS
 from kneron_mdl.cli._common import json_option
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.chips import find_chip
+from kneron_mdl.reports.boards import describe_frame
 
 
 @click.command("monitor")
 @click.option("--port", required=True, help=PORT_HELP)
 @click.option("--start", type=click.Choice(monitor.CAMERAS), help="Start this camera first.")
-@click.option("--chip", help="KL520 or KL720; their keys for --start differ.")
+@click.option("--chip", "--target", help="KL520 or KL720; their keys for --start differ.")
 @click.option("--frames", type=click.IntRange(1), help="Stop after this many frames.")
 @click.option(
     "--wait",
@@ -42,18 +43,7 @@ def command(
             if isinstance(event, str):
                 click.echo(printable(event), err=True)
                 continue
-            click.echo(json.dumps(asdict(event)) if as_json else _lines(count, event))
+            click.echo(json.dumps(asdict(event)) if as_json else describe_frame(count, event))
             count += 1
             if count == frames:
                 return
-
-
-def _lines(number: int, frame: monitor.Frame) -> str:
-    time = "" if frame.seconds is None else f" at {frame.seconds:.3f} s"
-    lost = "" if frame.complete else " (some lines were lost)"
-    lines = [f"Frame {number}, {frame.camera}{time}: {len(frame.boxes)} box(es){lost}"]
-    lines += [
-        f"  class {box.label}  score {box.score:.3f}  ({box.x1}, {box.y1}) to ({box.x2}, {box.y2})"
-        for box in frame.boxes
-    ]
-    return "\n".join(lines)

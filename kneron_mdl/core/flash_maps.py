@@ -11,6 +11,12 @@ MAX_MODELS = 16
 _KIB = 1024
 _MIB = 1024 * _KIB
 _NAND_RESERVED_UNITS = 6  # the bad-block table and its spares
+# The end of what a chip needs in order to boot, in any known map.
+_FIRMWARE_ENDS = {
+    ("KL520", "nor"): 0x07A000,
+    ("KL720", "nand"): 0x280000,
+    ("KL720", "nor"): 0x229000,
+}
 
 
 class FlashMap:
@@ -61,7 +67,7 @@ class FlashMap:
                     "%#x is not a multiple of the erase unit (%#x) within 256 MiB"
                     % (value, self.unit_bytes)
                 )
-        floor = _firmware_end(self.chip, self.kind)
+        floor = _FIRMWARE_ENDS[self.chip, self.kind]
         if self.info_address < floor:
             raise InputError(
                 "fw_info at %#x would overwrite the firmware, which ends at %#x"
@@ -72,13 +78,6 @@ class FlashMap:
                 "all_models at %#x must lie above fw_info (%#x) and below the end of flash (%#x)"
                 % (self.models_address, self.info_address, self.end_address)
             )
-
-
-def _firmware_end(chip: str, kind: str) -> int:
-    """The end of what the chip needs in order to boot, in any known map."""
-    if chip == "KL520":
-        return 0x07A000
-    return 0x280000 if kind == "nand" else 0x229000
 
 
 # The first map of a chip is that of its stock firmware.

@@ -80,6 +80,7 @@ _IS_REPLY = 0x8000
 
 
 def words(*values: int) -> bytes:
+    """Little-endian 32-bit fields."""
     for value in values:
         if not 0 <= value <= 0xFFFFFFFF:
             raise InputError("%d does not fit a 32-bit field" % value)
@@ -87,6 +88,7 @@ def words(*values: int) -> bytes:
 
 
 def word(body: bytes, index: int) -> int:
+    """The `index`-th 32-bit field of a message."""
     if len(body) < 4 * index + 4:
         raise DeviceError("a message of %d bytes ends before its word %d" % (len(body), index))
     return struct.unpack_from("<I", body, 4 * index)[0]
@@ -114,6 +116,7 @@ def usb_request(command: int, body: bytes) -> bytes:
 
 
 def reply(command: int, body: bytes, with_crc: bool) -> bytes:
+    """A device's frame. It has a CRC on a UART only."""
     return _frame(REPLY_MARK, _HAS_CRC if with_crc else 0, command | _IS_REPLY, body)
 
 

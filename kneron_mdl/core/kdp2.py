@@ -40,6 +40,10 @@ DATA_JOB = 17
 IMAGE_HEADER_BYTES = 140
 DATA_HEADER_BYTES = 36
 RESULT_HEADER_BYTES = 344
+# Positions in the header of a job, and in that of a result
+JOB_WORD = 2
+NUMBER_WORD = 6
+RESULT_NUMBER_WORD = 83
 
 UNKNOWN_JOB = 100
 INFERENCE_FAILED = 101
@@ -70,10 +74,12 @@ _ERRORS = (
 
 
 def command(code: int, arguments: bytes = b"", following_bytes: int = 0) -> bytes:
+    """A command. Some count the data that follows in their size."""
     return words(COMMAND_MAGIC, 12 + len(arguments) + following_bytes, code) + arguments
 
 
 def load_model(fw_info: bytes, models_bytes: int) -> bytes:
+    """Announce all_models.bin for DDR."""
     return command(LOAD_MODEL, words(models_bytes, len(fw_info)) + fw_info)
 
 
@@ -97,6 +103,7 @@ def queue_code(count: int, size_bytes: int) -> int:
 
 
 def parse_queue_code(code: int) -> "tuple[int, int]":
+    """The count and size of the buffers."""
     return code % 8 + 1, (code // 8 + 1) * QUEUE_UNIT_BYTES
 
 
@@ -147,6 +154,7 @@ def result(
 
 
 def failed_result(job: int, status: int) -> bytes:
+    """A result that is only a header."""
     return words(INFERENCE_MAGIC, RESULT_HEADER_BYTES, job, status) + bytes(328)
 
 
@@ -159,10 +167,11 @@ def parse_result(data: bytes, job: int) -> "tuple[int, int, bytes]":
         raise DeviceError(
             "the board answered job %d with a result of job %d" % (job, word(data, 2))
         )
-    return word(data, 82), word(data, 83), data[RESULT_HEADER_BYTES:]
+    return word(data, 82), word(data, RESULT_NUMBER_WORD), data[RESULT_HEADER_BYTES:]
 
 
 def check(code: int, what: str) -> None:
+    """Raise unless the firmware's return code is 0."""
     if code:
         meanings = [text for known, text in _ERRORS if known == code] or ["unknown error"]
         raise DeviceError("the board refused %s: %s (%d)" % (what, meanings[0], code))

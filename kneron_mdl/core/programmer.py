@@ -50,6 +50,7 @@ def loader_request(command: int, address: int, data: bytes = b"") -> bytes:
 
 
 def reply(code: int, data: bytes = b"") -> bytes:
+    """A stub's frame."""
     return _frame(REPLY_MARK, code, 0, len(data), data)
 
 

@@ -17,6 +17,7 @@ _FILL = b"\x1a"
 
 
 def block_count(image: bytes) -> int:
+    """How many blocks carry `image`."""
     return (len(image) + DATA_BYTES - 1) // DATA_BYTES
 
 

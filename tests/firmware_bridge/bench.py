@@ -11,7 +11,7 @@ import numpy as np
 
 import kneron_mdl as km
 from firmware_bridge import flash, plan_flash
-from firmware_bridge.images import STUB_ADDRESSES
+from firmware_bridge.families import find_family
 from firmware_bridge.virtual import BoardOptions, DirectLink, Faults, VirtualBoard
 from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl import parser
@@ -22,6 +22,7 @@ from tests.compiler.targets.kl520.networks import Network
 from tests.npu_sim import kl720_streams
 
 MAPS = ("kl520", "kl720-nand", "kl720-nor")
+STOCK_MAPS = MAPS[:2]
 
 
 def stand_in(label, size):
@@ -35,7 +36,7 @@ def program_image(address, size=300):
 
 
 def stub(chip, size=300):
-    return program_image(STUB_ADDRESSES[chip], size)
+    return program_image(find_family(chip).stub_address, size)
 
 
 def chip_of(map_name):
@@ -137,6 +138,20 @@ def assert_same(found, expected):
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_array_equal(a, b, strict=True)
         assert len(np.unique(b)) > 1
+
+
+def booted(map_name, path="kdp2", holding=None, **options):
+    firmware = "kdp" if path == "kdp" else "kdp2"
+    return board(map_name, holding, **{"strap": "flash", "firmware": firmware, **options})
+
+
+def check_against_simulator(session, source):
+    with km.Session(source, session.model.id) as simulator:
+        inputs = noise(simulator)
+        assert_same(session.run_raw(*inputs), simulator.run_raw(*inputs))
+        assert_same(
+            session.run(*(x / 128 for x in inputs)), simulator.run(*(x / 128 for x in inputs))
+        )
 
 
 def firmware_folder(folder, chip):

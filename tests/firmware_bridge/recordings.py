@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from firmware_bridge.usb_link import UsbDevice, UsbLink
+from firmware_bridge.usb.link import UsbDevice, UsbLink
 from kneron_mdl.core import programmer
 from kneron_mdl.core.errors import DeadlineError
 

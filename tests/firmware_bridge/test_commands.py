@@ -10,8 +10,6 @@ import pytest
 from PIL import Image
 
 import kneron_mdl as km
-from firmware_bridge import StreamDecoder
-from firmware_bridge.monitor import Box, Frame
 from firmware_bridge.virtual import BoardServer
 from kneron_mdl.dram_formats import Frame as RawFrame
 from tests.conftest import ROOT
@@ -153,7 +151,7 @@ def test_firmware_is_started_from_ram(kneron, files):
         ("probe --port absent --wait inf", 2, "not a number of seconds"),
         ("probe --port bad://x", 1, "cannot open"),
         ("run KL520.nef in.png --device serial", 1, "name the port"),
-        ("emulate --chip KL630 --flash-file f", 1, "only KL520 and KL720"),
+        ("emulate --target KL630 --flash-file f", 1, "only KL520 and KL720"),
         ("emulate --chip KL520 --flash-file .", 1, "not a regular file"),
         ("emulate --chip KL520 --flash-file f --fault lose=2", 1, "from 0 to 1"),
         ("emulate --chip KL520 --flash-file f --fault fire", 1, "is not a fault"),
@@ -184,28 +182,6 @@ def test_compare_names_the_first_tensor_that_differs(kneron, files):
     assert "--raw" in kneron("compare", "raw.npy", "a/output_0.npy", status=1).stdout
     report = json.loads(kneron("compare", "a", "a/output_0.npy", "--json", status=1).stdout)
     assert [row["problem"] for row in report["tensors"][:2]] == [None, "only in the first"]
-
-
-STREAM = (
-    b"[12.345]RGB image inference result :\r\n[12.345]box count : 2\r\n"
-    b"[12.346]Box 0 (x1, y1, x2, y2, score, class) = 10.0, 20.0, 110.0, 220.0, 0.912345, 0\r\n"
-    b"camera \x1b warm\n"
-    b"[12.346] Box 1 (x1, y1, x2, y2, score, class) = -1.0, 2.0, 3.0, 4.5, 0.500000, 17\n"
-    b"NIR image inference result :\nbox count : 0\n"
-    b"[13.000] RGB image inference result :\n[13.000] box count : 3\n"
-)
-
-
-@pytest.mark.parametrize("step", [1, 7, len(STREAM)])
-def test_the_text_stream_is_decoded_however_it_is_cut(step):
-    decoder = StreamDecoder()
-    events = [e for at in range(0, len(STREAM), step) for e in decoder.feed(STREAM[at : at + step])]
-    assert events + decoder.finish() == [
-        "camera \x1b warm",
-        Frame("RGB", 12.345, (Box(10, 20, 110, 220, 0.912345, 0), Box(-1, 2, 3, 4.5, 0.5, 17))),
-        Frame("NIR", None, ()),
-        Frame("RGB", 13.0, (), complete=False),
-    ]
 
 
 @pytest.mark.parametrize("map_name", ["kl520", "kl720-nand"])

@@ -6,11 +6,14 @@ from dataclasses import replace
 import pytest
 import usb.core
 
-from firmware_bridge import rom, usb_boot
-from firmware_bridge.kdp2_client import Kdp2Client
-from firmware_bridge.kdp_client import KdpClient, UartChannel, UsbChannel
+from firmware_bridge.kdp_client import KdpClient
 from firmware_bridge.model_image import ModelImage
-from firmware_bridge.programmer import Programmer
+from firmware_bridge.uart import rom
+from firmware_bridge.uart.kdp_channel import UartChannel
+from firmware_bridge.uart.programmer import Programmer
+from firmware_bridge.usb import boot as usb_boot
+from firmware_bridge.usb.kdp2_client import Kdp2Client
+from firmware_bridge.usb.kdp_channel import UsbChannel
 from firmware_bridge.virtual import DirectLink
 from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl.core import kdp, kdp2, programmer, xmodem

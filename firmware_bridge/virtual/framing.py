@@ -1,34 +1,6 @@
-"""What runs on a virtual board: the boot ROM, a stub or firmware."""
+"""Programs that find the end of a frame by a pause on the line."""
 
-from typing import TYPE_CHECKING
-
-from firmware_bridge.link import ROM_BAUD
-
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
-    from firmware_bridge.virtual.usb_function import UsbFunction
-
-
-class Program:
-    """This one does nothing, like a board without power."""
-
-    baud = ROM_BAUD
-    usb: "UsbFunction | None" = None
-
-    def __init__(self, board: "VirtualBoard") -> None:
-        self.board = board
-
-    def start(self) -> None:
-        pass
-
-    def receive(self, data: bytes) -> None:
-        """Bytes have come in on the UART."""
-
-    def wake(self) -> None:
-        """The board's timer has run out."""
-
-    def host_arrived(self) -> None:
-        """A host has opened the port or emptied its input, and so has missed what was said."""
+from firmware_bridge.virtual.machine import Program
 
 
 class FramedBySilence(Program):
@@ -56,7 +28,7 @@ class FramedBySilence(Program):
         size = len(self._pending)
         if size >= self.announced_size(self._pending):
             self.board.wake_after(0)
-        elif (size + 1) % self._PIECE_BYTES <= 1:  # where pseudo-terminals cut
+        elif size % self._PIECE_BYTES in (0, self._PIECE_BYTES - 1):  # where pseudo-terminals cut
             self.board.wake_after(self._LONG_FRAME_GAP_S)
         else:
             self.board.wake_after(self._GAP_S)

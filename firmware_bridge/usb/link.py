@@ -9,14 +9,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from firmware_bridge.families import FAMILIES, Family, find_family
 from kneron_mdl._support.extras import require
 from kneron_mdl.core import kdp2
 from kneron_mdl.core.errors import DeadlineError, DeviceError, UnsupportedError
 
 VENDOR_ID = 0x3231
-CHIPS = {0x0100: "KL520", 0x0720: "KL720", 0x0200: "KL720"}
 TRANSFER_WAIT_S = 10.0
 
+_CHIPS = {id_: each.chip for each in FAMILIES for id_ in (each.product_id, each.kdp_product_id)}
+# `bcdDevice`: two values name the stages of a boot by DFU, and two bits the codings of KDP2.
+_DFU_STAGES = {0x0101: "dfu", 0x00BA: "ram-loader"}
+_KDP2_NEWER, _KDP2_OLDER = 0x400, 0x080
 _PIECE_BYTES = 2 << 20
 _DRAIN_WAIT_S = 0.2
 _RECONNECT_PAUSE_S = 0.5
@@ -38,16 +42,17 @@ class UsbDevice:
 
     @property
     def name(self) -> str:
+        """What `--device` takes for it."""
         return f"usb:{self.kn_number:#010x}" if self.kn_number else f"usb:port={self.port}"
 
 
 def identify(chip: str | None, release: int) -> tuple[str, str]:
     """The firmware and its origin, from `bcdDevice`."""
-    if chip == "KL720" and release in (0x0101, 0x00BA):
-        return ("dfu" if release == 0x0101 else "ram-loader"), ""
-    if not release & 0x480:
+    if chip and find_family(chip).boots_by_dfu and release in _DFU_STAGES:
+        return _DFU_STAGES[release], ""
+    if not release & (_KDP2_NEWER | _KDP2_OLDER):
         return "kdp", ""
-    origin = release & (7 if release & 0x400 else 3)
+    origin = release & (7 if release & _KDP2_NEWER else 3)
     if origin == 3:
         return "loader", ""
     return "kdp2", {0: "usb", 1: "flash", 2: "jtag"}.get(origin, "")
@@ -69,7 +74,7 @@ def find_devices(backend: Any = None) -> list[UsbDevice]:
 
 
 def _describe(handle: Any) -> UsbDevice:
-    chip = CHIPS.get(handle.idProduct)
+    chip = _CHIPS.get(handle.idProduct)
     try:
         kn_number: int | None = int(handle.serial_number, 16)
     except (OSError, ValueError, TypeError, NotImplementedError):
@@ -94,6 +99,10 @@ class UsbLink:
     @property
     def chip(self) -> str:
         return self.device.chip or ""
+
+    @property
+    def family(self) -> Family:
+        return find_family(self.chip)
 
     def close(self) -> None:
         _release(self.device.handle)
@@ -135,6 +144,7 @@ class UsbLink:
         data_or_length: bytes | int | None = None,
         request_type: int = kdp2.VENDOR_OUT,
     ) -> bytes:
+        """A control request, and the data that it returns."""
         with self._watched(f"take control request {request:#x}", TRANSFER_WAIT_S):
             answer = self.device.handle.ctrl_transfer(
                 request_type, request, value, index, data_or_length, _ms(TRANSFER_WAIT_S)
@@ -142,6 +152,7 @@ class UsbLink:
         return b"" if isinstance(answer, int) else bytes(answer)
 
     def reset_port(self) -> None:
+        """Reset the USB port, which ends a DFU download."""
         with suppress(OSError):  # the device comes back as another one
             self.device.handle.reset()
 

@@ -12,7 +12,7 @@ import serial
 from kneron_mdl.core.errors import DeviceError
 
 ROM_BAUD = 115200
-
+BITS_PER_BYTE = 10  # with a start and a stop bit
 
 _TICK_S = 0.01  # changing a port's timeout reconfigures it, so every wait is made of these
 _WRITE_TIMEOUT_S = 5.0
@@ -30,11 +30,14 @@ class Link(Protocol):
     def poll(self, seconds: float, expected: int = 1) -> bytes:
         """What has arrived; empty after `seconds` of silence. `expected` bytes are a hint."""
 
-    def set_baud(self, baud: int) -> None: ...
+    def set_baud(self, baud: int) -> None:
+        """Change the rate at once."""
 
-    def now(self) -> float: ...
+    def now(self) -> float:
+        """Seconds on the link's clock."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the port."""
 
 
 class Deadline:
@@ -69,7 +72,7 @@ def pause(link: Link, seconds: float) -> None:
         link.poll(deadline.left, 4096)
 
 
-class SerialLink:
+class SerialLink(Link):
     """A port name or any pyserial URL, at 8N1."""
 
     def __init__(self, name: str, baud: int = ROM_BAUD) -> None:

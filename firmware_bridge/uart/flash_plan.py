@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 
+from firmware_bridge.families import find_family
 from firmware_bridge.images import Image, Stub, load_stub
-from firmware_bridge.link import ROM_BAUD
 from firmware_bridge.model_image import ModelImage
+from firmware_bridge.uart.link import BITS_PER_BYTE, ROM_BAUD
 from kneron_mdl.core import programmer
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.core.flash_maps import FlashMap, find_flash_map
 from kneron_mdl.parser.reader import Source
-
-# The KL520 stub's buffer is not known; old versions of the vendor's script send 256 bytes.
-_CHUNK_BYTES = {"KL520": 256, "KL720": programmer.MAX_DATA_BYTES}
-_BITS_PER_BYTE = 10
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class FlashPlan:
         size = len(self.image.all_models) + len(self.image.fw_info)
         framed = 2 * size * (1 + 2 * programmer.HEADER_BYTES / self.chunk_bytes)
         stub_bytes = len(self.stub.data) if self.stub else 0
-        return _BITS_PER_BYTE * (framed / programmer.BAUD + stub_bytes / ROM_BAUD)
+        return BITS_PER_BYTE * (framed / programmer.BAUD + stub_bytes / ROM_BAUD)
 
 
 def plan_flash(
@@ -65,7 +62,7 @@ def plan_flash(
             f"for {room} from {chosen.models_address:#x}"
         )
     if chunk_bytes is None:
-        chunk_bytes = _CHUNK_BYTES[image.chip]
+        chunk_bytes = find_family(image.chip).vendor_chunk_bytes
     sizes = [size for size in (256, 512, 1024, 2048, 4096) if size >= chosen.page_bytes]
     if chunk_bytes not in sizes:
         raise InputError(f"on this flash a chunk must have one of the sizes {sizes}")

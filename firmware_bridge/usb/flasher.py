@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from firmware_bridge import addresses
-from firmware_bridge.flasher import FlashReport
-from firmware_bridge.kdp2_client import Kdp2Client
-from firmware_bridge.kdp_client import KdpClient, UsbChannel
-from firmware_bridge.model_image import ModelImage, save_backup, stored_info
-from firmware_bridge.usb_link import UsbLink
+from firmware_bridge.kdp_client import KdpClient
+from firmware_bridge.model_image import FlashReport, ModelImage, save_backup, stored_info
+from firmware_bridge.usb.kdp2_client import Kdp2Client
+from firmware_bridge.usb.kdp_channel import UsbChannel
+from firmware_bridge.usb.link import UsbLink
+from firmware_bridge.usb.selection import OPTIONS, open_usb
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
@@ -36,11 +37,11 @@ def flash_usb(
     kind, _, address = device.partition(":")
     if kind != "usb":
         raise InputError(f"{device!r} is not a USB device; a serial port is named with --port")
-    name, options = addresses.split_address(address, device_options, addresses.USB_OPTIONS)
+    name, options = addresses.split_address(address, device_options, OPTIONS)
     image = ModelImage.of(source)
     image.warn_if_beyond_ddr()
     start, saved = time.monotonic(), None
-    with closing(addresses.open_usb(name, options, image.chip)) as link:
+    with closing(open_usb(name, options, image.chip)) as link:
         if link.device.firmware != "kdp":
             client = Kdp2Client(link, options.get("firmware"))
             image.check_device(client.connect().kn_number)

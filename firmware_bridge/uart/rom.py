@@ -4,9 +4,11 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from firmware_bridge.link import ROM_BAUD, Deadline, Link, connected, drain
+from firmware_bridge.families import FAMILIES, find_family
+from firmware_bridge.uart.link import ROM_BAUD, Deadline, Link, connected, drain
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl._support.text import decode_text
 from kneron_mdl.core import xmodem
 from kneron_mdl.core.errors import DeviceError
 
@@ -21,9 +23,11 @@ _END_WAIT_S = 3.0  # a receiver may listen for a second before it believes the e
 _QUIET_S = 0.03
 _KEPT_BYTES = 2048
 
-_CHIPS_BY_LAST_ENTRY = {b"2": "KL520", b"4": "KL720"}
-_XMODEM_KEYS = {"KL520": b"2\r", "KL720": b"4\r"}
-_FLASH_KEYS = {("KL520", "nor"): b"1\r", ("KL720", "nor"): b"1\r", ("KL720", "nand"): b"2\r"}
+_CHIPS_BY_LAST_ENTRY = {b"%d" % len(family.menu): family.chip for family in FAMILIES}
+# A bare "SPI" is too common a word to name a chip by.
+_CHIPS_BY_FLASH_MODE = {
+    label: family.chip for family in FAMILIES for label, _ in family.menu if "SPI-" in label
+}
 _PROMPT = re.compile(rb"(\d)\]:")
 _MODE = re.compile(rb"BOOT MODE: *([!-~][ -~]*?) *[\r\n]")
 _STRAP_ADVICE = "set the strap to UART boot (KL520: manual boot; KL720: 00) and press reset"
@@ -40,6 +44,7 @@ class BootReport:
 
     @property
     def can_flash(self) -> bool:
+        """Whether the ROM will take a stub."""
         return self.state != "booting"
 
 
@@ -68,7 +73,7 @@ def listen(link: Link, wait_s: float) -> tuple[BootReport | None, bytes]:
 def _recognise(heard: bytes, quiet: bool) -> BootReport | None:
     modes = _MODE.findall(heard)
     mode = modes[-1].decode() if modes else ""
-    text = heard.decode("ascii", "replace").strip("\0\r\n ")
+    text = decode_text(heard, "ascii", "replace").strip("\0\r\n ")
     prompt = _PROMPT.search(heard)
     # A log line can hold "]:" as well, but nothing follows a prompt.
     if prompt and (b"-" + prompt[0] in heard or (quiet and heard.rstrip().endswith(prompt[0]))):
@@ -76,8 +81,7 @@ def _recognise(heard: bytes, quiet: bool) -> BootReport | None:
     if heard.endswith(xmodem.START * (2 if quiet else 4)):
         return BootReport(None, mode or "UART", "xmodem", text)
     if mode and not re.search("manual|uart|xmodem", mode, re.IGNORECASE):
-        chip = "KL720" if mode.upper() in ("SPI-NAND", "SPI-NOR") else None
-        return BootReport(chip, mode, "booting", text)
+        return BootReport(_CHIPS_BY_FLASH_MODE.get(mode.upper()), mode, "booting", text)
     return None
 
 
@@ -93,13 +97,8 @@ def _no_banner(port: str, heard: bytes, wait_s: float) -> str:
             f"the board on {port} sends bytes that are not text at {ROM_BAUD} baud; a stub or "
             f"firmware may be running, so {_STRAP_ADVICE}"
         )
-    last = printable(heard.decode("ascii", "replace").strip()[-60:])
+    last = printable(decode_text(heard, "ascii", "replace").strip()[-60:])
     return f"the board on {port} printed '{last}' but no boot menu; {_STRAP_ADVICE}"
-
-
-def boot_from_flash(link: Link, chip: str, kind: str) -> None:
-    """Choose flash at the menu."""
-    link.write(_FLASH_KEYS[chip, kind])
 
 
 def start_program(
@@ -125,7 +124,7 @@ def start_program(
 
 def _choose_xmodem(link: Link, chip: str) -> None:
     for _ in range(_KEY_TRIES):
-        link.write(_XMODEM_KEYS[chip])
+        link.write(find_family(chip).menu_key("xmodem"))
         deadline = Deadline(link, _KEY_WAIT_S)
         while not deadline.passed:
             if xmodem.START in link.poll(deadline.left):

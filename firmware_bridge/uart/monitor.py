@@ -4,13 +4,14 @@ import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from firmware_bridge.link import ROM_BAUD, Deadline, Link, connected
+from firmware_bridge.families import FAMILIES
+from firmware_bridge.uart.link import ROM_BAUD, Deadline, Link, connected
+from kneron_mdl._support.text import decode_text
 from kneron_mdl.core.errors import DeviceError, InputError
 
 CAMERAS = ("rgb", "nir", "both")
-FIRST_KEYS = {"KL520": 1, "KL720": 0}  # the cameras, then stop and quit, count up from here
 
-_STOP = 3
+_STOP = len(CAMERAS)  # the key after theirs
 _LONGEST_LINE = 1024
 _NUMBER = r"(-?\d{1,12}(?:\.\d{1,12})?)"
 _HEADING = re.compile(rf"(?:\[ *{_NUMBER}\] ?)?(RGB|NIR) image inference result")
@@ -20,6 +21,8 @@ _BOX = re.compile(r"Box \d+ \(.*\) *= *" + rf"{_NUMBER}, *" * 5 + r"(-?\d{1,9})\
 
 @dataclass(frozen=True)
 class Box:
+    """A detection: two corners in pixels, its score and its class."""
+
     x1: float
     y1: float
     x2: float
@@ -48,9 +51,10 @@ class StreamDecoder:
         self._boxes: list[Box] = []
 
     def feed(self, data: bytes) -> list[Frame | str]:
+        """The frames and lines that `data` completes."""
         *lines, rest = (self._partial_line + data).split(b"\n")
         self._partial_line = rest[-_LONGEST_LINE:]
-        texts = (line[-_LONGEST_LINE:].decode("ascii", "replace").strip() for line in lines)
+        texts = (decode_text(line[-_LONGEST_LINE:], "ascii", "replace").strip() for line in lines)
         return [event for text in texts if text for event in self._decode(text)]
 
     def finish(self) -> list[Frame | str]:
@@ -91,16 +95,17 @@ def watch(
 
     With a `camera`, press the key that starts it first, and the key that stops it at the end.
     """
-    if camera is not None and (camera not in CAMERAS or chip not in FIRST_KEYS):
+    first_keys = {family.chip: family.first_camera_key for family in FAMILIES}
+    if camera is not None and (camera not in CAMERAS or chip not in first_keys):
         raise InputError(
-            "to start a camera, name it (rgb, nir or both) and the chip (KL520, KL720)"
+            f"to start a camera, name it (rgb, nir or both) and the chip ({', '.join(first_keys)})"
         )
-    first_key = FIRST_KEYS.get(chip or "", 0)
     with connected(port) as link:
         link.set_baud(ROM_BAUD)
         if camera is None:
             yield from _events(link, silence_s)
             return
+        first_key = first_keys[str(chip)]
         link.write(b"%d\r" % (first_key + CAMERAS.index(camera)))
         try:
             yield from _events(link, silence_s)

@@ -4,18 +4,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from firmware_bridge.images import read_image
-from firmware_bridge.ram_boot import MAX_NCPU_BYTES, MAX_SCPU_BYTES, SCPU_ADDRESSES
-from firmware_bridge.usb_link import UsbLink
+from firmware_bridge.images import KL520_SCPU_ADDRESSES, MAX_SCPU_BYTES, read_image
+from firmware_bridge.usb.link import UsbLink
 from kneron_mdl._support.files import PathLike
 from kneron_mdl.core import kdp2, programmer
 from kneron_mdl.core.errors import DeviceError, InputError
 from kneron_mdl.core.kdp import word
 
-KL720_SCPU_ADDRESS = 0x1FFC0000
+_KL720_SCPU_ADDRESS = 0x1FFC0000
 _KL720_NCPU_ADDRESSES = (0x6F000000, 0x80020000)  # of its first 128 KiB, and of the rest
 _KL720_FAST_BYTES = 128 * 1024
-_KL720_NCPU_BYTES = 2 << 20
 _LOADER_PIECE_BYTES = 0xF0000
 _LOADER_REPLY_BYTES = 84
 
@@ -36,10 +34,9 @@ def load_firmware(link: UsbLink, folder: PathLike | None) -> None:
     folder = Path(folder)
     if (folder / link.chip).is_dir():
         folder /= link.chip
-    ncpu_limit = MAX_NCPU_BYTES if link.chip == "KL520" else _KL720_NCPU_BYTES
     scpu = read_image(folder / "fw_scpu.bin", "the SCPU firmware", MAX_SCPU_BYTES)
-    ncpu = read_image(folder / "fw_ncpu.bin", "the NCPU firmware", ncpu_limit)
-    if link.chip == "KL520":
+    ncpu = read_image(folder / "fw_ncpu.bin", "the NCPU firmware", link.family.max_ncpu_bytes)
+    if not link.family.boots_by_dfu:
         load_kl520(link, scpu, ncpu)
         return
     if link.device.firmware == "dfu":
@@ -48,12 +45,13 @@ def load_firmware(link: UsbLink, folder: PathLike | None) -> None:
 
 
 def load_kl520(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
-    link.write(kdp2.load_firmware(1, SCPU_ADDRESSES[2], len(scpu)))
+    """Send both images: the first to the loader, the second to what it starts."""
+    link.write(kdp2.load_firmware(1, KL520_SCPU_ADDRESSES[2], len(scpu)))
     with suppress(DeviceError):  # it may leave the bus before the transfer is confirmed
         link.write(scpu)
     _await_firmware(link)
     time.sleep(0.05)
-    link.write(kdp2.load_firmware(2, SCPU_ADDRESSES[2], len(ncpu)))
+    link.write(kdp2.load_firmware(2, KL520_SCPU_ADDRESSES[2], len(ncpu)))
     link.write(ncpu)
     time.sleep(0.01)
 
@@ -61,7 +59,7 @@ def load_kl520(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
 def _load_kl720(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
     parts = (ncpu[:_KL720_FAST_BYTES], ncpu[_KL720_FAST_BYTES:])
     for address, image in (
-        (KL720_SCPU_ADDRESS, scpu),
+        (_KL720_SCPU_ADDRESS, scpu),
         *zip(_KL720_NCPU_ADDRESSES, parts, strict=True),
     ):
         for offset in range(0, len(image), _LOADER_PIECE_BYTES):
@@ -70,7 +68,7 @@ def _load_kl720(link: UsbLink, scpu: bytes, ncpu: bytes) -> None:
             if code := word(link.read(_LOADER_REPLY_BYTES), 0):
                 raise DeviceError(f"the USB loader refused {address + offset:#x} with {code}")
     with suppress(DeviceError):  # it may leave the bus before the transfer is confirmed
-        link.write(programmer.loader_request(programmer.RUN, KL720_SCPU_ADDRESS))
+        link.write(programmer.loader_request(programmer.RUN, _KL720_SCPU_ADDRESS))
     _await_firmware(link)
 
 

@@ -5,14 +5,14 @@ changes, and written only once all of all_models.bin has been read back.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from firmware_bridge import rom
-from firmware_bridge.flash_plan import FlashPlan
-from firmware_bridge.link import Link, connected
-from firmware_bridge.model_image import save_backup, stored_info
-from firmware_bridge.programmer import Programmer
+from firmware_bridge.families import find_family
+from firmware_bridge.model_image import FlashReport, save_backup, stored_info
+from firmware_bridge.uart import rom
+from firmware_bridge.uart.flash_plan import FlashPlan
+from firmware_bridge.uart.link import Link, connected
+from firmware_bridge.uart.programmer import Programmer
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
@@ -32,17 +32,6 @@ _NONE = "the board now holds no model; run the command again"
 _NEW_OR_NONE = "the board holds the new model or none; run the command again"
 
 Unit = tuple[int, bytes]
-
-
-@dataclass(frozen=True)
-class FlashReport:
-    """What a finished job did. Every unit, written or skipped, was read and compared."""
-
-    written_units: int
-    skipped_units: int
-    retries: int
-    seconds: float
-    backup: Path | None = None
 
 
 def flash(
@@ -173,7 +162,7 @@ class _Job:
         self.state = _OLD_OR_NONE
         self._erase_info()
         self.state = _NONE
-        if self._image.chip == "KL520" and stale:
+        if find_family(self._image.chip).has_ram_loader and stale:
             self._prove_erase(stale[0][0])
         for _ in range(_WRITE_ROUNDS):
             stale = self._write_units(stale)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from firmware_bridge.kdp_client import FLASH_WAIT_S, INFERENCE_WAIT_S
 from firmware_bridge.model_image import ModelImage, stored_info
-from firmware_bridge.usb_boot import load_firmware
-from firmware_bridge.usb_link import UsbLink
+from firmware_bridge.usb.boot import load_firmware
+from firmware_bridge.usb.link import UsbLink
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
@@ -15,9 +16,6 @@ from kneron_mdl.core import kdp, kdp2, raw_output
 from kneron_mdl.core.errors import DeviceError, InputError
 from kneron_mdl.core.flash_maps import INFO_BYTES, MAX_MODELS
 from kneron_mdl.core.kdp import word, words
-
-INFERENCE_WAIT_S = 60.0
-FLASH_WAIT_S = 600.0
 
 _LOAD_WAIT_S = 60.0
 _LAST_LOOK_S = 0.02
@@ -34,6 +32,8 @@ Job = tuple[bytes, bytes]  # a header and its data
 
 @dataclass(frozen=True)
 class SystemInfo:
+    """The device's serial number and its firmware's version."""
+
     kn_number: int
     version: tuple[int, int, int]
     build: int
@@ -64,6 +64,7 @@ class Kdp2Client:
         return info
 
     def reboot(self) -> None:
+        """Restart the device and connect again."""
         if self.link.device.origin == "usb" and self._firmware is None:
             raise InputError(
                 f"{self.link.device.name} must restart to drop its model, and would lose its "
@@ -91,10 +92,12 @@ class Kdp2Client:
         return b""
 
     def drop_model(self) -> None:
+        """Reboot if a model is loaded; nothing else unloads one."""
         if self.loaded_info() is not None:
             self.reboot()
 
     def send_model(self, image: ModelImage) -> None:
+        """Load models into DDR."""
         self.link.write(kdp2.load_model(image.fw_info, len(image.all_models)))
         kdp2.check(word(self.link.read(_REPLY_BYTES), 0), "the model")
         self.link.write(image.all_models)
@@ -110,6 +113,7 @@ class Kdp2Client:
     def read_memory(
         self, address: int, size: int, stage: str = "read", progress: Progress = silent
     ) -> bytes:
+        """Any number of bytes of DDR."""
         data = bytearray()
         while len(data) < size:
             count = min(size - len(data), _MEMORY_PIECE_BYTES)
@@ -149,10 +153,11 @@ class Kdp2Client:
         self._result_bytes = kdp2.parse_queue_code(result_code)[1]
 
     def next_number(self) -> int:
+        """A number by which to know a request's result."""
         self._number = (self._number + 1) & 0xFFFFFFFF
         return self._number
 
-    def obstacle(self, jobs: Sequence[Job]) -> str | None:
+    def why_refused(self, jobs: Sequence[Job]) -> str | None:
         """Why the firmware would hang on these inputs or drop them."""
         if len(jobs) > min(self.input_count, kdp2.MAX_INPUTS):
             return f"the board has no room for {len(jobs)} inputs"
@@ -162,25 +167,27 @@ class Kdp2Client:
                     f"an input of {len(data)} bytes exceeds the board's buffers of "
                     f"{self.input_bytes}; restart the board to have them allocated anew"
                 )
-            if self.link.chip == "KL520" and data.startswith(words(kdp2.COMMAND_MAGIC)):
-                return "the input begins 13 CD 67 AB, which the KL520 takes for a command"
+            like_a_command = data.startswith(words(kdp2.COMMAND_MAGIC))
+            if like_a_command and self.link.family.drops_command_lookalikes:
+                return "the input begins 13 CD 67 AB, which the firmware takes for a command"
         return None
 
     def infer(self, jobs: Sequence[Job], wait_s: float = INFERENCE_WAIT_S) -> list[raw_output.Node]:
         """Send one job for each input, all with the same number, and return the outputs."""
-        if problem := self.obstacle(jobs):
+        if problem := self.why_refused(jobs):
             raise InputError(problem)
         end = time.monotonic() + wait_s
         for header, data in jobs:
             self.link.write(header)
             self.link.write(data)
-        job, wanted = word(jobs[0][0], 2), word(jobs[0][0], 6)
+        job, wanted = word(jobs[0][0], kdp2.JOB_WORD), word(jobs[0][0], kdp2.NUMBER_WORD)
         for _ in range(_MOST_STALE_RESULTS):
             result = self.link.read(self._result_bytes, max(end - time.monotonic(), _LAST_LOOK_S))
             # A result for another number is that of a request which was given up.
-            if len(result) <= kdp2.RESULT_HEADER_BYTES or word(result, 83) == wanted:
-                product_id, _, raw = kdp2.parse_result(result, job)
-                return raw_output.parse(raw, "KL520" if product_id == 0x100 else "KL720", 2)
+            failed = len(result) <= kdp2.RESULT_HEADER_BYTES
+            if failed or word(result, kdp2.RESULT_NUMBER_WORD) == wanted:
+                _, _, raw = kdp2.parse_result(result, job)
+                return raw_output.parse(raw, self.link.chip, 2)
         raise DeviceError(f"{self.link.device.name} sends only results of other requests")
 
     def _command(self, code: int, arguments: bytes, what: str) -> bytes:

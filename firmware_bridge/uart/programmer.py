@@ -4,7 +4,7 @@ Replies carry neither an address nor a number, so after anything unexpected the 
 that no old reply is still on its way before it goes on.
 """
 
-from firmware_bridge.link import Deadline, Link, drain, pause
+from firmware_bridge.uart.link import Deadline, Link, drain, pause
 from kneron_mdl.core import programmer as frames
 from kneron_mdl.core.errors import DeviceError
 
@@ -55,6 +55,7 @@ class Programmer:
         )
 
     def read(self, address: int, size: int) -> bytes:
+        """Any number of bytes, in as many frames as it takes."""
         data = bytearray()
         while len(data) < size:
             data += self._read_chunk(address + len(data), size - len(data))

@@ -1,0 +1,92 @@
+"""What differs between the boards of each chip, as data. `core.flash_maps` has their flash."""
+
+from dataclasses import dataclass
+
+from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.core.kdp2 import END_MARK
+
+
+@dataclass(frozen=True)
+class Family:
+    """The boards of one chip, with the vendor's ROM, stubs and firmware."""
+
+    chip: str
+    ddr: tuple[int, int]  # what the firmware gives to models and buffers: first address, end
+
+    # The boot ROM and the stubs
+    menu: tuple[tuple[str, str], ...]  # each entry's label, and what it boots from
+    stub_address: int
+    vendor_chunk_bytes: int  # the most data in a frame to the vendor's flash stub
+    has_ram_loader: bool  # the vendor has a stub that acknowledges flash commands but writes RAM
+
+    # USB
+    product_id: int
+    kdp_product_id: int  # under first-generation firmware
+    packet_bytes: int
+    boots_by_dfu: bool  # else a loader in flash takes the firmware
+
+    # Firmware
+    max_ncpu_bytes: int
+    kdp_end_mark: bytes  # follows a KDP transfer that fills its last packet
+    isi_application: int  # the one that takes any model
+    has_flash_commands: bool  # KDP2 reads and writes flash at any address
+    drops_command_lookalikes: bool  # an input that begins like a KDP2 command is lost
+    powers_down: bool  # on KDP2's request
+    after_log_time: str  # what follows the time in a line of the log
+    first_camera_key: int  # of the UART-out firmware; the cameras, stop and quit count up from it
+
+    def menu_key(self, source: str) -> bytes:
+        """What to type at the ROM's menu to boot from "nor", "nand", "usb" or "xmodem"."""
+        return b"%d\r" % (1 + [kind for _, kind in self.menu].index(source))
+
+
+KL520 = Family(
+    chip="KL520",
+    ddr=(0x60000000, 0x63FC0000),
+    menu=(("SPI", "nor"), ("UART(Xmodem)", "xmodem")),
+    stub_address=0x10100000,
+    vendor_chunk_bytes=256,  # its buffer is not known; old versions of the vendor's script send 256
+    has_ram_loader=True,
+    product_id=0x0100,
+    kdp_product_id=0x0100,
+    packet_bytes=512,
+    boots_by_dfu=False,
+    max_ncpu_bytes=64 << 10,
+    kdp_end_mark=b"",
+    isi_application=3,
+    has_flash_commands=True,
+    drops_command_lookalikes=True,
+    powers_down=True,
+    after_log_time=" ",
+    first_camera_key=1,
+)
+KL720 = Family(
+    chip="KL720",
+    ddr=(0x80220000, 0x87F00000),
+    menu=(("SPI-NOR", "nor"), ("SPI-NAND", "nand"), ("USB", "usb"), ("UART(Xmodem)", "xmodem")),
+    stub_address=0x1FFE0000,
+    vendor_chunk_bytes=4096,
+    has_ram_loader=False,
+    product_id=0x0720,
+    kdp_product_id=0x0200,
+    packet_bytes=1024,
+    boots_by_dfu=True,
+    max_ncpu_bytes=2 << 20,
+    kdp_end_mark=END_MARK,
+    isi_application=9,
+    has_flash_commands=False,
+    drops_command_lookalikes=False,
+    powers_down=False,
+    after_log_time="",
+    first_camera_key=0,
+)
+FAMILIES = (KL520, KL720)
+
+
+def find_family(chip: str) -> Family:
+    """The description of a chip's boards, if we serve them."""
+    for family in FAMILIES:
+        if family.chip == chip:
+            return family
+    served = " and ".join(family.chip for family in FAMILIES)
+    raise UnsupportedError(f"only {served} boards are served, not the {chip}")

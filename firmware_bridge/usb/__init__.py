@@ -1,0 +1,1 @@
+"""Boards and dongles on USB, through their firmware."""
