@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,13 +13,41 @@ from kneron_mdl.cpu_ops.firmware import kl520_shapes
 from kneron_mdl.cpu_ops.operators._common import check_size
 from kneron_mdl.cpu_ops.registry import run_operator
 from kneron_mdl.cpu_ops.translation import KnotOperator, knot_operator, label
+from kneron_mdl.cpu_ops.upsampling import NEAREST, ZERO_FILL, upsampling
 from kneron_mdl.cpu_ops.views import long_axes
-from kneron_mdl.graph import Operator
+from kneron_mdl.graph import Graph, Layer, Operator, Resample
 from kneron_mdl.parser.model import Knot
 
 Buffer = bytes | bytearray | memoryview | np.ndarray
 
-_sources = lru_cache(maxsize=64)(kl520_knots.sources)
+_OPERATORS: dict[int | None, str] = {kl520_knots.NEAREST: NEAREST, kl520_knots.ZERO_FILL: ZERO_FILL}
+
+
+@dataclass(frozen=True, eq=False)
+class KnotRoutine:
+    """The `routine` of a lifted knot: all that it needs to run without its model."""
+
+    knot: Knot
+    target: str
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return run_knot_arrays(self.knot, self.target, arrays)
+
+
+def as_resample(layer: Layer, graph: Graph) -> Resample | None:
+    """An upsampling knot, lifted or compiled, as the layer that it equals. None for any other."""
+    if not isinstance(layer, Operator) or layer.op_type not in (NEAREST, ZERO_FILL):
+        return None
+    if isinstance(layer.routine, KnotRoutine):
+        moves_bytes = knot_operator(layer.routine.knot, layer.routine.target).moves_bytes
+    else:  # unlike ONNX's Upsample, the compiler's has no operand for the scales
+        nearest = layer.attributes.get("mode", "nearest") == "nearest"
+        moves_bytes = nearest and len(layer.inputs) == 1 and not layer.routine
+    if not moves_bytes:
+        return None
+    before, after = (graph.values[names[0]].shape for names in (layer.inputs, layer.outputs))
+    nameless = upsampling(layer.op_type, before, after)
+    return replace(nameless, name=layer.name, inputs=layer.inputs, outputs=layer.outputs)
 
 
 def run_knot(knot: Knot, target: str, input_buffers: Sequence[Buffer]) -> list[bytearray]:
@@ -44,7 +72,7 @@ def run_knot_arrays(knot: Knot, target: str, arrays: Sequence[np.ndarray]) -> li
         if array.shape != tensor.shape:
             raise InputError(f"{label(knot)} reads {tensor.shape}, not {array.shape}")
     if form.moves_bytes:
-        return [_upsample(knot, arrays[0], 2)[..., : knot.outputs[0].shape[3]]]
+        return [upsampling(_OPERATORS[knot.op_type], *kl520_shapes(knot)).evaluate(arrays)]
     return _compute(knot, form, arrays)
 
 
@@ -84,22 +112,16 @@ def _compute(knot: Knot, form: KnotOperator, arrays: Sequence[np.ndarray]) -> li
 
 
 def _move_bytes(knot: Knot, buffer: Buffer) -> bytearray:
-    (channels, rows, columns), after = kl520_shapes(knot)
-    shape = (rows, channels, kl520_knots.row_bytes(columns))
+    """The firmware's picks reach into the padding columns, so these count as data here."""
+    before, after = kl520_shapes(knot)
+    channels, rows, columns = before
+    shape = (1, rows, channels, kl520_knots.row_bytes(columns))
     source = np.frombuffer(buffer, np.uint8)
     if source.size < math.prod(shape):
         raise InputError(f"{label(knot)} reads {math.prod(shape)} bytes, not {source.size}")
-    moved = _upsample(knot, source[: math.prod(shape)].reshape(shape), 0)
+    picks = map(np.array, kl520_knots.sources(knot.op_type or 0, before, after))
+    planes = source[: math.prod(shape)].reshape(shape).swapaxes(1, 2)
+    moved = Resample("", (), (), *picks).evaluate([planes])[0].swapaxes(0, 1)
     result = np.zeros((after[1], channels, kl520_knots.row_bytes(after[2])), np.uint8)
     result[..., : moved.shape[2]] = moved
     return bytearray(result.data)
-
-
-def _upsample(knot: Knot, x: np.ndarray, row_axis: int) -> np.ndarray:
-    """A KL520 routine on an array whose last axis is the columns, with or without padding."""
-    rows, columns = _sources(knot.op_type, *kl520_shapes(knot))
-    result = x.take(columns, -1, mode="clip").take(rows, row_axis, mode="clip")
-    if knot.op_type == kl520_knots.ZERO_FILL:
-        result[..., np.less(columns, 0)] = 0
-        np.moveaxis(result, row_axis, 0)[np.less(rows, 0)] = 0
-    return result

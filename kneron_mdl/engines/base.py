@@ -4,13 +4,16 @@ import dataclasses
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
+from kneron_mdl._support.arguments import whole_number
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.engines.checks import check_graph
 from kneron_mdl.graph import Graph
+
+AnyEngine = TypeVar("AnyEngine", bound="Engine")
 
 
 class Engine(ABC):
@@ -19,30 +22,23 @@ class Engine(ABC):
     name: str
 
     def __init__(self, graph: Graph, threads: int | None) -> None:
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
-            raise InputError(f"threads must be a whole number from 1, not {threads!r}")
-        check_graph(graph)
         self.graph = graph
-        self.threads = threads
+        self.threads = None if threads is None else whole_number(threads, "threads")
         self._locks: dict[int, threading.Lock] = {}
         self._unfused: Engine | None = None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The graph's outputs, as new arrays, for integer (N, C, H, W) inputs."""
         self._check(inputs)
-        count = len(inputs[0]) if inputs else 1
         with self._turn():
-            results = [self._run([x[i : i + 1] for x in inputs], None) for i in range(count)]
-        if count == 1:
-            return results[0]
-        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+            return each_sample(lambda sample: self._run(sample, None), inputs)
 
     def run_all(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """Every value of the graph by name. Slower than `run`, as no layers are fused."""
         if self._unfused is None:
             made = [name for layer in self.graph.layers for name in layer.outputs]
             names = (*self.graph.inputs, *self.graph.constants, *made)
-            self._unfused = type(self)(dataclasses.replace(self.graph, outputs=names), self.threads)
+            self._unfused = self._like(dataclasses.replace(self.graph, outputs=names))
         return dict(zip(self._unfused.graph.outputs, self._unfused.run(inputs), strict=True))
 
     def profile(self, inputs: Sequence[np.ndarray], repeats: int = 5) -> list[float]:
@@ -58,6 +54,16 @@ class Engine(ABC):
         """End the worker threads now rather than when the engine is collected."""
         if self._unfused:
             self._unfused.close()
+
+    def __enter__(self: "AnyEngine") -> "AnyEngine":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _like(self, graph: Graph) -> "Engine":
+        """An engine with the same settings for another graph."""
+        return type(self)(graph, self.threads)
 
     def _turn(self) -> threading.Lock:
         """Each process has its own lock, since a fork may copy one that is held."""
@@ -77,3 +83,14 @@ class Engine(ABC):
                 raise InputError(
                     f"input {name}: expected {value.dtype} {wanted}, got {x.dtype} {x.shape}"
                 )
+
+
+def each_sample(
+    run: Callable[[list[np.ndarray]], list[np.ndarray]], batch: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Run a batch one sample at a time, and join the results."""
+    count = len(batch[0]) if batch else 1
+    if count <= 1:
+        return run(list(batch))
+    results = [run([x[i : i + 1] for x in batch]) for i in range(count)]
+    return [np.concatenate(parts) for parts in zip(*results, strict=True)]

@@ -15,11 +15,12 @@ from kneron_mdl.graph import (
     Graph,
     Layer,
     MaxPool,
-    Operator,
     Pass,
+    Slice,
+    SummingLayer,
     Value,
-    infer_value,
 )
+from kneron_mdl.graph.dispatch import LayerTable
 
 MAX_ELEMENTS = 1 << 27  # in one tensor, padding included
 MAX_BYTES = (1 << 31) - 1  # of all tensors that an engine holds
@@ -27,22 +28,34 @@ MAX_FACTOR = 1 << 23  # with the lowest shift, a product then still fits into 64
 LOWEST_SHIFT, HIGHEST_SHIFT = -24, 62
 
 
+Requirements = Iterator[tuple[object, str]]  # what must hold, and how to say it
+_requirements: LayerTable[Requirements] = LayerTable("the fast engine")
+
+
+def has_kernel(layer: Layer) -> bool:
+    """Whether the fast engines compute this kind of layer themselves."""
+    return layer in _requirements
+
+
 def check_graph(graph: Graph) -> None:
-    """Raise unless the graph is fixed point, has no operators, and its sizes agree."""
-    known: dict[str, Value] = {}
-    for name in (*graph.inputs, *graph.constants):
-        known[name] = _checked_value(graph, name)
+    """Raise unless the layers that have kernels are fixed point, and all sizes agree."""
+    known = {*graph.inputs, *graph.constants}
     for name, array in graph.constants.items():
-        if (array.shape, array.dtype.name) != (known[name].shape, known[name].dtype):
-            raise InputError(f"constant {name}: its array is not {known[name]}")
+        value = graph.values[name]
+        if (array.shape, array.dtype.name) != (value.shape, value.dtype):
+            raise InputError(f"constant {name}: its array is not {value}")
     for layer in graph.layers:
-        _check_layer(graph, layer, known)
+        for holds, what in _all_requirements(graph, layer, known):
+            if not holds:
+                raise InputError(f"layer {layer.name}: expected {what}")
+        known.update(layer.outputs)
     for name in graph.outputs:
         if name not in known:
             raise InputError(f"no layer makes the output {name!r}")
 
 
 def check_memory(size: int) -> None:
+    """Raise if an engine would hold too many bytes of tensors."""
     if size > MAX_BYTES:
         raise UnsupportedError(f"the graph's tensors need more than the limit of {MAX_BYTES} bytes")
 
@@ -63,62 +76,68 @@ def _check_size(place: str, shape: tuple[int, ...]) -> None:
         raise UnsupportedError(f"{place}: {shape} is outside the limit of {MAX_ELEMENTS} elements")
 
 
-def _check_layer(graph: Graph, layer: Layer, known: dict[str, Value]) -> None:
-    if isinstance(layer, Operator):
-        raise UnsupportedError(f"layer {layer.name}: {layer.op_type} does not run on the NPU")
-
-    def expect(holds: object, what: str) -> None:
-        if not holds:
-            raise InputError(f"layer {layer.name}: expected {what}")
-
-    expect(all(name in known for name in layer.inputs), "inputs that are made before it")
-    expect(len(layer.inputs) == 1 or isinstance(layer, Add | Concat), "one input")
-    expect(len(layer.outputs) == 1 and layer.outputs[0] not in known, "one output with a new name")
-    for holds, what in _requirements(layer):
-        expect(holds, what)
-    operands = [known[name] for name in layer.inputs]
-    value, inferred = _checked_value(graph, layer.outputs[0]), infer_value(layer, operands)
-    expect((value.shape, value.dtype) == (inferred.shape, inferred.dtype), f"to make {inferred}")
-    if isinstance(layer, Concat):
-        expect(all(operand.dtype == value.dtype for operand in operands), "inputs of one type")
-    if isinstance(layer, Conv | MaxPool):
-        _, channels, rows, columns = operands[0].shape
-        top, left, bottom, right = map(abs, layer.pads)
-        padded = (max(channels, value.shape[1]), top + rows + bottom, left + columns + right)
-        _check_size(f"layer {layer.name}", padded)
-    if isinstance(layer, Dense):
-        _check_size(f"layer {layer.name}", (len(layer.weights), layer.part_count))
-    if isinstance(layer, Conv | Dense | Add | Pass) and isinstance(layer.finish, FixedFinish):
-        for holds, what in _finish_requirements(layer.finish, value.shape[1]):
-            expect(holds, what)
-    known[layer.outputs[0]] = value
+def _all_requirements(graph: Graph, layer: Layer, known: set[str]) -> Requirements:
+    yield known.issuperset(filter(None, layer.inputs)), "inputs that are made before it"
+    yield known.isdisjoint(layer.outputs), "outputs with new names"
+    if not has_kernel(layer):
+        return
+    yield len(layer.outputs) == 1, "one output"
+    operands = [_checked_value(graph, name) for name in layer.inputs]
+    yield from _requirements(layer, operands)
+    value, inferred = _checked_value(graph, layer.outputs[0]), layer.infer(operands)
+    yield (value.shape, value.dtype) == (inferred.shape, inferred.dtype), f"to make {inferred}"
+    if isinstance(layer, SummingLayer) and isinstance(layer.finish, FixedFinish):
+        yield from _finish_requirements(layer.finish, value.shape[1])
 
 
-def _requirements(layer: Layer) -> Iterator[tuple[object, str]]:
-    if isinstance(layer, Conv | Dense):
-        rank = 4 if isinstance(layer, Conv) else 2
-        weights = layer.weights
-        yield weights.dtype == np.int8 and weights.ndim == rank and weights.size, "int8 weights"
-    if isinstance(layer, Conv | MaxPool):
-        yield 1 <= min(layer.strides) <= max(layer.strides) <= MAX_ELEMENTS, "strides from 1"
-    if isinstance(layer, MaxPool):
-        yield min(layer.kernel) >= 1, "a window of at least one pixel"
-    if isinstance(layer, Conv):
-        yield layer.groups >= 1 and len(layer.weights) % layer.groups == 0, "groups of equal size"
-        yield (layer.block_channels or 1) >= 1, "blocks of at least one channel"
-        taps = layer.weights.shape[2:]
-        yield _numbers(layer.passes, taps, 1 << 16), "a pass for each tap"
-    if isinstance(layer, Dense):
-        yield _numbers(layer.parts, layer.weights.shape[1:], layer.part_count), "a part an input"
-        summed = isinstance(layer.finish, FixedFinish) and layer.finish.global_sum
-        yield layer.part_count == 1 or summed, "a global sum over its parts"
+@_requirements.register(Pass, Slice)
+def _one_input(layer: Layer, operands: list[Value]) -> Requirements:
+    yield len(operands) == 1, "one input"
+
+
+@_requirements.register(Add, Concat)
+def _like_inputs(layer: Layer, operands: list[Value]) -> Requirements:
+    yield len({operand.dtype for operand in operands}) == 1, "inputs of one type"
+
+
+@_requirements.register(MaxPool)
+def _window(layer: Conv | MaxPool, operands: list[Value], outputs: int = 1) -> Requirements:
+    yield from _one_input(layer, operands)
+    yield 1 <= min(layer.strides) <= max(layer.strides) <= MAX_ELEMENTS, "strides from 1"
+    yield min(layer.kernel) >= 1, "a window of at least one pixel"
+    _, channels, rows, columns = operands[0].shape
+    top, left, bottom, right = map(abs, layer.pads)
+    padded = (max(channels, outputs), top + rows + bottom, left + columns + right)
+    _check_size(f"layer {layer.name}", padded)
+
+
+@_requirements.register(Conv)
+def _conv(layer: Conv, operands: list[Value]) -> Requirements:
+    yield _is_int8(layer.weights, rank=4), "int8 weights"
+    yield from _window(layer, operands, len(layer.weights))
+    yield layer.groups >= 1 and len(layer.weights) % layer.groups == 0, "groups of equal size"
+    yield (layer.block_channels or 1) >= 1, "blocks of at least one channel"
+    yield _numbers(layer.passes, layer.kernel, 1 << 16), "a pass for each tap"
+
+
+@_requirements.register(Dense)
+def _dense(layer: Dense, operands: list[Value]) -> Requirements:
+    yield from _one_input(layer, operands)
+    yield _is_int8(layer.weights, rank=2), "int8 weights"
+    yield _numbers(layer.parts, layer.weights.shape[1:], layer.part_count), "a part an input"
+    yield layer.part_count == 1 or layer.finish.pools, "a global sum over its parts"
+    _check_size(f"layer {layer.name}", (len(layer.weights), layer.part_count))
+
+
+def _is_int8(weights: np.ndarray, rank: int) -> bool:
+    return weights.dtype == np.int8 and weights.ndim == rank and weights.size > 0
 
 
 def _numbers(array: np.ndarray | None, shape: tuple[int, ...], count: int) -> bool:
     return array is None or (array.shape == shape and array.min() >= 0 and array.max() < count)
 
 
-def _finish_requirements(finish: FixedFinish, channels: int) -> Iterator[tuple[object, str]]:
+def _finish_requirements(finish: FixedFinish, channels: int) -> Requirements:
     gains = [finish.sum_gain] if finish.gain is None else [finish.sum_gain, finish.gain]
     shifts = [finish.sum_shift, finish.bias_shift]
     multipliers = [by for by in (finish.scale, finish.slope) if by]

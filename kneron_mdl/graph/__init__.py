@@ -1,23 +1,30 @@
-"""The `Graph` type, its shape inference and its plain evaluation."""
+"""The `Graph` type, and its kinds of layer with their shape rules and plain meanings."""
 
-from kneron_mdl.graph.graph import Graph, Value, split_at_operators, subgraph
+from kneron_mdl.graph.finishes import FixedFinish, FloatFinish, GlobalSum, Multiplier
+from kneron_mdl.graph.graph import (
+    Graph,
+    build_graph,
+    evaluate,
+    evaluate_layer,
+    infer_value,
+    multiply_accumulates,
+    split_at_operators,
+    subgraph,
+)
 from kneron_mdl.graph.layers import (
     Add,
     Concat,
     Conv,
     Dense,
-    FixedFinish,
-    FloatFinish,
-    GlobalSum,
     Layer,
     MaxPool,
-    Multiplier,
     Operator,
     Pass,
+    Resample,
     Slice,
+    SummingLayer,
 )
-from kneron_mdl.graph.plain import evaluate, evaluate_layer
-from kneron_mdl.graph.shapes import build_graph, infer_value, multiply_accumulates
+from kneron_mdl.graph.shapes import Value
 
 __all__ = [
     "Add",
@@ -33,7 +40,9 @@ __all__ = [
     "Multiplier",
     "Operator",
     "Pass",
+    "Resample",
     "Slice",
+    "SummingLayer",
     "Value",
     "build_graph",
     "evaluate",

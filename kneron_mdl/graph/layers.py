@@ -1,88 +1,92 @@
 """Layers on whole (1, C, H, W) tensors, in float or in fixed point.
 
-A layer that computes makes sums and hands them to its `finish`, whose type says whether the layer
-is float or fixed point. `plain.py` is the definition of the arithmetic. Every per-channel array
-has one entry for each output channel, and is int32 in a fixed-point layer.
+A kind of layer is one class: `infer` is its shape rule, and `evaluate` its plain meaning, which
+every engine must equal.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-Pads = tuple[int, int, int, int]  # top, left, bottom, right; a negative one crops
+from kneron_mdl.core.errors import InputError, UnsupportedError
+from kneron_mdl.graph.arithmetic import sat8
+from kneron_mdl.graph.finishes import Finish
+from kneron_mdl.graph.shapes import Pads as Pads
+from kneron_mdl.graph.shapes import Value, pad, window_counts, windows
 
-
-@dataclass(frozen=True, eq=False)
-class FloatFinish:
-    """From sums to a float32 result. The steps run in the order of the fields; None skips one."""
-
-    scale: np.ndarray | None = None  # v * scale
-    bias: np.ndarray | None = None  # v + bias
-    slope: np.ndarray | None = None  # v * slope where v < 0
-    low: np.ndarray | None = None  # max(v, low)
-    high: np.ndarray | None = None  # min(v, high)
-    global_average: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Multiplier:
-    """`sat16(rnd(v * factor, shift))`, for each channel."""
-
-    factor: np.ndarray
-    shift: np.ndarray
-
-
-@dataclass(frozen=True, eq=False)
-class GlobalSum:
-    """One value a channel: the exact total, then `rnd(total, shift)`, then `multiplier`."""
-
-    shift: np.ndarray
-    multiplier: Multiplier
-
-
-@dataclass(frozen=True, eq=False)
-class FixedFinish:
-    """From exact block sums `s` to a stored integer, by the steps that the chips have between them.
-
-    The steps run in the order of the fields; None skips one. `rnd(v, n)` shifts right with ties
-    up, or left for a negative `n`. Values are int16 throughout, and 256 is one step of an int8.
-    """
-
-    sum_shift: np.ndarray  # for each block in turn: v = sat16(v + rnd(s, sum_shift)), from 0
-    sum_gain: np.ndarray  # sat16(v << sum_gain)
-    bias: np.ndarray
-    bias_shift: np.ndarray  # sat16(rnd(v + bias, bias_shift))
-    scale: Multiplier | None = None
-    slope: Multiplier | None = None  # where v < 0
-    low: np.ndarray | None = None  # max(v, low)
-    high: np.ndarray | None = None  # min(v, high)
-    gain: np.ndarray | None = None  # sat16(v << gain)
-    global_sum: GlobalSum | None = None
-    bits: int = 8  # 8 stores sat8(rnd(v, 8)); 16 stores v
-
-    @classmethod
-    def neutral(cls, channels: int) -> "FixedFinish":
-        """A finish that only stores; `dataclasses.replace` adds steps to it."""
-        zeros = np.zeros(channels, np.int32)
-        return cls(zeros, zeros, zeros, zeros)
-
-
-Finish = FloatFinish | FixedFinish
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Reads and writes the graph's values by name."""
+    """Reads and writes the graph's values by name.
+
+    A new kind defines `evaluate`, and `result_shape` or `infer` unless its result is like its
+    first operand.
+    """
 
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
+    @property
+    def kind(self) -> str:
+        """What reports and messages call this kind of layer."""
+        return type(self).__name__
+
+    def infer(self, operands: Sequence[Value]) -> Value:
+        """The shape and type of the result. Raises InputError if the operands do not fit."""
+        shapes = [operand.shape for operand in operands]
+        self.expect({len(shape) for shape in shapes} == {4}, "(1, C, H, W) inputs", shapes)
+        shape = (shapes[0][0], *self.result_shape(shapes))
+        if min(shape) < 1:
+            raise InputError(f"layer {self.name}: an input of {shapes[0]} leaves no result")
+        return Value(shape, operands[0].dtype)
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """The (C, H, W) that operands of these (1, C, H, W) give, before any global pooling."""
+        return shapes[0][1:]
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        """The result for a batch of each operand."""
+        raise UnsupportedError(f"layer {self.name}: {self.kind} does not say what it computes")
+
+    def evaluate_all(self, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """A result for each of `outputs`. Only a kind that has several overrides this."""
+        return [self.evaluate(operands)]
+
+    def multiply_accumulates(self, operands: Sequence[Value]) -> int:
+        """The products that one input needs."""
+        return 0
+
+    def expect(self, holds: bool, what: str, shapes: Sequence[Shape]) -> None:
+        """For shape rules: raise an error that names the layer unless a condition holds."""
+        if not holds:
+            raise InputError(f"layer {self.name}: expected {what}, got {list(shapes)}")
+
+
+class SummingLayer(Layer):
+    """Makes sums and hands them to its `finish`, whose type says if it is float or fixed point."""
+
+    finish: Finish
+
+    def block_sums(self, operands: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        """The sums of each block in turn, as float64, which holds integer sums exactly."""
+        raise NotImplementedError
+
+    def infer(self, operands: Sequence[Value]) -> Value:
+        shape = super().infer(operands).shape
+        return Value((*shape[:2], 1, 1) if self.finish.pools else shape, self.finish.dtype)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        return self.finish.apply(self.finish.accumulate(self.block_sums(operands)))
+
 
 @dataclass(frozen=True, eq=False)
-class Conv(Layer):
+class Conv(SummingLayer):
     """A convolution over zero padding: plain, grouped or depthwise.
 
     Fixed point narrows the sum after each block. The blocks are, for each pass in turn, the runs
@@ -97,9 +101,45 @@ class Conv(Layer):
     block_channels: int | None = None  # None: all channels are one block
     passes: np.ndarray | None = None  # (rows, columns): each tap's pass, from 0. None: one pass
 
+    @property
+    def kernel(self) -> tuple[int, int]:
+        """The window's rows and columns."""
+        return self.weights.shape[2], self.weights.shape[3]
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each channel is made from the input channel of its own number alone."""
+        return self.weights.shape[:2] == (self.groups, 1)
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        wanted = self.weights.shape[1] * self.groups
+        self.expect(shapes[0][1] == wanted, f"{wanted} input channels", shapes)
+        size = window_counts(shapes[0][2:], self.kernel, self.strides, self.pads)
+        return len(self.weights), *size
+
+    def multiply_accumulates(self, operands: Sequence[Value]) -> int:
+        return self.weights.size * math.prod(self.result_shape([operands[0].shape])[1:])
+
+    def block_sums(self, operands: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        channels, group_inputs, *kernel = self.weights.shape
+        taps = windows(pad(operands[0].astype(np.float64), self.pads), kernel, self.strides)
+        batch, _, rows, columns = taps.shape[:4]
+        taps = taps.reshape(batch, self.groups, group_inputs, *taps.shape[2:])
+        weights = self.weights.reshape(self.groups, -1, group_inputs, *kernel).astype(np.float64)
+        passes = np.zeros(kernel, np.int32) if self.passes is None else self.passes
+        block = self.block_channels or group_inputs
+        for number in range(passes.max() + 1):
+            ky, kx = np.nonzero(passes == number)
+            for first in range(0, group_inputs, block):
+                chosen = slice(first, first + block)
+                w = weights[:, :, chosen][..., ky, kx].reshape(*weights.shape[:2], -1)
+                patches = np.moveaxis(taps[:, :, chosen][..., ky, kx], -1, 3)
+                sums = w @ patches.reshape(batch, self.groups, -1, rows * columns)
+                yield sums.reshape(batch, channels, rows, columns)
+
 
 @dataclass(frozen=True, eq=False)
-class Dense(Layer):
+class Dense(SummingLayer):
     """A matrix product with the input flattened in (C, H, W) order; the result is (1, out, 1, 1).
 
     Fixed point deals the inputs into `part_count` parts, some of which may be empty. Each part is
@@ -111,23 +151,53 @@ class Dense(Layer):
     parts: np.ndarray | None = None  # (C * H * W,): each input's part. None: one part
     part_count: int = 1
 
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        outputs, inputs = self.weights.shape
+        self.expect(math.prod(shapes[0][1:]) == inputs, f"{inputs} inputs", shapes)
+        return outputs, 1, 1
+
+    def multiply_accumulates(self, operands: Sequence[Value]) -> int:
+        return self.weights.size
+
+    def block_sums(self, operands: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        flat = operands[0].astype(np.float64).reshape(len(operands[0]), -1)
+        parts = np.zeros(flat.shape[1], np.int32) if self.parts is None else self.parts
+        members = (parts == part for part in range(self.part_count))
+        yield np.stack([flat[:, m] @ self.weights[:, m].T for m in members], axis=2)[..., None]
+
 
 @dataclass(frozen=True, eq=False)
-class Add(Layer):
+class Add(SummingLayer):
     """The sum of two tensors of one shape. Fixed point has the one block `256 * (a + b)`."""
 
     finish: Finish
     saturate: bool = False  # fixed point: limit a + b to int8 first
 
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        self.expect(len(shapes) == 2 and shapes[0] == shapes[1], "two inputs of one shape", shapes)
+        return shapes[0][1:]
+
+    def block_sums(self, operands: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        total = operands[0].astype(np.float64) + operands[1]
+        yield widening(operands[0].dtype.name) * (sat8(total) if self.saturate else total)
+
 
 @dataclass(frozen=True, eq=False)
-class Pass(Layer):
+class Pass(SummingLayer):
     """Only a finish: a rescale, an activation or a global average.
 
     Fixed point has the one block `256 * x` for an int8 input, or `x` for an int16 one.
     """
 
     finish: Finish
+
+    def block_sums(self, operands: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        yield widening(operands[0].dtype.name) * operands[0].astype(np.float64)
+
+
+def widening(dtype: str) -> int:
+    """What an operand is multiplied by where no weight does it: an int8 fills the high byte."""
+    return 256 if dtype == "int8" else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,10 +209,26 @@ class MaxPool(Layer):
     pads: Pads = (0, 0, 0, 0)
     zero_padding: bool = False  # the padding counts as 0, as on the chips; otherwise it never wins
 
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return shapes[0][1], *window_counts(shapes[0][2:], self.kernel, self.strides, self.pads)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        x = operands[0]
+        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+        padded = pad(x, self.pads, 0 if self.zero_padding else lowest)
+        return windows(padded, self.kernel, self.strides).max(axis=(-2, -1))
+
 
 @dataclass(frozen=True, eq=False)
 class Concat(Layer):
     """The inputs joined along the channels, values unchanged."""
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        self.expect(len({shape[2:] for shape in shapes}) == 1, "equal rows and columns", shapes)
+        return sum(shape[1] for shape in shapes), *shapes[0][2:]
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(operands, axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +237,32 @@ class Slice(Layer):
 
     start: int
     stop: int
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        inside = 0 <= self.start < self.stop <= shapes[0][1]
+        self.expect(inside, f"channels up to {self.stop}", shapes)
+        return self.stop - self.start, *shapes[0][2:]
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        return operands[0][:, self.start : self.stop]
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(Layer):
+    """Whole rows and columns of the input, repeated, left out or spaced with zeros."""
+
+    rows: np.ndarray  # for each row of the result, the input's row, or -1 for zeros
+    columns: np.ndarray
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        for picks, size in zip((self.rows, self.columns), shapes[0][2:], strict=True):
+            inside = picks.ndim == 1 and bool(((picks >= -1) & (picks < size)).all())
+            self.expect(inside, "an input with all the rows and columns that it picks", shapes)
+        return shapes[0][1], len(self.rows), len(self.columns)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        bordered = pad(operands[0], (0, 0, 1, 1))  # index -1 is now a zero
+        return bordered.take(self.columns, axis=3).take(self.rows, axis=2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,3 +276,22 @@ class Operator(Layer):
     attributes: Mapping[str, Any] = field(default_factory=dict)
     domain: str = ""
     opset: int = 13
+    # From the operands to the results. Lifting gives each CPU knot its own.
+    routine: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]] | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.op_type
+
+    def infer(self, operands: Sequence[Value]) -> Value:
+        raise InputError(f"layer {self.name}: the shape of an operator's result must be given")
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        return self.evaluate_all(operands)[0]
+
+    def evaluate_all(self, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        if self.routine is None:
+            raise UnsupportedError(
+                f"layer {self.name} runs on a CPU, and no routine for it was given"
+            )
+        return self.routine(operands)

@@ -1,64 +1,24 @@
-"""Shape inference, and the checks that go with it."""
+"""Descriptions of tensors, and the geometry of padding and windows."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph.graph import Graph, Value
-from kneron_mdl.graph.layers import (
-    Add,
-    Concat,
-    Conv,
-    Dense,
-    FixedFinish,
-    Layer,
-    MaxPool,
-    Pass,
-    Slice,
-)
+Pads = tuple[int, int, int, int]  # top, left, bottom, right; a negative one crops
 
 
-def build_graph(
-    inputs: Mapping[str, Value],
-    layers: Iterable[Layer],
-    outputs: Iterable[str],
-    known: Mapping[str, Value] | None = None,
-    constants: Mapping[str, np.ndarray] | None = None,
-) -> Graph:
-    """A graph with every value inferred. `known` gives operators' results and any quantisation."""
-    known, constants = known or {}, constants or {}
-    layers, outputs = tuple(layers), tuple(outputs)
-    values = {name: Value(array.shape, array.dtype.name) for name, array in constants.items()}
-    values.update({name: known[name] for name in constants if name in known}, **inputs)
-    for layer in layers:
-        for name in layer.inputs:
-            if name and name not in values:
-                raise InputError(f"layer {layer.name}: nothing before it makes its input {name!r}")
-        for name in filter(None, layer.outputs):
-            values[name] = known.get(name) or infer_value(layer, [values[n] for n in layer.inputs])
-    for name in outputs:
-        if name not in values:
-            raise InputError(f"no layer makes the output {name!r}")
-    return Graph(tuple(inputs), outputs, layers, values, constants)
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor that flows between layers."""
 
-
-def infer_value(layer: Layer, operands: Sequence[Value]) -> Value:
-    """The shape and type of a layer's result."""
-    shapes = [operand.shape for operand in operands]
-    if not shapes or any(len(shape) != 4 for shape in shapes):
-        raise InputError(f"layer {layer.name}: expected (1, C, H, W) inputs, got {shapes}")
-    shape = (shapes[0][0], *_result_shape(layer, shapes))
-    if min(shape) < 1:
-        raise InputError(f"layer {layer.name}: an input of {shapes[0]} leaves no result")
-    if not isinstance(layer, Conv | Dense | Add | Pass):
-        return Value(shape, operands[0].dtype)
-    if isinstance(layer.finish, FixedFinish):
-        pooled, dtype = layer.finish.global_sum is not None, f"int{layer.finish.bits}"
-    else:
-        pooled, dtype = layer.finish.global_average, "float32"
-    return Value((*shape[:2], 1, 1) if pooled else shape, dtype)
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    # Fixed point, where known (a NEF records it only at the edges): real = q / (scale * 2**radix),
+    # with one entry, or one for each channel.
+    scale: tuple[float, ...] = ()
+    radix: tuple[int, ...] = ()
 
 
 def window_count(size: int, kernel: int, stride: int, before: int, after: int) -> int:
@@ -66,47 +26,24 @@ def window_count(size: int, kernel: int, stride: int, before: int, after: int) -
     return (size + before + after - kernel) // stride + 1
 
 
-def multiply_accumulates(graph: Graph, layer: Layer) -> int:
-    """The products that a layer needs for one input."""
-    if isinstance(layer, Conv):
-        _, rows, columns = _result_shape(layer, [graph.values[layer.inputs[0]].shape])
-        return layer.weights.size * rows * columns
-    return layer.weights.size if isinstance(layer, Dense) else 0
+def window_counts(
+    size: Sequence[int], kernel: Sequence[int], strides: Sequence[int], pads: Pads
+) -> tuple[int, ...]:
+    """How many windows fit down and across an input of `size` rows and columns."""
+    return tuple(map(window_count, size, kernel, strides, pads[:2], pads[2:]))
 
 
-def _result_shape(layer: Layer, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    _, channels, rows, columns = shapes[0]
+def pad(x: np.ndarray, pads: Pads, fill: float = 0) -> np.ndarray:
+    """Pad the last two axes, or crop them where a pad is negative."""
+    top, left, bottom, right = (max(amount, 0) for amount in pads)
+    rows, columns = x.shape[-2:]
+    padded = np.full((*x.shape[:-2], top + rows + bottom, left + columns + right), fill, x.dtype)
+    padded[..., top : top + rows, left : left + columns] = x
+    top, left, bottom, right = (max(-amount, 0) for amount in pads)
+    return padded[..., top : padded.shape[-2] - bottom, left : padded.shape[-1] - right]
 
-    def expect(holds: bool, what: str) -> None:
-        if not holds:
-            raise InputError(f"layer {layer.name}: expected {what}, got {list(shapes)}")
 
-    if isinstance(layer, Conv | MaxPool):
-        if isinstance(layer, Conv):
-            wanted = layer.weights.shape[1] * layer.groups
-            expect(channels == wanted, f"{wanted} input channels")
-            channels, kernel = layer.weights.shape[0], layer.weights.shape[2:]
-        else:
-            kernel = layer.kernel
-        top, left, bottom, right = layer.pads
-        return (
-            channels,
-            window_count(rows, kernel[0], layer.strides[0], top, bottom),
-            window_count(columns, kernel[1], layer.strides[1], left, right),
-        )
-    if isinstance(layer, Dense):
-        expect(
-            math.prod(shapes[0][1:]) == layer.weights.shape[1], f"{layer.weights.shape[1]} inputs"
-        )
-        return layer.weights.shape[0], 1, 1
-    if isinstance(layer, Concat):
-        expect(all(shape[2:] == (rows, columns) for shape in shapes), "equal rows and columns")
-        return sum(shape[1] for shape in shapes), rows, columns
-    if isinstance(layer, Slice):
-        expect(0 <= layer.start < layer.stop <= channels, f"channels up to {layer.stop}")
-        return layer.stop - layer.start, rows, columns
-    if isinstance(layer, Add):
-        expect(len(shapes) == 2 and shapes[0] == shapes[1], "two inputs of one shape")
-    elif not isinstance(layer, Pass):
-        raise InputError(f"layer {layer.name}: the shape of an operator's result must be given")
-    return channels, rows, columns
+def windows(x: np.ndarray, kernel: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """A view with the two axes of each window added at the end."""
+    every = sliding_window_view(x, tuple(kernel), axis=(-2, -1))  # type: ignore[call-overload]
+    return every[..., :: strides[0], :: strides[1], :, :]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kneron_mdl.core.chips import find_chip
-from kneron_mdl.graph.plain import accumulate, block_sums, evaluate_layer, finish_fixed
 from kneron_mdl.npu_sim.dram import Dram
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.rules import Rules
@@ -49,20 +48,20 @@ class ReferenceEngine:
     def _sums(self, step: Compute, nmem: np.ndarray, partial: np.ndarray) -> np.ndarray:
         rows, columns = step.crop
         operands = [_read(nmem, place)[None, :, rows, columns] for place in step.operands]
-        blocks = block_sums(step.layer, operands)
+        blocks = step.layer.block_sums(operands)
         if self._rules.narrowing == "block":
-            return accumulate(step.finish, blocks, self._shifts, partial)
+            return step.finish.accumulate(blocks, self._shifts, partial)
         exact = sum(blocks, np.zeros(()))
         if self._rules.narrowing == "command":
-            return accumulate(step.finish, [exact], self._shifts, partial)
+            return step.finish.accumulate([exact], self._shifts, partial)
         exact = exact + partial
-        return accumulate(step.finish, [exact], self._shifts) if step.finishes else exact
+        return step.finish.accumulate([exact], self._shifts) if step.finishes else exact
 
     def _finish(self, step: Compute, sums: np.ndarray) -> np.ndarray:
         rows, columns = step.keep
-        result = finish_fixed(step.finish, sums[:, :, rows, columns], self._shifts)
+        result = step.finish.apply(sums[:, :, rows, columns], self._shifts)
         # Storing keeps the order of values, so the maximum may be taken afterwards.
-        return (evaluate_layer(step.pool, [result]) if step.pool else result)[0]
+        return (step.pool.evaluate([result]) if step.pool else result)[0]
 
 
 def reference_engine(model: Model, rules: Rules | None = None) -> ReferenceEngine:

@@ -154,7 +154,7 @@ def test_workers_sleep_when_idle_and_end_with_the_engine():
     start = time.process_time() - time.thread_time()
     time.sleep(0.3)
     assert time.process_time() - time.thread_time() - start < 0.1
-    pool = weakref.ref(engine._plan._pool)
+    pool = weakref.ref(engine._segments[0]._plan._pool)
     del engine
     assert pool() is None
 

@@ -7,7 +7,6 @@ import torch
 import kneron_mdl as km
 from kneron_mdl import graph as g
 from kneron_mdl.graph.arithmetic import rnd, sat8, sat16
-from kneron_mdl.graph.plain import accumulate, finish_fixed
 
 
 def one(value):
@@ -32,7 +31,7 @@ def test_saturation_has_both_limits():
     ("sums", "shift", "total"), [([6, 6], 2, 4), ([30000, 10000, -20000], 0, 12767)]
 )
 def test_sums_are_narrowed_after_every_block(sums, shift, total):
-    assert accumulate(finish(sum_shift=one(shift)), map(np.array, sums)).item() == total
+    assert finish(sum_shift=one(shift)).accumulate(map(np.array, sums)).item() == total
 
 
 @pytest.mark.parametrize(("v", "steps", "result"), [
@@ -44,7 +43,7 @@ def test_sums_are_narrowed_after_every_block(sums, shift, total):
     (6252, {"global_sum": g.GlobalSum(one(0), g.Multiplier(one(21400), one(20)))}, 128),
 ])  # fmt: skip
 def test_the_steps_of_a_finish(v, steps, result):
-    assert finish_fixed(finish(bits=16, **steps), np.full((1, 1, 1, 1), v)).item() == result
+    assert finish(bits=16, **steps).apply(np.full((1, 1, 1, 1), v)).item() == result
 
 
 def test_float_layers_agree_with_pytorch():

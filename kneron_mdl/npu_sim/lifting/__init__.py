@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kneron_mdl import dram_formats
+from kneron_mdl import cpu_ops, dram_formats
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Graph, Operator, Value
 from kneron_mdl.npu_sim.lifting.channels import ChunkJoiner, drop_unused_channels
@@ -37,7 +37,7 @@ class _KnotRun:
 def lift(source: Any, model_id: int | None = None) -> Graph:
     """A model, or a file that `load` takes, as a fixed-point graph.
 
-    Its k-th `Operator` is the model's k-th CPU knot.
+    Its k-th `Operator` is the model's k-th CPU knot, and runs without the model.
     """
     return _lift(source if isinstance(source, Model) else load(source).model(model_id))[0]
 
@@ -113,7 +113,7 @@ def _lift(model: Model) -> tuple[Graph, list[Node]]:
         for run in knots[index : index + 1]:
             names = list(map(leaving, run.operands, run.knot.inputs))
             results = tuple(node.name for node in run.results)
-            writer.layers.append(_operator(run.knot, f"knot_{index}", names, results))
+            writer.layers.append(_operator(run.knot, model.target, f"knot_{index}", names, results))
     graph = Graph(
         tuple(node.name for node in inputs),
         tuple(map(leaving, outputs, model.outputs)),
@@ -141,5 +141,10 @@ def _live(nodes: Sequence[Node], needed: Sequence[Runs]) -> list[Node]:
     return [node for node in nodes if node in used]
 
 
-def _operator(knot: Knot, name: str, inputs: Sequence[str], outputs: tuple[str, ...]) -> Operator:
-    return Operator(name, tuple(inputs), outputs, knot.operator, dict(knot.options))
+def _operator(
+    knot: Knot, target: str, name: str, inputs: Sequence[str], outputs: tuple[str, ...]
+) -> Operator:
+    routine = cpu_ops.KnotRoutine(knot, target)
+    return Operator(
+        name, tuple(inputs), outputs, knot.operator, dict(knot.options), routine=routine
+    )

@@ -1,0 +1,146 @@
+"""A layer's *finish*: the requantisation, bias and activation that turn its sums into a result.
+
+Every per-channel array has one entry for each output channel, and is int32 in fixed point.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kneron_mdl.graph.arithmetic import TIES_UP, Shift, Shifts, rnd, sat8, sat16
+
+
+@dataclass(frozen=True, eq=False)
+class FloatFinish:
+    """From sums to a float32 result. The steps run in the order of the fields; None skips one."""
+
+    scale: np.ndarray | None = None  # v * scale
+    bias: np.ndarray | None = None  # v + bias
+    slope: np.ndarray | None = None  # v * slope where v < 0
+    low: np.ndarray | None = None  # max(v, low)
+    high: np.ndarray | None = None  # min(v, high)
+    global_average: bool = False
+
+    @property
+    def dtype(self) -> str:
+        """The type of the result."""
+        return "float32"
+
+    @property
+    def pools(self) -> bool:
+        """Whether the result has one value a channel."""
+        return self.global_average
+
+    def accumulate(self, sums: Iterable[np.ndarray]) -> np.ndarray:
+        """The total of all blocks."""
+        return sum(sums, np.zeros(()))
+
+    def apply(self, v: np.ndarray) -> np.ndarray:
+        """The result for a total."""
+        if self.scale is not None:
+            v = v * _each(self.scale)
+        if self.bias is not None:
+            v = v + _each(self.bias)
+        if self.slope is not None:
+            v = np.where(v < 0, v * _each(self.slope), v)
+        v = _limit(v, self.low, self.high)
+        if self.global_average:
+            v = v.mean(axis=(-2, -1), keepdims=True)
+        return v.astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Multiplier:
+    """`sat16(rnd(v * factor, shift))`, for each channel."""
+
+    factor: np.ndarray
+    shift: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalSum:
+    """One value a channel: the exact total, then `rnd(total, shift)`, then `multiplier`."""
+
+    shift: np.ndarray
+    multiplier: Multiplier
+
+
+@dataclass(frozen=True, eq=False)
+class FixedFinish:
+    """From exact block sums `s` to a stored integer, by the steps that the chips have between them.
+
+    The steps run in the order of the fields; None skips one. `rnd(v, n)` shifts right with ties
+    up, or left for a negative `n`. Values are int16 throughout, and 256 is one step of an int8.
+    """
+
+    sum_shift: np.ndarray  # for each block in turn: v = sat16(v + rnd(s, sum_shift)), from 0
+    sum_gain: np.ndarray  # sat16(v << sum_gain)
+    bias: np.ndarray
+    bias_shift: np.ndarray  # sat16(rnd(v + bias, bias_shift))
+    scale: Multiplier | None = None
+    slope: Multiplier | None = None  # where v < 0
+    low: np.ndarray | None = None  # max(v, low)
+    high: np.ndarray | None = None  # min(v, high)
+    gain: np.ndarray | None = None  # sat16(v << gain)
+    global_sum: GlobalSum | None = None
+    bits: int = 8  # 8 stores sat8(rnd(v, 8)); 16 stores v
+
+    @classmethod
+    def neutral(cls, channels: int) -> "FixedFinish":
+        """A finish that only stores; `dataclasses.replace` adds steps to it."""
+        zeros = np.zeros(channels, np.int32)
+        return cls(zeros, zeros, zeros, zeros)
+
+    @property
+    def dtype(self) -> str:
+        """The type of the result."""
+        return f"int{self.bits}"
+
+    @property
+    def pools(self) -> bool:
+        """Whether the result has one value a channel."""
+        return self.global_sum is not None
+
+    def accumulate(
+        self, sums: Iterable[np.ndarray], shifts: Shifts = TIES_UP, start: np.ndarray | int = 0
+    ) -> np.ndarray:
+        """The running total after the last block, as int64."""
+        total = np.asarray(start, np.int64)
+        for block in sums:
+            total = sat16(total + shifts.block(block.astype(np.int64), _each(self.sum_shift)))
+        return total
+
+    def apply(self, v: np.ndarray, shifts: Shifts = TIES_UP) -> np.ndarray:
+        """The stored result for a total: every step after `accumulate`."""
+        v = sat16(v << _each(self.sum_gain))
+        v = sat16(rnd(v + _each(self.bias), _each(self.bias_shift)))
+        if self.scale:
+            v = _multiply(v, self.scale, shifts.scale)
+        if self.slope:
+            v = np.where(v < 0, _multiply(v, self.slope, shifts.slope), v)
+        v = _limit(v, self.low, self.high)
+        if self.gain is not None:
+            v = sat16(v << _each(self.gain))
+        if self.global_sum:
+            total = shifts.total(v.sum(axis=(-2, -1), keepdims=True), _each(self.global_sum.shift))
+            v = _multiply(total, self.global_sum.multiplier, shifts.average)
+        return (v if self.bits == 16 else sat8(shifts.store(v, 8))).astype(self.dtype)
+
+
+Finish = FloatFinish | FixedFinish
+
+
+def _each(per_channel: np.ndarray) -> np.ndarray:
+    wide = np.float64 if per_channel.dtype.kind == "f" else np.int64
+    return per_channel.astype(wide)[:, None, None]
+
+
+def _multiply(v: np.ndarray, by: Multiplier, shift: Shift) -> np.ndarray:
+    return sat16(shift(v * _each(by.factor), _each(by.shift)))
+
+
+def _limit(v: np.ndarray, low: np.ndarray | None, high: np.ndarray | None) -> np.ndarray:
+    if low is not None:
+        v = np.maximum(v, _each(low))
+    return v if high is None else np.minimum(v, _each(high))
