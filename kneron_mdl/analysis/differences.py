@@ -10,6 +10,7 @@ import numpy as np
 from kneron_mdl import npu_sim, parser
 from kneron_mdl.analysis.inspection import plain
 from kneron_mdl.analysis.layer_differences import array_change, layer_changes
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import Error
 from kneron_mdl.graph import Graph
 from kneron_mdl.parser import Knot, Model, Tensor
@@ -112,10 +113,15 @@ def _pairs(
     a: Sequence[Tensor], b: Sequence[Tensor], origins: Sequence[Mapping[int, bytes]]
 ) -> dict[int, int]:
     """Which tensor of `b` each of `a` became. The surest signs are tried first."""
+
+    # `side` is 0 or 1, for the file. It stands in for a missing sign, so that nothing matches.
+    def origin(tensor: Tensor, side: int) -> bytes | int:
+        return origins[side].get(tensor.index, side)
+
     keys: list[Callable[[Tensor, int], Hashable]] = [
         lambda tensor, side: tensor.name or side,
-        lambda tensor, side: (tensor.shape, origins[side].get(tensor.index, side), tensor.index),
-        lambda tensor, side: (tensor.shape, origins[side].get(tensor.index, side)),
+        lambda tensor, side: (tensor.shape, origin(tensor, side), tensor.index),
+        lambda tensor, side: (tensor.shape, origin(tensor, side)),
         lambda tensor, side: (tensor.shape, tensor.radix, tensor.scale, tensor.index),
         lambda tensor, side: (tensor.shape, tensor.radix, tensor.scale),
         lambda tensor, side: (tensor.shape, tensor.index),
@@ -177,9 +183,12 @@ def _knot_changes(a: Sequence[Knot], b: Sequence[Knot]) -> Iterator[Change]:
                 yield subject, f"{name} {_shown(before)} -> {_shown(after)}"
         yield from _tensor_list_changes(f"{subject} input", old.inputs, new.inputs)
         yield from _tensor_list_changes(f"{subject} output", old.outputs, new.outputs)
-        operands = ([(w.shape, w.dtype, w.data) for w in knot.weights] for knot in (old, new))
-        if next(operands) != next(operands):
+        if _constant_operands(old) != _constant_operands(new):
             yield subject, "its constant operands differ"
+
+
+def _constant_operands(knot: Knot) -> list[tuple[Any, ...]]:
+    return [(each.shape, each.dtype, each.data) for each in knot.weights]
 
 
 def _stored(model: Model, part: str) -> bytes | memoryview:
@@ -197,7 +206,12 @@ def _bytes_change(a: bytes | memoryview, b: bytes | memoryview) -> str | None:
 
 
 def _same_commands(a: Model, b: Model) -> bool:
-    if a.target == b.target == "KL520" and a.commands and b.commands:
+    if (
+        a.target == b.target
+        and find_chip(a.target).absolute_addresses
+        and a.commands
+        and b.commands
+    ):
         try:
             return portable_commands(a) == portable_commands(b)
         except Error:

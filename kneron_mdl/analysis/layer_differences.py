@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kneron_mdl._support.text import shape_text
 from kneron_mdl.analysis.layer_table import layer_details, layer_type
 from kneron_mdl.graph import Graph, Layer
 
@@ -44,7 +45,7 @@ def array_change(a: np.ndarray, b: np.ndarray) -> str | None:
 
 
 def _summary(graph: Graph, layer: Layer) -> str:
-    shapes = ("x".join(map(str, graph.values[name].shape)) for name in layer.outputs)
+    shapes = (shape_text(graph.values[name].shape) for name in layer.outputs)
     return " ".join(filter(None, (layer_type(layer), *shapes, layer_details(layer))))
 
 

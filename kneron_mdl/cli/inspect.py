@@ -10,12 +10,13 @@ from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.analysis.inspection import describe, stored_fields
 from kneron_mdl.cli._common import NUMBER, PATH, json_option
+from kneron_mdl.reports.inspection import terminal
 
 
 @click.command("inspect")
 @click.argument("file", type=PATH)
 @click.option("--model", "model_id", type=NUMBER, help="Show only the model with this id.")
-@click.option("--layers", is_flag=True, help="Add the network's layers (KL520 and KL720).")
+@click.option("--layers", is_flag=True, help="Add the network's layers.")
 @click.option("--html", "page", type=PATH, help="Write a self-contained page with everything.")
 @click.option("--fields", is_flag=True, help="Print only the raw stored fields, as JSON.")
 @click.option("--ignore-checksums", is_flag=True, help="Show a damaged file as far as it parses.")
@@ -46,6 +47,4 @@ def command(
     if as_json:
         click.echo(json.dumps(description, indent=2))
     elif layers or not page:
-        from kneron_mdl.reports.inspection.terminal import show
-
-        show(str(file), description)
+        click.echo(terminal.text(str(file), description))

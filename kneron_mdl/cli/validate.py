@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from kneron_mdl._support.notices import printable
-from kneron_mdl.analysis.validation import Validation, validate
+from kneron_mdl.analysis.validation import validate
 from kneron_mdl.cli._common import PATH, json_option
 from kneron_mdl.core.errors import Error, FormatError
 from kneron_mdl.parser import Finding
+from kneron_mdl.reports import validation
 
 
 @click.command("validate")
@@ -33,37 +33,12 @@ def command(file: Path, strict: bool, quick: bool, as_json: bool) -> None:
     fatal = ("error", "warning") if strict else ("error",)
     failures = [finding for finding in result.findings if finding.severity in fatal]
     if as_json:
-        click.echo(json.dumps(_as_json(result), indent=2))
+        click.echo(json.dumps(validation.describe(result), indent=2))
     else:
-        _show(file, result)
+        click.echo(validation.text(str(file), result))
     if failures:
         more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
-        raise FormatError(f"{file} did not pass: {_text(failures[0])}{more}")
+        raise FormatError(f"{file} did not pass: {validation.finding_text(failures[0])}{more}")
     if not as_json:
         warnings = sum(finding.severity == "warning" for finding in result.findings)
         click.echo(f"The file is sound, with {warnings} warning(s)." if warnings else "OK: sound.")
-
-
-def _as_json(result: Validation) -> dict[str, object]:
-    return {
-        "sound": result.sound,
-        "target": result.nef.target,
-        "firmware": result.firmware,
-        "checksums": result.checksums,
-        "findings": [asdict(finding) for finding in result.findings],
-    }
-
-
-def _text(finding: Finding) -> str:
-    place = "" if finding.model_id is None else f"model {finding.model_id}: "
-    return printable(place + finding.message)
-
-
-def _show(file: Path, result: Validation) -> None:
-    nef = result.nef
-    ids = ", ".join(str(model.id) for model in nef.models)
-    click.echo(f"{printable(file)}: {nef.kind} for the {nef.target}, model ids {ids}")
-    click.echo(f"Generation: {result.firmware}")
-    click.echo(f"Checksums tested: {result.checksums}")
-    for finding in result.findings:
-        click.echo(f"{finding.severity}: {_text(finding)}")

@@ -15,7 +15,7 @@ from kneron_mdl.analysis.differences import diff
 from kneron_mdl.analysis.validation import validate
 from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.parser import Header, build_nef, combine, load
-from kneron_mdl.reports.inspection.drawings import graph_svg
+from kneron_mdl.reports.inspection.drawings import draw_graph
 from tests.parser.samples import (
     branching_graph,
     compiled,
@@ -188,8 +188,7 @@ def test_the_page_in_chromium(kneron, saved, tmp_path, program):
 
 
 def test_a_shortcut_gets_a_lane_of_its_own():
-    drawing = graph_svg([[], [0], [0, 1]], ["input", "work", "output"])
-    assert [part.split('"')[0] for part in drawing.split('cx="')[1:]] == ["16", "32", "16"]
+    assert [x for x, _ in draw_graph([[], [0], [0, 1]]).centres] == [16, 32, 16]
 
 
 def messages(data, severity="error"):

@@ -1,22 +1,22 @@
-"""A file's description as one web page, with no scripts and nothing to fetch."""
+"""A file's description as a web page."""
 
-import html
-from collections.abc import Iterable, Iterator, Sequence
-from importlib import resources
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kneron_mdl import __version__
-from kneron_mdl._support.notices import printable
+from kneron_mdl import dram_formats
 from kneron_mdl.analysis.inspection import Description
 from kneron_mdl.analysis.layer_table import histogram
-from kneron_mdl.parser import Model, Nef
+from kneron_mdl.core.errors import Error
+from kneron_mdl.parser import Model, Nef, Tensor
 from kneron_mdl.parser.kne import all_cores
+from kneron_mdl.reports import html
 from kneron_mdl.reports.inspection import tables
-from kneron_mdl.reports.inspection.drawings import graph_svg, histogram_svg
-from kneron_mdl.reports.inspection.tables import Fact, Table
+from kneron_mdl.reports.inspection.drawings import draw_graph, histogram_path
+from kneron_mdl.reports.tables import Table
 
 _SEGMENT_CLASSES = ("input", "output", "work", "commands", "weights", "setup")
+_SCALE_COLUMNS = ("Tensor", ">Channel", ">Radix", ">Scale", ">One step")
 _NODE_CLASSES = {
     "Input": "input",
     "Conv": "weights",
@@ -26,118 +26,63 @@ _NODE_CLASSES = {
 
 
 def render_page(name: str, nef: Nef, file: Description) -> str:
-    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    links = "".join(
-        f'<a href="#model-{model["id"]}">{_text(tables.model_title(model))}</a>'
-        for model in file["models"]
+    """The page for `describe(nef, layers=True)`."""
+    return html.render(
+        "inspection.html",
+        title=name,
+        file_facts=tables.file_facts(file),
+        models=[_model(model, nef.model(model["id"])) for model in file["models"]],
+        histogram_path=histogram_path,
     )
-    models = "".join(_model(model, nef.model(model["id"])) for model in file["models"])
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{_text(name)}</title>
-<style>{style}</style>
-</head>
-<body>
-<header><h1>{_text(name)}</h1>{_facts(tables.file_facts(file))}<nav>{links}</nav></header>
-<main>{models}</main>
-<footer>Written by kneron-mdl {__version__}</footer>
-</body>
-</html>
-"""
 
 
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+def _model(description: Description, model: Model) -> Description:
+    segments = tables.segment_table(description)
+    scales = [_scales(*pair) for pair in tables.labelled_tensors(description)]
+    whole = [row for table in scales if len(table.rows) == 1 for row in table.rows]
+    return {
+        "id": model.id,
+        "title": tables.model_title(description),
+        "facts": tables.model_facts(description),
+        "tensors": tables.tensor_table(description),
+        "whole_scales": Table("", _SCALE_COLUMNS, whole),
+        "channel_scales": [table for table in scales if len(table.rows) > 1],
+        "knots": tables.knot_table(description),
+        "cores": tables.core_table(description),
+        "segments": segments,
+        "bars": list(_bars(description, [row[0] for row in segments.rows])),
+        "weights": _weights(description, model),
+        "graph": _graph(description) if description["inputs"] else None,
+    }
 
 
-def _facts(facts: Iterable[Fact]) -> str:
-    items = (f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in facts)
-    return f"<dl>{''.join(items)}</dl>"
-
-
-def _table(table: Table, drawings: Sequence[str] = (), drawn: str = "") -> str:
-    """`drawings` are markup, one for each row, for a last column with the head `drawn`."""
-    kinds = [' class="number"' * column.startswith(">") for column in table.columns]
-
-    def cells(tag: str, texts: Iterable[str]) -> str:
-        return "".join(f"<{tag}{k}>{_text(t)}</{tag}>" for k, t in zip(kinds, texts, strict=True))
-
-    head = cells("th", (column.lstrip(">") for column in table.columns))
-    head += f"<th>{drawn}</th>" if drawings else ""
-    rows = (
-        f"<tr>{cells('td', row)}{f'<td>{drawings[index]}</td>' if drawings else ''}</tr>\n"
-        for index, row in enumerate(table.rows)
-    )
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
-
-
-def _part(title: str, content: str, remark: str = "") -> str:
-    note = f"<p>{_text(remark)}</p>" if remark else ""
-    return f'<h3>{_text(title)}</h3>{note}<div class="wide">{content}</div>\n'
-
-
-def _titled(table: Table) -> str:
-    return _part(table.title, _table(table)) if table.rows else ""
-
-
-def _model(description: Description, model: Model) -> str:
-    parts = (
-        _facts(tables.model_facts(description)),
-        _titled(tables.tensor_table(description)),
-        _quantisation(description),
-        _titled(tables.knot_table(description)),
-        _titled(tables.core_table(description)),
-        _memory_map(description),
-        _weights(description, model),
-        _graph(description),
-    )
-    title = _text(tables.model_title(description))
-    return f'<section id="model-{model.id}"><h2>{title}</h2>{"".join(parts)}</section>\n'
-
-
-def _quantisation(model: Description) -> str:
-    columns = ("Tensor", ">Channel", ">Radix", ">Scale", ">One step")
-    whole, per_channel = [], []
-    for label, tensor in tables.labelled_tensors(model):
-        rows = list(_quantisation_rows(label, tensor))
-        if len(rows) > 1:
-            summary = f"<summary>{label}: {len(rows)} channels</summary>"
-            per_channel.append(f"<details>{summary}{_table(Table('', columns, rows))}</details>")
-        else:
-            whole += rows
-    content = (_table(Table("", columns, whole)) if whole else "") + "".join(per_channel)
-    remark = "A stored integer q stands for q / (scale \u00b7 2^radix)."
-    return _part("Quantisation", content, remark) if content else ""
-
-
-def _quantisation_rows(label: str, tensor: Description) -> Iterator[tuple[str, ...]]:
+def _scales(label: str, tensor: Description) -> Table:
+    rows = []
     for channel, (radix, scale) in enumerate(zip(tensor["radix"], tensor["scale"], strict=False)):
-        with np.errstate(all="ignore"):
-            step = float(1 / np.ldexp(float(scale), radix))
         shown = str(channel) if len(tensor["radix"]) > 1 else "all"
-        yield label, shown, str(radix), tables.number_text(scale), f"{step:.5g}"
+        rows.append((label, shown, str(radix), tables.number_text(scale), _step(radix, scale)))
+    return Table(label, _SCALE_COLUMNS, rows)
 
 
-def _memory_map(model: Description) -> str:
-    """Each segment as a bar at its place. Where the file gives no places, all start at 0."""
-    table = tables.segment_table(model)
-    segments = [model["segments"][row[0]] for row in table.rows]
+def _step(radix: int, scale: float | str) -> str:
+    try:
+        factor = dram_formats.factor(Tensor("", (1,), "", radix=(radix,), scale=(float(scale),)))
+    except Error:
+        return "none"
+    return f"{1 / factor.item():.5g}"
+
+
+def _bars(model: Description, names: Sequence[str]) -> Iterator[tuple[str, float, float]]:
+    """Each segment's CSS class, start and length, in percent of the memory that they span."""
+    segments = [model["segments"][name] for name in names]
     start = min((segment["address"] for segment in segments), default=0)
     span = max((segment["address"] + segment["size"] - start for segment in segments), default=0)
-    bars = []
-    for (name, *_), segment in zip(table.rows, segments, strict=True):
+    for name, segment in zip(names, segments, strict=True):
         left, width = (100 * n / (span or 1) for n in (segment["address"] - start, segment["size"]))
-        kind = name if name in _SEGMENT_CLASSES else "work"
-        bar = f'<span class="{kind}" style="left:{left:.2f}%;width:{width:.2f}%"></span>'
-        bars.append(f'<div class="track">{bar if segment["size"] else ""}</div>')
-    return _part("Memory map", _table(table, bars, "Place")) if bars else ""
+        yield name if name in _SEGMENT_CLASSES else "work", left, width
 
 
-def _weights(description: Description, model: Model) -> str:
+def _weights(description: Description, model: Model) -> Description | None:
     counts = [
         layer["weight_histogram"] for layer in description["layers"] or () if layer["weights"]
     ]
@@ -146,11 +91,7 @@ def _weights(description: Description, model: Model) -> str:
         stored = [core.weights for core in all_cores(model.cores)] or [model.weights]
         counts = [histogram(np.frombuffer(data, np.int8)) for data in stored if data]
         remark = "The stored weight bytes as int8, headers and padding included"
-    if not counts:
-        return ""
-    drawing = histogram_svg(np.sum(counts, axis=0).tolist(), 512, 110)
-    axis = '<div class="axis"><span>-128</span><span>0</span><span>127</span></div>'
-    return _part("Weight histogram", drawing + axis, f"{remark}. Heights are square roots.")
+    return {"counts": np.sum(counts, axis=0).tolist(), "remark": remark} if counts else None
 
 
 def _node(name: str, kind: str, inputs: Sequence[str], shape: Sequence[int] = ()) -> Description:
@@ -192,9 +133,7 @@ def _node_class(node: Description) -> str:
     return "commands" if node["type"].endswith("(CPU)") else _NODE_CLASSES.get(node["type"], "work")
 
 
-def _graph(model: Description) -> str:
-    if not model["inputs"]:
-        return ""
+def _graph(model: Description) -> Description:
     sources = [
         _node(f"{role}_{tensor['index']}", role.title(), [], tensor["shape"])
         for role in ("input", "constant")
@@ -208,10 +147,10 @@ def _graph(model: Description) -> str:
         remark = tables.layer_table(model["layers"]).title + "."
     row_of = {name: row for row, node in enumerate(nodes) for name in node["outputs"]}
     edges = [[row_of[name] for name in node["inputs"] if name in row_of] for node in nodes]
-    histograms = [
-        histogram_svg(node["weight_histogram"], 128, 22) if node["weights"] else ""
-        for node in nodes
-    ]
-    table = _table(tables.layer_table(nodes), histograms if any(histograms) else (), "Histogram")
-    drawing = graph_svg(edges, list(map(_node_class, nodes)))
-    return _part("Layer graph", f'<div class="layers">{drawing}{table}</div>', remark)
+    return {
+        "remark": remark,
+        "table": tables.layer_table(nodes),
+        "drawing": draw_graph(edges),
+        "kinds": list(map(_node_class, nodes)),
+        "histograms": [node["weight_histogram"] if node["weights"] else None for node in nodes],
+    }

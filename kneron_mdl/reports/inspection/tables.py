@@ -1,10 +1,11 @@
 """A file's description as facts and tables of text, for the terminal and the page alike."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kneron_mdl._support.text import shape_text
 from kneron_mdl.analysis.inspection import Description
+from kneron_mdl.reports.tables import Table
 
 Fact = tuple[str, str]
 
@@ -15,13 +16,6 @@ _LEVELS = {
 }
 _MAX_LISTED = 12
 _LEGACY_SIZES = ("in_", "out_", "h_pad", "w_pad", "kernel_", "stride_")
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: Sequence[str]  # a leading ">" aligns one to the right
-    rows: Sequence[Sequence[str]]
 
 
 def file_facts(file: Description) -> list[Fact]:
@@ -65,10 +59,6 @@ def model_facts(model: Description) -> list[Fact]:
     return facts
 
 
-def shape_text(shape: Iterable[int]) -> str:
-    return "x".join(map(str, shape))
-
-
 def number_text(value: Any) -> str:
     return f"{value:.7g}" if isinstance(value, float) else str(value)
 
@@ -102,7 +92,7 @@ def tensor_table(model: Description) -> Table:
         for label, tensor in labelled_tensors(model)
     ]
     columns = ("Tensor", "Name", "Shape", "ONNX shape", "Layout", ">Radix", ">Scale", ">Address")
-    return _without_empty_columns(Table("Tensors", (*columns, ">Bytes"), rows))
+    return Table("Tensors", (*columns, ">Bytes"), rows).without_empty_columns()
 
 
 def segment_table(model: Description) -> Table:
@@ -128,7 +118,7 @@ def knot_table(model: Description) -> Table:
         for index, knot in enumerate(model["cpu_knots"])
     ]
     columns = (">Knot", "Operator", "Name", "Options", "Operands", "Results", "Stock firmware")
-    return _without_empty_columns(Table("CPU knots", columns, rows))
+    return Table("CPU knots", columns, rows).without_empty_columns()
 
 
 def _options_text(knot: Description) -> str:
@@ -150,7 +140,7 @@ def _option_text(value: Any) -> str:
 
 def core_table(model: Description) -> Table:
     columns = ("Core", "Kind", "After", ">Command bytes", ">Weight bytes", "Operators")
-    return _without_empty_columns(Table("Cores", columns, list(_core_rows(model["cores"], 0))))
+    return Table("Cores", columns, list(_core_rows(model["cores"], 0))).without_empty_columns()
 
 
 def _core_rows(cores: list[Description], depth: int) -> Iterator[tuple[str, ...]]:
@@ -190,9 +180,3 @@ def output_labels(layer: Description) -> list[str]:
 
 def _count(number: int) -> str:
     return f"{number:,}" if number else ""
-
-
-def _without_empty_columns(table: Table) -> Table:
-    kept = [i for i in range(len(table.columns)) if any(row[i] for row in table.rows)]
-    rows = [[row[index] for index in kept] for row in table.rows]
-    return Table(table.title, [table.columns[index] for index in kept], rows)
