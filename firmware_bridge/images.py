@@ -9,6 +9,7 @@ from pathlib import Path
 from firmware_bridge.families import FAMILIES, find_family
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.sniffing import sniff
 from kneron_mdl.core.errors import InputError
 
 MAX_STUB_BYTES = 256 * 1024
@@ -41,8 +42,9 @@ def read_image(source: Image, what: str, limit_bytes: int) -> bytes:
         raise InputError(f"{what} is empty")
     if len(data) > limit_bytes:
         raise InputError(f"{what} is larger than the {limit_bytes} bytes that the chip has for it")
-    if data.startswith((b"version https://", b"<!DOCTYPE", b"<!doctype", b"<html")):
-        raise InputError(f"{what} is a Git LFS pointer or a web page; download the file itself")
+    found = sniff(data)
+    if found and found.name in ("lfs", "html"):  # a program may begin like any binary format
+        raise InputError(f"{what} is {found}")
     return data
 
 

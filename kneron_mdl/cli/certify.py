@@ -10,7 +10,7 @@ from firmware_bridge.rule_search import RULING_OUT
 from kneron_mdl._support.files import atomic_writer
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
+from kneron_mdl.cli._common import NUMBER, PATH, json_option, output_option, progress_display
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.reports.agreement import describe_certificate
 
@@ -25,7 +25,7 @@ _FAILURES = {
 @click.argument("file", type=PATH)
 @click.option("--device", default="usb", show_default=True, help="The board.")
 @click.option("--model", "model_id", type=NUMBER, help="Use only this model of the file.")
-@click.option("-o", "--out", "--output", type=PATH, default="certify.json", show_default=True)
+@output_option("out", "The report.", default="certify.json", show_default=True)
 @click.option(
     "--runs",
     type=click.IntRange(1, 1000),

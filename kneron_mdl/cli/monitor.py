@@ -9,7 +9,7 @@ import click
 from firmware_bridge.uart import monitor
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._board_options import PORT_HELP, SECONDS
-from kneron_mdl.cli._common import json_option
+from kneron_mdl.cli._common import chip_option, json_option
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.reports.boards import describe_frame
@@ -18,7 +18,7 @@ from kneron_mdl.reports.boards import describe_frame
 @click.command("monitor")
 @click.option("--port", required=True, help=PORT_HELP)
 @click.option("--start", type=click.Choice(monitor.CAMERAS), help="Start this camera first.")
-@click.option("--chip", "--target", help="KL520 or KL720; their keys for --start differ.")
+@chip_option("chip", "KL520 or KL720; their keys for --start differ.")
 @click.option("--frames", type=click.IntRange(1), help="Stop after this many frames.")
 @click.option(
     "--wait",
