@@ -3,23 +3,15 @@
 import functools
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
 from kneron_mdl import dram_formats
-from kneron_mdl._support.notices import warn
-from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.data.arrays import NPY_MAGIC
-from kneron_mdl.dram_formats import Frame, Preprocessing
-from kneron_mdl.dram_formats.fixed_point import factor
-from kneron_mdl.parser.model import Tensor
-
-Size = tuple[int, int]
-
-_FAR_OUT_SHARE = 0.25
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.inputs import Size as Size
+from kneron_mdl.dram_formats import Preprocessing
 
 
 class Integers(click.ParamType):
@@ -109,75 +101,3 @@ def image_options(function: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_OPTIONS):
         option(gathered)
     return gathered
-
-
-def is_array_file(path: Path) -> bool:
-    if path.suffix.lower() in (".npy", ".npz"):
-        return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as stream:
-        return stream.read(len(NPY_MAGIC)) == NPY_MAGIC
-
-
-def read_image(path: Path, preprocessing: Preprocessing, size: Size | None) -> np.ndarray | Frame:
-    """A picture file as an RGB array or, given its `size`, a headerless file as a Frame."""
-    named_as_picture = path.suffix.lower() in dram_formats.PICTURE_SUFFIXES
-    if size is None or named_as_picture or not path.is_file():
-        try:
-            return dram_formats.read_picture(path)
-        except FormatError as error:
-            if named_as_picture or path.stat().st_size == 0:
-                raise
-            raise FormatError(
-                f"{error}. For a headerless image, give --size WxH and --image-format"
-            ) from error
-    expected = dram_formats.frame_size(*size, preprocessing.image_format)
-    if path.stat().st_size != expected:
-        raise InputError(
-            f"{path} has {path.stat().st_size} bytes, but a {size[0]}x{size[1]} "
-            f"{preprocessing.image_format} image has {expected}; check --size and --image-format"
-        )
-    return Frame(path.read_bytes(), *size, preprocessing.image_format)
-
-
-def read_tensor_array(path: Path, tensor: Tensor) -> np.ndarray:
-    """A .npy file in the tensor's shape, or a batch of that; the batch axis may be left out."""
-    array, shape = dram_formats.read_array(path), tuple(tensor.shape)
-    if shape[0] == 1 and array.size and array.shape[1:] == shape[1:]:
-        return array
-    if _without_ones(array.shape) == _without_ones(shape):
-        return array.reshape(shape)
-    channels_last = len(shape) == 4 and array.shape[-3:] == (*shape[2:], shape[1])
-    hint = "; it seems to be NHWC, so transpose it to NCHW" if channels_last else ""
-    raise InputError(f"{path} has the shape {array.shape}, but {shape} is needed{hint}")
-
-
-def read_stored(path: Path, tensor: Tensor) -> np.ndarray:
-    """A .npy file as stored integers: floats are quantised, integers are used as they are."""
-    array = read_tensor_array(path, tensor)
-    try:
-        if array.dtype.kind != "f":
-            return dram_formats.as_stored(array, tensor)
-        stored = dram_formats.quantize(array, tensor)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    warn_if_far_out(path, array, stored, tensor)
-    return stored
-
-
-def warn_if_far_out(path: Path, real: np.ndarray, stored: np.ndarray, tensor: Tensor) -> None:
-    """Pixels left at 0..255 saturate nearly everywhere, and still give a plausible answer."""
-    if stored.dtype.kind == "f" or not real.size:
-        return
-    limit = -np.iinfo(stored.dtype).min / np.abs(factor(tensor))
-    share = np.count_nonzero(np.abs(real) > 2 * limit) / real.size
-    if share > _FAR_OUT_SHARE:
-        warn(
-            f"{share:.0%} of the values in {path} lie far outside the tensor's range of "
-            f"{-limit.max():.3g} to {limit.max():.3g} and were clipped; were they normalised?"
-        )
-
-
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
-    return [length for length in shape if length != 1]

@@ -8,8 +8,8 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import warn
-from kneron_mdl.cli._image_options import Size, is_array_file, read_image, read_stored
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.inputs import Size, is_array_file, read_image, read_stored
 from kneron_mdl.dram_formats import Frame, Geometry, Preprocessing
 from kneron_mdl.parser.model import Tensor
 from kneron_mdl.runtime.session import Session

@@ -9,21 +9,14 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.files import refuse_overwrite, write_atomically
-from kneron_mdl._support.notices import printable, warn
-from kneron_mdl.cli._common import PATH, model_option
-from kneron_mdl.cli._image_options import (
-    Integers,
-    Reals,
-    Size,
-    image_options,
-    is_array_file,
-    read_image,
-    read_tensor_array,
-    size_option,
-    warn_if_far_out,
-)
+from kneron_mdl._support.notices import printable
+from kneron_mdl.cli._common import PATH, chip_option, model_option, output_option
+from kneron_mdl.cli._image_options import Integers, Reals, image_options, size_option
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.arrays import read_array, write_array
+from kneron_mdl.data.inputs import Size, is_array_file, is_image_file, read_image, read_tensor
+from kneron_mdl.data.pictures import has_picture_suffix, write_picture
 from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.dram_formats.fixed_point import Ties
 from kneron_mdl.dram_formats.layouts import find_layout
@@ -32,11 +25,11 @@ from kneron_mdl.parser.model import Model, Tensor
 
 @click.command("convert")
 @click.argument("source", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, help="A .npy file, or else DRAM bytes.")
+@output_option("output", "A .npy file, or else DRAM bytes.", required=True)
 @click.option("--like", "model_file", type=PATH, help="Take the tensor from this model file.")
 @model_option
 @click.option("--tensor", "which", metavar="NAME", help="A name, input:N or output:N.")
-@click.option("--chip", "--target", "chip", metavar="CHIP", help="KL520, KL720, ...")
+@chip_option("chip", "KL520, KL720, ...")
 @click.option("--layout", metavar="LAYOUT", help="4W4C8B, 16W1C8B, 1W16C8BHL, ...")
 @click.option("--shape", type=Integers("N,C,H,W"), help="Default: that of the .npy file.")
 @click.option("--strides", type=Integers("S,..."), help="KL730: a KNE tensor's strides.")
@@ -44,7 +37,7 @@ from kneron_mdl.parser.model import Model, Tensor
 @click.option("--scale", type=Reals("S,..."), help="One, or one for each channel.  [default: 1]")
 @click.option("--axis", "quantized_axis", type=int, help="The channel axis.  [default: 1]")
 @click.option("--to-layout", metavar="LAYOUT", help="Write this layout instead.")
-@click.option("--to-chip", metavar="CHIP", help="Write for this chip instead.")
+@click.option("--to-target", "--to-chip", "to_chip", metavar="CHIP", help="Write for this chip.")
 @click.option("--to-strides", type=Integers("S,..."), help="KL730: write with these strides.")
 @click.option("--raw", is_flag=True, help="Write the stored integers to .npy, not real values.")
 @click.option(
@@ -80,9 +73,8 @@ def command(
     """
     inputs = [source, *filter(None, [model_file])]
     refuse_overwrite(output, inputs)
-    is_image = not is_array_file(source) and (
-        size is not None or source.suffix.lower() in dram_formats.PICTURE_SUFFIXES
-    )
+    is_image, is_array = is_image_file(source, size), is_array_file(source)
+    is_dram = not (is_image or is_array)
     fields = {name: value for name, value in fields.items() if value is not None}
     if is_image and not (model_file or chip or fields):
         _convert_image(read_image(source, preprocessing, size), preprocessing, output)
@@ -95,7 +87,7 @@ def command(
         from kneron_mdl.parser import load
 
         model = load(model_file).model(model_id)
-        tensor = _pick_tensor(model, which, is_dram=not is_image and not is_array_file(source))
+        tensor = _pick_tensor(model, which, is_dram)
         tensor, target = _overridden(tensor, fields), chip or model.target
     else:
         tensor, target = _from_flags(source, chip, fields), str(chip)
@@ -103,23 +95,28 @@ def command(
     dram_formats.packed_size(tensor, target)
     scaled = bool(model_file) or "radix" in fields or "scale" in fields
 
-    if is_image:
-        image = read_image(source, preprocessing, size)
-        stored = dram_formats.preprocess(image, tensor, target, preprocessing)
-    elif is_array_file(source):
-        stored = _read_array(source, tensor, ties, scaled)
-    else:
-        stored = _read_dram(source, tensor, target, guessed=bool(model_file) and not which)
+    needs_scale = is_array and tensor.layout != "RAW_FLOAT" and read_array(source).dtype.kind == "f"
+    if needs_scale and not scaled:
+        raise click.UsageError("floats need --radix (and perhaps --scale) to be quantised")
+    try:
+        stored = read_tensor(
+            source, tensor, target, preprocessing=preprocessing, size=size, ties=ties
+        )
+    except InputError as error:
+        if is_dram and model_file and not which:
+            hint = "it was taken for the model's output, so name another with --tensor"
+            raise InputError(f"{error}; {hint}") from error
+        raise
 
     if output.suffix.lower() == ".npy":
         array = stored if raw or not scaled else dram_formats.dequantize(stored, tensor)
-        dram_formats.write_array(output, array)
+        write_array(output, array)
         click.echo(f"{printable(output)}: {array.dtype}, shape {array.shape}")
         return
     written, target = tensor, find_chip(to_chip or target).name
     if to_layout or to_chip or to_strides:
         written = replace(tensor, layout=(to_layout or tensor.layout).upper(), strides=to_strides)
-    data = _repack(stored, tensor, written, target, ties)
+    data = dram_formats.repack(stored, tensor, written, target, ties)
     write_atomically(output, data)
     click.echo(f"{printable(output)}: {len(data)} bytes, {target} {written.layout} {written.shape}")
 
@@ -128,8 +125,8 @@ def _convert_image(image: np.ndarray | Frame, preprocessing: Preprocessing, outp
     rgb = image.to_rgb() if isinstance(image, Frame) else image
     if output.suffix.lower() == ".npy" or preprocessing.crop:
         raise click.UsageError("pre-processing needs a tensor: give --like, or --chip and --layout")
-    if output.suffix.lower() in dram_formats.PICTURE_SUFFIXES:
-        dram_formats.write_picture(output, rgb)
+    if has_picture_suffix(output):
+        write_picture(output, rgb)
         click.echo(f"{printable(output)}: {rgb.shape[1]}x{rgb.shape[0]}")
     else:
         frame = Frame.from_rgb(rgb, preprocessing.image_format)
@@ -161,7 +158,7 @@ def _overridden(tensor: Tensor, fields: dict[str, Any]) -> Tensor:
 def _from_flags(source: Path, chip: str | None, fields: dict[str, Any]) -> Tensor:
     defaults: dict[str, Any] = {"name": "", "radix": (0,), "scale": (1.0,)}
     if is_array_file(source):
-        shape = dram_formats.read_array(source).shape
+        shape = read_array(source).shape
         defaults["shape"] = (1, *shape) if len(shape) == 3 and "strides" not in fields else shape
     fields = defaults | fields
     missing = [f"--{name}" for name in ("layout", "shape") if name not in fields]
@@ -169,34 +166,3 @@ def _from_flags(source: Path, chip: str | None, fields: dict[str, Any]) -> Tenso
         needed = " and ".join(missing if chip else ["--chip", *missing])
         raise click.UsageError(f"describe the tensor: give --like FILE, or {needed}")
     return Tensor(**fields)
-
-
-def _read_array(source: Path, tensor: Tensor, ties: Ties, scaled: bool) -> np.ndarray:
-    array = read_tensor_array(source, tensor)
-    if array.dtype.kind != "f":
-        return dram_formats.as_stored(array, tensor)
-    if not scaled and tensor.layout != "RAW_FLOAT":
-        raise click.UsageError("floats need --radix (and perhaps --scale) to be quantised")
-    stored = dram_formats.quantize(array, tensor, ties)
-    warn_if_far_out(source, array, stored, tensor)
-    return stored
-
-
-def _read_dram(source: Path, tensor: Tensor, target: str, guessed: bool) -> np.ndarray:
-    expected, found = dram_formats.packed_size(tensor, target), source.stat().st_size
-    if not source.is_file() or not expected <= found <= max(expected, tensor.size):
-        hint = "; it was taken for the model's output, so name another with --tensor" * guessed
-        raise InputError(
-            f"{source} has {found} bytes, but the shape {tensor.shape} takes {expected} "
-            f"in {tensor.layout} on the {target}{hint}"
-        )
-    return dram_formats.unpack(source.read_bytes(), tensor, target)
-
-
-def _repack(stored: np.ndarray, tensor: Tensor, to: Tensor, target: str, ties: Ties) -> bytearray:
-    if (tensor.layout == "RAW_FLOAT") != (to.layout == "RAW_FLOAT"):
-        return dram_formats.encode(dram_formats.dequantize(stored, tensor), to, target, ties)
-    data = dram_formats.pack(stored, to, target)
-    if stored.dtype.kind == "i" and (dram_formats.unpack(data, to, target) != stored).any():
-        warn(f"{to.layout} does not keep bit 0 on the {target}; odd values were rounded down")
-    return data

@@ -11,7 +11,8 @@ from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.postprocess.classes import read_labels, softmax, top_classes
+from kneron_mdl.data.class_names import read_labels
+from kneron_mdl.postprocess.classes import softmax, top_classes
 from kneron_mdl.runtime import Session
 
 FOLDER = Path(__file__).resolve().parents[1] / "_demo"

@@ -17,7 +17,7 @@ from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable, warn
 from kneron_mdl.cli._common import PATH, json_option, model_option
 from kneron_mdl.cli._compiler_options import input_shape_option
-from kneron_mdl.cli._image_options import Size, image_options, size_option
+from kneron_mdl.cli._image_options import image_options, size_option
 from kneron_mdl.cli._run_inputs import (
     Input,
     check_preprocessing,
@@ -29,6 +29,7 @@ from kneron_mdl.cli._run_inputs import (
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.inputs import Size
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.postprocess.classes import is_vector
 from kneron_mdl.reports.run_results import View, real_values, without_nan

@@ -35,6 +35,8 @@ class Chip:
     max_inputs = 0  # 0 if no limit is known
     max_tensors = 0  # inputs and outputs together
     plain_inputs = False  # an input needs four axes and a single scale
+    resizes_in_tiles = False  # which also fills the bytes that a picture leaves unused
+    takes_yuv420 = True
 
     # The NPU
     nmem_bytes = 0
@@ -75,6 +77,8 @@ KL520 = Chip(
     legacy_header=KL520_HEADER,
     absolute_addresses=True,
     rows_first=True,
+    resizes_in_tiles=True,
+    takes_yuv420=False,
     rgba_alignment=16,
     dram=(0x60000000, 0x61400000),
     legacy_knots=True,
@@ -88,6 +92,7 @@ KL720 = Chip(
     ((0, "1W16C8B"), (2, "1W16C8BHL"), (4, "4W4C8B"), (5, "16W1C8B"), (6, "8W1C16B")) + _RAW,
     generations=("legacy", "flatbuffers"),
     legacy_header=KL720_HEADER,
+    takes_yuv420=False,
     dram=(0x80220000, 0x85900000),
     max_inputs=5,
     max_tensors=45,

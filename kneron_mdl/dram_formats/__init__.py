@@ -10,7 +10,7 @@ from kneron_mdl.dram_formats.fixed_point import (
     stored_dtype,
 )
 from kneron_mdl.dram_formats.frames import IMAGE_FORMATS, Frame, frame_size, image_format_name
-from kneron_mdl.dram_formats.packing import decode, encode, pack, packed_size, unpack
+from kneron_mdl.dram_formats.packing import decode, encode, pack, packed_size, repack, unpack
 from kneron_mdl.dram_formats.preprocessing import (
     NORMALIZATIONS,
     RESIZE_MODES,
@@ -46,6 +46,7 @@ __all__ = [
     "quantize",
     "read_array",
     "read_picture",
+    "repack",
     "stored_dtype",
     "unpack",
     "write_array",

@@ -45,13 +45,14 @@ IMAGE_FORMATS = {
     "yuv444": _packed(0x40, "unused cr cb y0", signed_chroma=True),
     "yuv420": PixelFormat(0x70, 12),
 }
+_CODE_FOR_ZERO = IMAGE_FORMATS["rgba8888"].code  # the firmware's own list numbers it 0
 _ALIASES = {"ycbcr422": "ycbcr422-cry1cby0", "uyvy": "ycbcr422-cby0cry1"}
 _BAND_PIXELS = 1 << 17  # converted at a time, since the steps between need wide types
 
 
 def image_format_name(key: str | int) -> str:
     """The key of `IMAGE_FORMATS` for a name in any case, or for the firmware's code."""
-    wanted = key.lower().replace("_", "-") if isinstance(key, str) else key or 0x0D
+    wanted = key.lower().replace("_", "-") if isinstance(key, str) else key or _CODE_FOR_ZERO
     for name, pixel_format in IMAGE_FORMATS.items():
         if wanted in (name, pixel_format.code, hex(pixel_format.code)):
             return name

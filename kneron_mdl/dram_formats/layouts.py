@@ -24,6 +24,7 @@ class Layout(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
+        """The size of one stored value."""
         return int(self.dtype[-1])
 
 
@@ -49,7 +50,7 @@ LAYOUTS = {
 PARTIAL_SUMS = "PS_1W16C24B"
 
 
-class Placement(NamedTuple):
+class SlotMap(NamedTuple):
     """Where the elements lie, counted in slots.
 
     Along `group_axis`, index `i` is at `(i // group) * group_stride + i % group`; along any
@@ -66,11 +67,13 @@ class Placement(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
+        """The size of the whole tensor, padding included."""
         size = self.slots * self.layout.slot_bytes
         return _round_up(size, 2 * ENTRY_BYTES) if self.layout.split else size
 
 
 def find_layout(name: str) -> Layout:
+    """The layout of this name."""
     if name == PARTIAL_SUMS:
         raise UnsupportedError(
             f"{name} holds 24-bit partial sums whose byte order is not public, "
@@ -81,7 +84,8 @@ def find_layout(name: str) -> Layout:
     return LAYOUTS[name]
 
 
-def place(tensor: Tensor, target: str) -> Placement:
+def place(tensor: Tensor, target: str) -> SlotMap:
+    """Where the chip `target` keeps each element of the tensor."""
     strides = None if tensor.strides is None else tuple(tensor.strides)
     return _place(tensor.layout, tuple(tensor.shape), strides, target)
 
@@ -89,7 +93,7 @@ def place(tensor: Tensor, target: str) -> Placement:
 @lru_cache(maxsize=1024)
 def _place(
     name: str, shape: tuple[int, ...], strides: tuple[int, ...] | None, target: str
-) -> Placement:
+) -> SlotMap:
     layout, chip = find_layout(name), find_chip(target)
     if chip.format_number(name) is None:
         known = ", ".join(known for _, known in chip.formats) or "none that is public"
@@ -97,31 +101,30 @@ def _place(
     if not 1 <= len(shape) <= MAX_RANK or min(shape) < 1:
         raise FormatError(f"a tensor needs 1 to {MAX_RANK} axes of positive length, not {shape}")
 
-    is_kne = chip.name == "KL730"
-    even_only = layout.split or (is_kne and name in ("8W1C16B", "RAW16B"))
+    even_only = layout.split or name in chip.even_layouts
     if strides is not None:
-        placement = _place_by_strides(layout, shape, strides, even_only)
-    elif is_kne and len(shape) == 4 and (layout.channels != 4 or shape[1] <= 4):
-        placement = _place_by_strides(layout, shape, _natural_strides(layout, shape), even_only)
+        slot_map = _place_by_strides(layout, shape, strides, even_only)
+    elif chip.strided and len(shape) == 4 and (layout.channels != 4 or shape[1] <= 4):
+        slot_map = _place_by_strides(layout, shape, _natural_strides(layout, shape), even_only)
     elif layout.columns == layout.channels == 1:
         flat = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        placement = Placement(layout, shape, flat, math.prod(shape), even_only)
-    elif is_kne:
+        slot_map = SlotMap(layout, shape, flat, math.prod(shape), even_only)
+    elif chip.strided:
         raise UnsupportedError(f"{name} with the shape {shape} needs strides on the {chip.name}")
     else:
         columns = chip.rgba_alignment if layout.channels == 4 else layout.columns
-        placement = _place_in_groups(layout, shape, columns, chip.rows_first, even_only)
-    if placement.size_bytes > MAX_BYTES:
+        slot_map = _place_in_groups(layout, shape, columns, chip.rows_first, even_only)
+    if slot_map.size_bytes > MAX_BYTES:
         raise FormatError(
-            f"the shape {shape} takes {placement.size_bytes} bytes in {name}; "
+            f"the shape {shape} takes {slot_map.size_bytes} bytes in {name}; "
             f"the limit is {MAX_BYTES}"
         )
-    return placement
+    return slot_map
 
 
 def _place_in_groups(
     layout: Layout, shape: tuple[int, ...], columns: int, rows_first: bool, even_only: bool
-) -> Placement:
+) -> SlotMap:
     if len(shape) != 4:
         raise FormatError(f"this layout needs a shape (N, C, H, W), not {shape}")
     batch, channels, height, width = shape
@@ -131,9 +134,9 @@ def _place_in_groups(
     row_stride, group_stride = (groups * line, line) if rows_first else (line, height * line)
     if layout.channels == 1:
         strides = (image, group_stride, row_stride, 1)
-        return Placement(layout, shape, strides, batch * image, even_only)
+        return SlotMap(layout, shape, strides, batch * image, even_only)
     strides = (image, 1, row_stride, layout.channels)
-    return Placement(layout, shape, strides, batch * image, even_only, 1, group_stride)
+    return SlotMap(layout, shape, strides, batch * image, even_only, 1, group_stride)
 
 
 def _natural_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -147,11 +150,11 @@ def _natural_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _place_by_strides(
     layout: Layout, shape: tuple[int, ...], strides: tuple[int, ...], even_only: bool
-) -> Placement:
+) -> SlotMap:
     if len(strides) != len(shape) or min(strides) < 0:
         raise FormatError(f"the strides {strides} do not suit the shape {shape}")
     if layout.channels != 16 or layout.compact:
-        return Placement(layout, shape, strides, _span(shape, strides), even_only)
+        return SlotMap(layout, shape, strides, _span(shape, strides), even_only)
 
     # These strides describe one group of sixteen channels; the groups follow each other.
     if 1 not in strides:
@@ -160,17 +163,17 @@ def _place_by_strides(
     one_group = (*shape[:axis], min(shape[axis], 16), *shape[axis + 1 :])
     group_slots = max(_span(one_group, strides), 16)
     slots = -(-shape[axis] // 16) * group_slots
-    return Placement(layout, shape, strides, slots, even_only, axis, group_slots)
+    return SlotMap(layout, shape, strides, slots, even_only, axis, group_slots)
 
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """The slots that strided axes cover, once it is sure that no two elements share one."""
-    reach = 1
+    extent = 1
     for stride, length in sorted(zip(strides, shape, strict=True)):
-        if length > 1 and stride < reach:
+        if length > 1 and stride < extent:
             raise FormatError(f"with the strides {strides}, elements of the shape {shape} overlap")
-        reach += (length - 1) * stride
-    return max(reach, *(stride * length for stride, length in zip(strides, shape, strict=True)))
+        extent += (length - 1) * stride
+    return max(extent, *(stride * length for stride, length in zip(strides, shape, strict=True)))
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats.fixed_point import (
     Ties,
     as_stored,
+    dequantize,
     describe,
     quantize,
     scale_down,
     stored_dtype,
 )
-from kneron_mdl.dram_formats.layouts import ENTRY_BYTES, Placement, place
+from kneron_mdl.dram_formats.layouts import ENTRY_BYTES, SlotMap, place
 from kneron_mdl.parser.model import Tensor
 
 Buffer = bytes | bytearray | memoryview | np.ndarray
@@ -30,20 +32,20 @@ def packed_size(tensor: Tensor, target: str) -> int:
 
 def pack(q: ArrayLike, tensor: Tensor, target: str) -> bytearray:
     """Lay stored values out as the chip `target` keeps them. Unused slots are zero."""
-    placement = place(tensor, target)
+    slot_map = place(tensor, target)
     values = as_stored(q, tensor)
-    if values.shape != placement.shape:
+    if values.shape != slot_map.shape:
         raise InputError(
-            f"{describe(tensor)} has the shape {placement.shape}, but the array has {values.shape}"
+            f"{describe(tensor)} has the shape {slot_map.shape}, but the array has {values.shape}"
         )
-    buffer = bytearray(placement.size_bytes)
-    slots = np.frombuffer(buffer, placement.layout.dtype)
-    for in_slots, in_array in _matching_views(placement, slots, values):
+    buffer = bytearray(slot_map.size_bytes)
+    slots = np.frombuffer(buffer, slot_map.layout.dtype)
+    for in_slots, in_array in _matching_views(slot_map, slots, values):
         _copy(in_slots, in_array)
-    if placement.layout.split:
+    if slot_map.layout.split:
         for start in range(0, len(slots), _CHUNK):
             _split_in_place(slots[start : start + _CHUNK])
-    elif placement.even_only:
+    elif slot_map.even_only:
         slots &= ~1
     return buffer
 
@@ -54,19 +56,19 @@ def unpack(buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
 
 
 def _unpack_as(dtype: np.dtype, buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
-    placement = place(tensor, target)
+    slot_map = place(tensor, target)
     view = memoryview(buffer)  # type: ignore[arg-type]
-    if view.nbytes < placement.size_bytes:
+    if view.nbytes < slot_map.size_bytes:
         raise InputError(
-            f"{describe(tensor)} of shape {placement.shape} takes {placement.size_bytes} bytes "
+            f"{describe(tensor)} of shape {slot_map.shape} takes {slot_map.size_bytes} bytes "
             f"in {tensor.layout}, but there are only {view.nbytes}"
         )
-    raw = np.frombuffer(view if view.c_contiguous else bytes(view), np.uint8, placement.size_bytes)
-    slots = _join(raw) if placement.layout.split else raw.view(placement.layout.dtype)
-    if placement.even_only and not placement.layout.split:
+    raw = np.frombuffer(view if view.c_contiguous else bytes(view), np.uint8, slot_map.size_bytes)
+    slots = _join(raw) if slot_map.layout.split else raw.view(slot_map.layout.dtype)
+    if slot_map.even_only and not slot_map.layout.split:
         slots = slots & ~1
-    values = np.empty(placement.shape, dtype)
-    for in_slots, in_array in _matching_views(placement, slots, values):
+    values = np.empty(slot_map.shape, dtype)
+    for in_slots, in_array in _matching_views(slot_map, slots, values):
         in_array[...] = in_slots
     return values
 
@@ -81,26 +83,38 @@ def decode(buffer: Buffer, tensor: Tensor, target: str) -> np.ndarray:
     return scale_down(_unpack_as(np.dtype(np.float32), buffer, tensor, target), tensor)
 
 
+def repack(
+    q: np.ndarray, tensor: Tensor, to: Tensor, target: str, ties: Ties = "even"
+) -> bytearray:
+    """The stored values of `tensor`, laid out as the chip `target` keeps the tensor `to`."""
+    if (tensor.layout == "RAW_FLOAT") != (to.layout == "RAW_FLOAT"):
+        return encode(dequantize(q, tensor), to, target, ties)
+    data = pack(q, to, target)
+    if q.dtype.kind == "i" and (unpack(data, to, target) != q).any():
+        warn(f"{to.layout} does not keep bit 0 on the {target}; odd values were rounded down")
+    return data
+
+
 def _matching_views(
-    placement: Placement, slots: np.ndarray, values: np.ndarray
+    slot_map: SlotMap, slots: np.ndarray, values: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Pairs of equally shaped views, into the slots and into the array, that cover the tensor."""
-    axis, strides = placement.group_axis, placement.strides
+    axis, strides = slot_map.group_axis, slot_map.strides
     if axis is None:
         yield _strided(slots, 0, values.shape, strides), values
         return
-    group = placement.layout.channels
+    group = slot_map.layout.channels
     whole_groups, rest = divmod(values.shape[axis], group)
     before = (slice(None),) * axis
     if whole_groups:
         shape = (*values.shape[:axis], whole_groups, group, *values.shape[axis + 1 :])
-        grouped = (*strides[:axis], placement.group_stride, *strides[axis:])
+        grouped = (*strides[:axis], slot_map.group_stride, *strides[axis:])
         # Splitting one axis in two never copies.
         part = values[(*before, slice(whole_groups * group))].reshape(shape)
         yield _strided(slots, 0, shape, grouped), part
     if rest:
         part = values[(*before, slice(whole_groups * group, None))]
-        yield _strided(slots, whole_groups * placement.group_stride, part.shape, strides), part
+        yield _strided(slots, whole_groups * slot_map.group_stride, part.shape, strides), part
 
 
 def _strided(

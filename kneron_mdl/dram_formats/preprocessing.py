@@ -62,20 +62,20 @@ def preprocess(
     picture: np.ndarray | Frame, tensor: Tensor, target: str, options: Preprocessing | None = None
 ) -> np.ndarray:
     """The int8 NCHW input that the chip `target` makes of an RGB array or a `Frame`."""
-    q, _, doubt = prepare(picture, tensor, target, options or Preprocessing())
-    if doubt:
-        warn(doubt)
+    q, _, caveat = preprocess_quietly(picture, tensor, target, options or Preprocessing())
+    if caveat:
+        warn(caveat)
     return q
 
 
 def preprocess_to_dram(
     picture: np.ndarray | Frame, tensor: Tensor, target: str, options: Preprocessing | None = None
 ) -> bytearray:
-    """The input buffer after `preprocess`, with what the KL520 leaves in its unused bytes."""
+    """The input buffer after `preprocess`, with what the device leaves in its unused bytes."""
     options = options or Preprocessing()
     q, where = preprocess(picture, tensor, target, options), geometry(picture, tensor, options)
     buffer = pack(q, tensor, target)
-    if find_chip(target).name == "KL520" and tensor.layout == "4W4C8B" and q.shape[1] < 4:
+    if find_chip(target).resizes_in_tiles and tensor.layout == "4W4C8B" and q.shape[1] < 4:
         width, height = where.input_size
         pixels = np.frombuffer(buffer, np.int8).reshape(height, -1, 4)
         pixels[:, :width, 3] = _black(options.normalize)
@@ -140,18 +140,19 @@ def input_range(tensor: Tensor, options: Preprocessing) -> tuple[float, float]:
     return float(black), float(white)
 
 
-def prepare(
+def preprocess_quietly(
     picture: np.ndarray | Frame, tensor: Tensor, target: str, options: Preprocessing
 ) -> tuple[np.ndarray, Geometry, str | None]:
     """The input, its geometry, and the warning that `preprocess` would give."""
-    chip = find_chip(target).name
+    chip = find_chip(target)
     where = geometry(picture, tensor, options)
     image_format = picture.image_format if isinstance(picture, Frame) else options.image_format
-    if image_format == "yuv420" and chip in ("KL520", "KL720"):
-        raise UnsupportedError(f"the {chip} does not take yuv420 images; use yuyv or rgb565")
+    if image_format == "yuv420" and not chip.takes_yuv420:
+        raise UnsupportedError(f"the {chip.name} does not take yuv420 images; use yuyv or rgb565")
 
-    taps = plan_taps(where, options.resize, chip == "KL520", 4 if image_format == "raw8" else 2)
-    doubt = taps.doubt and f"{taps.doubt}; a board may give slightly different pixels"
+    column_multiple = 4 if image_format == "raw8" else 2
+    taps = plan_taps(where, options.resize, chip.resizes_in_tiles, column_multiple)
+    caveat = taps.caveat and f"{taps.caveat}; a board may give slightly different pixels"
     source, masks = _device_pixels(picture, image_format)
 
     q = np.full(tensor.shape, _black(options.normalize), np.int8)
@@ -163,7 +164,7 @@ def prepare(
         native.resize(source, rows, columns, area[:3], masks, 128 * subtract, int(halve))
     else:
         area[:3] = _normalize(resample(source, taps, masks), options.normalize)[: len(area)]
-    return q, where, doubt
+    return q, where, caveat
 
 
 def _device_pixels(

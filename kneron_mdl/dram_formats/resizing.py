@@ -1,7 +1,7 @@
 """The device's bilinear resize, as one table of taps for the rows and one for the columns.
 
 A table is int32 of shape (2, outputs): a source index, and the weight of the sample after it in
-1/4096. The KL520's tiles are cut in each direction separately, so they fit too.
+1/4096. A device that works in tiles cuts each direction separately, so its tiles fit too.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import numpy as np
 from kneron_mdl.dram_formats.frames import expand_rgb565
 
 ONE = 4096
-_TILE_PIXELS, _TILE_ROWS, _TILE_COLUMNS = 65536, 511, 256
+_TILE_PIXELS, _TILE_ROWS, _TILE_COLUMNS = 65536, 511, 256  # the firmware's limits
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,11 @@ class Geometry:
 
 
 class Taps(NamedTuple):
+    """Where each output row and column reads the picture."""
+
     rows: np.ndarray
     columns: np.ndarray
-    doubt: str | None = None  # why a board may give other pixels
+    caveat: str | None = None  # why a board may give other pixels
 
 
 def keep_proportions(source: tuple[int, int], model: tuple[int, int]) -> tuple[int, int]:
@@ -49,11 +51,11 @@ def keep_proportions(source: tuple[int, int], model: tuple[int, int]) -> tuple[i
 
 @lru_cache(maxsize=64)
 def plan_taps(geometry: Geometry, resize: str, tiled: bool, column_multiple: int) -> Taps:
-    """`tiled` selects the KL520's ways; its tiles read multiples of `column_multiple` columns."""
+    """With `tiled`, each tile reads a multiple of `column_multiple` columns."""
     x, y, width, height = geometry.crop
     resized_width, resized_height = geometry.resized_size
     row_tiles, column_tiles = [(y, height, resized_height)], [(x, width, resized_width)]
-    doubt = None
+    caveat = None
     if tiled and resize != "none":
         rows, columns = (
             _row_tiles(geometry, resize),
@@ -63,17 +65,17 @@ def plan_taps(geometry: Geometry, resize: str, tiled: bool, column_multiple: int
             row_tiles, column_tiles = rows, columns
         else:
             column_tiles = [(x, width - width % column_multiple or width, resized_width)]
-            doubt = "the KL520's tiling is not known for these sizes, so one tile was used"
+            caveat = "the device's tiling is not known for these sizes, so one tile was used"
     elif min(width, height, resized_width, resized_height) < 2 and resize != "none":
-        doubt = "the device's resize is not known for a single row or column"
+        caveat = "the device's resize is not known for a single row or column"
 
     row_taps = np.hstack([_row_taps(*tile, tiled) for tile in row_tiles])
     outside = (row_taps[0] == y + height - 1) & (row_taps[1] > 0)
     if outside.any():
         row_taps[1, outside] = 0
-        doubt = doubt or "the device reads one row below the picture at these sizes"
+        caveat = caveat or "the device reads one row below the picture at these sizes"
     column_taps = np.hstack([_taps(left, size, _step(n, size)) for left, n, size in column_tiles])
-    return Taps(row_taps, column_taps, doubt)
+    return Taps(row_taps, column_taps, caveat)
 
 
 def resample(source: np.ndarray, taps: Taps, masks: tuple[int, int, int]) -> np.ndarray:

@@ -28,6 +28,7 @@ class AveragePrecision:
         self._db.execute("CREATE TABLE outcomes (class INTEGER, rows BLOB)")
 
     def close(self) -> None:
+        """Delete the temporary file."""
         self._db.close()
 
     def add(self, found: Detections, truth: np.ndarray) -> None:

@@ -46,12 +46,13 @@ class _ModelPlugin(distributed.WorkerPlugin):
 def on_cluster(
     task: Task, batches: Iterable[list[Path]], address: str
 ) -> Generator[Result, None, None]:
+    """The results of the batches, in order, from the Dask cluster at `address`."""
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise DeviceError(f"no Dask scheduler answers at {address}: {error}") from error
     with client:
-        run = _Run(client)
+        run = _ClusterRun(client)
         try:
             run.register(task)
             yield from in_order(batches, run.submit, run.collect, run.window)
@@ -63,7 +64,7 @@ def on_cluster(
             run.unregister()
 
 
-class _Run:
+class _ClusterRun:
     def __init__(self, client: distributed.Client) -> None:
         self._client = client
         self._name = f"kneron-mdl-{uuid.uuid4().hex}"
@@ -86,21 +87,21 @@ class _Run:
     def submit(self, batch: list[Path]) -> distributed.Future:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # each picture is sent once
-            pictures = _Pictures(map(_read, batch))
+            pictures = _OpaqueBatch(map(_read, batch))
             key = f"score-{uuid.uuid4().hex}"
             return self._client.submit(_score, self._name, pictures, key=key)
 
     def collect(self, future: distributed.Future) -> list[Result]:
         """Dask repeats the work of a lost worker by itself, but would wait for ever without any."""
-        staffed_at = time.monotonic()
+        last_worker_at = time.monotonic()
         while True:
             try:
                 results: list[Result] = future.result(timeout=_POLL_SECONDS)
                 return results
             except distributed.TimeoutError:
                 if self._thread_count():
-                    staffed_at = time.monotonic()
-                elif time.monotonic() - staffed_at > NO_WORKER_SECONDS:
+                    last_worker_at = time.monotonic()
+                elif time.monotonic() - last_worker_at > NO_WORKER_SECONDS:
                     raise OSError(f"it has had no worker for {NO_WORKER_SECONDS} s") from None
 
     def window(self) -> int:
@@ -113,7 +114,7 @@ class _Run:
         return self._threads
 
 
-class _Pictures:
+class _OpaqueBatch:
     """Keeps Dask from searching the list for tasks and keys."""
 
     def __init__(self, pictures: Iterable[Picture]) -> None:
@@ -128,9 +129,9 @@ def _read(path: Path) -> Picture:
             return InputError(f"has more than {MAX_PICTURE_BYTES >> 20} MB")
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        return InputError(getattr(error, "strerror", error))
+        return InputError(f"cannot be opened: {getattr(error, 'strerror', error)}")
 
 
-def _score(plugin: str, pictures: _Pictures) -> list[Result]:
+def _score(plugin: str, pictures: _OpaqueBatch) -> list[Result]:
     model: Any = distributed.get_worker().plugins[plugin]
     return model.score_all(pictures.items)

@@ -9,20 +9,23 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import fields, is_dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kneron_mdl import __version__, parser
+import platformdirs
+
+from kneron_mdl import parser
 from kneron_mdl._support.extras import require
 from kneron_mdl._support.files import PathLike, atomic_writer, write_atomically
 from kneron_mdl._support.notices import warn
-from kneron_mdl._support.progress import Progress
+from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import Error, InputError, StateError
+from kneron_mdl.data.datasets import open_dataset
 from kneron_mdl.data.samples import Dataset, Sample
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.evaluation import exports
-from kneron_mdl.evaluation.datasets import open_dataset
 from kneron_mdl.evaluation.float_model import Original
 from kneron_mdl.evaluation.journal import Journal
 from kneron_mdl.evaluation.report import Scoring
@@ -33,6 +36,12 @@ from kneron_mdl.postprocess import Detector
 _BATCH_PICTURES = 32
 _BATCH_BYTES = 4 << 20
 _WORTH_PROCESSES_SECONDS = 1.0  # less work is done before they have started
+# Raised only when records change their meaning; never with the version of the package.
+_RECORDS_SINCE = "0.1.0"
+_FIRST_FIELDS = {
+    *("image_format", "resize", "normalize", "crop", "mean", "std", "kind", "anchors"),
+    *("score_threshold", "iou_threshold", "max_boxes", "variances", "activated"),
+}
 
 
 def evaluate(
@@ -56,10 +65,30 @@ def evaluate(
     device_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Score a model, and return the report that docs/eval.md describes.
+    """Score a compiled model on pictures, and return the report that docs/eval.md describes.
 
     The same call after an interruption goes on where it stopped. Unless `jobs` is 1, worker
     processes import the main module, so a script needs `if __name__ == "__main__":`.
+
+    Args:
+        source: The compiled model, in any form that `km.load` takes.
+        data: A folder of pictures, a table or COCO file that lists them, or a `Dataset`.
+        model_id: Needed when the file holds several models.
+        preprocessing: What the device does with each picture.
+        labels: The model's class names.
+        detector: Decodes the outputs into boxes. Without one, the model is a classifier.
+        output: The name or index of the output with the class scores.
+        against: A float ONNX or TFLite model to compare with.
+        mean: With `std`, says that the float model takes `(pixel - mean) / std`.
+        std: See `mean`.
+        out: A folder for the report and each picture's result.
+        save_outputs: Keep every raw output in `out` too.
+        jobs: The number of processes. None uses all cores where that pays.
+        scheduler: The address of a Dask cluster to run on.
+        device: As in `Session`.
+        engine: As in `Session`.
+        device_options: As in `Session`.
+        progress: Called with (stage, done, total).
     """
     if save_outputs and out is None:
         raise InputError("saving the outputs needs a folder for them; give --out")
@@ -99,7 +128,7 @@ def evaluate(
             raise InputError(f"there are no pictures in {origin}")
         scoring.settle_classes()
 
-        run = _Run(task, journal, folder, progress or (lambda *_: None))
+        run = _Run(task, journal, folder, progress or silent)
         run.finish(scorer, 1 if device != "sim" else jobs, scheduler)
         report = scoring.report(journal.results())
         report |= {"resumed": resumed}
@@ -132,7 +161,9 @@ def _open_journal(task: Task, folder: Path | None, origin: str) -> Iterator[Jour
     else:
         name = hashlib.sha256(f"{fingerprint} {origin!a}".encode()).hexdigest()[:32]
         try:
-            path = _cache_folder() / f"{name}.sqlite"
+            cache = platformdirs.user_cache_path("kneron_mdl", appauthor=False, opinion=False)
+            path = cache / "eval" / f"{name}.sqlite"
+            path.parent.mkdir(parents=True, exist_ok=True)
             journal = Journal(path, fingerprint)
         except (Error, OSError, RuntimeError) as error:
             warn(f"this run cannot be resumed if it is interrupted: {error}")
@@ -153,26 +184,29 @@ def _open_journal(task: Task, folder: Path | None, origin: str) -> Iterator[Jour
                 path.unlink()
 
 
-def _cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
-    folder = Path(base or Path.home() / ".cache") / "kneron_mdl" / "eval"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def _fingerprint(task: Task) -> str:
-    """Of all that a picture's record depends on. The engines agree, so they do not count."""
+    """Of all that a picture's record depends on. The engines agree, so they do not count.
+
+    Journals store it, so the text that is hashed must stay the same for the same task.
+    """
     models = (task.nef, task.against.data if task.against else b"")
     files = [hashlib.sha256(data).hexdigest() for data in models]
-    options = (
-        task.model_id,
-        task.preprocessing,
-        task.detector,
-        task.output,
-        task.device,
-        task.against,
-    )
-    return hashlib.sha256(repr((__version__, files, options)).encode()).hexdigest()
+    options = task.model_id, task.preprocessing, task.detector, task.output, task.device
+    spelled = ", ".join(map(_spelled, (*options, task.against)))
+    return hashlib.sha256(f"({_RECORDS_SINCE!r}, {files}, ({spelled}))".encode()).hexdigest()
+
+
+def _spelled(option: Any) -> str:
+    """As `repr`, without the later fields of a dataclass while they have their defaults."""
+    if not is_dataclass(option):
+        return repr(option)
+    values = ((field, getattr(option, field.name)) for field in fields(option) if field.repr)
+    shown = [
+        f"{field.name}={value!r}"
+        for field, value in values
+        if field.name in _FIRST_FIELDS or value != field.default
+    ]
+    return f"{type(option).__name__}({', '.join(shown)})"
 
 
 class _Run:

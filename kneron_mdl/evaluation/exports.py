@@ -9,13 +9,12 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from kneron_mdl._support.notices import printable
+from kneron_mdl.data.class_names import label_of
 from kneron_mdl.data.samples import Sample
 from kneron_mdl.evaluation.scorer import Record
-from kneron_mdl.postprocess.classes import label_of
 
 Results = Iterable[tuple[Sample, Record]]
 
-FILE_NAMES = ("predictions.csv", "detections.json", "report.json")
 _COLUMNS = ("picture", "label", "class", "name", "confidence", "top5", "error")
 
 

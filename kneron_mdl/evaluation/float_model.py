@@ -48,6 +48,7 @@ class FloatModel:
         self._order = self._pair_outputs(self._run(np.zeros(shape, np.float32)))
 
     def close(self) -> None:
+        """Close the session."""
         self._session.close()
 
     def run(self, q: np.ndarray) -> list[np.ndarray]:

@@ -64,7 +64,7 @@ class Journal:
             raise FormatError(f"{path} is damaged ({error}); delete it to start again") from error
         if earlier not in (None, (fingerprint,)):
             raise StateError(
-                f"{path} holds results of another model, other options or another version; "
+                f"{path} holds results of another model or other options; "
                 "choose another folder, or delete that file"
             )
         db.execute("DELETE FROM run")
@@ -72,6 +72,7 @@ class Journal:
         db.commit()
 
     def close(self) -> None:
+        """Save what is pending and release the file."""
         try:
             self._db.commit()
         finally:
@@ -93,6 +94,7 @@ class Journal:
         self._db.execute("INSERT INTO samples VALUES (?, ?, ?, ?)", (path, stamp, fields, done))
 
     def is_empty(self) -> bool:
+        """Whether no picture has a record."""
         return self._db.execute("SELECT 1 FROM records LIMIT 1").fetchone() is None
 
     def counts(self) -> tuple[int, int]:
@@ -101,9 +103,11 @@ class Journal:
         return int(done), total
 
     def remaining(self) -> Iterator[Sample]:
+        """The pictures of this run that have no record yet."""
         return (_sample(*row) for row in self._pages("path, sample", "samples", "NOT done"))
 
     def add(self, sample: Sample, record: Record) -> None:
+        """Keep a picture's record."""
         self._db.execute(
             "INSERT OR REPLACE INTO records SELECT path, stamp, ? FROM samples WHERE path = ?",
             (json.dumps(record), _key(sample.path)),

@@ -8,16 +8,12 @@ from typing import Any
 
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.data.samples import Dataset, Sample, number_classes
-from kneron_mdl.evaluation.scorer import Record, Task
-from kneron_mdl.evaluation.tallies import (
-    AgreementTally,
-    BoxTally,
-    ClassTally,
-    pair_categories,
-)
+from kneron_mdl.data.class_names import label_of
+from kneron_mdl.data.class_numbers import number_classes, pair_categories
+from kneron_mdl.data.samples import Dataset, Sample
+from kneron_mdl.evaluation.scorer import CAVEAT, Record, Task
+from kneron_mdl.evaluation.tallies import AgreementTally, BoxTally, ClassTally, Tally
 from kneron_mdl.parser.model import Model
-from kneron_mdl.postprocess.classes import label_of
 
 REPORT_VERSION = 1
 MAX_LISTED = 1000  # unreadable pictures that a report names
@@ -39,6 +35,7 @@ class Scoring:
         self._to_dataset: dict[int, int] = {}
 
     def note(self, sample: Sample) -> None:
+        """Check one sample's labels against the model."""
         if sample.label is not None:
             self._seen_labels.add(sample.label)
         if self._task.detector and sample.boxes is None:
@@ -51,6 +48,7 @@ class Scoring:
             )
 
     def settle_classes(self) -> None:
+        """Pair the labels that were noted with the model's classes."""
         if self._labels and len(self._labels) != self._classes.stop:
             warn(f"there are {len(self._labels)} class names for {self._classes.stop} classes")
         if self._task.detector and self.dataset.categories:
@@ -70,6 +68,7 @@ class Scoring:
         return {index: ids[position] for index, position in self._to_dataset.items()}
 
     def report(self, results: Iterable[tuple[Sample, Record]]) -> dict[str, Any]:
+        """Add the records up."""
         task = self._task
         with ExitStack() as stack:
             tallies = {key: stack.enter_context(closing(t)) for key, t in self._tallies().items()}
@@ -92,8 +91,8 @@ class Scoring:
             report["float"] |= summaries["agreement"]
         return report
 
-    def _tallies(self) -> dict[str, Any]:
-        tallies: dict[str, Any] = {}
+    def _tallies(self) -> dict[str, Tally]:
+        tallies: dict[str, Tally] = {}
         for key in ("found", "float") if self._task.against else ("found",):
             boxes = self._task.detector is not None
             tallies[key] = (
@@ -105,10 +104,10 @@ class Scoring:
         return tallies
 
 
-def _add_all(results: Iterable[tuple[Sample, Record]], tallies: Sequence[Any]) -> dict[str, Any]:
+def _add_all(results: Iterable[tuple[Sample, Record]], tallies: Sequence[Tally]) -> dict[str, Any]:
     scored = failed = 0
     unreadable: list[dict[str, str]] = []
-    doubts: Counter[str] = Counter()
+    caveats: Counter[str] = Counter()
     for sample, record in results:
         if "error" in record:
             failed += 1
@@ -116,7 +115,7 @@ def _add_all(results: Iterable[tuple[Sample, Record]], tallies: Sequence[Any]) -
                 unreadable.append({"picture": sample.name, "error": record["error"]})
             continue
         scored += 1
-        doubts.update([record["doubt"]] if "doubt" in record else [])
+        caveats.update([record[CAVEAT]] if CAVEAT in record else [])
         for tally in tallies:
             tally.add(sample, record)
     if not scored:
@@ -124,6 +123,6 @@ def _add_all(results: Iterable[tuple[Sample, Record]], tallies: Sequence[Any]) -
         raise InputError(
             f"none of the {failed} pictures could be used; {first['picture']}: {first['error']}"
         )
-    for doubt, count in doubts.items():
-        warn(f"for {count} picture(s), {doubt}")
+    for caveat, count in caveats.items():
+        warn(f"for {count} picture(s), {caveat}")
     return {"pictures": scored, "unreadable_count": failed, "unreadable": unreadable}

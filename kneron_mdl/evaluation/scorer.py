@@ -10,8 +10,9 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import Error, InputError
+from kneron_mdl.data.pictures import decode_picture
 from kneron_mdl.dram_formats import Geometry, Preprocessing
-from kneron_mdl.dram_formats.preprocessing import prepare
+from kneron_mdl.dram_formats.preprocessing import preprocess_quietly
 from kneron_mdl.evaluation.float_model import FloatModel, Original
 from kneron_mdl.postprocess import Detector, top_classes
 from kneron_mdl.postprocess.classes import is_vector, probabilities
@@ -20,6 +21,8 @@ from kneron_mdl.runtime.session import Session
 Record = dict[str, Any]  # what one picture gave, as JSON
 Picture = Path | bytes | Error  # bytes for a remote worker, or why they could not be read
 Result = tuple[Record, bytes | None]  # and the raw outputs, as a .npz file
+
+CAVEAT = "doubt"  # the key, in stored records, of the reason why a board may give other pixels
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Task:
 
 
 class Scorer:
+    """The open model of a task, which turns pictures into records."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._float_model: FloatModel | None = None
@@ -66,11 +71,13 @@ class Scorer:
             self._float_model = FloatModel(task.against, model, task.preprocessing)
 
     def close(self) -> None:
+        """Close the sessions."""
         self._session.close()
         if self._float_model:
             self._float_model.close()
 
     def score_all(self, pictures: Sequence[Picture]) -> list[Result]:
+        """A result for each picture. An unreadable one gives a record of its error."""
         return [self._score(picture) for picture in pictures]
 
     def _score_output(self, key: int | str | None) -> int:
@@ -88,17 +95,17 @@ class Scorer:
         if isinstance(picture, Error):
             return {"error": str(picture)}, None
         try:
-            rgb = dram_formats.read_picture(picture)
-            q, geometry, doubt = prepare(rgb, self._input, self._target, self._task.preprocessing)
+            rgb = decode_picture(picture)
+            q, geometry, caveat = preprocess_quietly(
+                rgb, self._input, self._target, self._task.preprocessing
+            )
         except Error as error:
-            # The report names the picture, and the same whoever read it.
-            name = "the picture" if isinstance(picture, bytes) else str(picture)
-            return {"error": str(error).removeprefix(name).lstrip(": ")}, None
+            return {"error": str(error)}, None
         stored = self._session.run_raw(q)
         outputs = list(map(dram_formats.dequantize, stored, self._outputs))
         record: Record = {"size": geometry.picture_size, "found": self._decode(outputs, geometry)}
-        if doubt:
-            record["doubt"] = doubt
+        if caveat:
+            record[CAVEAT] = caveat
         if self._float_model:
             expected = self._float_model.run(q)
             record["float"] = self._decode(expected, geometry)

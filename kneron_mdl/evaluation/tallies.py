@@ -2,14 +2,14 @@
 
 import heapq
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kneron_mdl.core.errors import InputError
-from kneron_mdl.data.samples import Sample, name_finder
+from kneron_mdl.data.samples import Sample
 from kneron_mdl.evaluation.average_precision import AveragePrecision
 from kneron_mdl.evaluation.scorer import Record
 from kneron_mdl.postprocess import Detections, iou
@@ -19,7 +19,22 @@ _WORST_MISTAKES = 12
 _CONFIDENT = 0.25  # the boxes that two models are expected to share
 
 
-class ClassTally:
+class Tally(ABC):
+    """Some figures of a report, added up one picture at a time."""
+
+    @abstractmethod
+    def add(self, sample: Sample, record: Record) -> None:
+        """Count one picture."""
+
+    @abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """The figures, under their keys in the report."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the tally keeps on disk."""
+
+
+class ClassTally(Tally):
     """Accuracy and confusion. `key` is "found" for the chip's answers, or "float"."""
 
     def __init__(self, numbers: Mapping[str, int], key: str = "found") -> None:
@@ -29,9 +44,6 @@ class ClassTally:
         self._predicted: Counter[int] = Counter()
         self._confidence = {name: [0] * _CONFIDENCE_BINS for name in ("right", "wrong")}
         self._mistakes: list[tuple[float, str, str, int, int]] = []
-
-    def close(self) -> None:
-        pass
 
     def add(self, sample: Sample, record: Record) -> None:
         best, confidence = record[self._key][0]
@@ -75,7 +87,7 @@ class ClassTally:
         }
 
 
-class BoxTally:
+class BoxTally(Tally):
     """mAP. `to_dataset` gives the data set's class for each of the model's that it has."""
 
     def __init__(self, to_dataset: Mapping[int, int], key: str = "found") -> None:
@@ -106,35 +118,13 @@ class BoxTally:
         return summary
 
 
-def pair_categories(
-    categories: Sequence[tuple[int, str]], classes: range, labels: Sequence[str]
-) -> dict[int, int]:
-    """For each of a model's `classes`, its position in a COCO file's categories."""
-    if labels:
-        look_up = name_finder(labels)
-        found = ((look_up(name), position) for position, (_, name) in enumerate(categories))
-        pairs = {index: position for index, position in found if index in classes}
-        if not pairs:
-            raise InputError("none of the class names is a category of the COCO file")
-        return {int(index or 0): position for index, position in pairs.items()}
-    if len(categories) != len(classes):
-        raise InputError(
-            f"the COCO file has {len(categories)} categories and the model {len(classes)} "
-            "classes; give the model's class names with --labels"
-        )
-    return {index: position for position, index in enumerate(classes)}
-
-
-class AgreementTally:
+class AgreementTally(Tally):
     """How close the chip's results are to the float model's."""
 
     def __init__(self, names: Sequence[str], boxes: bool) -> None:
         self._names, self._boxes = names, boxes
         self._noise = np.zeros((len(names), 3))
         self._agreed = self._compared = 0
-
-    def close(self) -> None:
-        pass
 
     def add(self, sample: Sample, record: Record) -> None:
         noise = np.array(record["noise"])

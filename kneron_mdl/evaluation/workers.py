@@ -20,6 +20,7 @@ _task: Task
 
 
 def usable_cores() -> int:
+    """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -43,6 +44,7 @@ def on_processes(
     task: Task, batches: Iterable[list[Path]], jobs: int
 ) -> Generator[Result, None, None]:
     # Forking would copy the locks of threads that the caller may be running.
+    """The results of the batches, in order, from `jobs` worker processes."""
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(min(jobs, 61) if os.name == "nt" else jobs, context, _start, (task,))
     try:

@@ -24,14 +24,17 @@ class Detections:
         return zip(self.boxes.tolist(), self.scores.tolist(), self.classes.tolist(), strict=True)
 
     def select(self, index: np.ndarray) -> "Detections":
+        """Those that an index array or a mask picks."""
         return Detections(self.boxes[index], self.scores[index], self.classes[index])
 
 
 def areas(boxes: np.ndarray) -> np.ndarray:
+    """The area of each box."""
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The area that each box in `first` shares with each in `second`."""
     a, b = first.T[:, :, None], second.T
     widths = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0])
     heights = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1])

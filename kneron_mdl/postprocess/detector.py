@@ -64,6 +64,7 @@ class Detector:
         return max(parts[2].shape[1] for _, _, parts in self._grids(outputs)) - self.first_class
 
     def __call__(self, outputs: Sequence[np.ndarray], geometry: Geometry) -> Detections:
+        """The boxes in picture pixels, after suppression. `geometry` is that of the input."""
         if _is_decoded(outputs):
             found = [self._decode_table(outputs[0])]
         else:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from kneron_mdl._support.notices import printable
+from kneron_mdl.data.class_names import label_of
 from kneron_mdl.dram_formats.frames import Frame, as_rgb
 from kneron_mdl.postprocess.boxes import Detections
-from kneron_mdl.postprocess.classes import label_of
 
 _GOLDEN_RATIO = 0.618  # steps of this size round the colour wheel keep neighbours apart
 

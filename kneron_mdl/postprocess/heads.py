@@ -29,6 +29,8 @@ class Cells(NamedTuple):
 
 
 class Family(NamedTuple):
+    """One kind of detector: how its outputs split into parts, and where those put a box."""
+
     expects: str
     split: Callable[[Sequence[np.ndarray], int], Parts | None]
     place: Callable[[Cells], tuple[np.ndarray, np.ndarray]]  # centres and sizes, in input pixels

@@ -8,7 +8,8 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import printable
-from kneron_mdl.postprocess.classes import is_vector, label_of, probabilities, top_classes
+from kneron_mdl.data.class_names import label_of
+from kneron_mdl.postprocess.classes import is_vector, probabilities, top_classes
 from kneron_mdl.runtime.tensor_info import TensorInfo
 
 if TYPE_CHECKING:

@@ -43,7 +43,8 @@ def test_unreadable_pictures_are_reported_and_passed_over(score, folders):
         (folders / ignored).write_text("no picture")
     report = score("--json")
     assert (report["pictures"], report["unreadable_count"], report["top1"]) == (20, 2, 0.9)
-    assert report["unreadable"][1] == {"picture": "red/empty.jpg", "error": "is empty"}
+    assert report["unreadable"][1]["picture"] == "red/empty.jpg"
+    assert report["unreadable"][1]["error"].startswith("is empty")
     assert "Unreadable: red/cut.png: is a damaged" in score().stderr
 
 

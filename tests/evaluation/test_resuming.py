@@ -2,6 +2,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import make_dataclass
 
 import pytest
 
@@ -18,8 +19,8 @@ def score(classifier, folders):
 
 @pytest.fixture
 def reads(monkeypatch):
-    paths, read = [], scorer.dram_formats.read_picture
-    monkeypatch.setattr(scorer.dram_formats, "read_picture", lambda p: paths.append(p) or read(p))
+    paths, read = [], scorer.decode_picture
+    monkeypatch.setattr(scorer, "decode_picture", lambda p: paths.append(p) or read(p))
     return paths
 
 
@@ -87,3 +88,12 @@ def test_it_runs_without_a_cache_folder(score, cache):
     cache.touch()
     with pytest.warns(km.KneronWarning, match="cannot be resumed"):
         assert score()["pictures"] == 20
+
+
+def test_a_new_version_and_new_options_leave_results_usable(score, tmp_path, monkeypatch):
+    score(out=tmp_path / "out")
+    monkeypatch.setattr(km, "__version__", "9.0")
+    later = make_dataclass("Preprocessing", [("new", int, 0)], bases=(Preprocessing,), frozen=True)
+    assert score(out=tmp_path / "out", preprocessing=later())["resumed"] == 20
+    with pytest.raises(km.StateError, match="other options"):
+        score(out=tmp_path / "out", preprocessing=later(new=1))

@@ -8,15 +8,16 @@ from typing import Any
 
 from kneron_mdl._support.text import read_text
 from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.data.class_names import MAX_LABELS_BYTES
 from kneron_mdl.data.folders import walk_pictures
 from kneron_mdl.data.samples import Dataset, Sample
-from kneron_mdl.postprocess.classes import MAX_LABELS_BYTES
 
 MAX_COCO_BYTES = 1 << 30
 MAX_BOXES = 10_000  # in one picture
 
 
 def read_coco(path: Path, folder: Path, encoding: str | None = None) -> Dataset:
+    """The pictures and boxes of a COCO file. The pictures are looked for from `folder`."""
     text = read_text(path, MAX_COCO_BYTES, encoding)
     try:
         document = json.loads(text, object_hook=_without_outlines)

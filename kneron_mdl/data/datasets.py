@@ -7,12 +7,13 @@ from pathlib import Path
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.box_labels import read_coco, read_yolo
 from kneron_mdl.data.folders import walk_classes
+from kneron_mdl.data.label_table import names_pictures, read_table
 from kneron_mdl.data.pictures import has_picture_suffix
 from kneron_mdl.data.samples import Dataset, Sample
-from kneron_mdl.evaluation import exports
-from kneron_mdl.evaluation.box_labels import read_coco, read_yolo
-from kneron_mdl.evaluation.label_table import names_pictures, read_table
+
+RESULT_FILES = ("predictions.csv", "detections.json", "report.json")  # `eval --out` writes them
 
 
 def open_dataset(
@@ -62,7 +63,7 @@ def _find_listing(folder: Path, boxes: bool, encoding: str | None) -> Path | Non
         path
         for pattern in patterns
         for path in folder.glob(pattern)
-        if not path.name.startswith((".", "~$")) and path.name not in exports.FILE_NAMES
+        if not path.name.startswith((".", "~$")) and path.name not in RESULT_FILES
     )
     if boxes and (folder / "labels").is_dir():
         found = [path for path in found if path.name != "notes.json"]  # Label Studio's, for YOLO

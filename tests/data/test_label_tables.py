@@ -1,8 +1,11 @@
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.data.samples import number_classes
+from kneron_mdl.data.class_numbers import number_classes
 from kneron_mdl.evaluation import open_dataset
+from tests.evaluation.conftest import cache, classifier, folders
+
+__all__ = ["cache", "classifier", "folders"]
 
 EXPECTED = [("1.png", "café"), ("2 b.jpg", "big dog")]
 

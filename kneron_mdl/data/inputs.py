@@ -1,0 +1,123 @@
+"""One input of a model from a file: a picture, a headerless image, an array or DRAM bytes."""
+
+from pathlib import Path
+
+import numpy as np
+
+from kneron_mdl import dram_formats
+from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.notices import warn
+from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.data.arrays import NPY_MAGIC, read_array, same_but_for_ones
+from kneron_mdl.data.pictures import has_picture_suffix, read_picture
+from kneron_mdl.dram_formats import Frame, Preprocessing
+from kneron_mdl.dram_formats.fixed_point import Ties
+from kneron_mdl.parser.model import Tensor
+
+Size = tuple[int, int]  # width, height
+
+_FAR_OUT_SHARE = 0.25
+
+
+def read_tensor(
+    path: PathLike,
+    tensor: Tensor,
+    target: str,
+    *,
+    preprocessing: Preprocessing | None = None,
+    size: Size | None = None,
+    ties: Ties = "even",
+) -> np.ndarray:
+    """The values that the chip `target` stores in `tensor` for a file.
+
+    A picture, or a headerless image of the given `size`, is pre-processed as on the device. The
+    floats of a .npy file are quantised, and its integers are used as they are. Any other file
+    holds the tensor's DRAM bytes.
+    """
+    path, preprocessing = Path(path), preprocessing or Preprocessing()
+    if is_array_file(path):
+        return read_stored(path, tensor, ties)
+    if is_image_file(path, size):
+        image = read_image(path, preprocessing, size)
+        return dram_formats.preprocess(image, tensor, target, preprocessing)
+    expected, found = dram_formats.packed_size(tensor, target), path.stat().st_size
+    if not path.is_file() or not expected <= found <= max(expected, tensor.size):
+        raise InputError(
+            f"{path} has {found} bytes, but the shape {tensor.shape} takes {expected} "
+            f"in {tensor.layout} on the {target}"
+        )
+    return dram_formats.unpack(path.read_bytes(), tensor, target)
+
+
+def is_image_file(path: Path, size: Size | None) -> bool:
+    """Whether a file is a picture by its name, or a headerless image since it has a `size`."""
+    return not is_array_file(path) and (size is not None or has_picture_suffix(path))
+
+
+def is_array_file(path: Path) -> bool:
+    """Whether a file is numpy's, by its name or its content."""
+    if path.suffix.lower() in (".npy", ".npz"):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(NPY_MAGIC)) == NPY_MAGIC
+
+
+def read_image(path: Path, preprocessing: Preprocessing, size: Size | None) -> np.ndarray | Frame:
+    """A picture file as an RGB array or, given its `size`, a headerless file as a Frame."""
+    named_as_picture = has_picture_suffix(path)
+    if size is None or named_as_picture or not path.is_file():
+        try:
+            return read_picture(path)
+        except FormatError as error:
+            if named_as_picture or path.stat().st_size == 0:
+                raise
+            raise FormatError(
+                f"{error}. For a headerless image, give --size WxH and --image-format"
+            ) from error
+    expected = dram_formats.frame_size(*size, preprocessing.image_format)
+    if path.stat().st_size != expected:
+        raise InputError(
+            f"{path} has {path.stat().st_size} bytes, but a {size[0]}x{size[1]} "
+            f"{preprocessing.image_format} image has {expected}; check --size and --image-format"
+        )
+    return Frame(path.read_bytes(), *size, preprocessing.image_format)
+
+
+def read_tensor_array(path: Path, tensor: Tensor) -> np.ndarray:
+    """A .npy file in the tensor's shape, or a batch of that; the batch axis may be left out."""
+    array, shape = read_array(path), tuple(tensor.shape)
+    if shape[0] == 1 and array.size and array.shape[1:] == shape[1:]:
+        return array
+    if same_but_for_ones(array.shape, shape):
+        return array.reshape(shape)
+    channels_last = len(shape) == 4 and array.shape[-3:] == (*shape[2:], shape[1])
+    hint = "; it seems to be NHWC, so transpose it to NCHW" if channels_last else ""
+    raise InputError(f"{path} has the shape {array.shape}, but {shape} is needed{hint}")
+
+
+def read_stored(path: Path, tensor: Tensor, ties: Ties = "even") -> np.ndarray:
+    """A .npy file as stored integers: floats are quantised, integers are used as they are."""
+    array = read_tensor_array(path, tensor)
+    try:
+        if array.dtype.kind != "f":
+            return dram_formats.as_stored(array, tensor)
+        stored = dram_formats.quantize(array, tensor, ties)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    warn_if_far_out(path, array, stored, tensor)
+    return stored
+
+
+def warn_if_far_out(path: Path, real: np.ndarray, stored: np.ndarray, tensor: Tensor) -> None:
+    """Pixels left at 0..255 saturate nearly everywhere, and still give a plausible answer."""
+    if stored.dtype.kind == "f" or not real.size:
+        return
+    limit = -np.iinfo(stored.dtype).min / np.abs(dram_formats.factor(tensor))
+    share = np.count_nonzero(np.abs(real) > 2 * limit) / real.size
+    if share > _FAR_OUT_SHARE:
+        warn(
+            f"{share:.0%} of the values in {path} lie far outside the tensor's range of "
+            f"{-limit.max():.3g} to {limit.max():.3g} and were clipped; were they normalised?"
+        )
