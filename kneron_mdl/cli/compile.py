@@ -7,11 +7,18 @@ from typing import Any
 import click
 
 from kneron_mdl._support.files import refuse_overwrite
-from kneron_mdl.cli._common import NUMBER, PATH, json_option, progress_display
+from kneron_mdl.cli._common import (
+    NUMBER,
+    PATH,
+    chip_option,
+    json_option,
+    output_option,
+    progress_display,
+)
 from kneron_mdl.cli._compiler_options import is_given, source_options
 from kneron_mdl.compiler.quantization.options import METHODS, Quantization
-from kneron_mdl.compiler.targets.kl520 import PREFERENCES
-from kneron_mdl.reports import compilation as _compile_report
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES
+from kneron_mdl.reports import compilation
 
 
 @click.command("compile")
@@ -25,8 +32,8 @@ from kneron_mdl.reports import compilation as _compile_report
     required=True,
     help="A folder of pictures or a .npy of stacked float inputs; once, or once a model.",
 )
-@click.option("-o", "--output", type=PATH, required=True, help="The NEF to write.")
-@click.option("--target", default="KL520", show_default=True, metavar="CHIP")
+@output_option("output", "The NEF to write.", required=True)
+@chip_option("target", "The chip to compile for.", default=DEFAULT_TARGET, show_default=True)
 @click.option(
     "--model-id",
     "ids",
@@ -97,8 +104,8 @@ def command(
             jobs, target=target, preference=preference, progress=progress
         )
     result.save(output)
-    report = _compile_report.describe(result, output)
-    click.echo(json.dumps(report, indent=2) if as_json else _compile_report.text(report, layers))
+    report = compilation.describe(result, output)
+    click.echo(json.dumps(report, indent=2) if as_json else compilation.text(report, layers))
 
 
 def _fields(choices: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from kneron_mdl.compiler.compiling import (
         Compilation,
         CompileOptions,
+        ModelCheck,
+        check_model,
         compile_model,
         compile_models,
     )
@@ -28,12 +30,14 @@ __all__ = [
     "Compilation",
     "CompileOptions",
     "Epoch",
+    "ModelCheck",
     "Quantization",
     "StepResult",
     "Trainer",
     "TrainingOptions",
     "Verdict",
     "check",
+    "check_model",
     "compile_model",
     "compile_models",
     "export_onnx",
@@ -44,7 +48,7 @@ __all__ = [
 
 # Names load on first use, so that this package imports without its extras.
 _HOMES = {
-    "compiling": "Compilation CompileOptions compile_model compile_models",
+    "compiling": "Compilation CompileOptions ModelCheck check_model compile_model compile_models",
     "host_quantization": "quantize_onnx",
     "importing": "check import_model",
     "importing.builder": "Builder",

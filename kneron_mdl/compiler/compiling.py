@@ -1,33 +1,39 @@
-"""From a trained model and calibration data to a NEF."""
+"""The compile pipeline, from a trained model and calibration data to a NEF.
+
+`compile_models` runs all of it. Fine-tuning stops after `quantize_model`, and a `Session`, which
+imports and partitions a model itself, enters at `quantize_region`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
-from kneron_mdl.compiler import calibration, pixels
-from kneron_mdl.compiler.calibration import CalibrationData, Samples
 from kneron_mdl.compiler.importing import Source, read_for_chip
 from kneron_mdl.compiler.importing.tracer import Shapes
-from kneron_mdl.compiler.pixels import Normalization, PerChannel
+from kneron_mdl.compiler.pixels import Normalization, PerChannel, with_normalization_folded
 from kneron_mdl.compiler.quantization.graphs import quantize_graph
 from kneron_mdl.compiler.quantization.noise import LayerNoise, measure_noise
 from kneron_mdl.compiler.quantization.options import Quantization
-from kneron_mdl.compiler.support import Verdict
-from kneron_mdl.compiler.targets import kl520 as codegen
+from kneron_mdl.compiler.quantization.statistics import Sample
+from kneron_mdl.compiler.support import NodeRefused, Verdict
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, ModelReport, Target, find_target
+from kneron_mdl.compiler.targets.base import check_request
 from kneron_mdl.compiler.trimming import Trimmed, trim
-from kneron_mdl.core.chips import KL520, find_chip
-from kneron_mdl.core.errors import InputError, UnsupportedError
+from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples, evenly
 from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.dram_formats.preprocessing import RADIX, input_radix
 from kneron_mdl.graph import Graph
 
 DEFAULT_MODEL_ID = 32768  # above the numbers of the vendor's own models
 NOISE_SAMPLES = 4
-POOR_SNR = 10.0
+POOR_SNR = 10.0  # decibels; under two bits of the output are left
 
 
 @dataclass(frozen=True)
@@ -54,12 +60,14 @@ class QuantizedModel:
     preprocessing: Preprocessing | None
     normalization: str | None  # the model's own, which now lies in the first layer
     files: tuple[Path, ...]
+    float_graph: Graph  # what was quantised
 
     def worst_layers(self, count: int = 5) -> list[LayerNoise]:
         """The layers that lose most by themselves."""
         return sorted(self.noise, key=lambda layer: layer.own_snr)[:count]
 
     def output_snr(self, index: int) -> float:
+        """The signal-to-noise ratio of an output against the float model, in decibels."""
         return next(x.snr for x in self.noise if x.output == self.graph.outputs[index])
 
 
@@ -69,12 +77,22 @@ class Compilation:
 
     nef: bytes = field(repr=False)
     models: Mapping[int, QuantizedModel] = field(repr=False)
-    code: Mapping[int, codegen.ModelReport]
+    code: Mapping[int, ModelReport]
     dram_bytes: int
+    target: str = DEFAULT_TARGET
 
     def save(self, path: PathLike) -> None:
         """Write the NEF atomically, and never over a file that it was made from."""
         write_atomically(path, self.nef, [x for model in self.models.values() for x in model.files])
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    """Where each node of a model runs, and what `compile_model` would do with the model."""
+
+    verdicts: tuple[Verdict, ...]
+    cut: tuple[Verdict, ...]  # the host-only tail
+    problem: str | None  # why the model does not compile; None if it does
 
 
 def compile_model(
@@ -83,7 +101,7 @@ def compile_model(
     options: CompileOptions | None = None,
     *,
     model_id: int = DEFAULT_MODEL_ID,
-    target: str = "KL520",
+    target: str | Target = DEFAULT_TARGET,
     preference: str = "performance",
     progress: Progress | None = None,
 ) -> Compilation:
@@ -98,60 +116,102 @@ def compile_model(
 def compile_models(
     jobs: Mapping[int, tuple[Source, CalibrationData, CompileOptions | None]],
     *,
-    target: str = "KL520",
+    target: str | Target = DEFAULT_TARGET,
     preference: str = "performance",
     progress: Progress | None = None,
 ) -> Compilation:
     """Compile several models, given by model id, into one NEF."""
-    if find_chip(target) is not KL520:
-        raise UnsupportedError(f"the compiler writes code for the KL520 only, not the {target}")
-    if preference not in codegen.PREFERENCES:
-        choices = ", ".join(codegen.PREFERENCES)
-        raise InputError(f"unknown preference {preference!r}; choose from {choices}")
-    if not jobs or not all(0 <= key < 1 << 31 for key in jobs):
-        raise InputError(f"expected models with ids from 0 to 2**31 - 1, got {list(jobs)}")
-    models = {
-        key: _quantize(source, data, options or CompileOptions(), progress or silent)
-        for key, (source, data, options) in jobs.items()
-    }
+    target = find_target(target)
+    check_request(jobs, preference)
+    models = {key: quantize_model(*job, target, progress or silent) for key, job in jobs.items()}
     graphs = {key: model.graph for key, model in models.items()}
-    compiled = codegen.generate(graphs, preference, progress=progress)
+    compiled = target.generate(graphs, preference, progress=progress)
     code = {report.id: report for report in compiled.reports}
-    return Compilation(compiled.nef, models, code, compiled.dram_bytes)
+    return Compilation(compiled.nef, models, code, compiled.dram_bytes, target.name)
 
 
-def _quantize(
-    source: Source, data: CalibrationData, options: CompileOptions, progress: Progress
+def check_model(
+    source: Source, options: CompileOptions | None = None, *, target: str | Target = DEFAULT_TARGET
+) -> ModelCheck:
+    """Say where each node of a model can run, and whether the model compiles as a whole."""
+    options, target = options or CompileOptions(), find_target(target)
+    network = read_for_chip(source, options.input_shapes, options.end_at)
+    try:
+        return ModelCheck(network.verdicts, trim(network).cut, None)
+    except UnsupportedError as error:
+        problem = error.problem if isinstance(error, NodeRefused) else str(error)
+        return ModelCheck(network.verdicts, (), problem)
+
+
+def quantize_model(
+    source: Source,
+    calibration: CalibrationData | Calibration,
+    options: CompileOptions | None,
+    target: Target,
+    progress: Progress = silent,
 ) -> QuantizedModel:
+    """Every step before code generation: import, trim, calibrate, quantise, measure the noise."""
+    options = options or CompileOptions()
     progress("Importing", 0, 1)
     network = read_for_chip(source, options.input_shapes, options.end_at)
     trimmed = trim(network)
     progress("Importing", 1, 1)
-    if calibration.holds_pictures(data):
+    data = Calibration.of(calibration)
+    if data.holds_pictures:
         options = _with_pixel_scaling(options, network.pixel_scaling or trimmed.pixel_scaling())
-    graph, preprocessing, normalization = trimmed.graph, options.preprocessing, None
-    shape = graph.values[graph.inputs[0]].shape
-    if options.mean is not None or options.std is not None:
-        preprocessing = preprocessing or Preprocessing()
-        normalization = Normalization.of(options.mean, options.std, shape[1], preprocessing)
-        graph = normalization.prepended(graph)
-    if calibration.holds_pictures(data):
-        preprocessing = preprocessing or Preprocessing()
-        pixels.input_radix(preprocessing)
-        samples = calibration.picture_samples(data, shape, preprocessing, progress)
+        options = replace(options, preprocessing=options.preprocessing or Preprocessing())
+    graph, preprocessing, normalization = with_device_input(trimmed.graph, options)
+    if data.holds_pictures and preprocessing:
+        shape = graph.values[graph.inputs[0]].shape
+        samples = data.pictures(shape, preprocessing, target.name, progress)
     else:
         samples = _array_samples(data, trimmed)
         samples = samples.then(normalization.to_device) if normalization else samples
-    radix = pixels.input_radix(preprocessing) if preprocessing else None
-    folded = graph if radix is None else pixels.with_normalization_folded(graph, radix)
-    fixed = quantize_graph(folded, samples, None, options.quantization, radix, progress)
-    noise = measure_noise(graph, fixed, calibration.evenly(samples, NOISE_SAMPLES), progress)
-    text, files = normalization.text if normalization else None, (*network.files, *samples.files)
+    radix = input_radix(preprocessing) if preprocessing else None
+    fixed = quantize_region(graph, target, samples, None, options.quantization, radix, progress)
     model = QuantizedModel(
-        fixed, tuple(noise), trimmed.cut, trimmed.feeds, len(samples), preprocessing, text, files
+        graph=fixed,
+        noise=tuple(measure_noise(graph, fixed, evenly(samples, NOISE_SAMPLES), progress)),
+        cut=trimmed.cut,
+        feeds=trimmed.feeds,
+        samples=len(samples),
+        preprocessing=preprocessing,
+        normalization=normalization.text if normalization else None,
+        files=(*network.files, *data.files),
+        float_graph=graph,
     )
     _warn_if_poor(model)
     return model
+
+
+def with_device_input(
+    graph: Graph, options: CompileOptions
+) -> tuple[Graph, Preprocessing | None, Normalization | None]:
+    """The graph with `mean` and `std` as its first step, so that it takes the device's values."""
+    if options.mean is None and options.std is None:
+        return graph, options.preprocessing, None
+    preprocessing = options.preprocessing or Preprocessing()
+    channels = graph.values[graph.inputs[0]].shape[1]
+    normalization = Normalization.of(options.mean, options.std, channels, preprocessing)
+    return normalization.prepended(graph), preprocessing, normalization
+
+
+def quantize_region(
+    graph: Graph,
+    target: Target,
+    samples: Sequence[Sample] | None = None,
+    ranges: Mapping[str, tuple[Any, Any]] | None = None,
+    quantization: Quantization | None = None,
+    radix: int | None = None,
+    progress: Progress = silent,
+) -> Graph:
+    """A float graph that lies wholly on the chip, in the fixed point that `target.generate` takes.
+
+    `radix` is for an input that comes from the device's pre-processing; otherwise it is calibrated.
+    """
+    if radix is not None:
+        graph = with_normalization_folded(graph, radix)
+    return quantize_graph(graph, samples, ranges, quantization, radix, progress)
 
 
 def _with_pixel_scaling(
@@ -163,19 +223,18 @@ def _with_pixel_scaling(
     if scaling is None or chosen or options.mean is not None or options.std is not None:
         return options
     for normalize in ("kneron", "tensorflow"):
-        if np.allclose(scaling, (128, 2 ** pixels.RADIX[normalize]), rtol=0.01):
+        if np.allclose(scaling, (128, 2 ** RADIX[normalize]), rtol=0.01):
             return replace(options, preprocessing=replace(device, normalize=normalize))
     return replace(options, mean=scaling[0], std=scaling[1])
 
 
-def _array_samples(data: CalibrationData, trimmed: Trimmed) -> Samples:
+def _array_samples(data: Calibration, trimmed: Trimmed) -> Samples[np.ndarray]:
     """Arrays may have the layout of the source's input, or that of the chip's."""
     own = trimmed.head.values[trimmed.head.inputs[0]]
     chip = trimmed.graph.values[trimmed.graph.inputs[0]]
-    array, _ = calibration.stacked(data)
-    if calibration.fits(array, chip.shape) and not calibration.fits(array, own.shape):
-        return calibration.array_samples(data, replace(chip, dtype="float32"))
-    return calibration.array_samples(data, own).then(trimmed.convert)
+    if data.fits(chip.shape) and not data.fits(own.shape):
+        return data.array(chip.shape)
+    return data.array(own.shape, own.dtype).then(trimmed.convert)
 
 
 def _warn_if_poor(model: QuantizedModel) -> None:

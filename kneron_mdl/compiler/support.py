@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import (
     Add,
     Conv,
@@ -36,6 +37,20 @@ class Verdict:
     op_type: str
     place: str
     reason: str
+
+
+class NodeRefused(UnsupportedError):
+    """A node in the body of a model that the chip cannot run. `problem` lacks the advice."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return (
+            f"{self.problem}. `kneron-mdl check` lists every such node; replace it, or end the "
+            "model before it with --end-at"
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.support import (
     LAYOUT_OPERATORS,
     OBSTACLE,
+    NodeRefused,
     Verdict,
     check_graph,
     converts_input,
@@ -144,10 +145,8 @@ class _Trimmer:
 
     def _refusal(self, layer: Layer) -> UnsupportedError:
         verdict = self._verdict(layer)
-        return UnsupportedError(
-            f"node {verdict.name} ({verdict.op_type}) cannot run on the KL520: {verdict.reason}. "
-            "`kneron-mdl check` lists every such node; replace it, or end the model before it "
-            "with --end-at"
+        return NodeRefused(
+            f"node {verdict.name} ({verdict.op_type}) cannot run on the KL520: {verdict.reason}"
         )
 
 

@@ -1,6 +1,7 @@
-"""What `compile` reports, as JSON values and as text."""
+"""What `compile` and `check` report, as JSON values and as text."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,18 +11,44 @@ from kneron_mdl._support.text import table
 from kneron_mdl.graph import Value
 
 if TYPE_CHECKING:
-    from kneron_mdl.compiler.compiling import Compilation
+    from kneron_mdl.compiler.compiling import Compilation, ModelCheck
 
 Report = dict[str, Any]
 
 _NAMES_SHOWN = 3
 
 
+def describe_check(result: "ModelCheck") -> Report:
+    """The JSON of `check`."""
+    return {
+        "version": 1,
+        "nodes": [dataclasses.asdict(verdict) for verdict in result.verdicts],
+        "compiles": not result.problem,
+        "problem": result.problem,
+        "cut": [verdict.name for verdict in result.cut],
+    }
+
+
+def check_text(result: "ModelCheck") -> str:
+    """A table of the nodes, and whether the model compiles."""
+    rows = [(v.name, v.op_type, v.place, v.reason) for v in result.verdicts]
+    counts = Counter(verdict.place for verdict in result.verdicts)
+    tail = f", without its host-only tail of {len(result.cut)} operator(s)" if result.cut else ""
+    outcome = f"compiles{tail}"
+    if result.problem:
+        outcome = printable(f"does not compile as a whole: {result.problem}")
+    return (
+        f"{table([('Node', 'Operator', 'Runs on', 'Why'), *rows])}\n\n"
+        f"{counts['npu']} on the NPU, {counts['knot']} in the firmware, "
+        f"{counts['host']} on the host.\nThe model {outcome}."
+    )
+
+
 def describe(result: "Compilation", path: Path) -> Report:
     return {
         "version": 1,
         "file": str(path),
-        "target": "KL520",
+        "target": result.target,
         "file_bytes": len(result.nef),
         "dram_bytes": result.dram_bytes,
         "models": [_model(result, key) for key in result.models],

@@ -1,12 +1,13 @@
 """What the compiler needs to know about a chip, and what code generation gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler.support import HostOperator, Verdict, is_upsample, lacking
 from kneron_mdl.core.chips import Chip
+from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph, Layer, Operator
 
 PREFERENCES = ("performance", "memory", "compile-time")
@@ -66,6 +67,14 @@ class Compiled:
     dram_bytes: int
 
 
+def check_request(model_ids: Collection[int], preference: str) -> None:
+    """Raise unless a NEF can be made of models with these ids, with this preference."""
+    if preference not in PREFERENCES:
+        raise InputError(f"unknown preference {preference!r}; choose from {', '.join(PREFERENCES)}")
+    if not model_ids or not all(0 <= key < 1 << 31 for key in model_ids):
+        raise InputError(f"expected models with ids from 0 to 2**31 - 1, got {list(model_ids)}")
+
+
 class Target(ABC):
     """A chip as the compiler's passes see it. They ask this, and never test a chip's name."""
 
@@ -111,6 +120,11 @@ class Target(ABC):
         `preference` is "performance" (least DRAM traffic), "memory" (smallest work buffer) or
         "compile-time". It never changes a result.
         """
+
+    def takes_inputs(self, graph: Graph) -> bool:
+        """Whether a NEF for this chip can describe the graph's inputs."""
+        shapes = [graph.values[name].shape for name in graph.inputs]
+        return len(shapes) == 1 and shapes[0][1] <= self.max_input_channels
 
     def judge(self, layer: Layer, graph: Graph) -> Verdict:
         """Where one layer of a graph runs on this chip, and why."""
