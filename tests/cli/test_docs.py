@@ -1,20 +1,16 @@
-import re
-
 import pytest
 
 from kneron_mdl import Session
-from tests.conftest import ROOT
+from tests.docs.pages import examples
 
 
-def examples(page):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    return re.findall(r"```python\n(.*?)```", text, re.S)
-
-
-@pytest.mark.parametrize("page", ["layouts", "preprocessing", "postprocessing"])
-def test_the_first_example_holds(page):
-    assert "assert" in examples(page)[0]
-    exec(examples(page)[0], {})
+@pytest.mark.parametrize(
+    "place",
+    [("formats", "Tensor layouts"), ("running", "Pre-processing"), ("running", "Post-processing")],
+)
+def test_the_first_example_holds(place):
+    assert "assert" in examples(*place)[0]
+    exec(examples(*place)[0], {})
 
 
 def test_the_detector_example(corpus, tmp_path, monkeypatch):
@@ -22,6 +18,6 @@ def test_the_detector_example(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "woman.bmp").write_bytes((folder / "a_woman_640x480.bmp").read_bytes())
     with Session(folder / "models_520.nef", 32) as session:
-        exec(examples("postprocessing")[1], names := {"session": session})
+        exec(examples("running", "Boxes")[0], names := {"session": session})
     assert len(names["found"]) == 1
     assert (tmp_path / "face.png").exists()

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -10,11 +9,10 @@ from kneron_mdl import cpu_ops
 from kneron_mdl.core.operator_codes import operator_code
 from kneron_mdl.cpu_ops import registry
 from kneron_mdl.cpu_ops.table import support_table
-from tests.conftest import ROOT
 from tests.cpu_ops.knots import kl520_knot, knot, tensor
 from tests.cpu_ops.runtimes import ours
+from tests.docs.pages import examples, section
 
-PAGE = ROOT / "docs" / "cpu-knots.md"
 SHAPE = (1, 1, 1, 2)
 STORED = np.array([10, -20], np.int8).reshape(SHAPE)
 
@@ -87,11 +85,11 @@ def test_unknown_operators_attributes_and_modes_are_refused():
 
 
 def test_the_support_table_in_the_docs_is_current():
-    assert support_table() in PAGE.read_text(), "paste in: python -m kneron_mdl.cpu_ops.table"
+    assert support_table() in section("internals"), "paste in: python -m kneron_mdl.cpu_ops.table"
 
 
 def test_the_example_in_the_docs_works():
-    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], {})
+    exec(examples("sessions", "Your own operators")[0], {})
     assert run(mystery("SignedSquare")) == [5, -20]
 
 

@@ -9,9 +9,10 @@ from PIL import Image
 
 from tests.compiler.training import data
 from tests.conftest import ROOT
+from tests.docs.pages import section
 from tests.runtime.networks import compiled, samples, split
 
-HEADER_MAP = (ROOT / "docs" / "runtime-headers.md").read_text()
+HEADER_MAP = section("migrating", "nnfw, NNAPI and the TFLite delegate")
 ROWS = re.findall(r"^\| (`.+?) \| (.+) \|$", HEADER_MAP, re.MULTILINE)
 EXAMPLES = [(names, cell) for names, cell in ROWS if cell.startswith("`")]
 
@@ -36,9 +37,9 @@ def run_blocks(text):
     return names
 
 
-@pytest.mark.parametrize("page", ["runtime", "delegation", "pipelines", "watching", "finetuning"])
+@pytest.mark.parametrize("page", ["sessions", "retraining"])
 def test_a_pages_examples_run_and_print_what_it_shows(page, folder, capsys):
-    text = (ROOT / "docs" / f"{page}.md").read_text()
+    text = section(page).split("## Your own operators")[0]
     run_blocks(text)
     printed = capsys.readouterr().out
     assert all(shown in printed for shown in re.findall(r"```text\n(.*?)```", text, re.DOTALL))

@@ -13,7 +13,7 @@ import pytest
 from kneron_mdl.dram_formats import read_picture, write_picture
 from kneron_mdl.vendor_api.kp.hints import read_hints
 from kneron_mdl.vendor_api.kp.opencv import Camera, Desk
-from tests.conftest import ROOT
+from tests.docs.pages import examples
 from tests.vendor_api.kp.models import expected, nef, picture
 
 
@@ -46,7 +46,7 @@ def test_no_kp_is_installed():
 
 
 def test_the_example_of_the_manual(plus, tmp_path):
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "plus.md").read_text(), re.S)
+    (source,) = examples("migrating", "Kneron PLUS scripts")
     write_picture(tmp_path / "photo.png", picture())
     best = expected(nef("KL520"), picture())[0].argmax()
     assert plus(source, "model.nef", "photo.png").stdout == f"{best}\n"
