@@ -12,7 +12,7 @@ from kneron_mdl.core.chips import KL730, find_chip
 from kneron_mdl.core.errors import Error, FormatError, UnsupportedError
 from kneron_mdl.cpu_ops import registry
 from kneron_mdl.cpu_ops.firmware import firmware_refusal, kl520_shapes
-from kneron_mdl.cpu_ops.views import View, onnx_view
+from kneron_mdl.cpu_ops.views import AxisMap, onnx_view
 from kneron_mdl.parser.model import Constant, Knot
 
 Operand = int | np.ndarray | None
@@ -29,8 +29,8 @@ class KnotOperator:
     domain: str = ""
     # True: it moves the stored integers. False: it works on their float values.
     moves_bytes: bool = False
-    input_views: tuple[View, ...] = ()
-    output_views: tuple[View, ...] = ()
+    input_views: tuple[AxisMap, ...] = ()
+    output_views: tuple[AxisMap, ...] = ()
 
 
 # Operators that came after opset 13, or that a knot states in the form of another opset.

@@ -11,7 +11,7 @@ from kneron_mdl.parser.model import Tensor
 
 
 @dataclass(frozen=True)
-class View:
+class AxisMap:
     """The source network's tensor is the NPU's, transposed by `axes` and reshaped to `shape`."""
 
     npu_shape: tuple[int, ...]
@@ -26,12 +26,12 @@ class View:
         return x.reshape(transposed).transpose(np.argsort(self.axes))
 
 
-def onnx_view(tensor: Tensor) -> View:
+def onnx_view(tensor: Tensor) -> AxisMap:
     unmoved = tuple(range(len(tensor.shape)))
     shape = tensor.onnx_shape
     # A KNE's strides already address the tensor in the order of its shape.
     if not shape or tensor.strides is not None:
-        return View(tensor.shape, unmoved, tensor.shape)
+        return AxisMap(tensor.shape, unmoved, tensor.shape)
     stored = tuple(tensor.onnx_to_npu_axes or unmoved)
     if sorted(stored) == list(range(len(stored))):
         # The stored permutation is said to be the inverse of the one wanted, but no real file
@@ -39,7 +39,7 @@ def onnx_view(tensor: Tensor) -> View:
         for order in (tuple(np.argsort(stored).tolist()), stored):
             axes = (*order, *unmoved[len(order) :])
             if len(axes) == len(unmoved) and _gives(tensor.shape, axes, shape):
-                return View(tensor.shape, axes, shape)
+                return AxisMap(tensor.shape, axes, shape)
     raise FormatError(
         f"tensor {tensor.name!r} has the shape {tensor.shape}, which its axis map {stored} "
         f"does not turn into its ONNX shape {shape}"

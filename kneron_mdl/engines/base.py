@@ -1,7 +1,6 @@
 """What the fast engines have in common: the checks, batches and intermediate values."""
 
 import dataclasses
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from kneron_mdl._support.arguments import whole_number
+from kneron_mdl._support.threads import per_process
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph
 
@@ -24,7 +24,7 @@ class Engine(ABC):
     def __init__(self, graph: Graph, threads: int | None) -> None:
         self.graph = graph
         self.threads = None if threads is None else whole_number(threads, "threads")
-        self._locks: dict[int, threading.Lock] = {}
+        self._turn = per_process(threading.Lock)
         self._unfused: Engine | None = None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -64,10 +64,6 @@ class Engine(ABC):
     def _like(self, graph: Graph) -> "Engine":
         """An engine with the same settings for another graph."""
         return type(self)(graph, self.threads)
-
-    def _turn(self) -> threading.Lock:
-        """Each process has its own lock, since a fork may copy one that is held."""
-        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     @abstractmethod
     def _run(self, inputs: list[np.ndarray], seconds: np.ndarray | None) -> list[np.ndarray]:

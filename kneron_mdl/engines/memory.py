@@ -6,7 +6,7 @@ from kneron_mdl.engines.checks import check_memory
 from kneron_mdl.native.plan import (
     ALIGNMENT,
     SLACK_BYTES,
-    Tensor,
+    BufferTensor,
     address,
     aligned_bytes,
     aligned_copy,
@@ -15,7 +15,7 @@ from kneron_mdl.native.plan import (
 CHANNEL_MULTIPLE = 16  # kernels store whole vectors, and no vector has more lanes
 
 
-class Memory:
+class Buffers:
     """Numbers the buffers. Tensors get their bytes only at the end, when all sizes are known."""
 
     def __init__(self) -> None:
@@ -29,35 +29,39 @@ class Memory:
         self._buffers.append(array if usable else aligned_copy(array))
         return len(self._buffers) - 1
 
-    def pixels(self, shape: tuple[int, ...], element_bytes: int, tight: bool = False) -> Tensor:
+    def pixels(
+        self, shape: tuple[int, ...], element_bytes: int, tight: bool = False
+    ) -> BufferTensor:
         """A tensor stored pixel by pixel. Only a copy may write to a `tight` one."""
         channels, rows, columns = shape[-3:]
         stored = channels if tight else -(-channels // CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
         pitch = stored * element_bytes
         # The space that was freed last is the likeliest to be in the cache.
         buffer = self._free.pop() if self._free else self._new_space()
-        tensor = Tensor(
+        tensor = BufferTensor(
             buffer, 0, element_bytes, rows, columns, channels, columns * pitch, pitch, element_bytes
         )
         self.reserve(tensor, pitch)
         return tensor
 
-    def planes(self, shape: tuple[int, ...], element_bytes: int) -> Tensor:
+    def planes(self, shape: tuple[int, ...], element_bytes: int) -> BufferTensor:
         """A tensor stored as (C, H, W) in a buffer of its own."""
         channels, rows, columns = shape[-3:]
         row = columns * element_bytes
         pitches = row, element_bytes, rows * row
-        tensor = Tensor(self._new_space(), 0, element_bytes, rows, columns, channels, *pitches)
+        tensor = BufferTensor(
+            self._new_space(), 0, element_bytes, rows, columns, channels, *pitches
+        )
         self.reserve(tensor, 0)
         return tensor
 
-    def reserve(self, tensor: Tensor, extra_bytes: int) -> None:
+    def reserve(self, tensor: BufferTensor, extra_bytes: int) -> None:
         """Allow a kernel to touch `extra_bytes` after the tensor's end."""
         size = self._buffers[tensor.buffer]
         assert isinstance(size, int)
         self._buffers[tensor.buffer] = max(size, tensor.end + extra_bytes + SLACK_BYTES)
 
-    def release(self, tensor: Tensor) -> None:
+    def release(self, tensor: BufferTensor) -> None:
         self._free.append(tensor.buffer)
 
     def allocate(self) -> list[np.ndarray]:

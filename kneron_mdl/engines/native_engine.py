@@ -8,7 +8,7 @@ from kneron_mdl.engines.base import Engine
 from kneron_mdl.engines.planner import Planner
 from kneron_mdl.graph import Graph, multiply_accumulates
 from kneron_mdl.native.library import instruction_set
-from kneron_mdl.native.plan import Plan, Tensor
+from kneron_mdl.native.plan import BufferTensor, NativePlan
 
 MAX_THREADS = 64
 DEFAULT_THREADS = 4  # layers of edge networks are too small to feed more
@@ -21,7 +21,7 @@ def default_threads(graph: Graph) -> int:
     return max(1, min(cores or 1, DEFAULT_THREADS, products // PRODUCTS_PER_THREAD))
 
 
-def _as_array(tensor: Tensor, buffers: list[np.ndarray]) -> np.ndarray:
+def _as_array(tensor: BufferTensor, buffers: list[np.ndarray]) -> np.ndarray:
     elements = buffers[tensor.buffer][: tensor.end].view(f"i{tensor.element_bytes}")
     return elements.reshape(1, tensor.channels, tensor.rows, tensor.columns)
 
@@ -40,7 +40,7 @@ class NativeEngine(Engine):
         self._inputs = [_as_array(planner.inputs[name], buffers) for name in graph.inputs]
         self._outputs = [_as_array(tensor, buffers) for tensor in planner.outputs]
         self._layer_of_step = planner.layer_of_step
-        self._plan = Plan(kernels, planner.steps, buffers, self.threads)
+        self._plan = NativePlan(kernels, planner.steps, buffers, self.threads)
 
     def close(self) -> None:
         super().close()

@@ -1,20 +1,22 @@
 """The numpy engine. Values are float32 (rows, columns, channels) arrays that hold whole numbers."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import NoneType
 
 import numpy as np
 
 from kneron_mdl.engines.base import Engine
 from kneron_mdl.engines.blas import limited_threads
-from kneron_mdl.engines.fusion import Node, Products, fuse, last_uses
+from kneron_mdl.engines.fusion import FusedNode, WeightedSums, fuse, last_uses
 from kneron_mdl.engines.numpy_stages import FloatStage
 from kneron_mdl.engines.numpy_sums import Arithmetic, make_sums
 from kneron_mdl.engines.numpy_tape import Tape
-from kneron_mdl.engines.stages import Operand, Stage
+from kneron_mdl.engines.stages import Addend, AffineStage
 from kneron_mdl.graph import Concat, GlobalSum, Graph, MaxPool, Slice, Value
 from kneron_mdl.graph.arithmetic import rnd, sat16
 
+# Both were tuned on the corpus's MobileNetV2 and RegNetX, on a Skylake Xeon.
 BAND_ELEMENTS = 1 << 16  # a band's arrays stay in the second-level cache between passes
 UFUNC_BUFFER = 512  # numpy copies rows that are shorter than this into a buffer first
 
@@ -62,29 +64,47 @@ class NumpyEngine(Engine):
     def _take(self, value: Value) -> np.ndarray:
         return self._tape.take((*value.shape[2:], value.shape[1]))
 
-    def _record(self, node: Node) -> None:
-        tape, head, x = self._tape, node.head, self._arrays[node.inputs[0]]
+    def _record(self, node: FusedNode) -> None:
+        x = self._arrays[node.inputs[0]]
         out = self._arrays[node.output] = self._take(node.value)
-        if isinstance(head, Products):
-            self._record_products(node, head, x, out)
-        elif isinstance(head, Concat):
-            tape.call(np.concatenate, [self._arrays[name] for name in node.inputs], 2, out)
-        elif isinstance(head, Slice):
-            tape.copy(out, x[:, :, head.start : head.stop])
-        elif isinstance(head, MaxPool):
-            _record_pool(tape, head, x, out, np.iinfo(node.value.dtype).min)
-        else:
-            steps = _float_steps(node.steps, out.shape[1])
-            for rows in _bands(out, out.shape[2]):
-                if isinstance(head, GlobalSum):
-                    tape.call(_global_total, head, x, out)
-                else:
-                    tape.copy(out[rows], x[rows])
-                self._record_steps(steps, _flat(out[rows]), rows)
+        routines: dict[type, Callable[..., None]] = {
+            NoneType: self._record_stages,
+            WeightedSums: self._record_products,
+            GlobalSum: self._record_total,
+            MaxPool: self._record_pool,
+            Slice: self._record_slice,
+            Concat: self._record_concat,
+        }
+        routines[type(node.head)](node, node.head, x, out)
 
-    def _record_products(self, node: Node, head: Products, x: np.ndarray, out: np.ndarray) -> None:
+    def _record_stages(self, node: FusedNode, head: None, x: np.ndarray, out: np.ndarray) -> None:
+        steps = _float_steps(node.steps, out.shape[1])
+        for rows in _bands(out, out.shape[2]):
+            self._tape.copy(out[rows], x[rows])
+            self._record_steps(steps, _flat(out[rows]), rows)
+
+    def _record_total(
+        self, node: FusedNode, head: GlobalSum, x: np.ndarray, out: np.ndarray
+    ) -> None:
+        self._tape.call(_global_total, head, x, out)
+        self._record_steps(_float_steps(node.steps, 1), _flat(out), slice(None))
+
+    def _record_slice(self, node: FusedNode, layer: Slice, x: np.ndarray, out: np.ndarray) -> None:
+        self._tape.copy(out, x[:, :, layer.start : layer.stop])
+
+    def _record_concat(
+        self, node: FusedNode, layer: Concat, x: np.ndarray, out: np.ndarray
+    ) -> None:
+        self._tape.call(np.concatenate, [self._arrays[name] for name in node.inputs], 2, out)
+
+    def _record_pool(self, node: FusedNode, layer: MaxPool, x: np.ndarray, out: np.ndarray) -> None:
+        _record_pool(self._tape, layer, x, out, np.iinfo(node.value.dtype).min)
+
+    def _record_products(
+        self, node: FusedNode, head: WeightedSums, x: np.ndarray, out: np.ndarray
+    ) -> None:
         tape, (first, *later), columns = self._tape, node.steps, out.shape[1]
-        assert isinstance(first, Stage)
+        assert isinstance(first, AffineStage)
         arithmetic, steps = Arithmetic(head, first, columns), _float_steps(later, columns)
         sums = make_sums(head, arithmetic, columns)
         for rows in _bands(out, max(out.shape[2], sums.inputs_a_pixel // 2)):
@@ -117,10 +137,10 @@ class NumpyEngine(Engine):
 _FloatSteps = list[tuple[str | None, list[FloatStage]]]  # with a name: add that value, so staged
 
 
-def _float_steps(steps: Sequence[Stage | Operand], columns: int) -> _FloatSteps:
+def _float_steps(steps: Sequence[AffineStage | Addend], columns: int) -> _FloatSteps:
     return [
         (step.source, [FloatStage(stage, columns) for stage in step.stages])
-        if isinstance(step, Operand)
+        if isinstance(step, Addend)
         else (None, [FloatStage(step, columns)])
         for step in steps
     ]

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from kneron_mdl.engines.numpy_tape import Tape
-from kneron_mdl.engines.stages import Stage
+from kneron_mdl.engines.stages import AffineStage
 
 FLOAT32_LIMIT, FLOAT64_LIMIT = 2.0**24, 2.0**53  # every integer below is a float of that type
 
@@ -21,7 +21,7 @@ class FloatStage:
     It works on (rows, columns * channels), since numpy is slow where the last axis is short.
     """
 
-    def __init__(self, stage: Stage, columns: int) -> None:
+    def __init__(self, stage: AffineStage, columns: int) -> None:
         self._stage, self._columns = stage, columns
         peak = stage.peak
         self._wide = peak >= FLOAT64_LIMIT
@@ -95,7 +95,7 @@ class FloatStage:
             np.array(values[0]) if (values == values[0]).all() else np.tile(values, self._columns)
         )
 
-    def _without_whole_offset(self, stage: Stage) -> Stage:
+    def _without_whole_offset(self, stage: AffineStage) -> AffineStage:
         """Add the offset's whole part after the shift, if float32 is then enough."""
         whole = stage.offset >> stage.shift
         rest = stage._replace(offset=stage.offset - (whole << stage.shift))
@@ -110,13 +110,13 @@ def _keep_positive(result: np.ndarray, x: np.ndarray) -> None:
     np.copyto(result, x, where=x >= 0)
 
 
-def _in_integers(stage: Stage, x: np.ndarray) -> None:
+def _in_integers(stage: AffineStage, x: np.ndarray) -> None:
     result = (x.astype(np.int64) * stage.factor + stage.offset) >> stage.shift
     result = np.where(x < 0, result, x) if stage.leaky else result
     x[...] = result.clip(stage.low, stage.high)
 
 
-def _shared_limits(stage: Stage) -> tuple[np.ndarray, np.ndarray]:
+def _shared_limits(stage: AffineStage) -> tuple[np.ndarray, np.ndarray]:
     """The stage's limits, widened to those of other channels where they are never reached."""
     lowest, highest = (
         (end * stage.factor + stage.offset) >> stage.shift

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kneron_mdl.engines.fusion import Products
+from kneron_mdl.engines.fusion import WeightedSums
 from kneron_mdl.engines.numpy_stages import FloatStage, exact_float
 from kneron_mdl.engines.numpy_tape import Tape, view
-from kneron_mdl.engines.stages import Stage
+from kneron_mdl.engines.stages import AffineStage
 from kneron_mdl.graph import Conv
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 
@@ -26,12 +26,12 @@ class Arithmetic:
     half their smallest step turns that rounding's ties upwards.
     """
 
-    def __init__(self, head: Products, first: Stage, columns: int) -> None:
+    def __init__(self, head: WeightedSums, first: AffineStage, columns: int) -> None:
         self.stage = FloatStage(first, columns)
         self.narrowed = head.narrowed
         self.folded = not head.narrowed and self.stage.foldable
         channels = len(head.weights)
-        self.dtype = self.stage.dtype if self.folded else exact_float(2 * head.reach + 1)
+        self.dtype = self.stage.dtype if self.folded else exact_float(2 * head.sum_bound + 1)
         if self.folded:
             self.gain, self.bias = self.stage.gain, self.stage.bias
         elif head.narrowed:
@@ -191,7 +191,7 @@ class DenseSums:
 
     inputs_a_pixel = 0
 
-    def __init__(self, head: Products, arithmetic: Arithmetic) -> None:
+    def __init__(self, head: WeightedSums, arithmetic: Arithmetic) -> None:
         self._arithmetic = arithmetic
         self._order = np.argsort(head.block_of, kind="stable")
         self._ends = np.searchsorted(head.block_of[self._order], range(head.blocks + 1)).tolist()
@@ -214,10 +214,10 @@ class DenseSums:
 Sums = ConvSums | DepthwiseSums | DenseSums
 
 
-def make_sums(head: Products, arithmetic: Arithmetic, columns: int) -> Sums:
+def make_sums(head: WeightedSums, arithmetic: Arithmetic, columns: int) -> Sums:
     layer = head.layer
     if not isinstance(layer, Conv):
         return DenseSums(head, arithmetic)
-    if layer.weights.shape[:2] == (layer.groups, 1) and not head.narrowed:
+    if layer.is_depthwise and not head.narrowed:
         return DepthwiseSums(layer, arithmetic, columns)
     return ConvSums(layer, arithmetic)

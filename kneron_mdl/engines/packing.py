@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kneron_mdl.engines.fusion import Products
+from kneron_mdl.engines.fusion import WeightedSums
 from kneron_mdl.graph import Conv
-from kneron_mdl.native.library import InstructionSet
-from kneron_mdl.native.plan import Tensor, aligned_copy, flag_taps
+from kneron_mdl.native.library import KernelSet
+from kneron_mdl.native.plan import BufferTensor, aligned_copy, flag_taps
 
 SUM_LIMIT = 1 << 29  # leaves an int32 lane room for a block's sum on top of a total
 MOST_SPLIT_TAPS = 0.2  # beyond this share, widening a signed input is quicker than raising it
@@ -46,18 +46,18 @@ def channel_table(rows: tuple[np.ndarray, ...], lanes: int, dtype: type) -> np.n
     return table.reshape(len(rows), -1, lanes).transpose(1, 0, 2)
 
 
-def fits_int32(head: Products) -> bool:
+def fits_int32(head: WeightedSums) -> bool:
     """Whether the vector kernels' lanes hold the layer's sums and totals."""
     if not head.narrowed:
         return True
     shift = head.sum_shift
-    block = head.reach << max(-int(shift.min()), 0)
+    block = head.sum_bound << max(-int(shift.min()), 0)
     # A total that would need more bits than a lane has must be unable to saturate.
-    total = head.blocks * (head.reach + (1 << int(shift.max(initial=0))))
+    total = head.blocks * (head.sum_bound + (1 << int(shift.max(initial=0))))
     return block < SUM_LIMIT and (shift.max() <= 14 or total < SUM_LIMIT)
 
 
-def input_form(head: Products, element_bytes: int, kernels: InstructionSet) -> tuple[int, int]:
+def input_form(head: WeightedSums, element_bytes: int, kernels: KernelSet) -> tuple[int, int]:
     """The bytes an element in which the kernel reads its input, and the amount it is raised by."""
     low, high = head.input_range
     if element_bytes == 2 or not fits_int32(head):
@@ -76,7 +76,7 @@ def input_form(head: Products, element_bytes: int, kernels: InstructionSet) -> t
 
 
 def pack_filter(
-    head: Products, source: Tensor, raised_by: int, start: np.ndarray, kernels: InstructionSet
+    head: WeightedSums, source: BufferTensor, raised_by: int, start: np.ndarray, kernels: KernelSet
 ) -> tuple[Filter, Groups]:
     """For a `source` that is padded, and has the form that `input_form` asks for.
 
@@ -110,7 +110,9 @@ def pack_filter(
     )
 
 
-def _taps(head: Products, source: Tensor, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+def _taps(
+    head: WeightedSums, source: BufferTensor, shape: tuple[int, ...]
+) -> tuple[np.ndarray, ...]:
     """Each tap's offset, each block's end, and each weight's place among the taps' elements."""
     size = source.element_bytes
     within_row = np.add.outer(np.arange(shape[0]) * size, np.arange(shape[2]) * source.pixel_pitch)
@@ -174,13 +176,13 @@ def _narrowing_rows(sum_shift: np.ndarray) -> tuple[np.ndarray, ...]:
     return middle + unit // 2, unit // 2, -unit, 2 * middle - 1, right - sum_shift, right
 
 
-def is_depthwise(head: Products, source: Tensor) -> bool:
+def is_depthwise(head: WeightedSums, source: BufferTensor) -> bool:
     """Whether the layer suits the 3x3 depthwise kernel."""
     layer = head.layer
     if not isinstance(layer, Conv) or head.narrowed or source.element_bytes != 1:
         return False
-    small = max(layer.weights.shape[2:]) <= 3 and layer.strides[1] <= 2
-    return small and layer.weights.shape[:2] == (layer.groups, 1)
+    small = max(layer.kernel) <= 3 and layer.strides[1] <= 2
+    return small and layer.is_depthwise
 
 
 def pack_depthwise(weights: np.ndarray, lanes: int, halves: bool) -> np.ndarray:

@@ -1,19 +1,30 @@
 """From fused nodes to the steps of a native plan."""
 
+from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from kneron_mdl.engines import packing
-from kneron_mdl.engines.fusion import Node, Products, fuse, last_uses
-from kneron_mdl.engines.memory import Memory
-from kneron_mdl.engines.stages import INT32_LIMIT, Operand, Stage
+from kneron_mdl.engines.fusion import FusedNode, WeightedSums, fuse, last_uses
+from kneron_mdl.engines.memory import Buffers
+from kneron_mdl.engines.stages import INT32_LIMIT, Addend, AffineStage
 from kneron_mdl.engines.tasks import divide_work
 from kneron_mdl.graph import Concat, Conv, GlobalSum, Graph, MaxPool, Slice, Value
-from kneron_mdl.native.library import InstructionSet
-from kneron_mdl.native.plan import SLACK_BYTES, Op, OpKind, Step, StepKind, Tensor, Terms, encode
+from kneron_mdl.native.library import KernelSet
+from kneron_mdl.native.plan import (
+    SLACK_BYTES,
+    BufferTensor,
+    KernelStep,
+    OpKind,
+    StepKind,
+    Terms,
+    TileOp,
+    encode,
+)
 
-Steps = tuple[Stage | Operand, ...]
+Steps = tuple[AffineStage | Addend, ...]
 PICTURE_CHANNELS = 4  # up to here, padding an input's channels would multiply a kernel's work
 
 
@@ -24,12 +35,12 @@ def _element_bytes(value: Value) -> int:
 class Planner:
     """Lays out one checked graph for one instruction set."""
 
-    def __init__(self, graph: Graph, kernels: InstructionSet, threads: int) -> None:
-        self.memory = Memory()
-        self.steps: list[Step] = []
+    def __init__(self, graph: Graph, kernels: KernelSet, threads: int) -> None:
+        self.memory = Buffers()
+        self.steps: list[KernelStep] = []
         self.layer_of_step: list[int] = []
         self._kernels, self._threads = kernels, threads
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, BufferTensor] = {}
         self._layer_index = 0
 
         self.inputs = {
@@ -43,12 +54,14 @@ class Planner:
                 self.memory.release(self._tensors.pop(name))
         self.outputs = [self._export(graph, name) for name in graph.outputs]
 
-    def _emit(self, kind: StepKind, source: Tensor, result: Tensor, **fields: Any) -> None:
-        step = Step(kind, source, result, **fields)
+    def _emit(
+        self, kind: StepKind, source: BufferTensor, result: BufferTensor, **fields: Any
+    ) -> None:
+        step = KernelStep(kind, source, result, **fields)
         self.steps.append(divide_work(step, self._kernels, self._threads))
         self.layer_of_step.append(self._layer_index)
 
-    def _import(self, graph: Graph, name: str) -> Tensor:
+    def _import(self, graph: Graph, name: str) -> BufferTensor:
         value = graph.values[name]
         planes = self.memory.planes(value.shape, _element_bytes(value))
         tight = planes.channels <= PICTURE_CHANNELS
@@ -56,45 +69,69 @@ class Planner:
         self._emit(StepKind.COPY, planes, self._tensors[name])
         return planes
 
-    def _export(self, graph: Graph, name: str) -> Tensor:
+    def _export(self, graph: Graph, name: str) -> BufferTensor:
         value = graph.values[name]
         planes = self.memory.planes(value.shape, _element_bytes(value))
         self._emit(StepKind.COPY, self._tensors[name], planes)
         return planes
 
-    def _add_node(self, node: Node) -> None:
-        head, source = node.head, self._tensors[node.inputs[0]]
+    def _add_node(self, node: FusedNode) -> None:
+        source = self._tensors[node.inputs[0]]
         result = self.memory.pixels(node.value.shape, _element_bytes(node.value))
         self._tensors[node.output] = result
-        if isinstance(head, Products):
-            if packing.is_depthwise(head, source):
-                self._add_depthwise(node, head, source, result)
-            else:
-                self._add_filter(node, head, source, result)
-        elif isinstance(head, GlobalSum):
-            rows = head.shift, head.multiplier.factor, head.multiplier.shift
-            table, finish = self._table(rows, np.int64), self._finish(node, node.steps)
-            self._emit(StepKind.TOTAL, source, result, table=table, **finish)
-        elif isinstance(head, MaxPool):
-            self._add_pool(head, source, result)
-        elif isinstance(head, Slice):
-            self._emit(StepKind.COPY, _channels(source, head.start, result.channels), result)
-        elif isinstance(head, Concat):
-            start = 0
-            for part in (self._tensors[name] for name in node.inputs):
-                self._emit(StepKind.COPY, part, _channels(result, start, part.channels))
-                start += part.channels
-        else:
-            load = Op(OpKind.LOAD, source=source)
-            self._emit(StepKind.FINISH, source, result, **self._finish(node, node.steps, load))
+        routines: dict[type, Callable[..., None]] = {
+            NoneType: self._add_stages,
+            WeightedSums: self._add_weighted,
+            GlobalSum: self._add_total,
+            MaxPool: self._add_pool,
+            Slice: self._add_slice,
+            Concat: self._add_concat,
+        }
+        routines[type(node.head)](node, node.head, source, result)
 
-    def _add_pool(self, layer: MaxPool, source: Tensor, result: Tensor) -> None:
+    def _add_stages(
+        self, node: FusedNode, head: None, source: BufferTensor, result: BufferTensor
+    ) -> None:
+        load = TileOp(OpKind.LOAD, source=source)
+        self._emit(StepKind.FINISH, source, result, **self._finish(node, node.steps, load))
+
+    def _add_weighted(
+        self, node: FusedNode, head: WeightedSums, source: BufferTensor, result: BufferTensor
+    ) -> None:
+        add = self._add_depthwise if packing.is_depthwise(head, source) else self._add_filter
+        add(node, head, source, result)
+
+    def _add_total(
+        self, node: FusedNode, head: GlobalSum, source: BufferTensor, result: BufferTensor
+    ) -> None:
+        rows = head.shift, head.multiplier.factor, head.multiplier.shift
+        table, finish = self._table(rows, np.int64), self._finish(node, node.steps)
+        self._emit(StepKind.TOTAL, source, result, table=table, **finish)
+
+    def _add_slice(
+        self, node: FusedNode, layer: Slice, source: BufferTensor, result: BufferTensor
+    ) -> None:
+        self._emit(StepKind.COPY, _channels(source, layer.start, result.channels), result)
+
+    def _add_concat(
+        self, node: FusedNode, layer: Concat, source: BufferTensor, result: BufferTensor
+    ) -> None:
+        start = 0
+        for part in (self._tensors[name] for name in node.inputs):
+            self._emit(StepKind.COPY, part, _channels(result, start, part.channels))
+            start += part.channels
+
+    def _add_pool(
+        self, node: FusedNode, layer: MaxPool, source: BufferTensor, result: BufferTensor
+    ) -> None:
         fill = 0 if layer.zero_padding else -1 << (8 * source.element_bytes - 1)
         top, left = layer.pads[:2]
         window = {"kernel": tuple(layer.kernel), "strides": tuple(layer.strides)}
         self._emit(StepKind.MAX_POOL, source, result, top=top, left=left, fill=fill, **window)
 
-    def _add_depthwise(self, node: Node, head: Products, source: Tensor, result: Tensor) -> None:
+    def _add_depthwise(
+        self, node: FusedNode, head: WeightedSums, source: BufferTensor, result: BufferTensor
+    ) -> None:
         layer = head.layer
         assert isinstance(layer, Conv)
         halves = self._kernels.unsigned_bytes and head.input_range[0] < 0
@@ -116,7 +153,9 @@ class Planner:
             **self._finish(node, steps),
         )
 
-    def _add_filter(self, node: Node, head: Products, source: Tensor, result: Tensor) -> None:
+    def _add_filter(
+        self, node: FusedNode, head: WeightedSums, source: BufferTensor, result: BufferTensor
+    ) -> None:
         layer, fits = head.layer, packing.fits_int32(head)
         element_bytes, raised_by = packing.input_form(head, source.element_bytes, self._kernels)
         if isinstance(layer, Conv):
@@ -146,8 +185,8 @@ class Planner:
             self.memory.release(padded)
 
     def _pad(
-        self, source: Tensor, pads: tuple[int, ...], element_bytes: int, raised_by: int
-    ) -> Tensor:
+        self, source: BufferTensor, pads: tuple[int, ...], element_bytes: int, raised_by: int
+    ) -> BufferTensor:
         if not any(pads) and not raised_by and element_bytes == source.element_bytes:
             return source
         top, left, bottom, right = pads
@@ -161,47 +200,49 @@ class Planner:
     def _table(self, rows: tuple[np.ndarray, ...], dtype: type) -> int:
         return self.memory.constant(packing.channel_table(rows, self._kernels.lanes, dtype))
 
-    def _stage_op(self, stage: Stage, tile: int = 0) -> Op:
+    def _stage_op(self, stage: AffineStage, tile: int = 0) -> TileOp:
         if stage.peak >= INT32_LIMIT:
             kind = OpKind.WIDE_LEAKY if stage.leaky else OpKind.WIDE
-            return Op(kind, tile, self._table(stage[:5], np.int64))
+            return TileOp(kind, tile, self._table(stage[:5], np.int64))
         rows = stage.factor, stage.offset, np.minimum(stage.shift, 31), stage.low, stage.high
         kind = OpKind.LEAKY if stage.leaky else OpKind.STAGE
-        return Op(kind, tile, self._table(rows, np.int32), _terms(stage))
+        return TileOp(kind, tile, self._table(rows, np.int32), _terms(stage))
 
-    def _finish(self, node: Node, steps: Steps, *first: Op) -> dict[str, int]:
+    def _finish(self, node: FusedNode, steps: Steps, *first: TileOp) -> dict[str, int]:
         """The fields of a step that name its finish: the operations `first`, then `steps`."""
         ops = list(first)
         for step in steps:
-            if isinstance(step, Operand):
-                ops.append(Op(OpKind.LOAD, 1, source=self._tensors[step.source]))
+            if isinstance(step, Addend):
+                ops.append(TileOp(OpKind.LOAD, 1, source=self._tensors[step.source]))
                 ops.extend(self._stage_op(stage, 1) for stage in step.stages)
-                ops.append(Op(OpKind.ADD))
+                ops.append(TileOp(OpKind.ADD))
             else:
                 ops.append(self._stage_op(step))
         if ops[-1].kind != OpKind.STAGE:
             ones = np.ones(node.value.shape[1], np.int64)
             high = ones * np.iinfo(node.value.dtype).max
-            ops.append(self._stage_op(Stage(ones, 0 * ones, 0 * ones, ~high, high, ~high, high)))
+            ops.append(
+                self._stage_op(AffineStage(ones, 0 * ones, 0 * ones, ~high, high, ~high, high))
+            )
         ops[-1] = ops[-1]._replace(kind=OpKind.STORE)
         return {"ops": self.memory.constant(encode(ops)), "op_count": len(ops)}
 
 
-def _terms(stage: Stage) -> Terms:
+def _terms(stage: AffineStage) -> Terms:
     if stage.multiplies:
         return Terms.MULTIPLIES
     return Terms.ADDS if np.count_nonzero(stage.offset) else Terms.SHIFTS
 
 
-def _take_offset(head: Products, steps: Steps) -> tuple[np.ndarray, Steps]:
+def _take_offset(head: WeightedSums, steps: Steps) -> tuple[np.ndarray, Steps]:
     """What the sums can start from instead of 0, and the steps that remain."""
     first = steps[0]
-    assert isinstance(first, Stage)
+    assert isinstance(first, AffineStage)
     zeros = np.zeros_like(first.offset)
     if head.narrowed or first.leaky or first.multiplies or first.peak >= INT32_LIMIT:
         return zeros, steps
     return first.offset, (first._replace(offset=zeros), *steps[1:])
 
 
-def _channels(tensor: Tensor, start: int, count: int) -> Tensor:
+def _channels(tensor: BufferTensor, start: int, count: int) -> BufferTensor:
     return tensor._replace(offset=tensor.offset + start * tensor.channel_pitch, channels=count)

@@ -21,13 +21,13 @@ class Runner(Engine):
         super().__init__(graph, threads)
         check_graph(graph)
         self.name, self._fast = fast.name, fast
-        self._parts: list[_Segment | _PlainLayer] = []
+        self._parts: list[_FastLayers | _PlainLayer] = []
         for is_fast, layers in groupby(graph.layers, has_kernel):
             if is_fast:
-                self._parts.append(_Segment(fast(subgraph(graph, layers), self.threads)))
+                self._parts.append(_FastLayers(fast(subgraph(graph, layers), self.threads)))
             else:
                 self._parts += [_PlainLayer(layer, graph) for layer in layers]
-        self._segments = [part.engine for part in self._parts if isinstance(part, _Segment)]
+        self._segments = [part.engine for part in self._parts if isinstance(part, _FastLayers)]
         # A segment's results are new arrays. Any other output may be shared, and is copied.
         fresh = {name for engine in self._segments for name in engine.graph.outputs}
         self._copied = [
@@ -65,7 +65,7 @@ class Runner(Engine):
         return [values[name].copy() if copied else values[name] for name, copied in outputs]
 
 
-class _Segment:
+class _FastLayers:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.inputs, self.outputs = engine.graph.inputs, engine.graph.outputs

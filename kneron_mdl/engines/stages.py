@@ -18,7 +18,7 @@ INT32_LIMIT = 2.0**31
 PerChannel = np.ndarray | int
 
 
-class Stage(NamedTuple):
+class AffineStage(NamedTuple):
     """`clip((x * factor + offset) >> shift, low, high)`, with an int64 for each channel."""
 
     factor: np.ndarray
@@ -37,8 +37,8 @@ class Stage(NamedTuple):
 
     @property
     def peaks(self) -> np.ndarray:
-        reach = np.maximum(np.maximum(-self.input_low, self.input_high), 1.0)
-        return np.abs(self.factor) * reach + np.abs(self.offset)
+        extent = np.maximum(np.maximum(-self.input_low, self.input_high), 1.0)
+        return np.abs(self.factor) * extent + np.abs(self.offset)
 
     @property
     def multiplies(self) -> bool:
@@ -46,21 +46,21 @@ class Stage(NamedTuple):
         return bool(np.count_nonzero((self.factor != 1) & (self.low != self.high)))
 
 
-class Operand(NamedTuple):
+class Addend(NamedTuple):
     """Adds another value, after stages of its own."""
 
     source: str
-    stages: tuple[Stage, ...]
+    stages: tuple[AffineStage, ...]
 
 
-class Finisher:
+class StageBuilder:
     """Collects the steps that follow a layer's sums, and follows each channel's range.
 
     Multiplications and additions gather in an open stage, which a shift to the right closes.
     """
 
     def __init__(self, channels: int, low: PerChannel, high: PerChannel) -> None:
-        self.steps: list[Stage | Operand] = []
+        self.steps: list[AffineStage | Addend] = []
         self.ends = np.empty((2, channels), np.int64)  # each channel's lowest and highest value
         self.ends[0], self.ends[1] = low, high
         self._zeros = np.zeros(channels, np.int64)
@@ -68,7 +68,7 @@ class Finisher:
         self._factor = self._offset = self._zeros
         self._peak = 0  # a bound on the open stage's values
 
-    def rescale(self, factor: PerChannel, shift: PerChannel) -> "Finisher":
+    def rescale(self, factor: PerChannel, shift: PerChannel) -> "StageBuilder":
         """`rnd(x * factor, shift)`."""
         if not isinstance(shift, int) and shift.min() < 0:
             factor, shift = _left_into_factor(factor, shift)
@@ -80,7 +80,7 @@ class Finisher:
             self.close(shift)
         return self
 
-    def multiply(self, factor: PerChannel) -> "Finisher":
+    def multiply(self, factor: PerChannel) -> "StageBuilder":
         low, high = (factor, factor) if isinstance(factor, int) else (factor.min(), factor.max())
         size = max(-int(low), int(high), 1)
         if self._start is not None and self._peak * size >= INT32_LIMIT:
@@ -94,26 +94,26 @@ class Finisher:
             self.ends = self.ends * factor if low >= 0 else np.sort(self.ends * factor, axis=0)
         return self
 
-    def offset(self, bias: np.ndarray) -> "Finisher":
+    def offset(self, bias: np.ndarray) -> "StageBuilder":
         self.multiply(1)
         self._offset, self.ends = self._offset + bias, self.ends + bias
         self._peak += int(np.abs(bias, dtype=np.int64).max())
         return self
 
-    def clip(self, low: PerChannel = INT16_MIN, high: PerChannel = INT16_MAX) -> "Finisher":
+    def clip(self, low: PerChannel = INT16_MIN, high: PerChannel = INT16_MAX) -> "StageBuilder":
         """`min(max(x, low), high)`."""
-        if self._start is None and (not self.steps or isinstance(self.steps[-1], Operand)):
+        if self._start is None and (not self.steps or isinstance(self.steps[-1], Addend)):
             self.multiply(1)
         self.ends = np.minimum(np.maximum(self.ends, low), high)
-        if self._start is None and isinstance(last := self.steps[-1], Stage):
-            self.steps[-1] = Stage(*last[:3], self.ends[0], self.ends[1], *last[5:])
+        if self._start is None and isinstance(last := self.steps[-1], AffineStage):
+            self.steps[-1] = AffineStage(*last[:3], self.ends[0], self.ends[1], *last[5:])
         return self
 
-    def close(self, shift: PerChannel = 0) -> "Finisher":
+    def close(self, shift: PerChannel = 0) -> "StageBuilder":
         """End the open stage, if there is one, and join it with those before it if possible."""
         if self._start is not None:
             limits = self.ends[0], self.ends[1], self._start[0], self._start[1]
-            stage = _reduced(Stage(self._factor, self._offset, self._zeros + shift, *limits))
+            stage = _reduced(AffineStage(self._factor, self._offset, self._zeros + shift, *limits))
             while self.steps and (merged := _merge(self.steps[-1], stage)):
                 stage = merged
                 self.steps.pop()
@@ -121,7 +121,7 @@ class Finisher:
             self._start = None
         return self
 
-    def leaky(self, slope: Multiplier) -> "Finisher":
+    def leaky(self, slope: Multiplier) -> "StageBuilder":
         (low, high), (factor, shift) = (
             self.close().ends,
             _left_into_factor(slope.factor, slope.shift),
@@ -129,18 +129,18 @@ class Finisher:
         half = (1 << shift) >> 1
         end = (np.minimum(low, 0) * factor + half) >> shift
         self.ends = np.array([np.minimum(end, 0), np.maximum(np.maximum(end, 0), high)])
-        stage = Stage(factor, half, shift, self.ends[0], self.ends[1], low, high, leaky=True)
+        stage = AffineStage(factor, half, shift, self.ends[0], self.ends[1], low, high, leaky=True)
         self.steps.append(_reduced(stage))
         return self.clip()
 
-    def add(self, source: str, other: "Finisher") -> "Finisher":
+    def add(self, source: str, other: "StageBuilder") -> "StageBuilder":
         """Add the value `source` after the steps of `other`, which must all be stages."""
-        stages = (_simplest(step) for step in other.close().steps if isinstance(step, Stage))
-        self.close().steps.append(Operand(source, tuple(stages)))
+        stages = (_simplest(step) for step in other.close().steps if isinstance(step, AffineStage))
+        self.close().steps.append(Addend(source, tuple(stages)))
         self.ends = self.ends + other.ends
         return self
 
-    def activate(self, finish: FixedFinish) -> "Finisher":
+    def activate(self, finish: FixedFinish) -> "StageBuilder":
         """The steps of `finish` between its block sums and its global sum."""
         if np.count_nonzero(finish.sum_gain):
             self.multiply((self._zeros + 1) << finish.sum_gain).clip()
@@ -160,15 +160,15 @@ class Finisher:
             self.multiply((self._zeros + 1) << finish.gain).clip()
         return self
 
-    def store(self, bits: int) -> "Finisher":
+    def store(self, bits: int) -> "StageBuilder":
         return self if bits == 16 else self.rescale(1, 8).clip(-128, 127)
 
-    def result(self) -> tuple[Stage | Operand, ...]:
+    def result(self) -> tuple[AffineStage | Addend, ...]:
         """The steps, of which the last is a stage."""
-        if not self.steps or isinstance(self.steps[-1], Operand):
+        if not self.steps or isinstance(self.steps[-1], Addend):
             self.multiply(1)
         steps = self.close().steps
-        return tuple(_simplest(step) if isinstance(step, Stage) else step for step in steps)
+        return tuple(_simplest(step) if isinstance(step, AffineStage) else step for step in steps)
 
 
 def _left_into_factor(factor: PerChannel, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -176,16 +176,18 @@ def _left_into_factor(factor: PerChannel, shift: np.ndarray) -> tuple[np.ndarray
     return factor << (right - shift), right
 
 
-def _reduced(stage: Stage) -> Stage:
+def _reduced(stage: AffineStage) -> AffineStage:
     """The same function, with the twos that factor and divisor share cancelled."""
     both = stage.factor | (1 << stage.shift)
     shared = np.frexp(both & -both)[1] - 1
-    return Stage(stage.factor >> shared, stage.offset >> shared, stage.shift - shared, *stage[3:])
+    return AffineStage(
+        stage.factor >> shared, stage.offset >> shared, stage.shift - shared, *stage[3:]
+    )
 
 
-def _merge(first: Stage | Operand, second: Stage) -> Stage | None:
+def _merge(first: AffineStage | Addend, second: AffineStage) -> AffineStage | None:
     """Both as one stage, if they have that form and it still fits into 32 bits."""
-    if isinstance(first, Operand) or first.leaky:
+    if isinstance(first, Addend) or first.leaky:
         return None
     varies = second.low != second.high
     if np.count_nonzero(first.shift * ((second.factor != 1) & varies)):
@@ -196,10 +198,10 @@ def _merge(first: Stage | Operand, second: Stage) -> Stage | None:
     factor = first.factor * second.factor * varies
     offset = (first.offset * second.factor + (second.offset << first.shift)) * varies
     shift = np.minimum(first.shift + second.shift, 31)
-    return _reduced(Stage(factor, offset, shift, second.low, second.high, *first[5:]))
+    return _reduced(AffineStage(factor, offset, shift, second.low, second.high, *first[5:]))
 
 
-def _simplest(stage: Stage) -> Stage:
+def _simplest(stage: AffineStage) -> AffineStage:
     """Write a channel that the clip alone decides so that it asks nothing extra of an engine."""
     constant = stage.low == stage.high
     if stage.leaky or not np.count_nonzero(constant):

@@ -1,7 +1,7 @@
 """Cutting a native step into tasks, for the caches and for the threads."""
 
-from kneron_mdl.native.library import InstructionSet
-from kneron_mdl.native.plan import MAX_CHUNK, Step, StepKind
+from kneron_mdl.native.library import KernelSet
+from kneron_mdl.native.plan import MAX_CHUNK, KernelStep, StepKind
 
 TASKS_PER_THREAD = 12  # enough for a thread that started late to be relieved of some
 ROW_TASK_BYTES = 4096
@@ -11,7 +11,7 @@ def _divide_up(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def divide_work(step: Step, kernels: InstructionSet, threads: int) -> Step:
+def divide_work(step: KernelStep, kernels: KernelSet, threads: int) -> KernelStep:
     """The step with its `chunk` of pixels and its `span` of channel vectors set."""
     result = step.result
     vectors = _divide_up(result.channels, kernels.lanes)
@@ -31,7 +31,7 @@ def divide_work(step: Step, kernels: InstructionSet, threads: int) -> Step:
     return step._replace(chunk=chunk, span=min(in_pairs, evenly, key=longest_share))
 
 
-def _chunk(step: Step, tile: int, threads: int) -> int:
+def _chunk(step: KernelStep, tile: int, threads: int) -> int:
     """Whole tiles, in chunks of one size, and as many for each thread if there are several."""
     strided = step.kind == StepKind.DEPTHWISE and step.strides[1] > 1  # reads four times as much
     tiles = _divide_up(step.result.rows * step.result.columns, tile)

@@ -9,10 +9,12 @@ INT16_MIN, INT16_MAX = -32768, 32767
 
 
 def sat8(x: np.ndarray) -> np.ndarray:
+    """Saturate to the range of int8."""
     return np.clip(x, -128, 127)
 
 
 def sat16(x: np.ndarray) -> np.ndarray:
+    """Saturate to the range of int16."""
     return np.clip(x, INT16_MIN, INT16_MAX)
 
 

@@ -15,7 +15,7 @@ STEM = os.path.join(os.path.dirname(__file__), "_kernels")
 CHOICE_VARIABLE = "KNERON_MDL_INSTRUCTION_SET"
 
 
-class InstructionSet(NamedTuple):
+class KernelSet(NamedTuple):
     """One build of the kernels."""
 
     name: str
@@ -65,11 +65,11 @@ def functions() -> ctypes.CDLL:
 
 
 @functools.cache
-def instruction_sets() -> dict[str, InstructionSet]:
+def instruction_sets() -> dict[str, KernelSet]:
     """Those that this processor runs, fastest first."""
     pointers = itertools.takewhile(bool, map(functions().km_instruction_set, itertools.count()))
     found = (
-        InstructionSet(
+        KernelSet(
             k.name.decode(), k.lanes, k.tile_pixels, bool(k.unsigned_bytes), ctypes.addressof(k)
         )
         for k in (pointer.contents for pointer in pointers)
@@ -77,7 +77,7 @@ def instruction_sets() -> dict[str, InstructionSet]:
     return {kernels.name: kernels for kernels in found}
 
 
-def instruction_set() -> InstructionSet:
+def instruction_set() -> KernelSet:
     """The one in use. Raises `UnsupportedError`, with the reason, when there is none."""
     wanted = os.environ.get(CHOICE_VARIABLE, "").strip().lower()
     if wanted == "none":

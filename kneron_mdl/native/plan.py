@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.native.library import InstructionSet, functions
+from kneron_mdl.native.library import KernelSet, functions
 
 MAX_CHUNK = 112
 TAP_FITS = 1
@@ -18,7 +18,7 @@ ALIGNMENT = 64
 SLACK_BYTES = 64  # whole vectors are read, so every tensor needs room after its last element
 
 
-class Tensor(NamedTuple):
+class BufferTensor(NamedTuple):
     """Where a value lies in a numbered buffer. The offset and the pitches are in bytes."""
 
     buffer: int = 0
@@ -56,14 +56,14 @@ class Terms(IntEnum):
     MULTIPLIES = 2
 
 
-class Op(NamedTuple):
+class TileOp(NamedTuple):
     """One operation of a step's finish."""
 
     kind: OpKind
     tile: int = 0
     table: int = 0
     terms: Terms = Terms.MULTIPLIES
-    source: Tensor = Tensor()
+    source: BufferTensor = BufferTensor()
 
 
 class StepKind(IntEnum):
@@ -78,12 +78,12 @@ class StepKind(IntEnum):
     WIDE_DENSE = 8
 
 
-class Step(NamedTuple):
+class KernelStep(NamedTuple):
     """One pass of a kernel over a tensor. Tables and weights are buffer numbers."""
 
     kind: StepKind
-    source: Tensor
-    result: Tensor
+    source: BufferTensor
+    result: BufferTensor
     chunk: int = 1
     span: int = 1
     kernel: tuple[int, int] = (0, 0)
@@ -105,7 +105,7 @@ class Step(NamedTuple):
     op_count: int = 0
 
 
-def encode(records: Sequence[Step] | Sequence[Op]) -> np.ndarray:
+def encode(records: Sequence[KernelStep] | Sequence[TileOp]) -> np.ndarray:
     """The records as C reads them: every field an int64."""
     fields: list[int] = []
     for record in records:
@@ -145,13 +145,13 @@ def flag_taps(weights: np.ndarray, block_ends: np.ndarray, largest_input: int) -
     return flags
 
 
-class Plan:
+class NativePlan:
     """Steps bound to their buffers and their threads. One caller at a time."""
 
     def __init__(
         self,
-        kernels: InstructionSet,
-        steps: Sequence[Step],
+        kernels: KernelSet,
+        steps: Sequence[KernelStep],
         buffers: Sequence[np.ndarray],
         threads: int,
     ) -> None:
@@ -201,7 +201,7 @@ def _close_pool(address: int, process: int) -> None:
         functions().km_pool_close(address)
 
 
-def _check(step: Step, buffers: Sequence[np.ndarray], lanes: int) -> None:
+def _check(step: KernelStep, buffers: Sequence[np.ndarray], lanes: int) -> None:
     """The last line of defence: the planner has already checked the graph."""
     whole_rows = step.kind in (StepKind.COPY, StepKind.MAX_POOL)
     fits = step.chunk % step.result.columns == 0 if whole_rows else step.chunk <= MAX_CHUNK
@@ -215,15 +215,15 @@ def _check(step: Step, buffers: Sequence[np.ndarray], lanes: int) -> None:
         _check_taps(step, buffers, lanes)
 
 
-def _check_taps(step: Step, buffers: Sequence[np.ndarray], lanes: int) -> None:
+def _check_taps(step: KernelStep, buffers: Sequence[np.ndarray], lanes: int) -> None:
     source, result, (down, across) = step.source, step.result, step.strides
     vectors = -(-result.channels // lanes)
     offsets, block_ends = buffers[step.tap_offsets], buffers[step.block_ends]
     last_window = (result.rows - 1) * down * source.row_pitch
     last_window += (result.columns - 1) * across * source.pixel_pitch
     last_group = (vectors - 1) // step.group_vectors * step.group_pitch
-    reach = source.offset + last_window + last_group + int(offsets.max()) + 4
+    extent = source.offset + last_window + last_group + int(offsets.max()) + 4
     sizes = len(offsets), len(block_ends), int(block_ends[-1]), buffers[step.weights].nbytes
     expected = step.taps, step.blocks, step.taps, 4 * vectors * step.taps * lanes
-    if reach > buffers[source.buffer].nbytes or sizes != expected:
+    if extent > buffers[source.buffer].nbytes or sizes != expected:
         raise InputError(f"{step.kind.name}: its taps do not fit its input or its weights")

@@ -1,27 +1,25 @@
 """A whole model on a simulated chip: its lifted graph, or its commands on the reference engine."""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from kneron_mdl import cpu_ops, dram_formats, npu_sim
 from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.threads import per_process
 from kneron_mdl.core.errors import FormatError, InputError, StateError, UnsupportedError
 from kneron_mdl.core.scheduler import Npu, Program, Request, Scheduler
-from kneron_mdl.engines import NO_PROBE as NO_PROBE
+from kneron_mdl.engines import NO_PROBE, Runner, open_engine
 from kneron_mdl.engines import Probe as Probe
-from kneron_mdl.engines import Runner, base, open_engine
+from kneron_mdl.engines.base import each_sample
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim.reference import ReferenceEngine
 from kneron_mdl.parser import Model, Tensor, require_runnable
 
 ENGINES = ("auto", "reference", "numpy", "native")
-
-T = TypeVar("T")
-Steps = Generator[None, None, T]  # work that pauses wherever it may be abandoned
 
 
 class Simulator:
@@ -45,14 +43,13 @@ class Simulator:
         self._runner = _open_runner(model, engine, threads, rules, lifted)
         self.engine = self._runner.name
         self.graph = self._runner.graph  # None on the reference engine
-        self.sole_engine: Any = None
-        self._lock = threading.Lock()
+        self._turn = per_process(threading.Lock)
         self._closed = False
 
     def run(self, inputs: Sequence[np.ndarray], probe: Probe = NO_PROBE) -> list[np.ndarray]:
         """The integers that the chip stores, for integer (N, C, H, W) inputs."""
         self._check_count(inputs)
-        with self._lock:
+        with self._turn():
             if self._closed:
                 raise StateError("the simulator is closed")
             return self._runner.run(inputs, probe)
@@ -65,15 +62,9 @@ class Simulator:
         outputs = self.run([dram_formats.unpack(data, t, model.target) for data, t in pairs])
         return [bytes(data) for data in _pack_all(outputs, model.outputs, model.target)]
 
-    def steps(
-        self, sample: Sequence[np.ndarray], probe: Probe = NO_PROBE
-    ) -> Steps[list[np.ndarray]]:
-        yield
-        return self.run(sample, probe)
-
     def close(self) -> None:
         """End the worker threads. No run is possible afterwards."""
-        with self._lock:
+        with self._turn():
             self._closed = True
             self._runner.close()
 
@@ -90,26 +81,6 @@ def check_engine(engine: str, threads: int | None) -> None:
         raise InputError(f"unknown engine {engine!r}; choose one of {', '.join(ENGINES)}")
     if threads is not None:
         whole_number(threads, "threads")
-
-
-def each_sample(
-    run: Callable[[Sequence[Any]], Steps[list[np.ndarray]]], batch: Sequence[Any]
-) -> Steps[list[np.ndarray]]:
-    """Run a batch one sample at a time, pausing between them, and join the results."""
-    count = len(batch[0]) if batch else 1
-    if count <= 1:
-        return (yield from run(batch))
-    results = []
-    for i in range(count):
-        results.append((yield from run([x[i : i + 1] for x in batch])))
-        yield
-    return [_joined(parts) for parts in zip(*results, strict=True)]
-
-
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
-        raise InputError("an output's shape differs from sample to sample; run them one by one")
-    return np.concatenate(parts) if parts[0].ndim else np.stack(parts)
 
 
 def _check_simulated(model: Model) -> None:
@@ -168,7 +139,7 @@ class _StreamRunner:
             scheduler.add_model(self._model.id, chip)
             return scheduler.run(scheduler.submit(self._model.id, sample))
 
-        return base.each_sample(run_sample, inputs)
+        return each_sample(run_sample, inputs)
 
     def close(self) -> None:
         pass

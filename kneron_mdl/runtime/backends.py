@@ -10,8 +10,9 @@ import numpy as np
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
 from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.engines import Probe
 from kneron_mdl.graph import Graph
-from kneron_mdl.npu_sim.simulator import Probe, Simulator
+from kneron_mdl.npu_sim.simulator import Simulator
 from kneron_mdl.parser.model import Model
 from kneron_mdl.runtime.jobs import Job
 from kneron_mdl.runtime.providers import DeviceResult, LoadedModel

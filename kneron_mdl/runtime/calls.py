@@ -12,7 +12,7 @@ import numpy as np
 from kneron_mdl.core.errors import DeviceError, Error, InputError, StateError
 from kneron_mdl.data.pictures import read_picture
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.npu_sim.simulator import Probe
+from kneron_mdl.engines import Probe
 from kneron_mdl.runtime import binding
 from kneron_mdl.runtime.backends import Arrays, Backend
 from kneron_mdl.runtime.jobs import Abandonable, Job, Timing

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl.core.errors import CancelledError, DeadlineError, InputError
-from kneron_mdl.npu_sim.simulator import Probe
+from kneron_mdl.engines import Probe
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -15,7 +15,7 @@ from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.engines import blas, describe_engines, open_engine
 from kneron_mdl.graph import FloatFinish, Operator, Pass, Value, build_graph, evaluate
 from kneron_mdl.native import library
-from kneron_mdl.native.plan import Plan, Step, StepKind, Tensor
+from kneron_mdl.native.plan import BufferTensor, KernelStep, NativePlan, StepKind
 from tests.engines.helpers import conv, finish, one_layer
 from tests.graphs import random_inputs
 
@@ -103,10 +103,10 @@ def test_graphs_that_are_not_for_a_fast_engine(name):
 
 
 def test_a_plan_checks_its_tensors_against_their_buffers():
-    tensor = Tensor(0, 0, 1, 4, 4, 16, 64, 16, 1)
-    step = Step(StepKind.COPY, tensor, tensor, chunk=4)
+    tensor = BufferTensor(0, 0, 1, 4, 4, 16, 64, 16, 1)
+    step = KernelStep(StepKind.COPY, tensor, tensor, chunk=4)
     with pytest.raises(InputError, match="outside its buffer"):
-        Plan(library.instruction_set(), [step], [np.zeros(256, np.uint8)], 1)
+        NativePlan(library.instruction_set(), [step], [np.zeros(256, np.uint8)], 1)
 
 
 @both_engines

@@ -8,7 +8,7 @@ from kneron_mdl.compiler._onnx import model_proto, node_proto, onnx
 from kneron_mdl.compiler.export.float_graph import FloatWriter
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.cpu_ops import KnotOperator
-from kneron_mdl.cpu_ops.views import View
+from kneron_mdl.cpu_ops.views import AxisMap
 from kneron_mdl.graph import Operator, Value
 
 
@@ -47,7 +47,7 @@ def write_knot(
     ]
 
 
-def _from_npu(writer: FloatWriter, x: str, view: View) -> str:
+def _from_npu(writer: FloatWriter, x: str, view: AxisMap) -> str:
     if list(view.axes) != sorted(view.axes):
         x = writer.node("Transpose", x, perm=view.axes)
     elif view.shape == view.npu_shape:
@@ -55,7 +55,7 @@ def _from_npu(writer: FloatWriter, x: str, view: View) -> str:
     return writer.node("Reshape", x, np.array(view.shape, np.int64))
 
 
-def _to_npu(writer: FloatWriter, result: onnx.ValueInfoProto, view: View) -> str:
+def _to_npu(writer: FloatWriter, result: onnx.ValueInfoProto, view: AxisMap) -> str:
     x, described = result.name, result.type.tensor_type
     if described.elem_type != onnx.TensorProto.FLOAT:
         x = writer.node("Cast", x, to=onnx.TensorProto.FLOAT)
