@@ -12,12 +12,12 @@ import numpy as np
 from kneron_mdl import dram_formats, npu_sim
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl._support.text import shape_text
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.engines import available_engines
 from kneron_mdl.graph import Conv, Graph, Layer, multiply_accumulates
 from kneron_mdl.npu_sim.simulator import Simulator
 from kneron_mdl.parser import Model
-from kneron_mdl.runtime.plan import operator_type
 from kneron_mdl.runtime.watching import Profile, Watching
 
 FEWEST_RUNS = 3
@@ -159,7 +159,6 @@ def _layers(
 
 def _kind(layer: Layer) -> str:
     if not isinstance(layer, Conv):
-        return operator_type(layer)
-    _, inputs, rows, columns = layer.weights.shape
-    grouping = "" if layer.groups == 1 else " depthwise" if inputs == 1 else " grouped"
-    return f"Conv {rows}x{columns}{grouping}"
+        return layer.kind
+    grouping = "" if layer.groups == 1 else " depthwise" if layer.is_depthwise else " grouped"
+    return f"Conv {shape_text(layer.kernel)}{grouping}"

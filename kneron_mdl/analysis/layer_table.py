@@ -4,22 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.graph import (
-    Conv,
-    FixedFinish,
-    Graph,
-    Layer,
-    MaxPool,
-    Operator,
-    Slice,
-    multiply_accumulates,
-)
+from kneron_mdl import graph as g
+from kneron_mdl._support.text import shape_text
+from kneron_mdl.graph import FixedFinish, Graph, Layer, multiply_accumulates
+from kneron_mdl.graph.dispatch import LayerTable
 
 HISTOGRAM_BINS = 64
 _CHUNK = 1 << 20
 
+_details: LayerTable[list[str]] = LayerTable("the layer view")
+
 
 def describe_layers(graph: Graph) -> list[dict[str, Any]]:
+    """A row for each layer, as `inspect --layers --json` has them."""
     rows = []
     for layer in graph.layers:
         weights = getattr(layer, "weights", None)
@@ -43,38 +40,60 @@ def describe_layers(graph: Graph) -> list[dict[str, Any]]:
 
 
 def layer_type(layer: Layer) -> str:
-    if isinstance(layer, Operator):
-        return f"{layer.op_type} (CPU)"
-    if isinstance(layer, Conv) and 1 < layer.groups == len(layer.weights):
-        return "DepthwiseConv"
-    return type(layer).__name__
+    """The layer's kind, with CPU knots and depthwise convolutions marked."""
+    if isinstance(layer, g.Operator):
+        return f"{layer.kind} (CPU)"
+    is_depthwise = isinstance(layer, g.Conv) and 1 < layer.groups == len(layer.weights)
+    return "DepthwiseConv" if is_depthwise else layer.kind
 
 
 def layer_details(layer: Layer) -> str:
-    """The layer's geometry and the steps of its finish."""
-    words = []
-    if isinstance(layer, Conv | MaxPool):
-        kernel = layer.weights.shape[2:] if isinstance(layer, Conv) else layer.kernel
-        words.append(f"{kernel[0]}x{kernel[1]}")
-        if layer.strides != (1, 1):
-            words.append(f"stride {_per_side(layer.strides)}")
-        if any(layer.pads):
-            words.append(f"pad {_per_side(layer.pads)}")
-    if isinstance(layer, Conv) and 1 < layer.groups < len(layer.weights):
-        words.append(f"{layer.groups} groups")
-    if isinstance(layer, Slice):
-        words.append(f"channels {layer.start} to {layer.stop - 1}")
-    finish = getattr(layer, "finish", None)
-    if isinstance(finish, FixedFinish):
-        words += _finish_steps(finish, layer_type(layer))
-    return ", ".join(words)
+    """The layer's geometry, and the steps from its sums to its result."""
+    return ", ".join(_details(layer))
+
+
+@_details.register(g.Conv)
+def _convolution(layer: g.Conv) -> list[str]:
+    groups = [f"{layer.groups} groups"] if 1 < layer.groups < len(layer.weights) else []
+    return [*_window(layer), *groups, *_sums(layer)]
+
+
+@_details.register(g.MaxPool)
+def _window(layer: g.Conv | g.MaxPool) -> list[str]:
+    words = [shape_text(layer.kernel)]
+    if layer.strides != (1, 1):
+        words.append(f"stride {_per_side(layer.strides)}")
+    if any(layer.pads):
+        words.append(f"pad {_per_side(layer.pads)}")
+    return words
+
+
+@_details.register(g.Add, g.Pass)
+def _sums(layer: g.SummingLayer) -> list[str]:
+    return _finish_steps(layer.finish) if isinstance(layer.finish, FixedFinish) else []
+
+
+@_details.register(g.Dense)
+def _dense(layer: g.Dense) -> list[str]:
+    # Its global sum only adds up its own parts.
+    return [step for step in _sums(layer) if step != "global average"]
+
+
+@_details.register(g.Slice)
+def _slice(layer: g.Slice) -> list[str]:
+    return [f"channels {layer.start} to {layer.stop - 1}"]
+
+
+@_details.register(g.Concat, g.Resample, g.Operator)
+def _shapes_say_it_all(layer: Layer) -> list[str]:
+    return []
 
 
 def _per_side(values: tuple[int, ...]) -> str:
     return str(values[0]) if len(set(values)) == 1 else "/".join(map(str, values))
 
 
-def _finish_steps(finish: FixedFinish, kind: str) -> list[str]:
+def _finish_steps(finish: FixedFinish) -> list[str]:
     gain = 0 if finish.gain is None else finish.gain
     # A limit that the gain would saturate at anyway is no clamp of the network's.
     is_clamped = finish.high is not None and bool(np.any(finish.high < 32767 >> gain))
@@ -84,7 +103,7 @@ def _finish_steps(finish: FixedFinish, kind: str) -> list[str]:
         "leaky ReLU": finish.slope is not None,
         "clipped ReLU" if is_clamped else "ReLU": has_floor,
         "clip": is_clamped and not has_floor,
-        "global average": finish.global_sum is not None and kind != "Dense",
+        "global average": finish.global_sum is not None,
         "16-bit": finish.bits == 16,
     }
     return [name for name, is_used in steps.items() if is_used]
