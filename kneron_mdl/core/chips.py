@@ -3,6 +3,10 @@
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.core.records import INPUT, KL520_HEADER, KL720_HEADER, read_number, record_size
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _RAW = ((100, "RAW8B"), (101, "RAW16B"), (102, "RAW_FLOAT"))
 _NEWER = (
     (2, "4W4C8B"),
@@ -19,8 +23,10 @@ class Chip:
     """One chip. It stores only the facts that differ from the defaults here, to save heap."""
 
     # Files
-    generations: "tuple[str, ...]" = ("flatbuffers",)  # of the descriptions that firmware reads
+    legacy_only = False  # its firmware reads no FlatBuffers setup.bin
+    uses_kne = False  # a KNE takes the place of fw_info.bin, setup.bin and all_models.bin
     legacy_header = ""  # the field table of its legacy setup.bin, if it has one
+    input_nodes = False  # describe the inputs there; otherwise the header describes the only one
     absolute_addresses = False  # in commands and setup.bin; otherwise they count from a buffer
 
     # Tensors in DRAM
@@ -68,12 +74,16 @@ class Chip:
                 return number
         return None
 
+    def instructions(self) -> "Any":
+        """The module with the tables of the chip's commands and registers."""
+        return __import__("kneron_mdl.core.%s" % self.instruction_table, None, None, ("WRITE",))
+
 
 KL520 = Chip(
     "KL520",
     1,
     ((16, "4W4C8B"), (8, "16W1C8B")),
-    generations=("legacy",),
+    legacy_only=True,
     legacy_header=KL520_HEADER,
     absolute_addresses=True,
     rows_first=True,
@@ -90,8 +100,8 @@ KL720 = Chip(
     "KL720",
     2,
     ((0, "1W16C8B"), (2, "1W16C8BHL"), (4, "4W4C8B"), (5, "16W1C8B"), (6, "8W1C16B")) + _RAW,
-    generations=("legacy", "flatbuffers"),
     legacy_header=KL720_HEADER,
+    input_nodes=True,
     takes_yuv420=False,
     dram=(0x80220000, 0x85900000),
     max_inputs=5,
@@ -117,7 +127,7 @@ KL730 = Chip(
         (14, "HW1C16B_BE"),
     )
     + _NEWER,
-    generations=("kne",),
+    uses_kne=True,
     strided=True,
     even_layouts=("8W1C16B", "RAW16B"),
 )

@@ -62,7 +62,7 @@ class Container:
         self.encryption_mode = header.get("encryption_mode")
         self.labels = root.get("model_info") or ()
         fw_info, image = payload.get("fw_info"), payload.get("all_models")
-        if image is None or not (fw_info or "kne" in find_chip(self.target_id).generations):
+        if image is None or not (fw_info or find_chip(self.target_id).uses_kne):
             raise FormatError("it has no models")
         self.nef = self.image
         self.image = part(self.nef, image.start, len(image))

@@ -23,13 +23,12 @@ class Legacy(Description):
         if not chip.legacy_header:
             raise FormatError("the %s has no legacy setup.bin" % chip.name)
         self.header = chip.legacy_header
-        self.has_input_nodes = "input_num" in self.header
         self.target_id = chip.target_id
-        self.addressing = 1 if chip.absolute_addresses else 2
+        self.addressing = 1 if chip.absolute_addresses else 2  # ADDR_MODE_ABS, ADDR_MODE_REL
         if self.word(0, "key_offset") > record_size(self.header):
             self.encryption = -1
         inputs, outputs, knots = self._find_nodes()
-        inputs = self._by_index(inputs, "input_num") if self.has_input_nodes else [0]
+        inputs = self._by_index(inputs, "input_num") if self.chip.input_nodes else [0]
         outputs = self._by_index(outputs, "output_num")
         self.nodes: "tuple[list[int], ...]" = (inputs, outputs, knots, [])
 
@@ -39,7 +38,7 @@ class Legacy(Description):
 
     def _find_nodes(self) -> "tuple[list[int], list[int], list[int]]":
         found: "dict[int, list[int]]" = {records.OUTPUT: [], records.CPU: [], records.START: []}
-        if self.has_input_nodes:
+        if self.chip.input_nodes:
             found[records.INPUT] = []
         at = record_size(self.header)
         for _ in range(_MAX_NODES):

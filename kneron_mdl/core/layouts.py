@@ -97,6 +97,9 @@ class SlotMap:
         return batch * image
 
 
+Placement = SlotMap  # its released name
+
+
 def tensor_bytes(
     layout: str, shape: "Sequence[int]", chip: Chip, strides: "Sequence[int] | None" = None
 ) -> "int | None":

@@ -49,7 +49,7 @@ class Decoder(ABC):
     def __init__(self, model: Model, rules: Rules) -> None:
         self.model = model
         self.rules = rules
-        self.program = DecodedStream()
+        self.decoded = DecodedStream()
         self.layer = 0
         self.command: Command
         self._partial: Shape | None = None
@@ -79,40 +79,40 @@ class Decoder(ABC):
             elif self.command.name == "INTR":
                 if self.ends_model(self.command, following):
                     self._check_stops()
-                    return self.program
+                    return self.decoded
                 self.unconfirmed("a stop for a CPU knot")
-                self.program.steps.append(Stop(self.command.offset))
+                self.decoded.steps.append(Stop(self.command.offset))
                 if following and following.name == "SYNC":
                     following = next(commands, None)
             elif self.command.name == "SYNC":
                 self.unknown("waiting for the CPU without a stop", self.command.arguments["wfc"])
             else:
                 self._decode_work(self.command)
-        if not self.program.missing:
+        if not self.decoded.missing:
             raise FormatError(f"model {self.model.id}: the commands stop without an end command")
-        return self.program
+        return self.decoded
 
     def _decode_work(self, command: Command) -> None:
         self.check(command)
-        if not self.program.missing and (step := self.translate(command)):
-            self.program.steps.append(step)
+        if not self.decoded.missing and (step := self.translate(command)):
+            self.decoded.steps.append(step)
         self.layer += self.ends_layer(command)
 
     def _check_stops(self) -> None:
-        stops = sum(isinstance(step, Stop) for step in self.program.steps)
+        stops = sum(isinstance(step, Stop) for step in self.decoded.steps)
         knots = len(self.model.cpu_knots)
         if stops < knots:
             self.unknown(f"{knots} CPU knots sharing {stops} stops of the NPU")
-        elif stops > knots and not self.program.missing:
+        elif stops > knots and not self.decoded.missing:
             raise self.damaged(f"the stream stops {stops} times for {knots} CPU knots")
 
     def unknown(self, feature: str, when: object = True) -> None:
         if when:
-            self._note(self.program.missing, feature)
+            self._note(self.decoded.missing, feature)
 
     def unconfirmed(self, behaviour: str, when: object = True) -> None:
         if when:
-            self._note(self.program.unconfirmed, behaviour)
+            self._note(self.decoded.unconfirmed, behaviour)
 
     def _note(self, notes: dict[str, list[Use]], what: str) -> None:
         uses = notes.setdefault(what, [])

@@ -1,12 +1,11 @@
 """Command words to and from commands, for any chip with an instruction table in `core`."""
 
-import importlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from kneron_mdl.core.chips import find_chip
+from kneron_mdl.core.chips import Chip, find_chip
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 
 Buffer = bytes | bytearray | memoryview
@@ -42,9 +41,9 @@ class Fields:
 class InstructionSet:
     """One chip's table, indexed for use."""
 
-    def __init__(self, target: str, module: str) -> None:
-        table = importlib.import_module(f"kneron_mdl.core.{module}")
-        self.target = target
+    def __init__(self, chip: Chip) -> None:
+        table = chip.instructions()
+        self.target = chip.name
         self.write_mask, self.write_pattern = table.WRITE
         self.write = Fields("CONF", table.WRITE_FIELDS)
         self.commands = {name: (bits, Fields(name, f)) for name, bits, f in table.COMMANDS}
@@ -97,7 +96,7 @@ def instruction_set(target: str) -> InstructionSet:
             f"{chip.name} files can be inspected but not simulated or disassembled: "
             "the chip's instruction set is not public"
         )
-    return InstructionSet(chip.name, chip.instruction_table)
+    return InstructionSet(chip)
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,20 +59,20 @@ def _walk(model: Model, rules: Rules | None) -> DecodedStream:
 
 def survey(model: Model) -> Survey:
     """Find every unknown or unconfirmed feature of a model, without running it."""
-    program = _walk(model, None)
-    return Survey(_decoder_class(model.target).evidence, program.missing, program.unconfirmed)
+    decoded = _walk(model, None)
+    return Survey(_decoder_class(model.target).evidence, decoded.missing, decoded.unconfirmed)
 
 
 def decode(model: Model, rules: Rules | None = None) -> DecodedStream:
     """The steps of a model, or an error that lists every feature it would need."""
-    program = _walk(model, rules)
-    if program.missing:
-        lines = (f"\n  {what}: {describe_uses(uses)}" for what, uses in program.missing.items())
+    decoded = _walk(model, rules)
+    if decoded.missing:
+        lines = (f"\n  {what}: {describe_uses(uses)}" for what, uses in decoded.missing.items())
         raise UnsupportedError(
             f"model {model.id} cannot be simulated, because what the {model.target} does for "
             f"these is unknown:{''.join(lines)}"
         )
-    return program
+    return decoded
 
 
 def describe_uses(uses: Sequence[Use]) -> str:

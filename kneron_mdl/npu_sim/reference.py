@@ -8,7 +8,7 @@ from kneron_mdl.core.chips import find_chip
 from kneron_mdl.npu_sim.dram import Dram
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.rules import Rules
-from kneron_mdl.npu_sim.steps import ENTRY, Compute, Placement, Stop, Transfer
+from kneron_mdl.npu_sim.steps import ENTRY, Compute, NmemTensor, Stop, Transfer
 from kneron_mdl.parser.model import Model
 
 # Called for each step that stores: with its (C, H, W) result, or the entries it writes to DRAM.
@@ -78,7 +78,7 @@ def _transfer(step: Transfer, nmem: np.ndarray, dram: Dram) -> np.ndarray | None
     return moved
 
 
-def _unpack(entries: np.ndarray, place: Placement) -> np.ndarray:
+def _unpack(entries: np.ndarray, place: NmemTensor) -> np.ndarray:
     """Whole entries as (C, H, W), padding included."""
     groups, rows, count, _ = entries.shape
     packing = place.packing
@@ -86,12 +86,12 @@ def _unpack(entries: np.ndarray, place: Placement) -> np.ndarray:
     return values.transpose(0, 4, 1, 2, 3).reshape(-1, rows, count * packing.columns)
 
 
-def _read(nmem: np.ndarray, place: Placement) -> np.ndarray:
+def _read(nmem: np.ndarray, place: NmemTensor) -> np.ndarray:
     channels, _, columns = place.shape
     return _unpack(nmem[place.entries()], place)[:channels, :, :columns]
 
 
-def _write(nmem: np.ndarray, place: Placement, tensor: np.ndarray) -> None:
+def _write(nmem: np.ndarray, place: NmemTensor, tensor: np.ndarray) -> None:
     entries = place.entries()
     whole = _unpack(nmem[entries], place).copy()
     if not place.shares_entries:

@@ -63,7 +63,7 @@ class Deferred(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placement:
+class NmemTensor:
     """Where a (C, H, W) tensor is in on-chip memory."""
 
     packing: Packing
@@ -93,14 +93,14 @@ class Compute:
     offset: int
     unit: str
     mode: int
-    operands: tuple[Placement, ...]
+    operands: tuple[NmemTensor, ...]
     layer: Conv | Dense | Add | Pass  # stride 1; its inputs and outputs have no names
     crop: tuple[slice, slice] = EVERYTHING  # of the operands, before any padding
     resumes: bool = False  # goes on from the partial sums of the step before
     finishes: bool = True  # otherwise it only leaves partial sums
     keep: tuple[slice, slice] = EVERYTHING  # of the sums: the only form of stride
     pool: MaxPool | None = None
-    result: Placement | None = None
+    result: NmemTensor | None = None
     first_channel: int = 0  # of the whole layer, which may take several steps
     weight_bytes: int = 0  # fetched from DRAM for this step
 

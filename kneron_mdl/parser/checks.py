@@ -43,7 +43,7 @@ def firmware_needed(nef: Nef) -> str:
     generations = {model.generation for model in nef.models}
     if "kne" in generations:
         return f"KNE (NEF version 2); needs {nef.target} firmware and Kneron PLUS 3"
-    if "flatbuffers" in generations and len(find_chip(nef.target).generations) > 1:
+    if "flatbuffers" in generations and find_chip(nef.target).legacy_header:
         return (
             f"FlatBuffers setup.bin (the default from toolchain 0.20.0); needs {nef.target} "
             "firmware from SDK or Kneron PLUS 2. For 1.x firmware, compile with flatbuffer=False"
@@ -183,7 +183,7 @@ def _legacy_warnings(model: Model) -> Iterator[str]:
 
 def _firmware_faults(model: Model) -> Iterator[str]:
     chip = find_chip(model.target)
-    if chip.generations == ("legacy",) and model.generation != "legacy":
+    if chip.legacy_only and model.generation != "legacy":
         yield f"the {chip.name} firmware reads only the legacy setup.bin"
     if 0 < chip.max_inputs < len(model.inputs):
         yield f"it has {len(model.inputs)} inputs; the firmware takes {chip.max_inputs}"

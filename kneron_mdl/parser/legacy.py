@@ -25,11 +25,6 @@ def is_legacy(setup: memoryview) -> bool:
     return len(setup) >= 4 and records.read_number(setup, 0) == records.LEGACY_MAGIC
 
 
-def has_input_nodes(chip: Chip) -> bool:
-    """Whether nodes describe the inputs. Otherwise there is one, which the header describes."""
-    return "input_num" in chip.legacy_header
-
-
 def parse_header(setup: memoryview, chip: Chip) -> Record:
     """The header's fields, by name."""
     if not chip.legacy_header:
@@ -44,7 +39,7 @@ def walk_nodes(setup: memoryview, chip: Chip) -> Iterator[tuple[int, Record]]:
         if offset == len(setup):
             return
         kind = records.read_number(setup, offset)
-        if kind >= len(NODES) or (kind == INPUT and not has_input_nodes(chip)):
+        if kind >= len(NODES) or (kind == INPUT and not chip.input_nodes):
             raise FormatError(f"the node at {offset:#x} is of the unknown kind {kind}")
         what = f"the {_NODE_NAMES[kind]} node at {offset:#x}"
         yield offset, parse_record(NODES[kind], setup, offset, what)
@@ -56,7 +51,7 @@ def parse_legacy(setup: memoryview, chip: Chip, segments: Mapping[str, Segment] 
     """The model that `setup` describes. `segments` are those of its fw_info.bin record."""
     header = parse_header(setup, chip)
     reader = _Reader(setup, chip, segments or _header_segments(header))
-    if not has_input_nodes(chip):
+    if not chip.input_nodes:
         reader.add_header_input(header)
     reader.read_nodes()
     inputs = _by_index(reader.inputs, header.get("input_num", 1), "input")

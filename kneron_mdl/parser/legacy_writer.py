@@ -14,7 +14,7 @@ from kneron_mdl.core.records import (
     SUPER,
     record_size,
 )
-from kneron_mdl.parser.legacy import SIZE_WORDS, has_input_nodes, parse_header, walk_nodes
+from kneron_mdl.parser.legacy import SIZE_WORDS, parse_header, walk_nodes
 from kneron_mdl.parser.model import Knot, Model, Tensor
 from kneron_mdl.parser.relocation import Move
 from kneron_mdl.parser.structs import Record, build_record
@@ -39,7 +39,7 @@ def legacy_obstacle(model: Model) -> str | None:
         return "a shape other than (1, C, H, W)"
     if any(tensor.scale[0] != 1 for tensor in model.inputs):
         return "an input scale other than 1"
-    if not has_input_nodes(chip) and [tensor.layout for tensor in model.inputs] != ["4W4C8B"]:
+    if not chip.input_nodes and [tensor.layout for tensor in model.inputs] != ["4W4C8B"]:
         return "any inputs but a single one in 4W4C8B"
     return None
 
@@ -58,7 +58,7 @@ def build_legacy(model: Model) -> bytes:
         "output_num": len(model.outputs),
     }
     nodes = []
-    if not has_input_nodes(chip):
+    if not chip.input_nodes:
         first = model.inputs[0]
         header |= {f"input_{axis}": length for axis, length in _input_axes(first).items()}
         header["input_radix"] = first.radix[0]

@@ -67,7 +67,7 @@ def _generation(models: Sequence[Model]) -> str:
         )
     if stored:
         return stored.pop()
-    if find_chip(models[0].target).generations == ("legacy",):
+    if find_chip(models[0].target).legacy_only:
         return "legacy"
     # Firmware that reads both refuses a CPU node in a legacy file.
     is_plain = not any(model.cpu_knots or legacy_obstacle(model) for model in models)
@@ -160,7 +160,7 @@ def _new_setup(model: Model, generation: str) -> bytes:
         raise UnsupportedError("the setup.bin of an encrypted model cannot be written anew")
     if generation == "legacy":
         return build_legacy(model)
-    if generation != "flatbuffers" or find_chip(model.target).generations == ("legacy",):
+    if generation != "flatbuffers" or find_chip(model.target).legacy_only:
         raise UnsupportedError(f"cannot write a {generation!r} setup.bin for the {model.target}")
     from kneron_mdl.parser.flat_writer import build_flat_setup
 

@@ -127,9 +127,9 @@ def _parse(data: memoryview) -> Nef:
 
 
 def _bare_model(entry: Entry) -> Model:
-    # Only the addresses hint at the chip: take the one with its memory in that half of the space.
+    # Only the addresses hint at the chip, and only chips with a legacy setup.bin had loose files.
     half = entry.segments["input"].address >> 31
-    chip = next(chip for chip in CHIPS if chip.dram and chip.dram[0] >> 31 == half)
+    chip = next(c for c in CHIPS if c.legacy_header and c.dram and c.dram[0] >> 31 == half)
     lack = "a fw_info.bin alone has no commands or weights; put its all_models.bin beside it"
     segments = entry.segments
     return Model(
@@ -181,7 +181,7 @@ def _nef(data: memoryview, fields: Fields) -> Nef:
     all_models = fields["model_bin"]["all_models"]
     if fw_info:
         models = _image_models(fw_info, all_models, chip)
-    elif "kne" in chip.generations:
+    elif chip.uses_kne:
         from kneron_mdl.parser.kne import parse_kne
 
         models, _ = parse_kne(all_models)

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from importlib import import_module
 
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
@@ -55,9 +54,7 @@ class _AddressWords:
     """The words of a stream that write or use absolute addresses."""
 
     def __init__(self, target: str) -> None:
-        self._table = table = import_module(
-            f"kneron_mdl.core.{find_chip(target).instruction_table}"
-        )
+        self._table = table = find_chip(target).instructions()
         self._shifts = {name: low for name, _, low in table.WRITE_FIELDS}
         self._opcodes = {bits >> 12: (name, fields) for name, bits, fields in table.COMMANDS}
         self._register_of = {(name, bank): held for name, bank, held in table.ADDRESS_REGISTERS}

@@ -27,8 +27,8 @@ from kneron_mdl.npu_sim.steps import (
     RGBA,
     Compute,
     Deferred,
+    NmemTensor,
     Packing,
-    Placement,
     Shape,
     Step,
     Transfer,
@@ -102,11 +102,11 @@ class Kl520Decoder(Decoder):
 
         return Transfer(command.offset, command.name == "WDMA", address, rows * length, entries)
 
-    def _placement(self, name: str, packing: Packing, shape: Shape, line: int = 0) -> Placement:
+    def _placement(self, name: str, packing: Packing, shape: Shape, line: int = 0) -> NmemTensor:
         view = self._view(name, line + line_count(packing, shape), packing.grid(shape)[2])
-        return Placement(packing, shape, Deferred(tensor_entries, (view, packing, shape, line)))
+        return NmemTensor(packing, shape, Deferred(tensor_entries, (view, packing, shape, line)))
 
-    def _operands(self, command: Command, mode: int) -> tuple[Placement, ...]:
+    def _operands(self, command: Command, mode: int) -> tuple[NmemTensor, ...]:
         rows, columns = command["FMAP0.row"], command["FMAP0.col"]
         if mode != records.DENSE:
             packing, views = _READS[mode]
@@ -114,7 +114,7 @@ class Kl520Decoder(Decoder):
             return tuple(self._placement(name, packing, shape) for name in views)
         view = self._view("FM", rows, columns // ENTRY)
         entries = Deferred(down_the_columns, (view, rows, columns // ENTRY))
-        return (Placement(BY_CHANNEL, (rows * columns, 1, 1), entries),)
+        return (NmemTensor(BY_CHANNEL, (rows * columns, 1, 1), entries),)
 
     def _compute(self, command: Command) -> Compute | None:
         mode, first = command["CONV.mode"], command["NEXT0.ch_start"]
@@ -128,7 +128,7 @@ class Kl520Decoder(Decoder):
             taken = self._take_records(mode, count, inputs)
             headers = np.ascontiguousarray(taken[:, :ENTRY]).view(records.HEADER)[:, 0]
             self._check_headers(headers, mode, inputs)
-            if self.program.missing:
+            if self.decoded.missing:
                 return None
             finish, bodies = _finish(command, headers), taken[:, ENTRY:]
             fetched = 0 if self._replayed else taken.size

@@ -23,8 +23,8 @@ from kneron_mdl.npu_sim.steps import (
     RGBA,
     Compute,
     Deferred,
+    NmemTensor,
     Packing,
-    Placement,
     Shape,
     Step,
     Transfer,
@@ -59,7 +59,7 @@ class Kl720Decoder(Decoder):
     def ends_model(self, command: Command, following: Command | None) -> bool:
         code = command.arguments["code"]
         self.unknown(f"the interrupt {code:#x}", code not in (_END, _STOP))
-        if code == _END and not self.program.missing:
+        if code == _END and not self.decoded.missing:
             with self._naming_the_place():
                 self._queue.check_used_up()
         return code == _END
@@ -131,13 +131,13 @@ class Kl720Decoder(Decoder):
 
     def _source(
         self, view: LineView, packing: Packing, shape: Shape, line: int, skip: int = 0
-    ) -> Placement:
+    ) -> NmemTensor:
         grid = packing.grid(shape)
         self._check_fit(math.prod(grid))
         entries = Deferred(tensor_entries, (view, grid, line, shape[1] * (1 + skip), 1 + skip))
-        return Placement(packing, shape, entries, steps=(1 + skip, view.s))
+        return NmemTensor(packing, shape, entries, steps=(1 + skip, view.s))
 
-    def _destination(self, view_name: str, stem: str, packing: Packing, shape: Shape) -> Placement:
+    def _destination(self, view_name: str, stem: str, packing: Packing, shape: Shape) -> NmemTensor:
         command, view = self.command, LineView.of(self.command, view_name)
         group, lane = divmod(command[f"{stem}0.ch_start"], packing.channels)
         grid = packing.grid((lane + shape[0], *shape[1:]))
@@ -145,9 +145,9 @@ class Kl720Decoder(Decoder):
         group_lines = command[f"{stem}2.line_cg"]
         line = command[f"{stem}1.line"] + group * group_lines
         entries = Deferred(tensor_entries, (view, grid, line, group_lines, 1))
-        return Placement(packing, shape, entries, lane, shares_entries=packing.channels > 1)
+        return NmemTensor(packing, shape, entries, lane, shares_entries=packing.channels > 1)
 
-    def _operands(self, command: Command, mode: int) -> tuple[Placement, ...]:
+    def _operands(self, command: Command, mode: int) -> tuple[NmemTensor, ...]:
         view, line = LineView.of(command, "FM"), command["FMAP2.line"]
         shape = (command["FMAP1.ch"], command["FMAP0.row"], command["FMAP0.col"])
         if mode == records.DENSE:
@@ -175,7 +175,7 @@ class Kl720Decoder(Decoder):
         taken = records.by_channel(mode, rows, count)
         headers = np.ascontiguousarray(taken[:, :, 0, :ENTRY]).view(records.HEADER).ravel()
         self._check_headers(headers)
-        if self.program.missing:
+        if self.decoded.missing:
             return None
         copies = mode == records.BYPASS and not command["PCONV.en"]
         finish = FixedFinish.neutral(count) if copies else _finish(command, headers, self.rules)

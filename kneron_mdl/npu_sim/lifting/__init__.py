@@ -15,7 +15,7 @@ from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Graph, Operator, Value
 from kneron_mdl.npu_sim.lifting.channels import ChunkJoiner, drop_unused_channels
 from kneron_mdl.npu_sim.lifting.naming import GraphWriter
-from kneron_mdl.npu_sim.lifting.nodes import Node, NotLiftable, Runs, Traffic
+from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, Runs, TracedTensor, Traffic
 from kneron_mdl.npu_sim.lifting.tracer import Tracer
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.steps import Stop
@@ -28,10 +28,10 @@ __all__ = ["Traffic", "dram_traffic", "lift"]
 class _KnotRun:
     """A knot, with the nodes made since the one before it."""
 
-    after: Sequence[Node]
+    after: Sequence[TracedTensor]
     knot: Knot
     operands: Sequence[Runs]
-    results: Sequence[Node]
+    results: Sequence[TracedTensor]
 
 
 def lift(source: Any, model_id: int | None = None) -> Graph:
@@ -61,11 +61,11 @@ def _value(tensor: Tensor) -> Value:
     return Value(tensor.shape, dram_formats.stored_dtype(tensor).name, tensor.scale, tensor.radix)
 
 
-def _lift(model: Model) -> tuple[Graph, list[Node]]:
+def _lift(model: Model) -> tuple[Graph, list[TracedTensor]]:
     steps = decode(model).steps
     tracer, writer = Tracer(model), GraphWriter()
 
-    def place(tensors: Sequence[Tensor], stem: str) -> list[Node]:
+    def place(tensors: Sequence[Tensor], stem: str) -> list[TracedTensor]:
         with _lifting(model, stem):
             nodes = [tracer.dram.place(t, f"{stem}_{i}") for i, t in enumerate(tensors)]
         writer.values.update((node.name, _value(t)) for node, t in zip(nodes, tensors, strict=True))
@@ -124,9 +124,9 @@ def _lift(model: Model) -> tuple[Graph, list[Node]]:
     return graph, nodes
 
 
-def _live(nodes: Sequence[Node], needed: Sequence[Runs]) -> list[Node]:
+def _live(nodes: Sequence[TracedTensor], needed: Sequence[Runs]) -> list[TracedTensor]:
     """The nodes that something reads, cut to the channels that are read."""
-    used: dict[Node, int] = {}
+    used: dict[TracedTensor, int] = {}
 
     def mark(operands: Sequence[Runs]) -> None:
         for runs in operands:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl.graph import Conv, Dense, Layer
-from kneron_mdl.npu_sim.lifting.nodes import Node, Run, Runs, join
+from kneron_mdl.npu_sim.lifting.nodes import Run, Runs, TracedTensor, join
 
 # The arrays of a layer that do not run along its output channels.
 _SHARED = ("passes", "parts")
@@ -41,17 +41,17 @@ class ChunkJoiner:
     """
 
     def __init__(self) -> None:
-        self._homes: dict[Node, tuple[Node, int]] = {}
+        self._homes: dict[TracedTensor, tuple[TracedTensor, int]] = {}
 
     def moved(self, runs: Runs) -> Runs:
         """Where these channels are now."""
         homes = ((run, *self._homes.get(run.node, (run.node, 0))) for run in runs)
         return join(tuple(Run(home, at + run.start, at + run.stop) for run, home, at in homes))
 
-    def join(self, nodes: Sequence[Node]) -> list[Node]:
+    def join(self, nodes: Sequence[TracedTensor]) -> list[TracedTensor]:
         """The nodes of one NPU segment, each joined layer standing where its first chunk stood."""
         for level in _by_depth(nodes):
-            alike: dict[Hashable, list[Node]] = {}
+            alike: dict[Hashable, list[TracedTensor]] = {}
             for node in level:
                 node.operands = tuple(map(self.moved, node.operands))
                 if kind := _chunk_kind(node):
@@ -61,7 +61,7 @@ class ChunkJoiner:
                     self._merge(neighbours)
         return list(dict.fromkeys(self._homes.get(node, (node,))[0] for node in nodes))
 
-    def _merge(self, chunks: Sequence[Node]) -> None:
+    def _merge(self, chunks: Sequence[TracedTensor]) -> None:
         home = chunks[0]
         layers = [chunk.layer for chunk in chunks]
         home.layer = per_channel(layers, np.concatenate)
@@ -79,16 +79,16 @@ class ChunkJoiner:
             home.traffic.weights += chunk.traffic.weights
 
 
-def _by_depth(nodes: Sequence[Node]) -> Iterable[list[Node]]:
-    depths: dict[Node, int] = {}
-    levels: dict[int, list[Node]] = {}
+def _by_depth(nodes: Sequence[TracedTensor]) -> Iterable[list[TracedTensor]]:
+    depths: dict[TracedTensor, int] = {}
+    levels: dict[int, list[TracedTensor]] = {}
     for node in nodes:
         depths[node] = 1 + max(depths.get(run.node, 0) for runs in node.operands for run in runs)
         levels.setdefault(depths[node], []).append(node)
     return levels.values()
 
 
-def _chunk_kind(node: Node) -> Hashable:
+def _chunk_kind(node: TracedTensor) -> Hashable:
     """What the other chunks of a node's layer share with it; None if it cannot be a chunk."""
     layer = node.layer
     if isinstance(layer, Dense) or any(r[1:] or r == r[0].node.whole for r in node.operands):
@@ -99,9 +99,9 @@ def _chunk_kind(node: Node) -> Hashable:
     return outline(layer), per_group, node.width, node.summed_rows, node.height.seen, sources
 
 
-def _neighbours(chunks: Sequence[Node]) -> list[list[Node]]:
+def _neighbours(chunks: Sequence[TracedTensor]) -> list[list[TracedTensor]]:
     """The series of two or more chunks in which each starts where the one before stops."""
-    series: list[list[Node]] = []
+    series: list[list[TracedTensor]] = []
     for chunk in sorted(chunks, key=lambda node: node.operands[0][0].start):
         if series and series[-1][-1].operands[0][0].stop == chunk.operands[0][0].start:
             series[-1].append(chunk)
@@ -114,7 +114,7 @@ def _mixes_channels(layer: Layer | None) -> bool:
     return isinstance(layer, Dense) or (isinstance(layer, Conv) and layer.groups == 1)
 
 
-def drop_unused_channels(node: Node, used: int) -> None:
+def drop_unused_channels(node: TracedTensor, used: int) -> None:
     """Cut a layer whose outputs were padded to a batch size back to those that are read."""
     if used < node.channels and _mixes_channels(node.layer):
         node.layer = per_channel([node.layer], lambda arrays: arrays[0][:used])

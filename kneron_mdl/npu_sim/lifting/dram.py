@@ -5,7 +5,7 @@ import numpy as np
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.lifting.memory import Tags, Window
-from kneron_mdl.npu_sim.lifting.nodes import Height, Node, NotLiftable, Runs
+from kneron_mdl.npu_sim.lifting.nodes import Height, NotLiftable, Runs, TracedTensor
 from kneron_mdl.npu_sim.steps import BY_CHANNEL, BY_COLUMN, ENTRY, RGBA, Packing, Shape, ceil_div
 from kneron_mdl.parser.model import Model, Tensor
 
@@ -19,15 +19,15 @@ class TaggedDram:
         self._tags = tags
         self._entries = np.zeros(len(self._range) // ENTRY, np.int64)
         # Tensors in layouts that only the CPU uses: each gets one tag for all its entries.
-        self._opaque: dict[tuple[int, str, tuple[int, ...]], tuple[int, Node]] = {}
+        self._opaque: dict[tuple[int, str, tuple[int, ...]], tuple[int, TracedTensor]] = {}
 
     def entries_from(self, address: int) -> np.ndarray:
         return self._entries[(address - self._range.start) // ENTRY :]
 
-    def place(self, tensor: Tensor, name: str) -> Node:
+    def place(self, tensor: Tensor, name: str) -> TracedTensor:
         """Note that the CPU has written a tensor."""
         if not self._is_packed(tensor):
-            node = Node(None, (), 1, 1, Height(1), name=name)
+            node = TracedTensor(None, (), 1, 1, Height(1), name=name)
             tag = self._tags.make(
                 Packing(1, 1, "opaque"), Window(node.whole, (0, 0), (1, 1)), (1, 1, 1)
             )
@@ -35,7 +35,7 @@ class TaggedDram:
             self._opaque[tensor.address, tensor.layout, tensor.shape] = tag.item(), node
             return node
         packing, (channels, rows, columns), entries = self._grid(tensor)
-        node = Node(None, (), channels, columns, Height(rows), name=name)
+        node = TracedTensor(None, (), channels, columns, Height(rows), name=name)
         entries[:] = self._tags.make(
             packing, Window(node.whole, (0, 0), (rows, columns)), entries.shape
         )

@@ -7,7 +7,7 @@ import numpy as np
 from kneron_mdl.graph import Concat, Conv, Layer, MaxPool, Slice, Value, infer_value
 from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.lifting.kernels import Sweep
-from kneron_mdl.npu_sim.lifting.nodes import Node, Runs
+from kneron_mdl.npu_sim.lifting.nodes import Runs, TracedTensor
 from kneron_mdl.npu_sim.lifting.tracer import end_padding
 
 
@@ -21,7 +21,7 @@ class GraphWriter:
     def next_name(self, kind: str) -> str:
         return f"{kind}_{len(self.layers)}"
 
-    def add_node(self, node: Node) -> None:
+    def add_node(self, node: TracedTensor) -> None:
         if node.layer is None:
             return
         inputs = tuple(map(self.name_of, node.operands))
@@ -51,7 +51,9 @@ class GraphWriter:
         return name
 
 
-def _with_bottom_padding(node: Node, layer: Conv | MaxPool, input_rows: int) -> Conv | MaxPool:
+def _with_bottom_padding(
+    node: TracedTensor, layer: Conv | MaxPool, input_rows: int
+) -> Conv | MaxPool:
     kernel = layer.weights.shape[2] if isinstance(layer, Conv) else layer.kernel[0]
     top, left, _, right = layer.pads
     natural = window_count(input_rows, kernel, layer.strides[0], top, 0)

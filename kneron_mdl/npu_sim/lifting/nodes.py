@@ -66,7 +66,7 @@ class Height:
 class Run(NamedTuple):
     """Channels `start` to `stop - 1` of a node."""
 
-    node: "Node"
+    node: "TracedTensor"
     start: int
     stop: int
 
@@ -84,7 +84,7 @@ class Traffic:
 
 
 @dataclass(eq=False)
-class Node:
+class TracedTensor:
     """A tensor and the layer that makes it. The layer's names and bottom padding come last."""
 
     layer: Layer | None  # None: an input, a constant, or a knot's result

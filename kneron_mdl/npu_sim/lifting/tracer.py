@@ -14,9 +14,9 @@ from kneron_mdl.npu_sim.lifting.kernels import Sweep, check_edges, join_passes, 
 from kneron_mdl.npu_sim.lifting.memory import Tags, Window
 from kneron_mdl.npu_sim.lifting.nodes import (
     Height,
-    Node,
     NotLiftable,
     Runs,
+    TracedTensor,
     Traffic,
     channel_count,
     cut,
@@ -26,7 +26,7 @@ from kneron_mdl.npu_sim.lifting.nodes import (
 from kneron_mdl.npu_sim.steps import (
     ENTRY,
     Compute,
-    Placement,
+    NmemTensor,
     Transfer,
     as_conv,
 )
@@ -53,19 +53,19 @@ class _Chunk:
 
 class Tracer:
     def __init__(self, model: Model) -> None:
-        self._nodes: list[Node] = []
+        self._nodes: list[TracedTensor] = []
         self._tags = Tags()
         self.dram = TaggedDram(model, self._tags)
         self._nmem = np.zeros(find_chip(model.target).nmem_bytes // ENTRY, np.int64)
-        self._readers: dict[tuple[Runs, ...], list[Node]] = {}
+        self._readers: dict[tuple[Runs, ...], list[TracedTensor]] = {}
         self._passes: list[tuple[Compute, Conv, Window]] = []
         self._chunks: list[_Chunk] = []
         self._held_entries = np.zeros(len(self._nmem), bool)  # what those chunks will store to
         self._marked = 0  # how many of them it covers so far
-        self._windows: dict[Placement, Window] = {}  # as read since the last write
+        self._windows: dict[NmemTensor, Window] = {}  # as read since the last write
         self._fetched = Traffic()  # for the next layer that computes
 
-    def take_nodes(self) -> list[Node]:
+    def take_nodes(self) -> list[TracedTensor]:
         """The layers that have begun since the last call."""
         self.flush()
         nodes, self._nodes = self._nodes, []
@@ -113,7 +113,7 @@ class Tracer:
             self.flush()
         self._chunks.append(chunk)
 
-    def _reads_held_result(self, place: Placement) -> bool:
+    def _reads_held_result(self, place: NmemTensor) -> bool:
         for chunk in self._chunks[self._marked :]:
             if chunk.step.result:
                 self._held_entries[chunk.step.result.entries()] = True
@@ -146,13 +146,13 @@ class Tracer:
                 runs = cut(window.runs, start, start + step.result.shape[0])
                 self._write(step.result, replace(window, runs=runs))
 
-    def _read(self, place: Placement) -> Window:
+    def _read(self, place: NmemTensor) -> Window:
         if place not in self._windows:
             tags = self._nmem[place.entries()]
             self._windows[place] = self._tags.window(tags, place.packing, place.shape, place.steps)
         return self._windows[place]
 
-    def _write(self, place: Placement, window: Window) -> None:
+    def _write(self, place: NmemTensor, window: Window) -> None:
         self._windows.clear()
         entries = place.entries()
         if place.first_lane:
@@ -172,7 +172,7 @@ class Tracer:
         left = [len(range(n)[a][b]) for n, a, b in zip(sizes, step.crop, step.keep, strict=True)]
         return tuple(left) != sizes or step.operands[0].steps != (1, 1)
 
-    def _add(self, node: Node) -> Node:
+    def _add(self, node: TracedTensor) -> TracedTensor:
         for runs in node.operands:
             for run in runs[1:]:
                 runs[0].node.height.share(run.node.height)
@@ -180,7 +180,7 @@ class Tracer:
         self._nodes.append(node)
         return node
 
-    def _band(self, node: Node, row: int, rows: int) -> Window:
+    def _band(self, node: TracedTensor, row: int, rows: int) -> Window:
         node.height.extend_to(row + rows)
         node.traffic.read += self._fetched.read
         node.traffic.weights += self._fetched.weights
@@ -198,7 +198,7 @@ class Tracer:
         placed = replace(layer, pads=(-rows.start, -columns.start, 0, right))
         operands = (window.runs,)
         if isinstance(layer, Conv) and _sums_all(layer):
-            node = Node(placed, operands, channels, 1, Height(1), rows.count)
+            node = TracedTensor(placed, operands, channels, 1, Height(1), rows.count)
             return self._band(self._add(node), 0, 1)
         for node in self._readers.get(operands, ()):
             if isinstance(node.layer, Conv | MaxPool):
@@ -206,7 +206,7 @@ class Tracer:
                 pads = (node.layer.pads[0], *placed.pads[1:])
                 if row >= 0 and not phase and same(node.layer, replace(placed, pads=pads)):
                     return self._band(node, row, rows.count)
-        node = Node(placed, operands, channels, columns.count, Height())
+        node = TracedTensor(placed, operands, channels, columns.count, Height())
         return self._band(self._add(node), 0, rows.count)
 
     def _pooled(self, pool: MaxPool, window: Window) -> Window:
@@ -235,11 +235,11 @@ class Tracer:
             if window.origin[0]:
                 raise NotLiftable("it adds up only the lower rows of a tensor")
             height.close(window.size[0])
-            node = Node(layer, operands, channels, 1, Height(1))
+            node = TracedTensor(layer, operands, channels, 1, Height(1))
             return self._band(self._add(node), 0, 1)
         earlier = (n for n in self._readers.get(operands, ()) if same(n.layer, layer))
         node = next(earlier, None) or self._add(
-            Node(layer, operands, channels, window.width, height)
+            TracedTensor(layer, operands, channels, window.width, height)
         )
         return self._band(node, window.origin[0], window.size[0])
 
@@ -264,7 +264,7 @@ class Tracer:
             weights, parts = np.zeros((len(layer.weights), size), np.int8), np.zeros(size, np.int32)
             weights[:, flat], parts[flat] = layer.weights[:, known], layer.parts[known]
         whole = replace(layer, weights=weights, parts=parts)
-        node = Node(whole, (runs,), len(weights), 1, Height(1))
+        node = TracedTensor(whole, (runs,), len(weights), 1, Height(1))
         return self._band(self._add(node), 0, 1)
 
 

@@ -11,7 +11,7 @@ from kneron_mdl.npu_sim.dram import buffer_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.lint import kl520
 from kneron_mdl.npu_sim.lint.faults import Faults
-from kneron_mdl.npu_sim.steps import ENTRY, Compute, Placement, Transfer, ceil_div
+from kneron_mdl.npu_sim.steps import ENTRY, Compute, NmemTensor, Transfer, ceil_div
 from kneron_mdl.parser.model import Model, Tensor
 
 # A transfer may carry along entries that nothing has filled, such as the end of a last strip.
@@ -100,12 +100,12 @@ class Flow:
             yield Access(False, True, entries)
 
 
-def _cropped(step: Compute, place: Placement) -> np.ndarray:
+def _cropped(step: Compute, place: NmemTensor) -> np.ndarray:
     rows, columns = step.crop
     return place.entries()[:, rows, columns if place.packing.columns == 1 else slice(None)]
 
 
-def _weighted_groups(step: Compute, place: Placement) -> np.ndarray:
+def _weighted_groups(step: Compute, place: NmemTensor) -> np.ndarray:
     """For each group of input channels, whether it affects the result: padding has no weights."""
     used = np.zeros(place.packing.grid(place.shape)[0] * place.packing.channels, bool)
     layer = step.layer
