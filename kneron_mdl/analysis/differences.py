@@ -206,12 +206,8 @@ def _bytes_change(a: bytes | memoryview, b: bytes | memoryview) -> str | None:
 
 
 def _same_commands(a: Model, b: Model) -> bool:
-    if (
-        a.target == b.target
-        and find_chip(a.target).absolute_addresses
-        and a.commands
-        and b.commands
-    ):
+    hold_addresses = a.target == b.target and find_chip(a.target).absolute_addresses
+    if hold_addresses and a.commands and b.commands:
         try:
             return portable_commands(a) == portable_commands(b)
         except Error:

@@ -11,6 +11,8 @@ from kneron_mdl._support.text import shape_text
 from kneron_mdl.analysis.layer_table import layer_details, layer_type
 from kneron_mdl.graph import Graph, Layer
 
+_COMPARED_ELSEWHERE = ("name", "inputs", "outputs", "attributes", "routine")
+
 
 def layer_changes(a: Graph, b: Graph) -> Iterator[tuple[str, str]]:
     """Pairs of a layer's name, as in `inspect --layers`, and what changed in it."""
@@ -86,7 +88,7 @@ def _layer_changes(old: Layer, new: Layer, renamed: dict[str, str]) -> Iterator[
         yield f"reads {', '.join(old.inputs)} -> {', '.join(new.inputs)}"
     requantised = []
     for field in fields(old):
-        if field.name not in ("name", "inputs", "outputs", "attributes"):
+        if field.name not in _COMPARED_ELSEWHERE:
             before, after = getattr(old, field.name), getattr(new, field.name)
             for name, change in _value_changes(field.name, before, after):
                 if name.startswith("finish "):
