@@ -14,7 +14,6 @@ from kneron_mdl._support.files import PathLike, refuse_overwrite, write_atomical
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import onnx
-from kneron_mdl.compiler.calibration import CalibrationData, Samples, load_samples
 from kneron_mdl.compiler.compiling import CompileOptions
 from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.importing import Source, read_network
@@ -22,9 +21,10 @@ from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.importing.onnx_reader import parse_onnx
 from kneron_mdl.compiler.pixels import Normalization
 from kneron_mdl.compiler.quantization.options import HOST_MODES
+from kneron_mdl.compiler.targets import DEFAULT_TARGET
 from kneron_mdl.core.errors import Error, InputError, UnsupportedError
+from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.graph import Value
 
 # The first opsets whose DequantizeLinear takes these widths, channel by channel.
 _OPSET_FOR_8_BITS, _OPSET_FOR_16_BITS = 13, 21
@@ -52,8 +52,9 @@ def quantize_onnx(
     network = read_network(source, options.input_shapes, outputs=options.end_at)
     files, samples = list(network.files), None
     if calibration is not None and not mode.startswith("wo"):
-        samples = _samples(network, calibration, options, progress)
-        files += samples.files
+        data = Calibration.of(calibration)
+        samples = _samples(network, data, options, progress)
+        files += data.files
     if output is not None:
         refuse_overwrite(output, files)
     with tempfile.TemporaryDirectory() as folder, _tool_errors():
@@ -95,27 +96,24 @@ def _opset(model: onnx.ModelProto) -> int:
 
 
 def _samples(
-    network: Network, data: CalibrationData, options: CompileOptions, progress: Progress
-) -> Samples:
+    network: Network, data: Calibration, options: CompileOptions, progress: Progress
+) -> Samples[np.ndarray]:
     graph = network.graph
     if len(graph.inputs) != 1:
         raise UnsupportedError(
             f"calibration feeds one input, and the model has {len(graph.inputs)}"
         )
     value = graph.values[graph.inputs[0]]
-    samples = load_samples(data, value, options.preprocessing, progress)
-    if not samples.are_pictures or (options.mean is None and options.std is None):
-        return samples.then(lambda x: x.astype(value.dtype))
-    return samples.then(_normalizer(value, options))
-
-
-def _normalizer(value: Value, options: CompileOptions) -> Any:
-    order = (0, 3, 1, 2) if value.shape[1] > 4 else (0, 1, 2, 3)
+    if not data.holds_pictures:
+        return data.array(value.shape, value.dtype)
+    last = len(value.shape) == 4 and value.shape[3] <= 4 < value.shape[1]
+    shape = (1, value.shape[3], *value.shape[1:3]) if last else value.shape
     preprocessing = options.preprocessing or Preprocessing()
-    step = Normalization.of(options.mean, options.std, value.shape[order[1]], preprocessing)
-    return lambda x: (
-        step.to_model(x.transpose(order)).transpose(np.argsort(order)).astype(value.dtype)
-    )
+    samples = data.pictures(shape, preprocessing, DEFAULT_TARGET, progress)
+    if options.mean is not None or options.std is not None:
+        step = Normalization.of(options.mean, options.std, shape[1], preprocessing)
+        samples = samples.then(step.to_model)
+    return samples.then(lambda x: (x.transpose(0, 2, 3, 1) if last else x).astype(value.dtype))
 
 
 def _float_model(
@@ -209,7 +207,7 @@ class _Feeder:
 def _quantize_all(
     model: onnx.ModelProto,
     mode: str,
-    samples: Samples,
+    samples: Samples[np.ndarray],
     options: CompileOptions,
     folder: Path,
     progress: Progress,

@@ -1,7 +1,7 @@
 """Real values to and from the integers that a chip stores."""
 
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,16 +16,26 @@ Ties = Literal["even", "away"]
 _CHUNK = 1 << 16  # elements that stay in the cache through all steps of quantisation
 
 
+class Scaled(Protocol):
+    """Anything in fixed point: a model's tensor, a graph's value, a session's input or output."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def scale(self) -> tuple[float, ...]: ...
+    @property
+    def radix(self) -> tuple[int, ...]: ...
+
+
 def stored_dtype(tensor: Tensor) -> np.dtype:
     """The type of the tensor's stored values: int8, int16, or float32 for RAW_FLOAT."""
     return np.dtype(find_layout(tensor.layout).dtype[-2:])
 
 
-def factor(tensor: Tensor) -> np.ndarray:
+def factor(tensor: Scaled) -> np.ndarray:
     """`scale * 2**radix` in float32, shaped to broadcast over the tensor."""
-    return _factor(
-        tuple(tensor.radix), tuple(tensor.scale), tuple(tensor.shape), tensor.quantized_axis
-    )
+    axis = getattr(tensor, "quantized_axis", 1)
+    return _factor(tuple(tensor.radix), tuple(tensor.scale), tuple(tensor.shape), axis)
 
 
 def quantize(x: ArrayLike, tensor: Tensor, ties: Ties = "even") -> np.ndarray:

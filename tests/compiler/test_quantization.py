@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 import kneron_mdl as km
 from kneron_mdl import compiler
 from kneron_mdl.compiler.importing import read_network
-from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.noise import to_fixed
 from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
 from kneron_mdl.compiler.trimming import trim
+from kneron_mdl.dram_formats import factor
 from kneron_mdl.graph import Add, Conv, FloatFinish, Value, build_graph, evaluate
 from tests.compiler.networks import Net, classifier, compiled_snrs, run_onnx, snr
 
@@ -25,7 +25,7 @@ def uneven_channels():
 
 def run_fixed(fixed, x):
     stored = evaluate(fixed, [to_fixed(x, fixed.values[fixed.inputs[0]])])[fixed.outputs[0]]
-    return stored / factor_of(fixed.values[fixed.outputs[0]])
+    return stored / factor(fixed.values[fixed.outputs[0]])
 
 
 @pytest.mark.filterwarnings("ignore:output 0 keeps")
@@ -60,7 +60,7 @@ def test_the_other_methods_clip_a_rare_outlier(method):
 
     def limit(**options):
         fixed = compiler.quantize_graph(graph, samples, options=compiler.Quantization(**options))
-        return 127 / factor_of(fixed.values[middle]).item()
+        return 127 / factor(fixed.values[middle]).item()
 
     assert limit() > 0.99
     assert 0.045 < limit(method=method) < 0.7 * limit()

@@ -9,10 +9,12 @@ import numpy as np
 from kneron_mdl import dram_formats
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.export.blocks import SaturatingConv, block_counts
-from kneron_mdl.compiler.export.finishes import Curve, float_finishes
+from kneron_mdl.compiler.export.finishes import FoldedSteps, float_finishes
+from kneron_mdl.compiler.quantization.channels import carried
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import (
     Add,
+    Concat,
     Conv,
     Dense,
     FixedFinish,
@@ -27,21 +29,15 @@ from kneron_mdl.graph import (
     build_graph,
     infer_value,
 )
+from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.parser import Knot, Tensor
 
 # A NEF does not record the scale of inner tensors. With this one a ReLU6 comes out as itself.
 INNER_FACTOR = 127 / 6
 
 
-def recorded_factor(value: Value) -> np.ndarray | None:
-    """Steps of the stored integer in a unit of the real value: one number, or one a channel."""
-    if not value.scale:
-        return None
-    return np.ldexp(np.array(value.scale, np.float32), np.array(value.radix)).astype(np.float64)
-
-
 def tensor_factor(tensor: Tensor) -> np.ndarray:
-    """The same for a tensor of a model, shaped to broadcast over it."""
+    """As `dram_formats.factor`, but 1 for a tensor that is stored in float."""
     return np.ones((), np.float32) if tensor.layout == "RAW_FLOAT" else dram_formats.factor(tensor)
 
 
@@ -55,11 +51,14 @@ def dequantize(
 
     `knots` are those of the model that was lifted, and `factors` overrides the recorded ones.
     """
-    return _Dequantizer(graph, saturate, factors or {}).run(knots)
+    return _Dequantizer(graph, saturate, knots, factors or {}).run()
 
 
 class _Dequantizer:
-    def __init__(self, graph: Graph, saturate: bool, factors: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, graph: Graph, saturate: bool, knots: Sequence[Knot], factors: Mapping[str, np.ndarray]
+    ) -> None:
+        self._knots = iter(knots)
         self._graph, self._saturate, self._chosen = graph, saturate, factors
         self._names = Names.beside(graph)
         self._layers: list[Layer] = []
@@ -67,16 +66,11 @@ class _Dequantizer:
         self._factors: dict[str, np.ndarray] = {}
         self._ranges: dict[str, np.ndarray] = {}  # (2, channels): the least and most steps
 
-    def run(self, knots: Sequence[Knot]) -> Graph:
-        graph, remaining = self._graph, iter(knots)
+    def run(self) -> Graph:
+        graph = self._graph
         self._factors.update((n, self._own_factor(n)) for n in (*graph.inputs, *graph.constants))
         for layer in graph.layers:
-            if isinstance(layer, Operator):
-                self._operator(layer, next(remaining, None))
-            elif isinstance(layer, Conv | Dense | Add | Pass):
-                self._computing(layer)
-            else:
-                self._moving(layer)
+            _ROUTINES(layer, self)
         outputs = [self._in_units(name, self._own_factor(name)) for name in graph.outputs]
         inputs = {name: Value(graph.values[name].shape) for name in graph.inputs}
         constants = {
@@ -89,9 +83,11 @@ class _Dequantizer:
         value = self._graph.values[name]
         if value.dtype == "float32":
             return np.ones(1)
-        factor = self._chosen.get(name, recorded_factor(value))
-        inner = INNER_FACTOR * (256 if value.dtype == "int16" else 1)
-        return np.array([inner]) if factor is None else factor
+        if name in self._chosen:
+            return self._chosen[name]
+        if value.scale:
+            return dram_formats.factor(value).ravel().astype(np.float64)
+        return np.array([INNER_FACTOR * (256 if value.dtype == "int16" else 1)])
 
     def _per_channel(self, name: str) -> np.ndarray:
         return np.broadcast_to(self._factors[name], self._graph.values[name].shape[1])
@@ -110,11 +106,10 @@ class _Dequantizer:
         self._layers.append(Pass(scaled, (name,), (scaled,), finish))
         return scaled
 
-    def _moving(self, layer: Layer) -> None:
+    def moving(self, layer: Layer) -> None:
         name = layer.outputs[0]
-        part = slice(layer.start, layer.stop) if isinstance(layer, Slice) else slice(None)
-        self._factors[name] = np.concatenate([self._per_channel(x) for x in layer.inputs])[part]
-        self._ranges[name] = np.hstack([self._range(x) for x in layer.inputs])[:, part]
+        self._factors[name] = carried(layer, [self._per_channel(x) for x in layer.inputs])
+        self._ranges[name] = carried(layer, [self._range(x) for x in layer.inputs])
         if (
             isinstance(layer, MaxPool)
             and layer.zero_padding
@@ -124,7 +119,8 @@ class _Dequantizer:
             layer = replace(layer, zero_padding=bool(self._ranges[name].min() < 0))
         self._layers.append(layer)
 
-    def _operator(self, layer: Operator, knot: Knot | None) -> None:
+    def operator(self, layer: Operator) -> None:
+        knot = next(self._knots, None)
         if knot is None or knot.op_type is not None:  # the KL520's knots only move bytes
             self._factors[layer.outputs[0]] = self._factors[layer.inputs[0]]
         else:
@@ -134,15 +130,15 @@ class _Dequantizer:
         self._known.update((name, Value(self._graph.values[name].shape)) for name in layer.outputs)
         self._layers.append(layer)
 
-    def _computing(self, layer: Conv | Dense | Add | Pass) -> None:
+    def summing(self, layer: Conv | Dense | Add | Pass) -> None:
         finish, name = layer.finish, layer.outputs[0]
         if not isinstance(finish, FixedFinish):
             raise InputError(f"layer {layer.name}: expected fixed point, not a float layer")
         self._factors[name] = self._own_factor(name)
-        layer, curve = self._sums(layer, len(finish.bias))
+        layer, steps = self._sums(layer, len(finish.bias))
         if self._saturate and isinstance(layer, Conv) and block_counts(layer) != (1, 1):
             limit = 2.0 ** (15 + finish.sum_shift)
-            if (np.abs(curve.reach) >= limit).any():
+            if (np.abs(steps.bounds) >= limit).any():
                 layer = SaturatingConv(**vars(layer), limit=limit)
         count = layer.part_count if isinstance(layer, Dense) else 1
         if finish.global_sum and not isinstance(layer, Dense):
@@ -150,7 +146,7 @@ class _Dequantizer:
             operands = [self._graph.values[layer.inputs[0]]] * len(layer.inputs)
             count = math.prod(infer_value(unpooled, operands).shape[2:])
         finishes, self._ranges[name] = float_finishes(
-            layer, finish, curve, count, self._factors[name]
+            layer, finish, steps, count, self._factors[name]
         )
         names = [self._names.fresh(f"{name}/unfinished") for _ in finishes[1:]] + [name]
         self._layers.append(_folded(replace(layer, outputs=(names[0],)), finishes[0]))
@@ -159,32 +155,40 @@ class _Dequantizer:
 
     def _sums(
         self, layer: Conv | Dense | Add | Pass, channels: int
-    ) -> tuple[Conv | Dense | Add | Pass, Curve]:
+    ) -> tuple[Conv | Dense | Add | Pass, FoldedSteps]:
         """The layer on real inputs, and how its sums stand to the chip's."""
         x = layer.inputs[0]
-        factor, reach = self._per_channel(x), self._range(x)
+        factor, bounds = self._per_channel(x), self._range(x)
         if isinstance(layer, Conv | Dense):
             groups = layer.groups if isinstance(layer, Conv) else 1
             weights = layer.weights.reshape(groups, channels // groups, len(factor) // groups, -1)
             weights = weights.astype(np.float32)
             # Padding counts as 0, whatever the range of the input.
             low, high = (
-                end.reshape(groups, -1, 1) for end in (reach[0].clip(max=0), reach[1].clip(0))
+                end.reshape(groups, -1, 1) for end in (bounds[0].clip(max=0), bounds[1].clip(0))
             )
             positive, negative = weights.clip(0).sum(axis=3), weights.clip(max=0).sum(axis=3)
             ends = np.stack([positive @ low + negative @ high, positive @ high + negative @ low])
             weights *= factor.reshape(groups, 1, -1, 1)
             layer = replace(layer, weights=weights.reshape(layer.weights.shape))
-            return layer, Curve(np.ones(channels), ends.reshape(2, -1), self._saturate)
+            return layer, FoldedSteps(np.ones(channels), ends.reshape(2, -1), self._saturate)
         step = 256 if self._graph.values[x].dtype == "int8" else 1
         if isinstance(layer, Pass):
-            return layer, Curve(step * factor, step * reach, self._saturate)
-        curve = Curve(step * factor, step * (reach + self._range(layer.inputs[1])), self._saturate)
+            return layer, FoldedSteps(step * factor, step * bounds, self._saturate)
+        steps = FoldedSteps(
+            step * factor, step * (bounds + self._range(layer.inputs[1])), self._saturate
+        )
         if layer.saturate:
-            curve.saturate(-128 * step, 127 * step)
+            steps.saturate(-128 * step, 127 * step)
         return replace(
             layer, inputs=(x, self._in_units(layer.inputs[1], factor)), saturate=False
-        ), curve
+        ), steps
+
+
+_ROUTINES: LayerTable[None] = LayerTable("the dequantiser")
+_ROUTINES.register(Conv, Dense, Add, Pass)(lambda layer, walk: walk.summing(layer))
+_ROUTINES.register(MaxPool, Concat, Slice)(lambda layer, walk: walk.moving(layer))
+_ROUTINES.register(Operator)(lambda layer, walk: walk.operator(layer))
 
 
 def _folded(layer: Conv | Dense | Add | Pass, finish: FloatFinish) -> Layer:
@@ -196,6 +200,6 @@ def _folded(layer: Conv | Dense | Add | Pass, finish: FloatFinish) -> Layer:
     finish = replace(finish, scale=None)
     if isinstance(layer, Dense):
         return Dense(layer.name, layer.inputs, layer.outputs, weights, finish)
-    if isinstance(layer, SaturatingConv) and layer.limit is not None:
+    if isinstance(layer, SaturatingConv):
         return replace(layer, weights=weights, finish=finish, limit=layer.limit * np.abs(scale))
     return replace(layer, weights=weights, finish=finish, block_channels=None, passes=None)

@@ -9,52 +9,55 @@ from kneron_mdl.graph import Dense, FixedFinish, FloatFinish, Layer, Multiplier
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 
 
-class Curve:
-    """`scale * sum + bias`, bent by `slope` below 0, then limited: one curve for each channel.
+class FoldedSteps:
+    """`scale * sum + bias`, bent by `slope` below 0, then limited: one such function for each channel.
 
-    `reach` holds the least and the greatest value that the curve can take, as (2, channels).
+    `bounds` holds the least and the greatest value that it can take, as (2, channels).
     """
 
-    def __init__(self, scale: np.ndarray, reach: np.ndarray, saturates: bool) -> None:
+    def __init__(self, scale: np.ndarray, bounds: np.ndarray, saturates: bool) -> None:
+        self.bounds = bounds.astype(np.float64)
+        self.saturates = saturates
+        self._start(scale)
+
+    def _start(self, scale: np.ndarray) -> None:
         self.scale, self.bias = scale.astype(np.float64), np.zeros(len(scale))
         self.slope: np.ndarray | None = None
         self.limits = np.outer([-np.inf, np.inf], np.ones(len(scale)))
-        self.reach = reach.astype(np.float64)
-        self.saturates = saturates
 
     def times(self, factor: np.ndarray | float) -> None:
         """After a bend the factor must not be negative."""
         self.scale, self.bias = self.scale * factor, self.bias * factor
-        self.reach = np.sort(self.reach * factor, axis=0)
+        self.bounds = np.sort(self.bounds * factor, axis=0)
         self.limits = np.sort(self.limits * np.where(np.equal(factor, 0), 1, factor), axis=0)
 
     def plus(self, amount: np.ndarray) -> None:
-        self.bias, self.limits, self.reach = (
-            x + amount for x in (self.bias, self.limits, self.reach)
+        self.bias, self.limits, self.bounds = (
+            x + amount for x in (self.bias, self.limits, self.bounds)
         )
 
     def limit(self, low: np.ndarray | float, high: np.ndarray | float) -> None:
-        self.limits, self.reach = np.clip(self.limits, low, high), np.clip(self.reach, low, high)
+        self.limits, self.bounds = np.clip(self.limits, low, high), np.clip(self.bounds, low, high)
 
     def saturate(self, low: float = INT16_MIN, high: float = INT16_MAX) -> None:
         """A limit of the chip's number formats, kept only if a value can reach it."""
         if self.saturates:
-            below, above = self.reach.min() < low, self.reach.max() > high
+            below, above = self.bounds.min() < low, self.bounds.max() > high
             self.limit(low if below else -np.inf, high if above else np.inf)
 
     def bend(self, slope: np.ndarray) -> None:
-        """With a negative slope the curve must have no limits yet."""
+        """With a negative slope there must be no limits yet."""
         self.slope = slope
-        bent = np.where(self.reach < 0, self.reach * slope, self.reach)
-        self.reach = np.stack([np.minimum(bent.min(axis=0), 0), bent.max(axis=0)])
+        bent = np.where(self.bounds < 0, self.bounds * slope, self.bounds)
+        self.bounds = np.stack([np.minimum(bent.min(axis=0), 0), bent.max(axis=0)])
         self.limits = np.where(
             self.limits < 0, self.limits * np.where(slope > 0, slope, 1), self.limits
         )
 
     def cut(self, factor: np.ndarray | float, average: bool = False) -> FloatFinish:
-        """The finish that gives the curve divided by `factor`. The curve starts anew from there."""
+        """The finish that gives the steps so far, divided by `factor`. New steps start from there."""
         low, high = self.limits / factor
-        ends = self.reach / factor  # they stand in for the limits that only other channels have
+        ends = self.bounds / factor  # they stand in for the limits that only other channels have
         finish = FloatFinish(
             None if np.allclose(self.scale, factor, 1e-7, 0) else _single(self.scale / factor),
             _single(self.bias / factor) if self.bias.any() else None,
@@ -63,7 +66,7 @@ class Curve:
             _single(np.where(np.isinf(high), ends[1], high)) if np.isfinite(high).any() else None,
             average,
         )
-        vars(self).update(vars(Curve(factor * np.ones(len(low)), self.reach, self.saturates)))
+        self._start(factor * np.ones(len(low)))
         return finish
 
 
@@ -76,69 +79,69 @@ def _ratio(multiplier: Multiplier) -> np.ndarray:
 
 
 def float_finishes(
-    layer: Layer, finish: FixedFinish, curve: Curve, count: int, factor: np.ndarray
+    layer: Layer, finish: FixedFinish, steps: FoldedSteps, count: int, factor: np.ndarray
 ) -> tuple[list[FloatFinish], np.ndarray]:
-    """Finishes, nearly always one, that lead from the sums to the real result, and its reach.
+    """Finishes, nearly always one, that lead from the sums to the real result, and their bounds.
 
-    `count` is the number of values that a global sum adds up. The reach is in stored steps.
+    `count` is the number of values that a global sum adds up. The bounds are in stored steps.
     """
     step = 256 if finish.bits == 8 else 1
     finishes = []
     if isinstance(layer, Dense) and count > 1:
-        _dense_parts(layer, finish, curve, count)
+        _dense_parts(layer, finish, steps, count)
     else:
-        _to_activation(finish, curve)
-        if finish.slope and (_ratio(finish.slope) < 0).any() and np.isfinite(curve.limits).any():
-            finishes.append(curve.cut(factor * step))
-        _activation(finish, curve)
+        _to_activation(finish, steps)
+        if finish.slope and (_ratio(finish.slope) < 0).any() and np.isfinite(steps.limits).any():
+            finishes.append(steps.cut(factor * step))
+        _activation(finish, steps)
     total = finish.global_sum
     if total:
-        curve.times(2.0**-total.shift * _ratio(total.multiplier))
+        steps.times(2.0**-total.shift * _ratio(total.multiplier))
     if total and not isinstance(layer, Dense):
-        curve.times(count)
-        finishes.append(curve.cut(factor * step, average=True))
-    curve.times(1 / step)
-    curve.saturate(*((-128, 127) if finish.bits == 8 else (INT16_MIN, INT16_MAX)))
-    last = curve.cut(factor)
+        steps.times(count)
+        finishes.append(steps.cut(factor * step, average=True))
+    steps.times(1 / step)
+    steps.saturate(*((-128, 127) if finish.bits == 8 else (INT16_MIN, INT16_MAX)))
+    last = steps.cut(factor)
     if not finishes or any(x is not None for x in (last.scale, last.slope, last.low, last.high)):
         finishes.append(last)
-    return finishes, curve.reach
+    return finishes, steps.bounds
 
 
-def _to_activation(finish: FixedFinish, curve: Curve) -> None:
-    curve.times(2.0 ** (finish.sum_gain - finish.sum_shift))
-    curve.saturate()
-    curve.plus(finish.bias)
-    curve.times(2.0**-finish.bias_shift)
-    curve.saturate()
+def _to_activation(finish: FixedFinish, steps: FoldedSteps) -> None:
+    steps.times(2.0 ** (finish.sum_gain - finish.sum_shift))
+    steps.saturate()
+    steps.plus(finish.bias)
+    steps.times(2.0**-finish.bias_shift)
+    steps.saturate()
     if finish.scale:
-        curve.times(_ratio(finish.scale))
-        curve.saturate()
+        steps.times(_ratio(finish.scale))
+        steps.saturate()
 
 
-def _activation(finish: FixedFinish, curve: Curve) -> None:
+def _activation(finish: FixedFinish, steps: FoldedSteps) -> None:
     if finish.slope:
-        curve.bend(_ratio(finish.slope))
+        steps.bend(_ratio(finish.slope))
     # Beside a slope, limits are the chip's saturation; without one they are a ReLU or ReLU6.
-    if curve.saturates or not finish.slope:
-        curve.limit(
+    if steps.saturates or not finish.slope:
+        steps.limit(
             -np.inf if finish.low is None else finish.low,
             np.inf if finish.high is None else finish.high,
         )
     if finish.gain is not None:
-        curve.times(2.0**finish.gain)
-    curve.saturate()
+        steps.times(2.0**finish.gain)
+    steps.saturate()
 
 
-def _dense_parts(layer: Dense, finish: FixedFinish, curve: Curve, count: int) -> None:
+def _dense_parts(layer: Dense, finish: FixedFinish, steps: FoldedSteps, count: int) -> None:
     """Each part has the bias, and saturates by itself, which the total cannot show."""
     if finish.slope or finish.low is not None or finish.high is not None:
         raise UnsupportedError(
             f"layer {layer.name} applies an activation to each part of a dense sum, which no "
             "float layer does; only the exact export can express it"
         )
-    saturates, curve.saturates = curve.saturates, False
+    saturates, steps.saturates = steps.saturates, False
     whole = replace(finish, bias=finish.bias.astype(np.int64) * count)
-    _to_activation(whole, curve)
-    _activation(whole, curve)
-    curve.saturates = saturates
+    _to_activation(whole, steps)
+    _activation(whole, steps)
+    steps.saturates = saturates

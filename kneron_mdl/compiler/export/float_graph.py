@@ -22,24 +22,28 @@ from kneron_mdl.graph import (
     Pass,
     Slice,
 )
+from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.graph.layers import Pads
 
 DEFAULT_OPSET = 13
 
+# Each routine adds a layer's nodes to a `Writer`, and returns the name of their result.
+FLOAT_NODES: LayerTable[str] = LayerTable("the ONNX exporter")
+
 
 def to_onnx(graph: Graph, outputs: Iterable[str] | None = None) -> onnx.ModelProto:
     """The ONNX form of a float graph. `outputs` may name any of its values."""
-    writer = FloatWriter(graph)
+    writer = Writer(graph)
     for layer in graph.layers:
         writer.write(layer)
     return writer.model(graph.outputs if outputs is None else outputs)
 
 
-class FloatWriter:
+class Writer:
     """Collects the nodes of one layer after another. They are valid from opset 11 on."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, routines: LayerTable[str] = FLOAT_NODES) -> None:
+        self.graph, self._routines = graph, routines
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, np.ndarray] = {}
         self.opsets: dict[str, int] = {}
@@ -48,6 +52,7 @@ class FloatWriter:
         self._layer = ""
 
     def model(self, outputs: Iterable[str]) -> onnx.ModelProto:
+        """The nodes so far as a model with these outputs."""
         values = self.graph.values
         results = {name: values[name] for name in outputs}
         wanted = {*results, *(name for layer in self.graph.layers for name in layer.inputs)}
@@ -75,6 +80,7 @@ class FloatWriter:
         self.nodes[-1].output[0] = name
 
     def write(self, layer: Layer) -> None:
+        """Add the nodes of a layer."""
         self.begin(layer.name)
         if isinstance(layer, Operator) and not is_upsample(layer):
             self.opsets[layer.domain] = max(layer.opset, self.opsets.get(layer.domain, 1))
@@ -82,87 +88,121 @@ class FloatWriter:
             self.nodes[-1].name = self._node_names.fresh(layer.name)
             return
         first = len(self.nodes)
-        result = self._result(layer)
+        result = self._routines(layer, self)
         if len(self.nodes) == first:
             self.node("Identity", result)
         self.nodes[-1].output[0] = layer.outputs[0]
 
     def constant(self, array: np.ndarray) -> str:
+        """Add an array to the model, floats as float32, and return its name."""
         name = self._names.fresh(f"{self._layer}/constant")
         self.constants[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
         return name
 
-    def _result(self, layer: Layer) -> str:
-        x = layer.inputs[0]
-        if isinstance(layer, Conv | Dense | Add | Pass):
-            if not isinstance(layer.finish, FloatFinish):
-                raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
-            return self._activate(layer.finish, self._sums(layer, layer.finish))
-        if isinstance(layer, MaxPool):
-            inside = not layer.zero_padding and max(layer.pads) < min(layer.kernel)
-            x, pads = self._pad(x, layer.pads, inside, 0 if layer.zero_padding else -np.inf)
-            if layer.zero_padding and max(layer.pads) > 0:
-                # Or older ONNX Runtimes fold the zeros into the pool, which ignores them.
-                x = self.node("Max", x, np.array(-np.inf, np.float32))
-            return self.node(
-                "MaxPool", x, kernel_shape=layer.kernel, strides=layer.strides, pads=pads
-            )
-        if isinstance(layer, Concat):
-            return self.node("Concat", *layer.inputs, axis=1)
-        if isinstance(layer, Slice):
-            return self.node("Slice", x, int64s(layer.start), int64s(layer.stop), int64s(1))
-        nothing = np.zeros(0, np.float32)
-        sizes = int64s(*self.graph.values[layer.outputs[0]].shape)
-        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return self.node("Resize", x, nothing, nothing, sizes, mode="nearest", **modes)
 
-    def _pad(self, x: str, pads: Pads, inside: bool, fill: float) -> tuple[str, Pads]:
-        """The input and the pads that are left to the operator itself."""
-        if not any(pads) or (inside and min(pads) >= 0):
-            return x, pads
-        if max(pads) > 0:
-            top, left, bottom, right = (max(amount, 0) for amount in pads)
-            amounts = int64s(0, 0, top, left, 0, 0, bottom, right)
-            x = self.node("Pad", x, amounts, np.array(fill, np.float32))
-        if min(pads) < 0:  # some ONNX Runtimes go wrong on a negative Pad before a Conv
-            starts = int64s(*(max(-amount, 0) for amount in pads[:2]))
-            ends = int64s(*(amount if amount < 0 else 1 << 30 for amount in pads[2:]))
-            x = self.node("Slice", x, starts, ends, int64s(2, 3))
-        return x, (0, 0, 0, 0)
+def _own_finish(layer: Conv | Dense | Add | Pass) -> FloatFinish:
+    if not isinstance(layer.finish, FloatFinish):
+        raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
+    return layer.finish
 
-    def _sums(self, layer: Conv | Dense | Add | Pass, finish: FloatFinish) -> str:
-        x = layer.inputs[0]
-        if isinstance(layer, Add | Pass):
-            x = self.node("Add", *layer.inputs) if isinstance(layer, Add) else x
-            for op_type, amounts in (("Mul", finish.scale), ("Add", finish.bias)):
-                if amounts is not None:
-                    x = self.node(op_type, x, amounts[:, None, None])
-            return x
-        weights = layer.weights
-        if finish.scale is not None:
-            weights = (weights.T * finish.scale).T
-        bias = () if finish.bias is None else (finish.bias,)
-        if isinstance(layer, Dense):
-            x = self.node("Gemm", self.node("Flatten", x), weights, *bias, transB=1)
-            return self.node("Reshape", x, int64s(0, -1, 1, 1))
-        x, pads = self._pad(x, layer.pads, True, 0)
-        window = {"kernel_shape": weights.shape[2:], "strides": layer.strides, "pads": pads}
-        return self.node("Conv", x, weights, *bias, group=layer.groups, **window)
 
-    def _activate(self, finish: FloatFinish, x: str) -> str:
-        if finish.slope is not None and _is_uniform(finish.slope):
-            x = self.node("LeakyRelu", x, alpha=float(finish.slope[0]))
-        elif finish.slope is not None:
-            x = self.node("PRelu", x, finish.slope[:, None, None])
-        low, high = finish.low, finish.high
-        if low is not None and high is not None and _is_uniform(low) and _is_uniform(high):
-            x = self.node("Clip", x, np.array(low[0], np.float32), np.array(high[0], np.float32))
-        else:
-            if low is not None:
-                x = self.node("Max", x, low[:, None, None]) if low.any() else self.node("Relu", x)
-            if high is not None:
-                x = self.node("Min", x, high[:, None, None])
-        return self.node("GlobalAveragePool", x) if finish.global_average else x
+def _parameters(layer: Conv | Dense) -> list[np.ndarray]:
+    """The weights with the scale folded in, and the bias if there is one."""
+    finish = _own_finish(layer)
+    weights = layer.weights if finish.scale is None else (layer.weights.T * finish.scale).T
+    return [weights] if finish.bias is None else [weights, finish.bias]
+
+
+@FLOAT_NODES.register(Conv)
+def _conv(layer: Conv, writer: Writer) -> str:
+    x, pads = _pad(writer, layer.inputs[0], layer.pads, True, 0)
+    window = {"kernel_shape": layer.weights.shape[2:], "strides": layer.strides, "pads": pads}
+    x = writer.node("Conv", x, *_parameters(layer), group=layer.groups, **window)
+    return _activate(writer, _own_finish(layer), x)
+
+
+@FLOAT_NODES.register(Dense)
+def _dense(layer: Dense, writer: Writer) -> str:
+    x = writer.node("Gemm", writer.node("Flatten", layer.inputs[0]), *_parameters(layer), transB=1)
+    return _activate(writer, _own_finish(layer), writer.node("Reshape", x, int64s(0, -1, 1, 1)))
+
+
+@FLOAT_NODES.register(Add)
+def _add(layer: Add, writer: Writer) -> str:
+    return write_finish(writer, _own_finish(layer), writer.node("Add", *layer.inputs))
+
+
+@FLOAT_NODES.register(Pass)
+def _pass(layer: Pass, writer: Writer) -> str:
+    return write_finish(writer, _own_finish(layer), layer.inputs[0])
+
+
+@FLOAT_NODES.register(MaxPool)
+def _max_pool(layer: MaxPool, writer: Writer) -> str:
+    inside = not layer.zero_padding and max(layer.pads) < min(layer.kernel)
+    fill = 0 if layer.zero_padding else -np.inf
+    x, pads = _pad(writer, layer.inputs[0], layer.pads, inside, fill)
+    if layer.zero_padding and max(layer.pads) > 0:
+        # Or older ONNX Runtimes fold the zeros into the pool, which ignores them.
+        x = writer.node("Max", x, np.array(-np.inf, np.float32))
+    return writer.node("MaxPool", x, kernel_shape=layer.kernel, strides=layer.strides, pads=pads)
+
+
+@FLOAT_NODES.register(Concat)
+def _concat(layer: Concat, writer: Writer) -> str:
+    return writer.node("Concat", *layer.inputs, axis=1)
+
+
+@FLOAT_NODES.register(Slice)
+def _slice(layer: Slice, writer: Writer) -> str:
+    return writer.node("Slice", layer.inputs[0], int64s(layer.start), int64s(layer.stop), int64s(1))
+
+
+@FLOAT_NODES.register(Operator)
+def _upsample(layer: Operator, writer: Writer) -> str:
+    """`Writer.write` has taken care of every other operator."""
+    nothing, sizes = np.zeros(0, np.float32), int64s(*writer.graph.values[layer.outputs[0]].shape)
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return writer.node("Resize", layer.inputs[0], nothing, nothing, sizes, mode="nearest", **modes)
+
+
+def _pad(writer: Writer, x: str, pads: Pads, inside: bool, fill: float) -> tuple[str, Pads]:
+    """The input and the pads that are left to the operator itself."""
+    if not any(pads) or (inside and min(pads) >= 0):
+        return x, pads
+    if max(pads) > 0:
+        top, left, bottom, right = (max(amount, 0) for amount in pads)
+        amounts = int64s(0, 0, top, left, 0, 0, bottom, right)
+        x = writer.node("Pad", x, amounts, np.array(fill, np.float32))
+    if min(pads) < 0:  # some ONNX Runtimes go wrong on a negative Pad before a Conv
+        starts = int64s(*(max(-amount, 0) for amount in pads[:2]))
+        ends = int64s(*(amount if amount < 0 else 1 << 30 for amount in pads[2:]))
+        x = writer.node("Slice", x, starts, ends, int64s(2, 3))
+    return x, (0, 0, 0, 0)
+
+
+def write_finish(writer: Writer, finish: FloatFinish, x: str) -> str:
+    """Add the nodes of all the steps of a finish, and return their result."""
+    for op_type, amounts in (("Mul", finish.scale), ("Add", finish.bias)):
+        if amounts is not None:
+            x = writer.node(op_type, x, amounts[:, None, None])
+    return _activate(writer, finish, x)
+
+
+def _activate(writer: Writer, finish: FloatFinish, x: str) -> str:
+    node, low, high = writer.node, finish.low, finish.high
+    if finish.slope is not None and _is_uniform(finish.slope):
+        x = node("LeakyRelu", x, alpha=float(finish.slope[0]))
+    elif finish.slope is not None:
+        x = node("PRelu", x, finish.slope[:, None, None])
+    if low is not None and high is not None and _is_uniform(low) and _is_uniform(high):
+        x = node("Clip", x, np.array(low[0], np.float32), np.array(high[0], np.float32))
+    else:
+        if low is not None:
+            x = node("Max", x, low[:, None, None]) if low.any() else node("Relu", x)
+        if high is not None:
+            x = node("Min", x, high[:, None, None])
+    return node("GlobalAveragePool", x) if finish.global_average else x
 
 
 def _is_uniform(array: np.ndarray) -> bool:
@@ -170,4 +210,5 @@ def _is_uniform(array: np.ndarray) -> bool:
 
 
 def int64s(*numbers: int) -> np.ndarray:
+    """A constant of the type that ONNX has for shapes and axes."""
     return np.array(numbers, np.int64)

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from kneron_mdl.compiler._onnx import model_proto, node_proto, onnx
-from kneron_mdl.compiler.export.float_graph import FloatWriter
+from kneron_mdl.compiler.export.float_graph import Writer
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.cpu_ops import KnotOperator
 from kneron_mdl.cpu_ops.views import AxisMap
 from kneron_mdl.graph import Operator, Value
 
 
-def write_knot(
-    writer: FloatWriter, name: str, form: KnotOperator, inputs: Sequence[str]
-) -> list[str]:
+def write_knot(writer: Writer, name: str, form: KnotOperator, inputs: Sequence[str]) -> list[str]:
     """Add the knot's nodes, and return its float results. All tensors have the NPU's shapes."""
     if form.domain:
         raise UnsupportedError(f"{name} ({form.op_type}) is a custom routine, which ONNX lacks")
@@ -47,7 +45,7 @@ def write_knot(
     ]
 
 
-def _from_npu(writer: FloatWriter, x: str, view: AxisMap) -> str:
+def _from_npu(writer: Writer, x: str, view: AxisMap) -> str:
     if list(view.axes) != sorted(view.axes):
         x = writer.node("Transpose", x, perm=view.axes)
     elif view.shape == view.npu_shape:
@@ -55,7 +53,7 @@ def _from_npu(writer: FloatWriter, x: str, view: AxisMap) -> str:
     return writer.node("Reshape", x, np.array(view.shape, np.int64))
 
 
-def _to_npu(writer: FloatWriter, result: onnx.ValueInfoProto, view: AxisMap) -> str:
+def _to_npu(writer: Writer, result: onnx.ValueInfoProto, view: AxisMap) -> str:
     x, described = result.name, result.type.tensor_type
     if described.elem_type != onnx.TensorProto.FLOAT:
         x = writer.node("Cast", x, to=onnx.TensorProto.FLOAT)

@@ -7,10 +7,9 @@ import numpy as np
 from kneron_mdl import cpu_ops, dram_formats, npu_sim
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import INPUT_RADIX, model_proto, onnx
-from kneron_mdl.compiler.export.blocks import BlockWriter
 from kneron_mdl.compiler.export.dequantize import dequantize, tensor_factor
-from kneron_mdl.compiler.export.exact import ExactWriter
-from kneron_mdl.compiler.export.float_graph import DEFAULT_OPSET, FloatWriter
+from kneron_mdl.compiler.export.exact import EXACT_NODES
+from kneron_mdl.compiler.export.float_graph import DEFAULT_OPSET, Writer
 from kneron_mdl.compiler.export.knots import write_knot
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats.layouts import find_layout
@@ -29,13 +28,15 @@ def export_onnx(model: Model, mode: str = "float") -> onnx.ModelProto:
     if mode not in MODES:
         raise InputError(f"unknown export mode {mode!r}; choose from {', '.join(MODES)}")
     graph = npu_sim.lift(model)
-    if mode != "exact":
-        graph = dequantize(graph, mode == "float", model.cpu_knots)
-    return _Exporter(model, (ExactWriter if mode == "exact" else BlockWriter)(graph), mode).run()
+    if mode == "exact":
+        writer = Writer(graph, EXACT_NODES)
+    else:
+        writer = Writer(dequantize(graph, mode == "float", model.cpu_knots))
+    return _Exporter(model, writer, mode).run()
 
 
 class _Exporter:
-    def __init__(self, model: Model, writer: FloatWriter, mode: str) -> None:
+    def __init__(self, model: Model, writer: Writer, mode: str) -> None:
         self._model, self._writer, self._mode = model, writer, mode
 
     def run(self) -> onnx.ModelProto:

@@ -14,18 +14,22 @@ import numpy as np
 
 from kneron_mdl.compiler.fusion import upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
+from kneron_mdl.compiler.quantization.channels import carried
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import is_average
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
-from kneron_mdl.compiler.targets.kl520.finishes import MAX_GAIN
-from kneron_mdl.graph import Add, Concat, Conv, Dense, Graph, Layer, Slice
+from kneron_mdl.compiler.targets import NumberFormat
+from kneron_mdl.graph import Add, Conv, Dense, Graph, Layer
 
+# Tuned on ResNet-18 and ResNet-50 with the photographs of benchmarks/compiler_accuracy.py, as are
+# the powers in `_with_margin`.
 _MARGIN = 1.08
 _OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
 _AVERAGE_MARGIN = 1.4  # an average has only one number a sample to go by
-_STEADY = 0.68  # from this steadiness on, the calibration data has shown how far a channel goes
-_QUIET_SHARE = 1 / 2  # of the median range, for a channel that calibration has hardly woken
+_SETTLED_PEAK_RATIO = 0.68  # from here on, the calibration data has shown how far a channel goes
+_INACTIVE_SHARE = 1 / 2  # of the median range, for a channel that calibration hardly activates
+
 _NARROWEST = 1e-9
 _MAX_STEP_RATIO = 32  # output steps that one input step may cause
 _MAX_ROUNDS = 16
@@ -49,11 +53,13 @@ class Factors:
         statistics: Mapping[str, Statistics],
         radices: Mapping[str, int],
         options: Quantization,
+        numbers: NumberFormat,
     ) -> None:
         self.graph, self.statistics, self.options = graph, statistics, options
+        self._max_gain = 2**numbers.max_gain
         self._slots: dict[str, np.ndarray] = {}
         self._count = 0
-        self._made = [layer for layer in graph.layers if float_finish(layer)]
+        self._computed = [layer for layer in graph.layers if float_finish(layer)]
         self._number_channels()
         self._root = np.arange(self._count)
         self._limits = np.zeros(self._count)
@@ -67,7 +73,9 @@ class Factors:
         return 127 / self._limits[self._roots(name)]
 
     def signal(self, name: str) -> fixed.Signal:
-        return fixed.Signal(self[name], self.statistics[name])
+        """A value's factors as they now stand, with its statistics."""
+        positions = math.prod(self.graph.values[name].shape[2:])
+        return fixed.Signal(self[name], self.statistics[name], positions)
 
     def settle(self, layer: Layer) -> None:
         """Fix the factors of a layer's result, now that those of its inputs are final."""
@@ -85,19 +93,17 @@ class Factors:
         return self._root[self._slots[name]]
 
     def _number_channels(self) -> None:
-        for name in (*self.graph.inputs, *(layer.outputs[0] for layer in self._made)):
+        for name in (*self.graph.inputs, *(layer.outputs[0] for layer in self._computed)):
             channels = self.graph.values[name].shape[1]
             self._slots[name] = self._count + np.arange(channels)
             self._count += channels
         for layer in self.graph.layers:
             if float_finish(layer) is None:
                 slots = [self._slots[name] for name in layer.inputs]
-                part = slice(layer.start, layer.stop) if isinstance(layer, Slice) else slice(None)
-                joined = np.concatenate(slots) if isinstance(layer, Concat) else slots[0]
-                self._slots[layer.outputs[0]] = joined[part]
+                self._slots[layer.outputs[0]] = carried(layer, slots)
 
     def _tie_as_the_chip_demands(self) -> None:
-        for layer in self._made:
+        for layer in self._computed:
             if isinstance(layer, Add):
                 self._tie(self._slots[layer.inputs[0]], self._slots[layer.inputs[1]])
             if not self.options.equalize and not is_average(layer):
@@ -123,23 +129,23 @@ class Factors:
 
     def _meet_demands(self) -> None:
         rectified = rectified_operands(self.graph)
-        computed = [layer for layer in self._made if not is_average(layer)]
-        for layer in computed:
+        free = [layer for layer in self._computed if not is_average(layer)]
+        for layer in free:
             name = layer.outputs[0]
             self._demand(name, self._capped(layer, self._wanted(name, name in rectified)))
             if isinstance(layer, Add):
                 self._demand(layer.inputs[0], self._sum_limits(layer))
         useful = self._useful_limits()
-        for layer in computed:
+        for layer in free:
             name = layer.outputs[0]
-            waking = self._capped(layer, self._wanted(name, name in rectified, _QUIET_SHARE))
-            self._demand(name, np.minimum(waking, useful[self._roots(name)]))
+            if_active = self._capped(layer, self._wanted(name, name in rectified, _INACTIVE_SHARE))
+            self._demand(name, np.minimum(if_active, useful[self._roots(name)]))
         bounds = upper_bounds(self.graph)
-        for name in set(self.graph.outputs).difference(x.outputs[0] for x in self._made):
+        for name in set(self.graph.outputs).difference(x.outputs[0] for x in self._computed):
             self._demand(name, np.minimum(self._wanted(name), bounds.get(name, np.inf)))
         for _ in range(_MAX_ROUNDS):
             before = self._limits.copy()
-            for layer in self._made:
+            for layer in self._computed:
                 self._follow_inputs(layer)
             if np.allclose(before, self._limits, rtol=1e-3, atol=0):
                 break
@@ -157,18 +163,18 @@ class Factors:
         sizes = np.where(sizes > 0, sizes, seen.peak)
         if positive_only:
             sizes = np.minimum(sizes, np.maximum(seen.high, 0))
-        return _with_reserve(sizes, seen.steadiness, floor)
+        return _with_margin(sizes, seen.peak_ratio, floor)
 
     def _useful_limits(self) -> np.ndarray:
-        """For each slot, the size at which it would by itself overdrive a layer that reads it."""
+        """For each slot, the magnitude at which it would by itself overdrive a layer that reads it."""
         effects = np.full(self._count, _NARROWEST)
-        for layer in self._made:
+        for layer in self._computed:
             if isinstance(layer, Conv | Dense):
                 roots, limits = (
                     self._roots(layer.inputs[0]),
                     self._limits[self._roots(layer.outputs[0])],
                 )
-                sizes = fixed.weight_sizes(layer, len(roots))
+                sizes = fixed.largest_taps(layer, len(roots))
                 limits = np.maximum(limits, np.median(limits)).reshape(len(sizes), -1, 1)
                 np.maximum.at(effects, roots, (sizes / limits).max(axis=1).ravel())
         return 2 / effects
@@ -186,7 +192,7 @@ class Factors:
         sizes = np.minimum(np.maximum(seen.high, -below), operands)
         if layer.finish.slope is None and layer.outputs[0] not in self.graph.outputs:
             return self._capped(layer, self._wanted(layer.outputs[0]))
-        return self._capped(layer, _with_reserve(sizes, seen.steadiness))
+        return self._capped(layer, _with_margin(sizes, seen.peak_ratio))
 
     def _follow_inputs(self, layer: Layer) -> None:
         """Widen a result where the chip's numbers could not otherwise reach it from its inputs."""
@@ -201,11 +207,11 @@ class Factors:
             step = (
                 127 * fixed.largest_weights(layer, self.signal(layer.inputs[0])) / _MAX_STEP_RATIO
             )
-            needed = np.maximum(step, fixed.reach(finish, seen) / 2**MAX_GAIN)
+            needed = np.maximum(step, fixed.sum_range(finish, seen) / self._max_gain)
             needed = np.where(near_limit, self._capped(layer, needed), needed)
         else:
             needed = 127 / self[layer.inputs[0]] / fixed.MAX_RESCALE
-            needed = np.maximum(needed, fixed.hidden_by_slope(finish, seen) / 2**MAX_GAIN)
+            needed = np.maximum(needed, fixed.hidden_by_slope(finish, seen) / self._max_gain)
         self._demand(name, needed)
         if finish.high is not None:
             wider = self._limits[self._roots(name)] > finish.high * (1 + fixed.CLAMP_TOLERANCE)
@@ -231,16 +237,16 @@ def rectified_operands(graph: Graph) -> set[str]:
     return {name for layer in adds for name in layer.inputs if readers[name] == 1}
 
 
-def _with_reserve(sizes: np.ndarray, steadiness: float, floor: float = 0) -> np.ndarray:
+def _with_margin(sizes: np.ndarray, peak_ratio: float, floor: float = 0) -> np.ndarray:
     """Ranges for pictures that calibration has not seen.
 
-    Late in a network, a channel wakes only for some subjects, and its peak in a few dozen pictures
-    says little. The less steady the peaks are, the further each channel may grow towards the large
-    channels of its tensor.
+    Late in a network, a channel is active only for some subjects, and its peak in a few dozen
+    pictures says little. The more the samples' peaks differ, the further each channel may grow
+    towards the large channels of its tensor.
     """
-    awake = sizes[sizes > 0]
-    if not awake.size:
+    active = sizes[sizes > 0]
+    if not active.size:
         return np.full_like(sizes, _NARROWEST)
-    growth = max(_STEADY / steadiness, 1) ** 1.5
-    sizes = np.maximum(sizes, max(floor, _NARROWEST) * np.median(awake))
-    return _MARGIN * growth**0.15 * np.clip(np.quantile(awake, 0.95), sizes, sizes * growth)
+    growth = max(_SETTLED_PEAK_RATIO / peak_ratio, 1) ** 1.5
+    sizes = np.maximum(sizes, max(floor, _NARROWEST) * np.median(active))
+    return _MARGIN * growth**0.15 * np.clip(np.quantile(active, 0.95), sizes, sizes * growth)

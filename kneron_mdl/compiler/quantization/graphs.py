@@ -1,6 +1,5 @@
-"""A float graph to a fixed-point graph for the KL520."""
+"""A float graph to a fixed-point graph for a chip."""
 
-import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,11 +8,12 @@ import numpy as np
 
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import Factors, input_radix
-from kneron_mdl.compiler.quantization.layers import quantize_layer
+from kneron_mdl.compiler.quantization.layers import Setting, quantize_layer
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import prepare
 from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, from_ranges, measure
 from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph, Layer, Value, build_graph, evaluate_layer
 
@@ -27,6 +27,8 @@ def quantize_graph(
     options: Quantization | None = None,
     radix: int | None = None,
     progress: Progress | None = None,
+    *,
+    target: str | Target = DEFAULT_TARGET,
 ) -> Graph:
     """The fixed-point form of a float graph that has no host operators, with the same names.
 
@@ -34,8 +36,8 @@ def quantize_graph(
     the (min, max) of every value as numbers or per-channel arrays. `radix` is for the inputs.
     """
     options, progress = options or Quantization(), progress or silent
-    own = graph.values
-    graph, repeats = prepare(graph)
+    own, target = graph.values, find_target(target)
+    graph, repeats = prepare(graph, target)
     if samples is not None:
         listed = samples if isinstance(samples, Sequence) else list(samples)
         statistics = measure(graph, listed, options.tail_share, progress)
@@ -44,15 +46,15 @@ def quantize_graph(
     else:
         raise InputError("quantisation needs calibration samples or recorded ranges")
     radices = {x: input_radix(statistics[x]) if radix is None else radix for x in graph.inputs}
-    factors = Factors(graph, statistics, radices, options)
+    factors = Factors(graph, statistics, radices, options, target.numbers)
     layers: list[Layer] = []
     for number, layer in enumerate(graph.layers):
         progress("Quantising", number, len(graph.layers))
-        if float_finish(layer):
+        if finish := float_finish(layer):
             factors.settle(layer)
             x, y = factors.signal(layer.inputs[0]), factors.signal(layer.outputs[0])
-            shape = graph.values[layer.inputs[0]].shape
-            layers += quantize_layer(layer, shape, x, y, options.bias_correction)
+            setting = Setting(x, y, target.numbers, options.bias_correction)
+            layers += quantize_layer(layer, finish, setting)
         else:
             layers.append(layer)
     progress("Quantising", len(graph.layers), len(graph.layers))
@@ -70,12 +72,6 @@ def fixed_value(shape: tuple[int, ...], factor: np.ndarray) -> Value:
     distinct = factor[:1] if (factor == factor[0]).all() else factor
     halves, exponents = np.frexp(distinct.astype(np.float32))
     return Value(shape, "int8", tuple((2 * halves).tolist()), tuple((exponents - 1).tolist()))
-
-
-def factor_of(value: Value) -> np.ndarray:
-    """The factors of a fixed-point value, shaped to broadcast against it."""
-    factors = [math.ldexp(*pair) for pair in zip(value.scale, value.radix, strict=True)]
-    return np.array(factors, np.float32)[:, None, None]
 
 
 def _completed(

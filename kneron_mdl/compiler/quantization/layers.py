@@ -1,9 +1,9 @@
-"""One float layer and the factors around it, to the numbers that the KL520 can hold.
+"""One float layer and the factors around it, to the numbers that a chip can hold.
 
 A weight is stored as `w * Fy / Fx * 2**exponent`. The chip adds rounded block sums in 16 bits,
-where `2**(8 - room)` is one step of the result: `room` is how many doublings of the output's range
-a partial sum may reach before it saturates. The activation's `gain` is the part of that room that
-is still there when the bias is added.
+where `2**(8 - headroom)` is one step of the result: `headroom` is how many doublings of the output's
+range a partial sum may reach before it saturates. The activation's `gain` is the part of it that is
+still there when the bias is added.
 """
 
 import math
@@ -13,8 +13,7 @@ import numpy as np
 
 from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
 from kneron_mdl.compiler.quantization.statistics import Statistics
-from kneron_mdl.compiler.support import float_finish
-from kneron_mdl.compiler.targets.kl520.finishes import AVERAGE_SHIFT, MAX_GAIN, every
+from kneron_mdl.compiler.targets import NumberFormat
 from kneron_mdl.graph import (
     Add,
     Conv,
@@ -26,16 +25,15 @@ from kneron_mdl.graph import (
     Multiplier,
     Pass,
 )
-from kneron_mdl.npu_sim.kl520.records import SLOPE_SHIFT
+from kneron_mdl.graph.dispatch import LayerTable
 
-MAX_RESCALE = 3.99
+MAX_RESCALE = 3.99  # just below the largest multiplier of a rescale
 CLAMP_TOLERANCE = 1e-3
-_SUM_SHIFTS = (-4, 0, 1, 2, 4, 8)  # without 16, which only dead channels of real models have
-_MAX_SUM_GAIN = 5  # the most in real models
-_DEVIATIONS = 6  # how far from its mean a partial sum is expected
-_RESERVE = 1.25
-_WORTH_OF_SPARE_ROOM = 0.02  # the share of noise that one more doubling may cost
 _EXACT_BIAS_PARTS = 128  # up to here a dense layer's bias is right to a quarter of a step
+# Tuned on ResNet-18 and ResNet-50 with the photographs of benchmarks/compiler_accuracy.py.
+_DEVIATIONS = 6  # how far from its mean a partial sum is expected
+_SUM_MARGIN = 1.25  # on the sums that calibration has seen
+_NOISE_FOR_SPARE_BIT = 0.02  # the share of noise that one more bit of headroom may cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,37 +42,21 @@ class Signal:
 
     factor: np.ndarray
     seen: Statistics
+    positions: int  # in one channel
 
 
-def quantize_layer(
-    layer: Layer, input_shape: tuple[int, ...], x: Signal, y: Signal, bias_correction: bool = True
-) -> list[Layer]:
-    """The fixed-point form of a layer that has been through `fit_layer`.
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """All that a layer's numbers depend on besides the layer: its first input, and its result."""
 
-    It is one layer, except for a Dense that needs an activation: that stores 16 bits under the
-    name of its result plus "/sums", and a Pass follows.
-    """
-    finish = float_finish(layer)
-    if finish is None:
-        return [layer]
-    if isinstance(layer, Conv):
-        return [_conv(layer, finish, x, y, bias_correction)]
-    if isinstance(layer, Dense):
-        return _dense(layer, finish, x, y, bias_correction)
-    assert isinstance(layer, Add | Pass)
-    fixed = FixedFinish.neutral(len(y.factor))
-    if finish.global_average:
-        ratio = y.factor / x.factor * (1 if finish.scale is None else finish.scale)
-        total = _global_sum(len(ratio), ratio[0] / math.prod(input_shape[2:]))
-        return [replace(layer, finish=replace(fixed, global_sum=total))]
-    gain = _gain(_RESERVE * hidden_by_slope(finish, y.seen) * y.factor)
-    ratio = y.factor / x.factor / 2**gain
-    if isinstance(layer, Pass) or not np.allclose(ratio, 1, rtol=1e-5, atol=0):
-        fixed = replace(fixed, scale=_rescale(ratio))
-    fixed = _activated(fixed, finish, y.factor, gain)
-    if isinstance(layer, Add):
-        return [replace(layer, finish=fixed, saturate=True)]
-    return [replace(layer, finish=fixed)]
+    x: Signal
+    y: Signal
+    numbers: NumberFormat
+    bias_correction: bool
+
+
+# Takes a layer that has been through `prepare`, its finish and a `Setting`.
+quantize_layer: LayerTable[list[Layer]] = LayerTable("the quantiser")
 
 
 def low_before_activation(finish: FloatFinish | FixedFinish, seen: Statistics) -> np.ndarray:
@@ -92,15 +74,18 @@ def hidden_by_slope(finish: FloatFinish, seen: Statistics) -> np.ndarray:
     return -low_before_activation(finish, seen) * (finish.slope is not None)
 
 
-def reach(finish: FloatFinish, seen: Statistics) -> np.ndarray:
-    """The largest size that matters between a layer's last block and its activation."""
+def sum_range(finish: FloatFinish, seen: Statistics) -> np.ndarray:
+    """The largest magnitude that matters between a layer's last block and its activation."""
     bias = 0 if finish.bias is None else finish.bias
-    low, high = _RESERVE * low_before_activation(finish, seen), _RESERVE * np.maximum(seen.high, 0)
+    low, high = (
+        _SUM_MARGIN * low_before_activation(finish, seen),
+        _SUM_MARGIN * np.maximum(seen.high, 0),
+    )
     return np.max(np.abs(np.broadcast_arrays(bias, low, low - bias, high - bias)), axis=0)
 
 
-def weight_sizes(layer: Conv | Dense, channels: int) -> np.ndarray:
-    """The size of each kernel's largest tap, as (groups, outputs of a group, inputs of a group)."""
+def largest_taps(layer: Conv | Dense, channels: int) -> np.ndarray:
+    """The magnitude of each kernel's largest tap, as (groups, outputs of a group, inputs of a group)."""
     taps = np.moveaxis(_by_channel(layer, channels), 3, 0)
     return np.abs(taps, order="C").max(axis=0)
 
@@ -110,7 +95,7 @@ def largest_weights(layer: Conv | Dense, x: Signal) -> np.ndarray:
 
     Training leaves any weights at all on a channel that is always zero; those may saturate.
     """
-    sizes = weight_sizes(layer, len(x.factor))
+    sizes = largest_taps(layer, len(x.factor))
     steps = (x.seen.peak > 0) / x.factor if x.seen.peak.any() else 1 / x.factor
     return (sizes * steps.reshape(len(sizes), 1, -1)).max(axis=2).ravel()
 
@@ -118,7 +103,8 @@ def largest_weights(layer: Conv | Dense, x: Signal) -> np.ndarray:
 def widening(layer: Conv | Dense, x: Signal, factor: np.ndarray) -> np.ndarray:
     """A slightly wider output range for which each channel's largest weight is a whole number.
 
-    That makes averages and copies exact. A weight just above 63.5 becomes 127.
+    That makes averages and copies exact. Just above 63.5, a slightly smaller weight can be doubled
+    to 127, which gains a bit.
     """
     largest = largest_weights(layer, x) * factor
     stored = np.maximum(largest * 2.0 ** _largest_exponent(largest), 63.5)
@@ -140,7 +126,7 @@ def _doublings(steps: np.ndarray) -> np.ndarray:
     return np.ceil(np.log2(np.maximum(steps, 1e-3) / 128))
 
 
-class _Products:
+class _WeightsInSteps:
     """A layer's weights, in output steps for one step of an input, and the inputs' moments."""
 
     def __init__(self, layer: Conv | Dense, x: Signal, y: Signal) -> None:
@@ -183,65 +169,80 @@ class _Products:
 
 
 def _shifts(
-    products: _Products, blocks: int, gain: int, room: np.ndarray | int
+    products: _WeightsInSteps,
+    blocks: int,
+    gain: int,
+    headroom: np.ndarray | int,
+    numbers: NumberFormat,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each channel's exponent, sum shift and sum gain: those with the least noise that fit."""
-    grid = np.meshgrid(_SUM_SHIFTS, range(_MAX_SUM_GAIN + 1))
+    grid = np.meshgrid(numbers.sum_shifts, range(numbers.max_sum_gain + 1))
     shifts, sum_gains = (axis.reshape(-1, 1).astype(np.int32) for axis in grid)
     exponents = 8 + shifts - gain - sum_gains
     overflow = np.maximum(exponents - _largest_exponent(products.largest), 0)
-    lacking = np.maximum(room - gain - sum_gains, 0)
+    lacking = np.maximum(headroom - gain - sum_gains, 0)
     block_noise = blocks * np.where(shifts > 0, 4.0**shifts, 0)
     noise = (products.energy + 1 + block_noise) / 4.0**exponents  # 1 is that of storing the result
-    spare = np.minimum(gain + sum_gains - room, 2) * (blocks > 1)
-    cost = np.log(noise + 1) - _WORTH_OF_SPARE_ROOM * spare
+    spare = np.minimum(gain + sum_gains - headroom, 2) * (blocks > 1)
+    cost = np.log(noise + 1) - _NOISE_FOR_SPARE_BIT * spare
     best = np.lexsort(np.broadcast_arrays(noise, cost, lacking, overflow), axis=0)[0]
     return exponents[best, 0], shifts[best, 0], sum_gains[best, 0]
 
 
-def _gain(steps: np.ndarray) -> int:
-    return int(np.clip(_doublings(steps).max(), 0, MAX_GAIN))
+def _gain(steps: np.ndarray, numbers: NumberFormat) -> int:
+    return int(np.clip(_doublings(steps).max(), 0, numbers.max_gain))
 
 
 def _int16(values: np.ndarray) -> np.ndarray:
     return np.rint(values).clip(-32768, 32767).astype(np.int32)
 
 
+def _every(channels: int, value: int) -> np.ndarray:
+    return np.full(channels, value, np.int32)
+
+
 def _bias_steps(finish: FloatFinish, y: Signal) -> np.ndarray:
     return y.factor * (0 if finish.bias is None else finish.bias)
 
 
-def _conv(layer: Conv, finish: FloatFinish, x: Signal, y: Signal, correct: bool) -> Conv:
-    products = _Products(layer, x, y)
+@quantize_layer.register(Conv)
+def _conv(layer: Conv, finish: FloatFinish, setting: Setting) -> list[Layer]:
+    y, numbers = setting.y, setting.numbers
+    products = _WeightsInSteps(layer, setting.x, y)
     inputs = layer.weights.shape[1]
     passes = 1 if layer.passes is None else int(layer.passes.max()) + 1
     blocks = passes * math.ceil(inputs / (layer.block_channels or inputs))
-    steps = reach(finish, y.seen) * y.factor
-    gain = _gain(steps)
-    room = _doublings(np.maximum(steps, products.partial_sums())) if blocks > 1 else 0
-    exponent, shift, sum_gain = _shifts(products, blocks, gain, room)
-    weights, lost = products.rounded(exponent, correct)
+    steps = sum_range(finish, y.seen) * y.factor
+    gain = _gain(steps, numbers)
+    headroom = _doublings(np.maximum(steps, products.partial_sums())) if blocks > 1 else 0
+    exponent, shift, sum_gain = _shifts(products, blocks, gain, headroom, numbers)
+    weights, lost = products.rounded(exponent, setting.bias_correction)
     bias = _int16((_bias_steps(finish, y) + lost) * 2 ** (8 - gain))
-    fixed = _activated(FixedFinish(shift, sum_gain, bias, 0 * bias), finish, y.factor, gain)
-    return replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)
+    fixed = _activated(FixedFinish(shift, sum_gain, bias, 0 * bias), finish, setting, gain)
+    return [replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)]
 
 
-def _dense(layer: Dense, finish: FloatFinish, x: Signal, y: Signal, correct: bool) -> list[Layer]:
-    """Each part saturates by itself and gets its share of the bias; their total is exact."""
-    products, count = _Products(layer, x, y), layer.part_count
+@quantize_layer.register(Dense)
+def _dense(layer: Dense, finish: FloatFinish, setting: Setting) -> list[Layer]:
+    """Each part saturates by itself and gets its share of the bias; their total is exact.
+
+    With an activation the layer stores 16 bits, and a Pass follows.
+    """
+    x, y, numbers = setting.x, setting.y, setting.numbers
+    products, count = _WeightsInSteps(layer, x, y), layer.part_count
     bias = _bias_steps(finish, y)
     part_steps = _largest_part(products, x) + np.abs(bias) / count
     finest = min(math.floor(math.log2(_EXACT_BIAS_PARTS / count)), 0)
-    below = _RESERVE * hidden_by_slope(finish, y.seen) * y.factor
-    gain = _gain(np.maximum(part_steps, below))
-    room = int(np.clip(_doublings(part_steps).max(), finest, gain))
-    exponent, shift, sum_gain = _shifts(products, count, room, room)
-    weights, lost = products.rounded(exponent, correct)
-    share = _int16((bias + lost) * 2.0 ** (8 - room) / count)
-    total = _global_sum(len(bias), 2.0 ** (room - gain))
+    below = _SUM_MARGIN * hidden_by_slope(finish, y.seen) * y.factor
+    gain = _gain(np.maximum(part_steps, below), numbers)
+    headroom = int(np.clip(_doublings(part_steps).max(), finest, gain))
+    exponent, shift, sum_gain = _shifts(products, count, headroom, headroom, numbers)
+    weights, lost = products.rounded(exponent, setting.bias_correction)
+    share = _int16((bias + lost) * 2.0 ** (8 - headroom) / count)
+    total = _global_sum(len(bias), 2.0 ** (headroom - gain), numbers)
     fixed = FixedFinish(shift, sum_gain, share, 0 * share, global_sum=total)
     layer = replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)
-    activation = _activated(FixedFinish.neutral(len(bias)), finish, y.factor, gain)
+    activation = _activated(FixedFinish.neutral(len(bias)), finish, setting, gain)
     if activation.gain is None:
         return [layer]
     sums = (f"{layer.outputs[0]}/sums",)
@@ -251,27 +252,51 @@ def _dense(layer: Dense, finish: FloatFinish, x: Signal, y: Signal, correct: boo
     ]
 
 
-def _largest_part(products: _Products, x: Signal) -> np.ndarray:
+@quantize_layer.register(Add)
+def _add(layer: Add, finish: FloatFinish, setting: Setting) -> list[Layer]:
+    fixed = _rescaling(finish, setting, optional=True)
+    return [replace(layer, finish=fixed, saturate=setting.numbers.add_saturates)]
+
+
+@quantize_layer.register(Pass)
+def _pass(layer: Pass, finish: FloatFinish, setting: Setting) -> list[Layer]:
+    if not finish.global_average:
+        return [replace(layer, finish=_rescaling(finish, setting, optional=False))]
+    ratio = setting.y.factor / setting.x.factor * (1 if finish.scale is None else finish.scale)
+    total = _global_sum(len(ratio), ratio[0] / setting.x.positions, setting.numbers)
+    return [replace(layer, finish=replace(FixedFinish.neutral(len(ratio)), global_sum=total))]
+
+
+def _rescaling(finish: FloatFinish, setting: Setting, optional: bool) -> FixedFinish:
+    """From the input's factors to the result's, then the activation."""
+    x, y, shifts = setting.x, setting.y, setting.numbers.rescale_shifts
+    fixed = FixedFinish.neutral(len(y.factor))
+    gain = _gain(_SUM_MARGIN * hidden_by_slope(finish, y.seen) * y.factor, setting.numbers)
+    ratio = y.factor / x.factor / 2**gain
+    if not (optional and np.allclose(ratio, 1, rtol=1e-5, atol=0)):
+        shift = np.floor(np.log2(32767 / ratio)).clip(min(shifts), max(shifts)).astype(np.int32)
+        fixed = replace(fixed, scale=Multiplier(_int16(ratio * 2.0**shift), shift))
+    return _activated(fixed, finish, setting, gain)
+
+
+def _largest_part(products: _WeightsInSteps, x: Signal) -> np.ndarray:
     """Steps that 16 neighbouring channels add, with two of them at their peak at once."""
     peaks = np.abs(products.weights[0]) * (x.seen.peak * x.factor).astype(np.float32)[:, None]
     squares = np.add.reduceat(peaks**2, np.arange(0, len(x.factor), 16), axis=1)
     return np.sqrt(2 * squares.max(axis=(1, 2)))
 
 
-def _activated(
-    fixed: FixedFinish, finish: FloatFinish, factor: np.ndarray, gain: int
-) -> FixedFinish:
+def _activated(fixed: FixedFinish, finish: FloatFinish, setting: Setting, gain: int) -> FixedFinish:
+    factor, shift = setting.y.factor, setting.numbers.slope_shift
     channels = len(factor)
     if finish.low is not None:
-        fixed = replace(fixed, low=every(channels, 0), high=_clamp(finish, factor, gain))
+        fixed = replace(fixed, low=_every(channels, 0), high=_clamp(finish, factor, gain))
     elif finish.slope is not None or gain:
         slope = np.ones(channels) if finish.slope is None else finish.slope
-        fixed = replace(
-            fixed, slope=Multiplier(_int16(slope * 2**SLOPE_SHIFT), every(channels, SLOPE_SHIFT))
-        )
+        fixed = replace(fixed, slope=Multiplier(_int16(slope * 2**shift), _every(channels, shift)))
     else:
         return fixed
-    return replace(fixed, gain=every(channels, gain))
+    return replace(fixed, gain=_every(channels, gain))
 
 
 def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int) -> np.ndarray | None:
@@ -281,17 +306,11 @@ def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int) -> np.ndarray | N
     steps = float((finish.high * factor).max())
     if steps >= 127 / (1 + CLAMP_TOLERANCE):
         return None
-    return every(len(factor), round(steps * 2 ** (8 - gain)))
+    return _every(len(factor), round(steps * 2 ** (8 - gain)))
 
 
-def _rescale(ratio: np.ndarray) -> Multiplier:
-    shift = np.floor(np.log2(32767 / ratio)).clip(13, 17).astype(np.int32)
-    return Multiplier(_int16(ratio * 2.0**shift), shift)
-
-
-def _global_sum(channels: int, ratio: float) -> GlobalSum:
-    shift = min(math.floor(math.log2(32767 / ratio)), AVERAGE_SHIFT)
+def _global_sum(channels: int, ratio: float, numbers: NumberFormat) -> GlobalSum:
+    shift = min(math.floor(math.log2(32767 / ratio)), numbers.max_average_shift or 0)
     factor = max(round(ratio * 2**shift), 1)
-    return GlobalSum(
-        every(channels, 0), Multiplier(every(channels, factor), every(channels, shift))
-    )
+    multiplier = Multiplier(_every(channels, factor), _every(channels, shift))
+    return GlobalSum(_every(channels, 0), multiplier)

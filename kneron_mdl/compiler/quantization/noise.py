@@ -9,10 +9,10 @@ import numpy as np
 
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import rectified_operands
-from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.quantization.statistics import Sample, float_runs
 from kneron_mdl.compiler.targets.kl520.knots import knot_number
 from kneron_mdl.core import kl520_knots
+from kneron_mdl.dram_formats import factor
 from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Graph, Layer, Operator, Value, split_at_operators
 
@@ -57,7 +57,7 @@ class FixedRunner:
 
 
 def to_fixed(x: np.ndarray, value: Value) -> np.ndarray:
-    return np.rint(x * factor_of(value)).clip(-128, 127).astype(np.int8)
+    return np.rint(x * factor(value)).clip(-128, 127).astype(np.int8)
 
 
 def measure_noise(
@@ -75,12 +75,12 @@ def measure_noise(
         for number, exact in enumerate(float_runs(graph, samples)):
             progress("Measuring noise", number, len(samples))
             for name in rectified:
-                exact[name] = np.maximum(exact[name], -128 / factor_of(fixed.values[name]))
+                exact[name] = np.maximum(exact[name], -128 / factor(fixed.values[name]))
             stored = {x: to_fixed(exact[x], fixed.values[x]) for x in sources.values()}
             whole = run_whole({name: stored[name] for name in fixed.inputs if name in stored})
             own = run_alone({name: stored[source] for name, source in sources.items()})
             for row, name in enumerate(names):
-                step = 1 / factor_of(fixed.values[name])
+                step = 1 / factor(fixed.values[name])
                 errors = (
                     exact[name],
                     whole[name] * step - exact[name],

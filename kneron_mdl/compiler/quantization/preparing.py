@@ -4,38 +4,41 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.fusion import is_linear
-from kneron_mdl.compiler.support import check_graph, float_finish
-from kneron_mdl.compiler.targets.kl520 import fit_layer
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.targets import Target
+from kneron_mdl.compiler.walker import Walk, rewrite
 from kneron_mdl.core.errors import InputError, UnsupportedError
-from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass, Value, infer_value
+from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass
 
 
-def prepare(graph: Graph) -> tuple[Graph, dict[str, str]]:
+def prepare(graph: Graph, target: Target) -> tuple[Graph, dict[str, str]]:
     """The rewritten graph, and for each copy that was added the value that it repeats.
 
     Afterwards a Pass only rescales or averages, an Add only activates, and no finish scales.
     """
-    _require_npu(graph)
-    names, values = Names.beside(graph), dict(graph.values)
-    layers = []
-    for layer in graph.layers:
-        for piece in _pieces(layer, values, names):
-            layers.append(fit_layer(piece, values[piece.inputs[0]].shape))
-    return _with_rescales(replace(graph, layers=tuple(layers), values=values), names)
+    _require_npu(graph, target)
+
+    def group_sums(layer: Layer, walk: Walk) -> str:
+        return walk.add(target.fit(layer, walk.shape(layer.inputs[0])))
+
+    rules = (_average_alone, _add_alone, _pass_as_depthwise, _scale_into_weights, group_sums)
+    walk = _Rescaling(rewrite(graph, *rules))
+    return walk.run(), walk.repeats
 
 
 def is_average(layer: Layer) -> bool:
+    """Whether a float layer ends in a global average."""
     finish = float_finish(layer)
     return finish is not None and finish.global_average
 
 
-def _require_npu(graph: Graph) -> None:
-    for layer, verdict in zip(graph.layers, check_graph(graph), strict=True):
+def _require_npu(graph: Graph, target: Target) -> None:
+    for layer, verdict in zip(graph.layers, target.check(graph), strict=True):
         if verdict.place == "host":
             raise UnsupportedError(
-                f"node {verdict.name} ({verdict.op_type}) cannot run on the KL520: {verdict.reason}"
+                f"node {verdict.name} ({verdict.op_type}) cannot run on the {target.name}: "
+                f"{verdict.reason}"
             )
         if isinstance(layer, Conv | Dense | Add | Pass) and not float_finish(layer):
             raise InputError(f"layer {layer.name} is in fixed point already")
@@ -47,75 +50,87 @@ def _require_npu(graph: Graph) -> None:
             raise UnsupportedError(f"the output {name!r} is not made by any layer")
 
 
-def _pieces(layer: Layer, values: dict[str, Value], names: Names) -> list[Layer]:
+def _is_affine(finish: FloatFinish) -> bool:
+    return finish.scale is not None or finish.bias is not None
+
+
+def _average_alone(layer: Layer, walk: Walk) -> Layer | None:
+    """A global average shares its layer with nothing but a positive scale."""
     finish = float_finish(layer)
-    if finish is None or not isinstance(layer, Conv | Dense | Add | Pass):
-        return [layer]
-    affine = finish.scale is not None or finish.bias is not None
-    if finish.global_average:
-        rest = replace(finish, global_average=False)
-        scales = finish.bias is None and (finish.scale is None or finish.scale.min() > 0)
-        if isinstance(layer, Pass) and scales and is_linear(rest):
-            return [layer]
-        return _split(replace(layer, finish=rest), FloatFinish(global_average=True), values, names)
-    if isinstance(layer, Add):
-        return (
-            _split(replace(layer, finish=FloatFinish()), finish, values, names)
-            if affine
-            else [layer]
-        )
-    if isinstance(layer, Pass):
-        if not affine and is_linear(finish):
-            return [layer]
-        channels = values[layer.inputs[0]].shape[1]
-        ones = np.ones((channels, 1, 1, 1), np.float32)
-        layer = Conv(layer.name, layer.inputs, layer.outputs, ones, finish, groups=channels)
-    if finish.scale is None:
-        return [layer]
+    if finish is None or not finish.global_average:
+        return None
+    rest = replace(finish, global_average=False)
+    only_scales = finish.bias is None and (finish.scale is None or finish.scale.min() > 0)
+    if isinstance(layer, Pass) and only_scales and is_linear(rest):
+        return None
+    return _split(layer, rest, FloatFinish(global_average=True), walk)
+
+
+def _add_alone(layer: Layer, walk: Walk) -> Layer | None:
+    finish = float_finish(layer)
+    if isinstance(layer, Add) and finish and _is_affine(finish):
+        return _split(layer, FloatFinish(), finish, walk)
+    return None
+
+
+def _split(layer: Layer, first: FloatFinish, rest: FloatFinish, walk: Walk) -> Pass:
+    """Add the layer with the first finish, and return a Pass that does the rest."""
+    sums = (walk.names.fresh(f"{layer.name}/sums"),)
+    second = Pass(walk.names.fresh(layer.name), sums, layer.outputs, rest)
+    walk.visit(replace(layer, outputs=sums, finish=first))  # type: ignore[call-arg]
+    return second
+
+
+def _pass_as_depthwise(layer: Layer, walk: Walk) -> Layer | None:
+    finish = float_finish(layer)
+    if not isinstance(layer, Pass) or finish is None or finish.global_average:
+        return None
+    if not _is_affine(finish) and is_linear(finish):
+        return None
+    channels = walk.shape(layer.inputs[0])[1]
+    ones = np.ones((channels, 1, 1, 1), np.float32)
+    return Conv(layer.name, layer.inputs, layer.outputs, ones, finish, groups=channels)
+
+
+def _scale_into_weights(layer: Layer, walk: Walk) -> Layer | None:
+    finish = float_finish(layer)
+    if not isinstance(layer, Conv | Dense) or finish is None or finish.scale is None:
+        return None
     weights = layer.weights * finish.scale.reshape(-1, *[1] * (layer.weights.ndim - 1))
-    return [replace(layer, weights=weights, finish=replace(finish, scale=None))]
+    return replace(layer, weights=weights, finish=replace(finish, scale=None))
 
 
-def _split(first: Layer, rest: FloatFinish, values: dict[str, Value], names: Names) -> list[Layer]:
-    between = names.fresh(f"{first.name}/sums")
-    values[between] = infer_value(first, [values[name] for name in first.inputs])
-    second = Pass(names.fresh(first.name), (between,), first.outputs, rest)
-    return [
-        *_pieces(replace(first, outputs=(between,)), values, names),
-        *_pieces(second, values, names),
-    ]
-
-
-def _with_rescales(graph: Graph, names: Names) -> tuple[Graph, dict[str, str]]:
-    """Add a rescale where an Add or an output needs a factor that its operand cannot take.
+class _Rescaling(Walk):
+    """Adds a rescale where an Add or an output needs a factor that its operand cannot take.
 
     That is so for the inputs, whose factor is a power of two, and for global averages, which have
     one multiplier for all channels.
     """
-    rigid, values = set(graph.inputs), dict(graph.values)
-    repeats: dict[str, str] = {}
-    layers: list[Layer] = []
 
-    def copy(name: str) -> str:
-        other = names.fresh(f"{name}/copy")
-        values[other], repeats[other] = values[name], name
+    def __init__(self, source: Graph) -> None:
+        super().__init__(source)
+        self.repeats: dict[str, str] = {}
+        self._rigid = set(source.inputs)
+
+    def visit(self, layer: Layer) -> str:
+        rigid, result = self._rigid, layer.outputs[0]
+        if isinstance(layer, Add):
+            operands = (self._rescale(x, self._copy(x)) if x in rigid else x for x in layer.inputs)
+            layer = replace(layer, inputs=tuple(operands))
+        inherits = float_finish(layer) is None and not rigid.isdisjoint(layer.inputs)
+        if inherits or is_average(layer):
+            if result in self.source.outputs:
+                return self._rescale(
+                    self.add(replace(layer, outputs=(self._copy(result),))), result
+                )
+            rigid.add(result)
+        return self.add(layer)
+
+    def _copy(self, name: str) -> str:
+        other = self.names.fresh(f"{name}/copy")
+        self.values[other], self.repeats[other] = self.values[name], name
         return other
 
-    def rescale(source: str, result: str) -> str:
-        layers.append(Pass(names.fresh(f"{result}/rescale"), (source,), (result,), FloatFinish()))
-        return result
-
-    for layer in graph.layers:
-        if isinstance(layer, Add):
-            operands = tuple(rescale(x, copy(x)) if x in rigid else x for x in layer.inputs)
-            layer = replace(layer, inputs=operands)
-        result = layer.outputs[0]
-        inherits = float_finish(layer) is None and not rigid.isdisjoint(layer.inputs)
-        if (inherits or is_average(layer)) and result in graph.outputs:
-            layers.append(replace(layer, outputs=(copy(result),)))
-            rescale(layers[-1].outputs[0], result)
-            continue
-        if inherits or is_average(layer):
-            rigid.add(result)
-        layers.append(layer)
-    return replace(graph, layers=tuple(layers), values=values), repeats
+    def _rescale(self, source: str, result: str) -> str:
+        name = self.names.fresh(f"{result}/rescale")
+        return self.add(Pass(name, (source,), (result,), FloatFinish()))

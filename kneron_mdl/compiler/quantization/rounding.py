@@ -2,8 +2,9 @@
 
 import numpy as np
 
+# Tuned on ResNet-18 and ResNet-50 with the photographs of benchmarks/compiler_accuracy.py.
 _NEIGHBOUR_CORRELATION = 0.6
-_DISTRUST = 0.02  # of a measured covariance, as a share of each variance
+_DAMPING = 0.02  # of a measured covariance, as a share of each variance
 
 
 def rounded_kernels(exact: np.ndarray, rows: int, columns: int) -> np.ndarray:
@@ -16,7 +17,7 @@ def rounded_across_channels(exact: np.ndarray, covariance: np.ndarray) -> np.nda
     """Round the last axis, the input channels, whose covariance in steps has been measured."""
     variance = np.maximum(covariance.diagonal(), 0)
     order = np.argsort(-variance, kind="stable")  # the weak channels are left with the last errors
-    damped = covariance + np.diag(_DISTRUST * (variance + variance.mean()) + 1 / 12)
+    damped = covariance + np.diag(_DAMPING * (variance + variance.mean()) + 1 / 12)
     return _rounded(exact[..., order], damped[np.ix_(order, order)])[..., np.argsort(order)]
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.compiler._names import Names
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.walker import Walk, rewrite
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass
+from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer, Pass
 
 Sample = Sequence[np.ndarray] | np.ndarray  # one array for each input of a graph
 
@@ -27,9 +28,9 @@ class Statistics:
     high: np.ndarray
     mean: np.ndarray
     square: np.ndarray  # the mean of the squares
-    steadiness: float = 0.45  # a usual sample's peak over that of all samples, in a usual channel
+    peak_ratio: float = 0.45  # the mean of the samples' peaks over the largest; median of channels
     count: int = 0  # numbers seen in a channel; 0 where mean and square are only guesses
-    tail: np.ndarray | None = None  # (channels, k): the largest sizes seen, descending
+    tail: np.ndarray | None = None  # (channels, k): the largest magnitudes seen, descending
     lowest_sum: np.ndarray | None = None  # before a slope, which may hide it
     covariance: np.ndarray | None = None  # between the channels, where a 1x1 kernel reads them
 
@@ -41,10 +42,11 @@ class Statistics:
 
     @property
     def peak(self) -> np.ndarray:
+        """The largest magnitude."""
         return np.maximum(np.maximum(self.high, -self.low), 0)
 
     def percentile(self, percent: float) -> np.ndarray:
-        """The size that this share of a channel's numbers does not exceed."""
+        """The magnitude that this share of a channel's numbers does not exceed."""
         if self.tail is None:
             return self.peak
         rank = int(self.count * (1 - percent / 100))
@@ -111,36 +113,38 @@ def _feeds(graph: Graph, sample: Sample, number: int) -> dict[str, np.ndarray]:
 def measure(
     graph: Graph, samples: Sequence[Sample], tail_share: float, progress: Progress
 ) -> dict[str, Statistics]:
-    """Run the samples. Of each channel, the largest `tail_share` of the sizes are kept too."""
+    """Run the samples. Of each channel, the largest `tail_share` of the magnitudes are kept too."""
     if not len(samples):
         raise InputError("there are no calibration samples")
     makers = {layer.outputs[0]: layer.name for layer in graph.layers}
-    tallies = {}
+    observers = {}
     for name in (*graph.inputs, *makers):
         count = len(samples) * math.prod(graph.values[name].shape[2:])
         share = tail_share if name in makers else 0.01  # an input's radix is a coarse choice
-        tallies[name] = _Tally(min(math.ceil(count * share) + 8, _MAX_TAIL) if share else 0)
-    spreads = {name: _Covariance() for name in _pointwise_inputs(graph)}
+        observers[name] = _ChannelObserver(
+            min(math.ceil(count * share) + 8, _MAX_TAIL) if share else 0
+        )
+    pointwise = {name: _CovarianceObserver() for name in _pointwise_inputs(graph)}
     probed, sums = _with_sums_before_slopes(graph)
     lowest: dict[str, Any] = dict.fromkeys(sums, 0.0)
     progress("Calibrating", 0, len(samples))
     for number, arrays in enumerate(float_runs(probed, samples)):
         for name, probe in sums.items():
             lowest[name] = np.minimum(lowest[name], arrays[probe].min(axis=(0, 2, 3)))
-        for name, tally in tallies.items():
-            if not tally.add(arrays[name].reshape(arrays[name].shape[1], -1)):
+        for name, observer in observers.items():
+            if not observer.add(arrays[name].reshape(arrays[name].shape[1], -1)):
                 raise InputError(
                     f"layer {makers.get(name, name)} overflows on calibration sample {number}"
                 )
-        for name, spread in spreads.items():
-            spread.add(arrays[name].reshape(arrays[name].shape[1], -1))
+        for name, observer in pointwise.items():
+            observer.add(arrays[name].reshape(arrays[name].shape[1], -1))
         progress("Calibrating", number + 1, len(samples))
-    covariances = {name: spread.result() for name, spread in spreads.items()}
+    covariances = {name: observer.result() for name, observer in pointwise.items()}
     return {
         name: replace(
-            tally.statistics(), lowest_sum=lowest.get(name), covariance=covariances.get(name)
+            observer.statistics(), lowest_sum=lowest.get(name), covariance=covariances.get(name)
         )
-        for name, tally in tallies.items()
+        for name, observer in observers.items()
     }
 
 
@@ -152,25 +156,24 @@ def _pointwise_inputs(graph: Graph) -> set[str]:
 
 def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """The graph with each slope as a layer of its own, and for its result the name of its input."""
-    names, values, sums = Names.beside(graph), dict(graph.values), {}
-    layers: list[Layer] = []
-    for layer in graph.layers:
-        if isinstance(layer, Conv | Dense | Add) and isinstance(layer.finish.slope, np.ndarray):
-            name, slope = layer.outputs[0], FloatFinish(slope=layer.finish.slope)
-            sums[name] = names.fresh(f"{name}/sums")
-            values[sums[name]] = values[name]
-            bare = replace(layer.finish, slope=None)
-            layers.append(replace(layer, outputs=(sums[name],), finish=bare))
-            layer = Pass(layer.name, (sums[name],), (name,), slope)
-        layers.append(layer)
-    return replace(graph, layers=tuple(layers), values=values), sums
+    sums = {}
+
+    def split_off_slope(layer: Layer, walk: Walk) -> str | None:
+        finish = float_finish(layer)
+        if finish is None or finish.slope is None or isinstance(layer, Pass):
+            return None
+        name, bare = layer.outputs[0], replace(layer, finish=replace(finish, slope=None))
+        sums[name] = walk.add(walk.named(bare, f"{name}/sums", *layer.inputs))
+        return walk.add(Pass(layer.name, (sums[name],), (name,), FloatFinish(slope=finish.slope)))
+
+    return rewrite(graph, split_off_slope), sums
 
 
-class _Tally:
+class _ChannelObserver:
     def __init__(self, tail_length: int) -> None:
         self.tail_length = tail_length
         self.count = self.samples = 0
-        self.highs: Any = 0.0
+        self.sum_of_highs: Any = 0.0
         self.low: Any = np.inf
         self.high: Any = -np.inf
         self.total: Any = 0.0
@@ -185,27 +188,27 @@ class _Tally:
         with np.errstate(all="ignore"):
             self.low = np.minimum(self.low, x.min(axis=1).astype(np.float64))
             self.high = np.maximum(self.high, high)
-            self.highs = self.highs + np.maximum(high, 0)
+            self.sum_of_highs = self.sum_of_highs + np.maximum(high, 0)
             self.total = self.total + np.einsum("cp->c", x).astype(np.float64)
             self.squares = self.squares + np.einsum("cp,cp->c", x, x).astype(np.float64)
         if self.tail_length:
-            sizes = np.abs(x) if self.tail is None else np.hstack([self.tail, np.abs(x)])
-            first = max(sizes.shape[1] - self.tail_length, 0)
-            sizes.partition(first, axis=1)
-            self.tail = sizes[:, first:].copy()
+            magnitudes = np.abs(x) if self.tail is None else np.hstack([self.tail, np.abs(x)])
+            first = max(magnitudes.shape[1] - self.tail_length, 0)
+            magnitudes.partition(first, axis=1)
+            self.tail = magnitudes[:, first:].copy()
         return bool(np.isfinite(self.squares).all())
 
     def statistics(self) -> Statistics:
         tail = None if self.tail is None else np.sort(self.tail, axis=1)[:, ::-1]
         moments = (self.total / self.count, self.squares / self.count)
-        awake = self.high > 0
-        # Two imagined samples that reach half as far keep a handful from looking steady.
-        usual = (self.highs[awake] / self.high[awake] + 1) / (self.samples + 2)
-        steadiness = float(np.median(usual)) if awake.any() else 1.0
-        return Statistics(self.low, self.high, *moments, steadiness, self.count, tail)
+        active = self.high > 0
+        # A prior of two samples at half the peak keeps a handful of samples from scoring near 1.
+        ratios = (self.sum_of_highs[active] / self.high[active] + 1) / (self.samples + 2)
+        peak_ratio = float(np.median(ratios)) if active.any() else 1.0
+        return Statistics(self.low, self.high, *moments, peak_ratio, self.count, tail)
 
 
-class _Covariance:
+class _CovarianceObserver:
     def __init__(self) -> None:
         self.count = 0
         self.total: Any = 0.0

@@ -23,6 +23,7 @@ def write_checkpoint(
     record: Mapping[str, Any],
     inputs: Iterable[PathLike],
 ) -> None:
+    """Write atomically, and over nothing but an earlier checkpoint."""
     if os.path.isfile(path):
         read_checkpoint(path)  # any other file is not ours to replace
     metadata = {_KEY: json.dumps({"version": VERSION, **record})}
@@ -31,6 +32,7 @@ def write_checkpoint(
 
 
 def read_checkpoint(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and the record."""
     safetensors = require("safetensors", "train")
     if not os.path.isfile(path):
         raise InputError(f"{path}: no such file")
@@ -51,6 +53,7 @@ def read_checkpoint(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, An
 
 
 def digest(item: Any) -> str:
+    """A hash of arrays and plain data. Checkpoints store it, so it must never change."""
     hashed = hashlib.sha256()
     for part in _parts(item):
         hashed.update(part)

@@ -30,7 +30,9 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Data:
+class TrainingData:
+    """The features and expected values of a whole data set, and which rows serve for what."""
+
     features: Features
     expected: Sequence[np.ndarray]
     training: np.ndarray  # row numbers
@@ -57,7 +59,9 @@ def hold_out(
 class Schedule:
     """Runs the epochs. A checkpoint needs its `position`, besides the learner's state."""
 
-    def __init__(self, learner: Learner, data: Data, position: dict[str, Any] | None) -> None:
+    def __init__(
+        self, learner: Learner, data: TrainingData, position: dict[str, Any] | None
+    ) -> None:
         self._learner, self._data = learner, data
         options = learner.options
         parts = (

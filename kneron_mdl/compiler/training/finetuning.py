@@ -14,7 +14,8 @@ from kneron_mdl._support.notices import printable, warn
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler import TrainingOptions
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.data.folders import walk_pictures
+from kneron_mdl.data.folders import class_folders
+from kneron_mdl.data.pictures import read_picture
 from kneron_mdl.dram_formats import Preprocessing
 
 if TYPE_CHECKING:  # `km.finetune` must load without PyTorch, which these import
@@ -25,6 +26,8 @@ _NAMED_FAILURES = 10
 
 @dataclass(frozen=True)
 class FineTuned:
+    """What `finetune` has learnt."""
+
     trainer: "Trainer"
     labels: tuple[str, ...]
     history: tuple["Epoch", ...]
@@ -39,6 +42,7 @@ class FineTuned:
 
 
 def labels_path(nef: PathLike) -> Path:
+    """Where the class names of a fine-tuned NEF are kept."""
     return Path(nef).with_suffix(".labels.txt")
 
 
@@ -55,7 +59,7 @@ def finetune(
     progress: Progress | None = None,
 ) -> FineTuned:
     """Give a classifier a new head, with a class for each subfolder, and train it."""
-    classes = _class_folders(Path(folder))
+    classes = _checked_classes(Path(folder))
     paths = [path for members in classes.values() for path in members]
     numbers = np.repeat(np.arange(len(classes)), [len(members) for members in classes.values()])
     trainer = compiler.Trainer(
@@ -79,17 +83,8 @@ def finetune(
     return FineTuned(trainer, tuple(classes), tuple(history), len(paths) - pictures.failures)
 
 
-def _class_folders(folder: Path) -> dict[str, list[Path]]:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder; it needs one subfolder for each class")
-    names = sorted(x.name for x in folder.iterdir() if x.is_dir())
-    classes: dict[str, list[Path]] = {n: [] for n in names if not n.startswith((".", "__MACOSX"))}
-    loose = 0
-    for name, path in walk_pictures(folder):
-        label, filed, _ = name.partition("/")
-        if filed:
-            classes[label].append(path)
-        loose += not filed
+def _checked_classes(folder: Path) -> dict[str, list[Path]]:
+    classes = class_folders(folder)
     if len(classes) < 2:
         raise InputError(
             f"{folder} needs a subfolder for each of two or more classes; it has {len(classes)}"
@@ -99,8 +94,6 @@ def _class_folders(folder: Path) -> dict[str, list[Path]]:
             f"no pictures in the class {', '.join(map(repr, empty))} of {folder}; "
             "add some, or remove the folder"
         )
-    if loose:
-        warn(f"{loose} picture(s) lie outside the class folders and were left out")
     return classes
 
 
@@ -114,12 +107,8 @@ class _Pictures(Sequence[np.ndarray | None]):
         trainer: "Trainer",
         options: Preprocessing | None,
     ) -> None:
-        self._paths, self._labels, self._tensor, self._options = (
-            paths,
-            labels,
-            trainer.input,
-            options,
-        )
+        self._paths, self._labels = paths, labels
+        self._tensor, self._target, self._options = trainer.input, trainer.target, options
         self._left = Counter(labels)
         self.failures = 0
 
@@ -129,12 +118,12 @@ class _Pictures(Sequence[np.ndarray | None]):
     def __getitem__(self, index: Any) -> Any:
         path, label = self._paths[index], self._labels[index]
         try:
-            picture = dram_formats.read_picture(path)
+            picture = read_picture(path)
         except (FormatError, InputError) as error:
             self._note_failure(label, error)
             return None
         try:
-            return dram_formats.preprocess(picture, self._tensor, "KL520", self._options)[0]
+            return dram_formats.preprocess(picture, self._tensor, self._target, self._options)[0]
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kneron_mdl.compiler.quantization.graphs import factor_of
 from kneron_mdl.compiler.training._torch import torch
 from kneron_mdl.compiler.training.features import Features
 from kneron_mdl.compiler.training.losses import sample_losses
-from kneron_mdl.compiler.training.network import Network, Tensors
+from kneron_mdl.compiler.training.network import LearningLayers, Tensors
 from kneron_mdl.compiler.training.options import TrainingOptions
 from kneron_mdl.compiler.training.split import Split
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.dram_formats import factor
 
 _DIVERGED = 1000  # times the first loss, or times 1 if that was smaller
 
@@ -30,9 +30,11 @@ class StepResult:
 
 
 class Learner:
+    """The layers that learn, with their optimiser."""
+
     def __init__(self, split: Split, options: TrainingOptions) -> None:
         self._split, self.options = split, options
-        self.network = Network(split)
+        self.network = LearningLayers(split)
         self.first_loss: float | None = None
         self._optimizer: torch.optim.Optimizer | None = None
         self.restart_optimizer()
@@ -52,8 +54,8 @@ class Learner:
         with torch.set_grad_enabled(optimizer is not None):
             values, unrounded = self.network.forward(features)
             for name in set(self._split.outputs) & set(features):
-                factor = factor_of(self._split.frozen.values[name])
-                values[name] = torch.from_numpy(features[name] / factor)
+                real = features[name] / factor(self._split.frozen.values[name])
+                values[name] = torch.from_numpy(real)
             outputs = [values[name] for name in self._split.outputs]
             each = [
                 sample_losses(options.loss, *pair) for pair in zip(outputs, expected, strict=True)

@@ -12,6 +12,8 @@ OPTIMIZERS = ("adam", "sgd")
 
 @dataclass(frozen=True)
 class TrainingOptions:
+    """Which layers learn, and how."""
+
     layers: int | str = 1  # how many of the last layers with weights learn: a number or "all"
     loss: str = "cross-entropy"
     reduction: str = "mean"  # over the samples of a batch

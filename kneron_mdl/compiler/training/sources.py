@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl import npu_sim, parser
-from kneron_mdl.compiler.calibration import CalibrationData
 from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.targets import Target, find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
+from kneron_mdl.data.calibration import CalibrationData
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.graph import Graph
 from kneron_mdl.parser.recognise import is_source_model
@@ -18,10 +19,14 @@ from kneron_mdl.parser.recognise import is_source_model
 
 @dataclass(frozen=True)
 class Origin:
+    """A fixed-point graph, and what the file that is made of it again must keep."""
+
     graph: Graph
+    target: Target
     model_id: int
     files: tuple[Path, ...] = ()
     version: int = 0
+    # The ReLU6 limits of a source model, which quantising merges into saturation.
     clamps: dict[str, np.ndarray] = field(default_factory=dict)
 
 
@@ -52,13 +57,14 @@ def open_source(
     finishes = {layer.outputs[0]: float_finish(layer) for layer in import_model(source).layers}
     clamps = {name: f.high for name, f in finishes.items() if f and f.high is not None}
     model = compiled.models[model_id]
-    return Origin(model.graph, model_id, model.files, clamps=clamps)
+    return Origin(model.graph, find_target(), model_id, model.files, clamps=clamps)
 
 
 def _lifted(model: parser.Model, files: tuple[Path, ...]) -> Origin:
-    if model.target != "KL520":
+    try:
+        target = find_target(model.target)
+    except UnsupportedError as error:
         raise UnsupportedError(
-            f"model {model.id} is for the {model.target}, and the compiler writes KL520 code only. "
-            "To train it for a KL520, start from `kneron-mdl export --plain`"
-        )
-    return Origin(npu_sim.lift(model), model.id, files, model.version)
+            f"model {model.id}: {error}. To train it, start from `kneron-mdl export --plain`"
+        ) from error
+    return Origin(npu_sim.lift(model), target, model.id, files, model.version)

@@ -9,6 +9,8 @@ import numpy as np
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.export.dequantize import dequantize
 from kneron_mdl.compiler.quantization.preparing import prepare
+from kneron_mdl.compiler.targets import Target
+from kneron_mdl.compiler.training.sources import Origin
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import (
     Conv,
@@ -36,6 +38,7 @@ class Split:
     radix: int  # of all inputs of `learning`
     trained: tuple[str, ...]  # the layers of `learning` whose weights change
     new_head: str | None
+    target: Target
 
     def joined(self, learnt: Graph) -> Graph:
         """The whole graph, from the fixed-point form of `learning`."""
@@ -43,13 +46,9 @@ class Split:
         return build_graph(self.inputs, self.frozen.layers + learnt.layers, self.outputs, known)
 
 
-def split(
-    graph: Graph, count: int | str, classes: int | None, seed: int, clamps: Mapping[str, np.ndarray]
-) -> Split:
-    """Let the last `count` layers with weights learn; `classes` asks for a new head.
-
-    `clamps` are the ReLU6 limits of a source model, which quantising merges into saturation.
-    """
+def split(origin: Origin, count: int | str, classes: int | None, seed: int) -> Split:
+    """Let the last `count` layers with weights learn; `classes` asks for a new head."""
+    graph, clamps, target = origin.graph, origin.clamps, origin.target
     weighted = [layer for layer in graph.layers if isinstance(layer, Conv | Dense)]
     count = len(weighted) if isinstance(count, str) else count
     if count > len(weighted):
@@ -70,12 +69,14 @@ def split(
     learning = dequantize(tail, False, factors=dict.fromkeys(tail.inputs, np.array([2.0**radix])))
     learning = replace(learning, layers=tuple(_clamped(x, clamps) for x in learning.layers))
     # Each value of the fixed-point form needs a range, so the layers are cut up in the same way.
-    learning, head = prepare(learning)[0] if after else learning, None
+    if after:
+        learning, _ = prepare(learning, target)
+    head = None
     if classes is not None:
         learning, head = _with_new_head(graph, learning, classes, seed)
     inputs = {name: graph.values[name] for name in graph.inputs}
     trained = tuple(x.name for x in learning.layers if isinstance(x, Conv | Dense))
-    return Split(inputs, graph.outputs, frozen, learning, radix, trained, head)
+    return Split(inputs, graph.outputs, frozen, learning, radix, trained, head, target)
 
 
 def _clamped(layer: Layer, clamps: Mapping[str, np.ndarray]) -> Layer:

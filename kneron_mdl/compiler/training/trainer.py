@@ -12,23 +12,22 @@ from numpy.typing import ArrayLike
 from kneron_mdl import dram_formats, parser
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.progress import Progress, silent
-from kneron_mdl.compiler.calibration import CalibrationData
 from kneron_mdl.compiler.export import export_onnx
-from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.compiler.training import checkpoints, losses
-from kneron_mdl.compiler.training.epochs import Data, Epoch, Schedule, hold_out
+from kneron_mdl.compiler.training.epochs import Epoch, Schedule, TrainingData, hold_out
 from kneron_mdl.compiler.training.features import Features, FrozenLayers
 from kneron_mdl.compiler.training.learner import Learner, StepResult
 from kneron_mdl.compiler.training.options import TrainingOptions
 from kneron_mdl.compiler.training.sources import open_source
 from kneron_mdl.compiler.training.split import split
 from kneron_mdl.core.errors import FormatError, InputError, StateError
+from kneron_mdl.data.calibration import CalibrationData
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.graph import Graph
 
 
 class Trainer:
-    """Trains the last layers of a KL520 model, with the chip's arithmetic in every forward pass.
+    """Trains the last layers of a model, with the chip's arithmetic in every forward pass.
 
     `source` is a compiled model, or an ONNX, TFLite or built one with `calibration` inputs
     and their `preprocessing`, as for compiling.
@@ -49,10 +48,11 @@ class Trainer:
         if classes is not None and not 2 <= classes <= 8192:
             raise InputError(f"a classifier has 2 to 8192 classes, not {classes}")
         self._origin = origin = open_source(source, model_id, calibration, preprocessing)
-        self._split = split(origin.graph, options.layers, classes, options.seed, origin.clamps)
+        self._split = split(origin, options.layers, classes, options.seed)
         self._learner = Learner(self._split, options)
         self._stack: ExitStack | None = ExitStack()
         self._frozen = FrozenLayers(self._split, self._stack)
+        self.target = origin.target.name
         (value,) = self._split.inputs.values()
         self.input = parser.Tensor("input", value.shape, "4W4C8B", value.radix, value.scale)
         values = {**self._split.frozen.values, **self._split.learning.values}
@@ -60,6 +60,7 @@ class Trainer:
 
     @property
     def options(self) -> TrainingOptions:
+        """The options in force."""
         return self._learner.options
 
     @options.setter
@@ -74,6 +75,7 @@ class Trainer:
 
     @property
     def trained_layers(self) -> tuple[str, ...]:
+        """The names of the layers whose weights change."""
         return self._split.trained
 
     def step(self, inputs: ArrayLike, expected: Any, update: bool = True) -> StepResult:
@@ -112,7 +114,7 @@ class Trainer:
             position = self.load_checkpoint(checkpoint)
             self.options = options
         features, rows = self._extract(inputs, progress or silent)
-        data = Data(features, wanted, *hold_out(rows, wanted[0], validation, options.seed))
+        data = TrainingData(features, wanted, *hold_out(rows, wanted[0], validation, options.seed))
         schedule = Schedule(self._learner, data, position)
 
         def save() -> None:
@@ -132,14 +134,16 @@ class Trainer:
         return self._origin.graph
 
     def to_nef(self) -> bytes:
+        """The model as it is now, compiled."""
         origin = self._origin
-        return codegen.generate({origin.model_id: self.graph}, version=origin.version).nef
+        return origin.target.generate({origin.model_id: self.graph}, version=origin.version).nef
 
     def save(self, path: PathLike) -> None:
         """Write the compiled model, atomically and never over its source."""
         write_atomically(path, self.to_nef(), self._origin.files)
 
     def export_onnx(self, path: PathLike, mode: str = "float") -> None:
+        """Write the model as it is now in ONNX; `mode` is as for `compiler.export_onnx`."""
         exported = export_onnx(parser.load(self.to_nef()).models[0], mode)
         write_atomically(path, exported.SerializeToString(), self._origin.files)
 
@@ -175,6 +179,7 @@ class Trainer:
         return position
 
     def close(self) -> None:
+        """Free the engines and temporary files. The model can still be saved."""
         if self._stack:
             self._stack.close()
         self._stack = None

@@ -9,7 +9,8 @@ import kneron_mdl as km
 from kneron_mdl import compiler, dram_formats
 from kneron_mdl import graph as g
 from kneron_mdl.compiler._onnx import open_session
-from kneron_mdl.compiler.export.exact import ExactWriter
+from kneron_mdl.compiler.export.exact import EXACT_NODES
+from kneron_mdl.compiler.export.float_graph import Writer
 from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.parser import build_nef
 from tests.graphs import fixed_graphs, random_inputs
@@ -92,7 +93,7 @@ def test_each_mode_against_the_reference_engine(name):
 
 @given(fixed_graphs(max_layers=3, max_size=9))
 def test_any_fixed_graph_exports_exactly(graph):
-    writer = ExactWriter(graph)
+    writer = Writer(graph, EXACT_NODES)
     try:
         for layer in graph.layers:
             writer.write(layer)

@@ -148,7 +148,7 @@ def test_wrong_checkpoints_are_named(tmp_path):
     (lambda t: Trainer(data.compiled(), TrainingOptions(layers=9)), "9 layers cannot learn"),
     (lambda t: Trainer(data.compiled(outputs=("y", "c")), classes=2), "only a classifier"),
     (lambda t: Trainer(data.network()), "needs calibration"),
-    (lambda t: Trainer(build_nef([kl720_streams.every_mode()[0]])), "KL520 code only"),
+    (lambda t: Trainer(build_nef([kl720_streams.every_mode()[0]])), "code for the KL520 only"),
     (lambda t: TrainingOptions(learning_rate=0), "above 0"),
     (lambda t: t.close() or t.step(X, LABELS), "closed"),
 ])  # fmt: skip

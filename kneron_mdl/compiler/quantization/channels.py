@@ -1,0 +1,26 @@
+"""Follows what is known of each channel through the layers that only move values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kneron_mdl.graph import Concat, MaxPool, Operator, Slice
+from kneron_mdl.graph.dispatch import LayerTable
+
+# Takes one array for each input, with the channels on its last axis, and gives that of the result.
+carried: LayerTable[np.ndarray] = LayerTable("the quantiser")
+
+
+@carried.register(MaxPool, Operator)
+def _unchanged(layer: MaxPool | Operator, facts: Sequence[np.ndarray]) -> np.ndarray:
+    return facts[0]
+
+
+@carried.register(Concat)
+def _joined(layer: Concat, facts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(facts, axis=-1)
+
+
+@carried.register(Slice)
+def _part(layer: Slice, facts: Sequence[np.ndarray]) -> np.ndarray:
+    return facts[0][..., layer.start : layer.stop]
