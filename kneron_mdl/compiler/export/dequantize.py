@@ -24,6 +24,7 @@ from kneron_mdl.graph import (
     MaxPool,
     Operator,
     Pass,
+    Resample,
     Slice,
     Value,
     build_graph,
@@ -110,6 +111,9 @@ class _Dequantizer:
         name = layer.outputs[0]
         self._factors[name] = carried(layer, [self._per_channel(x) for x in layer.inputs])
         self._ranges[name] = carried(layer, [self._range(x) for x in layer.inputs])
+        if isinstance(layer, Resample):  # it may insert zeros
+            low, high = self._ranges[name]
+            self._ranges[name] = np.stack([low.clip(max=0), high.clip(min=0)])
         if (
             isinstance(layer, MaxPool)
             and layer.zero_padding
@@ -187,7 +191,7 @@ class _Dequantizer:
 
 _ROUTINES: LayerTable[None] = LayerTable("the dequantiser")
 _ROUTINES.register(Conv, Dense, Add, Pass)(lambda layer, walk: walk.summing(layer))
-_ROUTINES.register(MaxPool, Concat, Slice)(lambda layer, walk: walk.moving(layer))
+_ROUTINES.register(MaxPool, Concat, Slice, Resample)(lambda layer, walk: walk.moving(layer))
 _ROUTINES.register(Operator)(lambda layer, walk: walk.operator(layer))
 
 

@@ -21,7 +21,9 @@ from kneron_mdl.graph import (
     Multiplier,
     Operator,
     Pass,
+    Resample,
     Slice,
+    SummingLayer,
 )
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 from kneron_mdl.graph.dispatch import LayerTable
@@ -37,7 +39,7 @@ def _each(per_channel: np.ndarray, dtype: type = np.float32) -> np.ndarray:
     return np.asarray(per_channel[0] if same else per_channel[:, None, None], dtype)
 
 
-@EXACT_NODES.register(Concat, Slice, Operator)
+@EXACT_NODES.register(Concat, Slice, Resample, Operator)
 def _as_in_float(layer: Layer, writer: Writer) -> str:
     return FLOAT_NODES(layer, writer)
 
@@ -75,7 +77,7 @@ def _add_or_pass(layer: Add | Pass, writer: Writer) -> str:
     return _one_block(writer, _own_finish(layer), x, left_shift)
 
 
-def _own_finish(layer: Conv | Dense | Add | Pass) -> FixedFinish:
+def _own_finish(layer: SummingLayer) -> FixedFinish:
     if not isinstance(layer.finish, FixedFinish):
         raise InputError(f"layer {layer.name}: expected fixed point, not a float layer")
     return layer.finish

@@ -10,7 +10,7 @@ from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 
 
 class FoldedSteps:
-    """`scale * sum + bias`, bent by `slope` below 0, then limited: one such function for each channel.
+    """`scale * sum + bias`, bent by `slope` below 0, then limited, for each channel.
 
     `bounds` holds the least and the greatest value that it can take, as (2, channels).
     """
@@ -55,7 +55,7 @@ class FoldedSteps:
         )
 
     def cut(self, factor: np.ndarray | float, average: bool = False) -> FloatFinish:
-        """The finish that gives the steps so far, divided by `factor`. New steps start from there."""
+        """The finish that gives the steps so far, divided by `factor`. Later ones start anew."""
         low, high = self.limits / factor
         ends = self.bounds / factor  # they stand in for the limits that only other channels have
         finish = FloatFinish(

@@ -20,7 +20,9 @@ from kneron_mdl.graph import (
     MaxPool,
     Operator,
     Pass,
+    Resample,
     Slice,
+    SummingLayer,
 )
 from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.graph.layers import Pads
@@ -100,7 +102,7 @@ class Writer:
         return name
 
 
-def _own_finish(layer: Conv | Dense | Add | Pass) -> FloatFinish:
+def _own_finish(layer: SummingLayer) -> FloatFinish:
     if not isinstance(layer.finish, FloatFinish):
         raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
     return layer.finish
@@ -156,6 +158,14 @@ def _concat(layer: Concat, writer: Writer) -> str:
 @FLOAT_NODES.register(Slice)
 def _slice(layer: Slice, writer: Writer) -> str:
     return writer.node("Slice", layer.inputs[0], int64s(layer.start), int64s(layer.stop), int64s(1))
+
+
+@FLOAT_NODES.register(Resample)
+def _resample(layer: Resample, writer: Writer) -> str:
+    has_zeros = int(min(layer.rows.min(), layer.columns.min()) < 0)  # Gather's -1 is the last one
+    x, _ = _pad(writer, layer.inputs[0], (0, 0, has_zeros, has_zeros), False, 0)
+    x = writer.node("Gather", x, layer.columns.astype(np.int64), axis=3)
+    return writer.node("Gather", x, layer.rows.astype(np.int64), axis=2)
 
 
 @FLOAT_NODES.register(Operator)

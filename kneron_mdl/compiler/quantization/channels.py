@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kneron_mdl.graph import Concat, MaxPool, Operator, Slice
+from kneron_mdl.graph import Concat, Layer, MaxPool, Operator, Resample, Slice
 from kneron_mdl.graph.dispatch import LayerTable
 
 # Takes one array for each input, with the channels on its last axis, and gives that of the result.
 carried: LayerTable[np.ndarray] = LayerTable("the quantiser")
 
 
-@carried.register(MaxPool, Operator)
-def _unchanged(layer: MaxPool | Operator, facts: Sequence[np.ndarray]) -> np.ndarray:
+@carried.register(MaxPool, Resample, Operator)
+def _unchanged(layer: Layer, facts: Sequence[np.ndarray]) -> np.ndarray:
     return facts[0]
 
 

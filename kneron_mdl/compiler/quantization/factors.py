@@ -166,7 +166,7 @@ class Factors:
         return _with_margin(sizes, seen.peak_ratio, floor)
 
     def _useful_limits(self) -> np.ndarray:
-        """For each slot, the magnitude at which it would by itself overdrive a layer that reads it."""
+        """For each slot, the magnitude at which it alone would overdrive a layer that reads it."""
         effects = np.full(self._count, _NARROWEST)
         for layer in self._computed:
             if isinstance(layer, Conv | Dense):

@@ -1,9 +1,9 @@
 """One float layer and the factors around it, to the numbers that a chip can hold.
 
 A weight is stored as `w * Fy / Fx * 2**exponent`. The chip adds rounded block sums in 16 bits,
-where `2**(8 - headroom)` is one step of the result: `headroom` is how many doublings of the output's
-range a partial sum may reach before it saturates. The activation's `gain` is the part of it that is
-still there when the bias is added.
+where `2**(8 - headroom)` is one step of the result: `headroom` is how many doublings of the
+output's range a partial sum may reach before it saturates. The activation's `gain` is the part of
+it that is still there when the bias is added.
 """
 
 import math
@@ -85,7 +85,7 @@ def sum_range(finish: FloatFinish, seen: Statistics) -> np.ndarray:
 
 
 def largest_taps(layer: Conv | Dense, channels: int) -> np.ndarray:
-    """The magnitude of each kernel's largest tap, as (groups, outputs of a group, inputs of a group)."""
+    """Each kernel's largest magnitude, as (groups, outputs of a group, inputs of a group)."""
     taps = np.moveaxis(_by_channel(layer, channels), 3, 0)
     return np.abs(taps, order="C").max(axis=0)
 

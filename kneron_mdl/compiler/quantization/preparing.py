@@ -9,7 +9,7 @@ from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import Walk, rewrite
 from kneron_mdl.core.errors import InputError, UnsupportedError
-from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass
+from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass, SummingLayer
 
 
 def prepare(graph: Graph, target: Target) -> tuple[Graph, dict[str, str]]:
@@ -40,7 +40,7 @@ def _require_npu(graph: Graph, target: Target) -> None:
                 f"node {verdict.name} ({verdict.op_type}) cannot run on the {target.name}: "
                 f"{verdict.reason}"
             )
-        if isinstance(layer, Conv | Dense | Add | Pass) and not float_finish(layer):
+        if isinstance(layer, SummingLayer) and not float_finish(layer):
             raise InputError(f"layer {layer.name} is in fixed point already")
         if constants := graph.constants.keys() & set(layer.inputs):
             raise UnsupportedError(f"layer {layer.name} reads the constant {min(constants)!r}")

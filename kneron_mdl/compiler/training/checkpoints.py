@@ -65,7 +65,10 @@ def _parts(item: Any) -> Iterator[bytes | memoryview]:
     if isinstance(item, np.ndarray):
         yield np.ascontiguousarray(item).data
     elif is_dataclass(item):
-        yield from _parts(tuple(getattr(item, own.name) for own in fields(item)))
+        # A knot's routine is code, and follows from its other fields.
+        yield from _parts(
+            [getattr(item, own.name) for own in fields(item) if own.name != "routine"]
+        )
     elif isinstance(item, dict):
         yield from _parts(tuple(sorted(item.items())))
     elif isinstance(item, tuple | list):

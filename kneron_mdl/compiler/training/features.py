@@ -9,10 +9,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from kneron_mdl.compiler.quantization.noise import FixedRunner
 from kneron_mdl.compiler.training.split import Split
 from kneron_mdl.engines import open_engine
-from kneron_mdl.graph import Operator
 
 IN_MEMORY_BYTES = 256 << 20  # larger tables of features go to a temporary file
 
@@ -31,20 +29,13 @@ class FrozenLayers:
         self._recent: OrderedDict[bytes, Features] = OrderedDict()
         self._sample_bytes = sum(math.prod(value.shape) for value in self.values.values())
         self.runs = 0
-        self._engine = self._runner = None
-        if any(isinstance(layer, Operator) for layer in self._graph.layers):
-            self._runner = FixedRunner(self._graph, stack)
-        elif self._graph.layers:
-            self._engine = open_engine(self._graph)
-            stack.callback(self._engine.close)
+        self._engine = stack.enter_context(open_engine(self._graph)) if self._graph.layers else None
 
     def run(self, x: np.ndarray) -> Features:
         """For one int8 input of shape (1, C, H, W)."""
         self.runs += 1
         arrays = {self._input: x}
-        if self._runner:
-            arrays = self._runner(arrays)
-        elif self._engine:
+        if self._engine:
             arrays.update(zip(self._graph.outputs, self._engine.run([x]), strict=True))
         return {name: arrays[name] for name in self.values}
 

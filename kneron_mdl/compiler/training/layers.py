@@ -5,7 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from kneron_mdl.compiler.training._torch import torch
-from kneron_mdl.graph import Add, Concat, Conv, Dense, FloatFinish, MaxPool, Operator, Pass, Slice
+from kneron_mdl.graph import (
+    Add,
+    Concat,
+    Conv,
+    Dense,
+    FloatFinish,
+    MaxPool,
+    Operator,
+    Pass,
+    Resample,
+    Slice,
+    SummingLayer,
+)
 from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.graph.layers import Pads
 
@@ -60,6 +72,12 @@ def _slice(layer: Slice, operands: Operands, shape: Shape) -> torch.Tensor:
     return operands[0][:, layer.start : layer.stop]
 
 
+@differentiable.register(Resample)
+def _resample(layer: Resample, operands: Operands, shape: Shape) -> torch.Tensor:
+    bordered = _padded(operands[0], (0, 0, 1, 1), 0)  # index -1 is now a zero
+    return bordered[:, :, layer.rows.tolist()][..., layer.columns.tolist()]
+
+
 @differentiable.register(Operator)
 def _upsample(layer: Operator, operands: Operands, shape: Shape) -> torch.Tensor:
     """`prepare` lets no other operator through."""
@@ -71,7 +89,7 @@ def _padded(x: torch.Tensor, pads: Pads, fill: float) -> torch.Tensor:
     return functional.pad(x, (left, right, top, bottom), value=fill) if any(pads) else x
 
 
-def _finish(layer: Conv | Dense | Add | Pass, v: torch.Tensor) -> torch.Tensor:
+def _finish(layer: SummingLayer, v: torch.Tensor) -> torch.Tensor:
     finish = layer.finish
     if not isinstance(finish, FloatFinish):
         raise TypeError("the layers that learn are float")

@@ -1,17 +1,16 @@
 """The layers that learn: the chip's own numbers forwards, and float gradients backwards."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 
 from kneron_mdl.compiler.quantization.graphs import quantize_graph
-from kneron_mdl.compiler.quantization.noise import FixedRunner
 from kneron_mdl.compiler.training._torch import torch
 from kneron_mdl.compiler.training.layers import as_tensor, differentiable
 from kneron_mdl.compiler.training.split import Split
 from kneron_mdl.dram_formats import factor
+from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Conv, Dense, Graph, Layer
 
 _RANGE_DECAY = 0.998  # for each update, so that a range follows shrinking values too
@@ -88,8 +87,10 @@ class LearningLayers:
     def forward(self, features: Mapping[str, np.ndarray]) -> tuple[Tensors, Tensors]:
         """Every value as the chip has it, and as its layer would make it without rounding."""
         fixed = self.fixed()
-        with ExitStack() as stack:
-            stored = FixedRunner(fixed, stack)(features)
+        if not fixed.layers:
+            return {}, {}
+        with open_engine(fixed) as engine:
+            stored = engine.run_all([features[name] for name in fixed.inputs])
         values = self._inputs(features)
         unrounded = dict(values)
         for layer in self._graph.layers:
