@@ -6,13 +6,13 @@ import click
 
 from kneron_mdl._support.files import refuse_overwrite, write_atomically
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH, model_option
+from kneron_mdl.cli._common import PATH, model_option, output_option
 from kneron_mdl.parser import load
 
 
 @click.command("export")
 @click.argument("file", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
+@output_option("output", "The ONNX file to write.", required=True)
 @model_option
 @click.option("--exact", is_flag=True, help="Reproduce the chip's arithmetic, bit for bit.")
 @click.option("--plain", is_flag=True, help="Drop the saturations, leaving ordinary layers.")

@@ -8,7 +8,7 @@ import click
 
 from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH, model_option, progress_display
+from kneron_mdl.cli._common import PATH, model_option, output_option, progress_display
 from kneron_mdl.cli._image_options import image_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.compiler.training.options import LOSSES, OPTIMIZERS, REDUCTIONS, TrainingOptions
@@ -35,7 +35,7 @@ def _setting(name: str, kind: Any, help: str) -> Any:
 @click.command("finetune")
 @click.argument("file", type=PATH)
 @click.argument("pictures", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, help="The NEF to write.")
+@output_option("output", "The NEF to write.", required=True)
 @model_option
 @click.option("--epochs", type=click.IntRange(1), default=10, show_default=True)
 @click.option(
@@ -77,7 +77,7 @@ def command(
     preprocessing: Preprocessing,
     **settings: Any,
 ) -> None:
-    """Teach a KL520 classifier new classes. PICTURES has one subfolder for each."""
+    """Teach a classifier new classes. PICTURES has one subfolder for each."""
     options = TrainingOptions(**settings)
     written = [path for path in (output, checkpoint, onnx) if path]
     if len({path.resolve() for path in written}) < len(written):

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH, progress_display
+from kneron_mdl.cli._common import PATH, output_option, progress_display
 from kneron_mdl.cli._compiler_options import source_options
 from kneron_mdl.compiler.quantization.options import HOST_MODES
 
 
 @click.command("quantize")
 @click.argument("model", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
+@output_option("output", "The ONNX file to write.", required=True)
 @click.option(
     "--mode",
     type=click.Choice(HOST_MODES),

@@ -211,7 +211,7 @@ def quantize_region(
     """
     if radix is not None:
         graph = with_normalization_folded(graph, radix)
-    return quantize_graph(graph, samples, ranges, quantization, radix, progress)
+    return quantize_graph(graph, samples, ranges, quantization, radix, progress, target=target)
 
 
 def _with_pixel_scaling(

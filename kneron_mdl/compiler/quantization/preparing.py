@@ -33,6 +33,11 @@ def is_average(layer: Layer) -> bool:
     return finish is not None and finish.global_average
 
 
+def with_finish(layer: Layer, finish: FloatFinish) -> Layer:
+    """A summing layer with another finish."""
+    return replace(layer, finish=finish)  # type: ignore[call-arg]
+
+
 def _require_npu(graph: Graph, target: Target) -> None:
     for layer, verdict in zip(graph.layers, target.check(graph), strict=True):
         if verdict.place == "host":
@@ -77,7 +82,7 @@ def _split(layer: Layer, first: FloatFinish, rest: FloatFinish, walk: Walk) -> P
     """Add the layer with the first finish, and return a Pass that does the rest."""
     sums = (walk.names.fresh(f"{layer.name}/sums"),)
     second = Pass(walk.names.fresh(layer.name), sums, layer.outputs, rest)
-    walk.visit(replace(layer, outputs=sums, finish=first))  # type: ignore[call-arg]
+    walk.visit(replace(with_finish(layer, first), outputs=sums))
     return second
 
 

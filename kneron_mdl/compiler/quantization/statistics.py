@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl._support.progress import Progress
+from kneron_mdl.compiler.quantization.preparing import with_finish
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.walker import Walk, rewrite
 from kneron_mdl.core.errors import InputError
@@ -136,8 +137,8 @@ def measure(
                 raise InputError(
                     f"layer {makers.get(name, name)} overflows on calibration sample {number}"
                 )
-        for name, observer in pointwise.items():
-            observer.add(arrays[name].reshape(arrays[name].shape[1], -1))
+        for name, moments in pointwise.items():
+            moments.add(arrays[name].reshape(arrays[name].shape[1], -1))
         progress("Calibrating", number + 1, len(samples))
     covariances = {name: observer.result() for name, observer in pointwise.items()}
     return {
@@ -162,7 +163,7 @@ def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
         finish = float_finish(layer)
         if finish is None or finish.slope is None or isinstance(layer, Pass):
             return None
-        name, bare = layer.outputs[0], replace(layer, finish=replace(finish, slope=None))
+        name, bare = layer.outputs[0], with_finish(layer, replace(finish, slope=None))
         sums[name] = walk.add(walk.named(bare, f"{name}/sums", *layer.inputs))
         return walk.add(Pass(layer.name, (sums[name],), (name,), FloatFinish(slope=finish.slope)))
 

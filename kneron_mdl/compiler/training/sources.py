@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl import npu_sim, parser
+from kneron_mdl.compiler.compiling import DEFAULT_MODEL_ID, CompileOptions, quantize_model
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets import Target, find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
@@ -44,20 +45,12 @@ def open_source(
         return _lifted(parser.load(source).model(model_id), files)
     if calibration is None:
         raise InputError("a model that is not compiled yet needs calibration inputs")
-    from kneron_mdl.compiler import compiling, import_model
-
-    model_id = compiling.DEFAULT_MODEL_ID if model_id is None else model_id
-    compiled = compiling.compile_model(
-        source,
-        calibration,
-        compiling.CompileOptions(preprocessing=preprocessing),
-        model_id=model_id,
-        preference="compile-time",
-    )
-    finishes = {layer.outputs[0]: float_finish(layer) for layer in import_model(source).layers}
+    target = find_target()
+    model = quantize_model(source, calibration, CompileOptions(preprocessing=preprocessing), target)
+    finishes = {layer.outputs[0]: float_finish(layer) for layer in model.float_graph.layers}
     clamps = {name: f.high for name, f in finishes.items() if f and f.high is not None}
-    model = compiled.models[model_id]
-    return Origin(model.graph, find_target(), model_id, model.files, clamps=clamps)
+    model_id = DEFAULT_MODEL_ID if model_id is None else model_id
+    return Origin(model.graph, target, model_id, model.files, clamps=clamps)
 
 
 def _lifted(model: parser.Model, files: tuple[Path, ...]) -> Origin:

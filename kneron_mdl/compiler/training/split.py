@@ -8,7 +8,7 @@ import numpy as np
 
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.export.dequantize import dequantize
-from kneron_mdl.compiler.quantization.preparing import prepare
+from kneron_mdl.compiler.quantization.preparing import prepare, with_finish
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.training.sources import Origin
 from kneron_mdl.core.errors import InputError
@@ -82,7 +82,7 @@ def split(origin: Origin, count: int | str, classes: int | None, seed: int) -> S
 def _clamped(layer: Layer, clamps: Mapping[str, np.ndarray]) -> Layer:
     finish = getattr(layer, "finish", None)
     if layer.outputs[0] in clamps and isinstance(finish, FloatFinish) and finish.low is not None:
-        return replace(layer, finish=replace(finish, high=clamps[layer.outputs[0]]))  # type: ignore[call-arg]
+        return with_finish(layer, replace(finish, high=clamps[layer.outputs[0]]))
     return layer
 
 
