@@ -125,7 +125,7 @@ class _Dequantizer:
 
     def operator(self, layer: Operator) -> None:
         knot = next(self._knots, None)
-        if knot is None or knot.op_type is not None:  # the KL520's knots only move bytes
+        if knot is None or knot.op_type is not None:  # a legacy knot only moves bytes
             self._factors[layer.outputs[0]] = self._factors[layer.inputs[0]]
         else:
             units = (tensor_factor(tensor).ravel() for tensor in knot.inputs)

@@ -1,1 +1,1 @@
-"""From float to the KL520's fixed point."""
+"""From float to a chip's fixed point."""
