@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.cfg setup.py $(wildcard kneron_mdl/native/src/*)
 
-.PHONY: demo test lint sanitize benchmarks clean
+.PHONY: demo test lint docs sanitize benchmarks clean
 
 demo: $(VENV)/base-installed
 	$(BIN)/kneron-mdl demo
@@ -18,6 +18,9 @@ lint: $(VENV)/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/dev-installed
+	$(BIN)/mkdocs build --strict
 
 sanitize: $(VENV)/dev-installed
 	$(BIN)/python -m tests.engines.sanitize
