@@ -243,7 +243,7 @@ def _run_video(
 ) -> None:
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    from kneron_mdl.runtime.video import Video, video_writer
+    from kneron_mdl.data.video import Video, video_writer
 
     def work(frame: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         return frame, infer(job.session, [Input(picture=frame)], job.preprocessing)

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from kneron_mdl.parser import Nef
 
-COMPILED_TARGET = "KL520"  # the chip that source models are compiled for
 CPU = "cpu"
 SIMULATOR = "sim"
 
@@ -49,6 +48,7 @@ def register_provider(kind: str, provider: DeviceProvider | None) -> None:
 
 
 def is_board(device: str) -> bool:
+    """Whether a provider serves the device."""
     return device != CPU and device.partition(":")[0] != SIMULATOR
 
 
@@ -56,13 +56,6 @@ def simulated_chip(device: str) -> str | None:
     """The chip that `sim:CHIP` names; None for any other device."""
     kind, _, chip = device.partition(":")
     return find_chip(chip).name if kind == SIMULATOR and chip else None
-
-
-def chip_refusal(chip: str | None) -> str | None:
-    """Why a source model cannot be compiled for a chip; None if it can, or the chip is open."""
-    if chip in (None, COMPILED_TARGET):
-        return None
-    return f"source models compile only for the {COMPILED_TARGET}"
 
 
 def check_device(device: object) -> str:
@@ -97,6 +90,8 @@ def open_compiled(
 
 
 def _simulators() -> list[DeviceInfo]:
+    from kneron_mdl.compiler.targets import TARGETS
+
     engines = tuple(f"engine:{name}" for name in (*available_engines(), "reference"))
     extensions = (*engines, *cpu_ops.operator_names())
     return [
@@ -105,7 +100,7 @@ def _simulators() -> list[DeviceInfo]:
             "simulator",
             chip.name,
             __version__,
-            feature_level=2 if chip.name == COMPILED_TARGET else 1,
+            feature_level=2 if chip.name in TARGETS else 1,
             extensions=extensions,
             description=f"simulated {chip.name}; `sim` picks the model's chip",
         )

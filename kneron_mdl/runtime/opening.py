@@ -10,7 +10,7 @@ from kneron_mdl.core.errors import DeviceError, Error, FormatError, InputError, 
 from kneron_mdl.graph import Graph
 from kneron_mdl.parser.recognise import is_source_model
 from kneron_mdl.runtime.backends import Backend
-from kneron_mdl.runtime.devices import open_compiled
+from kneron_mdl.runtime.devices import open_compiled, simulated_chip
 from kneron_mdl.runtime.options import Options
 
 
@@ -22,7 +22,7 @@ def open_backend(
     prepare: bool,
 ) -> Backend:
     """`note_error` is told of each device that failed and was passed over."""
-    compiled = load_compiled(source, model_id)
+    compiled = load_compiled(source, model_id, simulated_chip(options.devices[0]))
     if compiled is not None:
         return _first_that_serves(*compiled, options, note_error)
     from kneron_mdl.runtime.source.backend import SourceBackend
@@ -31,20 +31,26 @@ def open_backend(
 
 
 def load_compiled(
-    source: Any, model_id: int | None
+    source: Any, model_id: int | None, chip: str | None = None
 ) -> tuple[parser.Nef | None, parser.Model] | None:
-    """The file and its chosen model, or None for a source model."""
+    """The file and its chosen model, or None for a source model.
+
+    A fixed-point graph is compiled, for `chip` if that is a target.
+    """
     if isinstance(source, parser.Model):
         if model_id not in (None, source.id):
             raise InputError(f"the model has the id {source.id}, not {model_id!r}")
         return None, source
     if isinstance(source, Graph) and any(source.values[name].radix for name in source.inputs):
-        from kneron_mdl.compiler.targets import kl520 as codegen
+        from kneron_mdl.compiler.targets import DEFAULT_TARGET, TARGETS, find_target
 
+        target = find_target(chip if chip and chip in TARGETS else DEFAULT_TARGET)
         try:
-            source = codegen.generate({1 if model_id is None else model_id: source}).nef
+            source = target.generate({1 if model_id is None else model_id: source}).nef
         except UnsupportedError as error:
-            raise UnsupportedError(f"the graph does not compile for the KL520: {error}") from error
+            raise UnsupportedError(
+                f"the graph does not compile for the {target.name}: {error}"
+            ) from error
     if not is_source_model(source):
         try:
             nef = parser.load(source)

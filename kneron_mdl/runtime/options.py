@@ -98,11 +98,6 @@ class Options:
         frugal = self.preference in ("low-power", "sustained-speed")
         return 1 if self.threads is None and frugal else self.threads
 
-    def devices_for(self, *keys: str) -> tuple[str, ...]:
-        """The devices for a node in order of preference, given its name and then its types."""
-        placed = [self.placement[key] for key in keys if key in self.placement]
-        return (*placed[:1], *self.devices)
-
     def _check_compilation(self) -> None:
         count = self.auto_compile
         if count is not None and self.calibration is not None:

@@ -45,25 +45,26 @@ class Pipeline:
     ) -> None:
         if not isinstance(stages, list | tuple) or not stages:
             raise InputError("a pipeline takes a list of at least one stage")
-        crews = [_functions(stage, number) for number, stage in enumerate(stages)]
+        workers_by_stage = [_functions(stage, number) for number, stage in enumerate(stages)]
         if capacity is None:
-            workers = sum(map(len, crews))
-            capacity = workers + 1 if drop else 2 * workers + 2
+            count = sum(map(len, workers_by_stage))
+            # One item in each worker; without dropping, also one that waits for it and each end.
+            capacity = count + 1 if drop else 2 * count + 2
         self.capacity = whole_number(capacity, "capacity")
         self.dropped = 0
         self._drop = drop
         self._pushed = 0
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)  # for `push` and `pop`
-        self._arrived = [threading.Condition(self._lock) for _ in crews]
-        self._waiting: list[deque[Outcome]] = [deque() for _ in crews]
+        self._arrived = [threading.Condition(self._lock) for _ in workers_by_stage]
+        self._waiting: list[deque[Outcome]] = [deque() for _ in workers_by_stage]
         self._in_order: deque[Outcome] = deque()
         self._ready: set[Outcome] = set()
         self._finished = self._closed = False
         self._threads = [
             threading.Thread(target=self._work, args=(number, function), daemon=True)
-            for number, crew in enumerate(crews)
-            for function in crew
+            for number, workers in enumerate(workers_by_stage)
+            for function in workers
         ]
         for thread in self._threads:
             thread.start()

@@ -26,6 +26,7 @@ class Plan(tuple[Placement, ...]):
 
     @property
     def fallbacks(self) -> tuple[Placement, ...]:
+        """The layers that are not on their first choice of device."""
         return tuple(placement for placement in self if placement.reason)
 
     def __str__(self) -> str:
@@ -34,18 +35,14 @@ class Plan(tuple[Placement, ...]):
         return table(rows)
 
 
-def operator_type(layer: Layer) -> str:
-    return layer.op_type if isinstance(layer, Operator) else type(layer).__name__
-
-
 def plan_of_compiled(model: Model, device: str) -> Plan:
+    """A NEF's layers, or one row for all its commands if they cannot be lifted."""
     try:
         layers = npu_sim.lift(model).layers
     except UnsupportedError:
         return Plan([Placement(f"model {model.id}", "commands", device, 0, "NEF")])
     return Plan(
-        Placement(layer.name, operator_type(layer), device, 0, _compiled_form(layer))
-        for layer in layers
+        Placement(layer.name, layer.kind, device, 0, _compiled_form(layer)) for layer in layers
     )
 
 

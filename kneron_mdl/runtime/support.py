@@ -7,7 +7,7 @@ from kneron_mdl import cpu_ops, parser
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.cpu_ops.registry import is_custom
 from kneron_mdl.npu_sim.simulator import Simulator
-from kneron_mdl.runtime.devices import CPU, check_device, chip_refusal, is_board, simulated_chip
+from kneron_mdl.runtime.devices import CPU, check_device, is_board, simulated_chip
 from kneron_mdl.runtime.opening import load_compiled
 from kneron_mdl.runtime.plan import plan_of_compiled
 from kneron_mdl.runtime.providers import DeviceInfo
@@ -35,16 +35,16 @@ def supported_operators(
     """
     name = check_device(device.name if isinstance(device, DeviceInfo) else device)
     compiled = load_compiled(source, model_id)
+    chip = device.target if isinstance(device, DeviceInfo) else simulated_chip(name)
     if compiled is not None:
-        chip = device.target if isinstance(device, DeviceInfo) else simulated_chip(name)
         return _of_compiled(compiled[1], name, chip)
     if name == CPU:
         return _on_cpu(source, input_shapes)
     from kneron_mdl import compiler
+    from kneron_mdl.compiler.partitioning.options import BuildOptions, Device
 
-    refusal = chip_refusal(
-        device.target if isinstance(device, DeviceInfo) else simulated_chip(name)
-    )
+    options = BuildOptions((Device(name, chip),))
+    refusal = options.chip_refusal(options.devices[0])
     verdicts = []
     for verdict in compiler.check(source, input_shapes):
         problem = "it is a registered custom operator" if is_custom(verdict.op_type) else refusal
@@ -57,8 +57,8 @@ def supported_operators(
 
 def _on_cpu(source: Any, input_shapes: Any) -> list[Support]:
     from kneron_mdl.compiler.importing import read_network
+    from kneron_mdl.compiler.partitioning.host import HostRegion
     from kneron_mdl.graph import subgraph
-    from kneron_mdl.runtime.source.host import HostRegion
 
     network = read_network(source, input_shapes, keep_on_host=lambda name, op_type: True)
     problems = {}

@@ -20,7 +20,6 @@ from kneron_mdl.core.errors import InputError
 from kneron_mdl.engines import Engine
 from kneron_mdl.graph import Layer
 from kneron_mdl.runtime.jobs import Abandonable, Job
-from kneron_mdl.runtime.plan import operator_type
 
 FORMAT_VERSION = 1
 MAX_TRACE_EVENTS = 1_000_000
@@ -198,7 +197,7 @@ class Watching(Abandonable):
 
     def layer_ran(self, layer: Layer, began: float, ended: float) -> None:
         for watcher in self.watchers:
-            watcher.on_layer(self._prefix + layer.name, operator_type(layer), began, ended)
+            watcher.on_layer(self._prefix + layer.name, layer.kind, began, ended)
 
     def saw(self, values: Mapping[str, np.ndarray]) -> None:
         named = {self._prefix + name: array for name, array in values.items()}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.runtime.video import Video, video_writer
+from kneron_mdl.data.video import Video, video_writer
 from tests.cli.models import COLOURS
 
 SEQUENCE = [0, 1, 2, 3, 4, 5] * 4

@@ -80,7 +80,7 @@ def test_closing_during_compilation_frees_the_board(board, x):
 
 
 @pytest.mark.parametrize(("change", "message"), [
-    ({"version": 2}, "newer"),
+    ({"version": 3}, "newer"),
     ({"model": "0"}, "another model"),
     ({"ranges": {}}, "does not hold records"),
     ({"count": "many"}, "does not hold records"),

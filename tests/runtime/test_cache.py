@@ -7,15 +7,16 @@ import onnx
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.runtime.source import compiling
+from kneron_mdl.compiler import Quantization
+from kneron_mdl.compiler.partitioning import building
 from tests.runtime.networks import Net, assert_same, samples, split
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """Grows by one each time that a model is compiled."""
-    calls, build = [], compiling.Compiler.build
-    monkeypatch.setattr(compiling.Compiler, "build", lambda *a: calls.append(1) or build(*a))
+    calls, build = [], building.RegionCompiler.build
+    monkeypatch.setattr(building.RegionCompiler, "build", lambda *a: calls.append(1) or build(*a))
     return calls
 
 
@@ -38,6 +39,7 @@ def test_a_hit_is_the_same_session_without_compiling(tmp_path, builds, x):
     {"cache_token": "other"},
     {"placement": {"y": "cpu"}},
     {"preference": "memory"},
+    {"quantization": Quantization("mse")},
     {"input_shapes": (1, 3, 4, 4)},
     {"device": "cpu"},
 ], ids=lambda change: next(iter(change)))  # fmt: skip
@@ -54,7 +56,7 @@ def test_the_version_and_external_weights_are_in_the_key(tmp_path, builds, monke
         model = split(seed=seed)
         onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
         opened(cache, path)
-    monkeypatch.setattr("kneron_mdl.runtime.source.cache.__version__", "99")
+    monkeypatch.setattr("kneron_mdl.compiler.partitioning.cache.__version__", "99")
     opened(cache, path)
     assert len(builds) == 3
 
@@ -133,3 +135,14 @@ def test_a_file_that_is_replaced_before_preparation_does_not_poison_the_cache(tm
     for session, seed in ((early, 1), (km.Session(path, **options), 2)):
         uncached = km.Session(split(seed=seed), calibration=samples())
         assert_same(session.run(samples(1)), uncached.run(samples(1)))
+
+
+def test_a_region_with_a_cpu_knot_is_cached(tmp_path, builds, x):
+    net = Net()
+    scales = net.constant(np.array([1, 1, 2, 2], np.float32))
+    larger = net.node("Resize", "larger", net.conv("c", "x", 3, 4), "", scales)
+    model = net.model(net.conv("y", larger, 4, 4))
+    first, second = opened(tmp_path, model), opened(tmp_path, model)
+    assert "CPU knot" in [each.runs_as for each in second.plan]
+    assert_same(second.run(x), first.run(x))
+    assert len(builds) == 1

@@ -10,9 +10,10 @@ from PIL import Image
 
 import kneron_mdl as km
 from kneron_mdl import compiler, cpu_ops
+from kneron_mdl.compiler.partitioning.grouping import group_layers
+from kneron_mdl.data.pictures import write_picture
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.graph import Layer
-from kneron_mdl.runtime.source.partition import group_layers
 from tests.runtime.networks import Net, assert_same, decibels, plain, reference, samples, split
 
 
@@ -291,10 +292,22 @@ def test_a_list_of_picture_files_calibrates_like_their_folder(tmp_path):
 
 
 def test_calibration_in_the_wrong_layout_is_named():
-    with pytest.raises(km.InputError, match=r"\(1, 3, 8, 12\).*looks like NHWC"):
+    with pytest.raises(km.InputError, match=r"\(8, 8, 12, 3\).*\(N, 3, 8, 12\)"):
         km.Session(split(), calibration=samples().transpose(0, 2, 3, 1))
 
 
 def test_cpu_fallback_is_not_a_text():
     with pytest.raises(km.InputError, match="True or False"):
         km.Session(plain(), cpu_fallback="false")
+
+
+def test_mean_and_std_make_pictures_into_the_models_own_input(tmp_path):
+    pictures = np.random.default_rng(0).integers(0, 256, (8, 8, 12, 3), np.uint8)
+    for number, picture in enumerate(pictures):
+        write_picture(tmp_path / f"{number}.png", picture)
+    mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    x = ((pictures[:1] / 255 - mean) / std).transpose(0, 3, 1, 2).astype(np.float32)
+    options = {"mean": mean, "std": std, "preprocessing": Preprocessing("rgba8888")}
+    with km.Session(split(), calibration=tmp_path, **options) as session:
+        assert session.device == "sim"
+        assert decibels(session.run_pictures(pictures[0])[0], reference(split(), x)[0]) > 25

@@ -2,25 +2,30 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.progress import silent
+from kneron_mdl._support.threads import per_process
+from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
+from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, PictureFeed
+from kneron_mdl.compiler.partitioning.ranges import Ranges
+from kneron_mdl.compiler.partitioning.source import SourceModel
 from kneron_mdl.core.errors import Error, StateError
+from kneron_mdl.data.calibration import Calibration
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.npu_sim.simulator import Probe
+from kneron_mdl.engines import Probe
 from kneron_mdl.runtime.backends import Arrays, Backend
 from kneron_mdl.runtime.devices import CPU
 from kneron_mdl.runtime.jobs import Job
 from kneron_mdl.runtime.options import Options
 from kneron_mdl.runtime.plan import Plan
 from kneron_mdl.runtime.source.background import Background
-from kneron_mdl.runtime.source.cache import fingerprint
-from kneron_mdl.runtime.source.calibration import Calibration, picture_input
-from kneron_mdl.runtime.source.model import SourceModel
-from kneron_mdl.runtime.source.preparing import Preparation
-from kneron_mdl.runtime.source.records import Ranges, Records
+from kneron_mdl.runtime.source.preparing import build_options, open_source_model
+from kneron_mdl.runtime.source.records import Records
 from kneron_mdl.runtime.source.stages import OpenBuild
 from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
 
@@ -32,20 +37,23 @@ class SourceBackend(Backend):
         self, source: Any, options: Options, note_error: Callable[[Error], None], prepare: bool
     ) -> None:
         self._options, self._note_error = options, note_error
-        self._source = SourceModel.open(source, options)
+        self._source = SourceModel.open(source, build_options(options), options.input_shapes)
         self._calibration = None
         if options.calibration is not None:
-            self._calibration = Calibration(options.calibration, options.preprocessing)
+            data = Calibration.of(options.calibration)
+            self._calibration = CalibrationFeed(
+                data, options.preprocessing, options.mean, options.std
+            )
         self.device = options.devices[0]
         self._open: OpenBuild | None = None
         self._is_recording = False
         self._compiling: Background[OpenBuild] | None = None
         self._failure: Error | None = None
-        self._switch_lock = threading.Lock()
+        self._switch_lock = per_process(threading.Lock)
         if prepare:
             self.prepare()
         else:
-            self.inputs, self.outputs = map(TensorList, self._source.unprepared_tensors())
+            self._describe(self._source.unprepared_tensors())
 
     def prepare(self) -> None:
         self._prepare(self._source)
@@ -55,7 +63,7 @@ class SourceBackend(Backend):
         shapes = [shape if info.index == index else info.shape for info in self.inputs]
         source = self._source.resized(self.inputs.names, shapes)
         if self._open is None:
-            self.inputs, self.outputs = map(TensorList, source.unprepared_tensors())
+            self._describe(source.unprepared_tensors())
             self._source = source
         else:
             source.tensors()  # a shape that the model cannot take leaves the session as it is
@@ -80,7 +88,9 @@ class SourceBackend(Backend):
         return results[:count]
 
     def preprocess(self, info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
-        return picture_input(info, picture, options)
+        tensor = SourceTensor(info.name, info.shape, info.dtype, info.layout)
+        chip, mean, std = self._source.options.target, self._options.mean, self._options.std
+        return PictureFeed(tensor, chip, options, mean, std).input(picture)
 
     def plan(self) -> Plan:
         return self._current().plan()
@@ -89,6 +99,14 @@ class SourceBackend(Backend):
         self._release()
         if self._is_recording:
             self._save_records()
+
+    def _describe(self, tensors: SourceTensors) -> None:
+        self.inputs, self.outputs = (
+            TensorList(
+                TensorInfo(i, x.name, x.shape, x.dtype, x.layout) for i, x in enumerate(side)
+            )
+            for side in tensors
+        )
 
     def _current(self) -> OpenBuild:
         if self._open is None:
@@ -101,9 +119,9 @@ class SourceBackend(Backend):
             records is not None and records.count < records.needed and bool(records.names)
         )
         if is_recording:
-            from kneron_mdl.runtime.source.compiling import recording_build
+            from kneron_mdl.compiler.partitioning.building import recording_build
 
-            opened = OpenBuild(recording_build(source), options)
+            opened = OpenBuild(recording_build(source, options.auto_compile or 0), options)
         else:
             data = self._calibration if records is None else records.ranges
             opened = self._compile_now(source, data)
@@ -126,23 +144,28 @@ class SourceBackend(Backend):
                 f"CPU ({fallbacks[0].name}: {fallbacks[0].reason}); session.plan has each reason"
             )
 
-    def _compile_now(self, source: SourceModel, data: Calibration | Ranges | None) -> OpenBuild:
-        preparation = Preparation(source, data, self._note_error)
+    def _compile_now(self, source: SourceModel, data: CalibrationFeed | Ranges | None) -> OpenBuild:
         if self._options.compile_timeout is None:
-            return preparation.run()
-        return Background(preparation.run, OpenBuild.close, self._options.compile_timeout).result()
+            return open_source_model(source, data, self._options, self._note_error, silent)
+        return self._compile_in_background(source, data).result()
+
+    def _compile_in_background(
+        self, source: SourceModel, data: CalibrationFeed | Ranges | None
+    ) -> Background[OpenBuild]:
+        work = partial(open_source_model, source, data, self._options, self._note_error)
+        return Background(work, OpenBuild.close, self._options.compile_timeout)
 
     def _install(self, opened: OpenBuild) -> None:
         build = opened.build
         used = [stage.device for stage in build.stages]
         order = [*self._options.devices, *used, CPU]
         self.device = next(device for device in order if device in (used or [CPU]))
-        self.inputs, self.outputs = TensorList(build.inputs), TensorList(build.outputs)
+        self._describe((build.inputs, build.outputs))
         self.engine, self.shows_layers = opened.engine, opened.shows_layers
         self._open = opened
 
     def _release(self) -> None:
-        with self._switch_lock:
+        with self._switch_lock():
             compiling, self._compiling = self._compiling, None
         if compiling is not None:
             compiling.abandon()
@@ -156,14 +179,13 @@ class SourceBackend(Backend):
     def _records_for(self, source: SourceModel) -> Records | None:
         if self._options.auto_compile is None:
             return None
-        from kneron_mdl.runtime.source.compiling import recorded_channels
+        from kneron_mdl.compiler.partitioning.building import recorded_channels
 
-        channels = recorded_channels(source.network.graph)
-        identity = fingerprint([*source.content(), channels])
-        if self.records is not None and self.records.model == identity:
+        channels = recorded_channels(source)
+        if self.records is not None and self.records.suit(source, channels):
             return self.records
         path = self._options.records_file if self.records is None else None
-        return Records(identity, channels, self._options.auto_compile, path, self._wait)
+        return Records(source, channels, self._options.auto_compile, path, self._wait)
 
     def _record(self, values: dict[str, np.ndarray]) -> None:
         records = self.records
@@ -172,9 +194,7 @@ class SourceBackend(Backend):
         records.add(values)
         if records.count >= records.needed:
             self._save_records()
-            preparation = Preparation(self._source, records.ranges, self._note_error)
-            timeout = self._options.compile_timeout
-            self._compiling = Background(preparation.run, OpenBuild.close, timeout)
+            self._compiling = self._compile_in_background(self._source, records.ranges)
 
     def _save_records(self) -> None:
         if self.records is not None and self.records.path is not None and self.records.count:
@@ -185,18 +205,20 @@ class SourceBackend(Backend):
 
     def _switch(self, timeout: float | None) -> None:
         """Take over the compiled build if it is ready in time. The float one needs no closing."""
-        compiling = self._compiling
+        if (compiling := self._compiling) is not None and compiling.is_lost and self.records:
+            compiling = self._compile_in_background(self._source, self.records.ranges)
+            self._compiling = compiling
         if compiling is None or not compiling.wait(timeout):
             return
-        with self._switch_lock:
+        with self._switch_lock():
             if self._compiling is not compiling:
                 return
-            self._is_recording, self._compiling = False, None
             try:
                 self._install(compiling.result())
             except Error as error:
                 self._failure = error
                 warn(f"automatic compilation failed, so the model stays in float: {error}")
+            self._is_recording, self._compiling = False, None
 
     def _wait(self, timeout: float | None) -> bool:
         self._switch(timeout)

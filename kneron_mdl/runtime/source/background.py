@@ -1,5 +1,6 @@
 """Long work that can be given up."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from contextlib import ExitStack
 from typing import Generic, TypeVar
 
 from kneron_mdl._support.progress import Progress
+from kneron_mdl._support.threads import Latch, start_thread
 from kneron_mdl.core.errors import CancelledError, DeadlineError
 
 T = TypeVar("T")
@@ -26,25 +28,27 @@ class Background(Generic[T]):
         self._stage = "Importing"
         self._given_up = False
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), name="kneron-mdl compiler")
-        self._thread.start()
+        self._ended, self._process = Latch(), os.getpid()
+        start_thread(lambda: self._run(work), "kneron-mdl compiler")
 
-    def has_ended(self) -> bool:
-        """Whether `result` would return or raise at once."""
-        return not self._thread.is_alive() or self._seconds_left() == 0
+    @property
+    def is_lost(self) -> bool:
+        """Whether a fork has left the work behind in the parent."""
+        return self._process != os.getpid() and not self._ended.is_set
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Whether `result` would return or raise at once, after waiting for that."""
         limits = [seconds for seconds in (timeout, self._seconds_left()) if seconds is not None]
-        self._thread.join(min(limits, default=None))
-        return self.has_ended()
+        return self._ended.wait(min(limits, default=None)) or self._seconds_left() == 0
 
     def result(self) -> T:
+        """What the work made, or its error, raised."""
         try:
             while not self.wait():
                 pass
         finally:
             self._given_up = True  # after Ctrl-C
-        if self._thread.is_alive():
+        if not self._ended.is_set:
             raise self._late()
         if self._error is not None:
             raise self._error
@@ -53,8 +57,7 @@ class Background(Generic[T]):
     def abandon(self) -> None:
         """Stop the work, and discard whatever it has made."""
         self._given_up = True
-        self._thread.join()
-        if self._error is None:
+        if not self.is_lost and self._ended.wait() and self._error is None:
             self._discard(self._value)
 
     def _run(self, work: Callable[[Progress], T]) -> None:
@@ -66,6 +69,7 @@ class Background(Generic[T]):
                 unless_wanted.pop_all()
         except BaseException as error:  # it belongs to whoever asks for the result
             self._error = error
+        self._ended.set()
 
     def _report(self, stage: str, done: int, total: int) -> None:
         self._stage = stage

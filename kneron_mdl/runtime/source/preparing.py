@@ -1,77 +1,62 @@
 """A source model made ready: from the cache or compiled, and opened on the devices that work."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.core.errors import Error
-from kneron_mdl.runtime.source.build import Build
-from kneron_mdl.runtime.source.cache import Entry
-from kneron_mdl.runtime.source.calibration import Calibration
-from kneron_mdl.runtime.source.model import SourceModel, custom_operators
-from kneron_mdl.runtime.source.records import Ranges
+from kneron_mdl.compiler.partitioning.cache import CachingCompiler
+from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed
+from kneron_mdl.compiler.partitioning.options import BuildOptions, Device
+from kneron_mdl.compiler.partitioning.ranges import Ranges
+from kneron_mdl.compiler.partitioning.source import SourceModel
+from kneron_mdl.compiler.quantization.options import Quantization
+from kneron_mdl.core.errors import Error, InputError
+from kneron_mdl.runtime.devices import is_board, simulated_chip
+from kneron_mdl.runtime.options import PREFERENCES, Options
 from kneron_mdl.runtime.source.stages import BoardFailure, OpenBuild
 
-if TYPE_CHECKING:
-    from kneron_mdl.runtime.source.compiling import Compiler
+
+def build_options(options: Options) -> BuildOptions:
+    """A session's options as the compiler takes them."""
+
+    def device(name: str) -> Device:
+        return Device(name, simulated_chip(name), is_board(name))
+
+    if not isinstance(options.quantization, Quantization | None):
+        raise InputError(f"quantization must be a Quantization, not {options.quantization!r}")
+    return BuildOptions(
+        tuple(map(device, options.devices)),
+        {key: device(name) for key, name in sorted(options.placement.items())},
+        options.cpu_fallback,
+        PREFERENCES[options.preference],
+        options.quantization or Quantization(),
+    )
 
 
-class Preparation:
-    def __init__(
-        self,
-        model: SourceModel,
-        data: Calibration | Ranges | None,
-        note_error: Callable[[Error], None],
-    ) -> None:
-        self._model, self._data, self._note_error = model, data, note_error
-        self._compiler: Compiler | None = None
+def open_source_model(
+    model: SourceModel,
+    data: CalibrationFeed | Ranges | None,
+    options: Options,
+    note_error: Callable[[Error], None],
+    checkpoint: Progress,
+) -> OpenBuild:
+    """`checkpoint` is called with each report of progress, and may end the work by raising."""
 
-    def run(self, checkpoint: Progress | None = None) -> OpenBuild:
-        """`checkpoint` is called with each report of progress, and may end the work by raising."""
+    def progress(stage: str, done: int, total: int) -> None:
+        checkpoint(stage, done, total)
+        if options.progress is not None:
+            options.progress(stage, done, total)
 
-        def progress(stage: str, done: int, total: int) -> None:
-            for callback in filter(None, (checkpoint, self._model.options.progress)):
-                callback(stage, done, total)
-
-        unavailable: dict[str, str] = {}
-        while True:
-            build = self._build(unavailable, progress)
-            if checkpoint is not None:
-                checkpoint("Opening the devices", 0, 1)
-            try:
-                return OpenBuild(build, self._model.options)
-            except BoardFailure as failure:
-                unavailable[failure.device] = f"{failure.device} cannot serve ({failure})"
-                self._note_error(failure.cause)
-                warn(f"{unavailable[failure.device]}; trying the next device")
-
-    def _build(self, unavailable: Mapping[str, str], progress: Progress) -> Build:
-        folder = self._model.options.cache_dir
-        entry = None if folder is None else Entry(folder, self._key(unavailable))
-        if entry is not None and (cached := entry.read()) is not None:
-            return cached
-        from kneron_mdl.runtime.source.compiling import Compiler
-
-        self._compiler = self._compiler or Compiler(self._model, self._data, progress)
-        build = self._compiler.build(unavailable)
-        if entry is not None:
-            entry.write(build)
-        return build
-
-    def _key(self, unavailable: Mapping[str, str]) -> Iterator[Any]:
-        """All that decides a build. The engine, threads and timeout do not."""
-        model, options, data = self._model, self._model.options, self._data
-        choices = (
-            options.cache_token,
-            options.devices,
-            sorted(options.placement.items()),
-            options.preference,
-            options.cpu_fallback,
-            model.shapes,
-            custom_operators(),
-            unavailable,
-        )
-        ranges = data.content() if isinstance(data, Calibration) else [data]
-        return itertools.chain([choices], model.content(), ranges)
+    compiler = CachingCompiler(
+        model, data, options.thread_count, progress, options.cache_dir, options.cache_token
+    )
+    unavailable: dict[str, str] = {}
+    while True:
+        build = compiler.build(unavailable)
+        checkpoint("Opening the devices", 0, 1)
+        try:
+            return OpenBuild(build, options)
+        except BoardFailure as failure:
+            unavailable[failure.device] = f"{failure.device} cannot serve ({failure})"
+            note_error(failure.cause)
+            warn(f"{unavailable[failure.device]}; trying the next device")

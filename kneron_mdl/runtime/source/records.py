@@ -9,22 +9,18 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl._support.files import PathLike, write_atomically
+from kneron_mdl._support.threads import per_process
+from kneron_mdl.compiler.partitioning.cache import fingerprint
+from kneron_mdl.compiler.partitioning.ranges import Ranges, widened
+from kneron_mdl.compiler.partitioning.source import SourceModel
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
+from kneron_mdl.graph import Graph
 from kneron_mdl.runtime.jobs import check_timeout
 
-VERSION = 1
-Ranges = Mapping[str, tuple[np.ndarray, np.ndarray]]  # each channel's least and greatest value
+VERSION = 2
 
 _KIND = "kneron_mdl records"
 _MAX_FILE_BYTES = 1 << 28
-
-
-def widened(ranges: Ranges, values: Mapping[str, np.ndarray]) -> Ranges:
-    """The ranges that also hold these NCHW values."""
-    seen = {name: (x.min(axis=(0, 2, 3)), x.max(axis=(0, 2, 3))) for name, x in values.items()}
-    for name, (low, high) in ranges.items():
-        seen[name] = np.minimum(low, seen[name][0]), np.maximum(high, seen[name][1])
-    return seen
 
 
 class Records:
@@ -32,7 +28,7 @@ class Records:
 
     def __init__(
         self,
-        model: str,
+        source: SourceModel,
         channels: Mapping[str, int],
         needed: int,
         path: PathLike | None,
@@ -42,12 +38,18 @@ class Records:
         self.path = None if path is None else Path(path)
         self.count = 0
         self.ranges: Ranges = {}
-        self.model = model  # a hash, which keeps one model's records from another
+        self.model = fingerprint(
+            source.identity()
+        )  # a hash, which keeps one model's records from another
         self.names = tuple(channels)
-        self._channels, self._wait = channels, wait
-        self._lock = threading.Lock()
+        self._source, self._channels, self._wait = source, channels, wait
+        self._lock = per_process(threading.Lock)
         if self.path is not None and self.path.exists():
             self._load(self.path)
+
+    def suit(self, source: SourceModel, channels: Mapping[str, int]) -> bool:
+        """Whether these are the records that `source` needs, as they are after most resizes."""
+        return channels == self._channels and fingerprint(source.identity()) == self.model
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for a compilation that is under way. True once the session has switched to it."""
@@ -58,14 +60,14 @@ class Records:
         target = self.path if path is None else path
         if target is None:
             raise InputError("give a path, or open the session with a records_file")
-        with self._lock:
+        with self._lock():
             ranges = {name: [end.tolist() for end in ends] for name, ends in self.ranges.items()}
             head = {"kind": _KIND, "version": VERSION, "model": self.model, "count": self.count}
         write_atomically(target, json.dumps({**head, "ranges": ranges}).encode())
 
     def delete(self) -> None:
         """Forget the records and remove their file. A model that is compiled stays so."""
-        with self._lock:
+        with self._lock():
             self.count, self.ranges = 0, {}
         try:
             if self.path is not None:
@@ -75,7 +77,7 @@ class Records:
 
     def add(self, values: Mapping[str, np.ndarray]) -> None:
         """Take in one run, unless it overflowed."""
-        with self._lock:
+        with self._lock():
             ranges = widened(self.ranges, values)
             if all(np.isfinite(ends).all() for ends in ranges.values()):
                 self.count, self.ranges = self.count + 1, ranges
@@ -96,16 +98,30 @@ class Records:
             raise ValueError("it is another kind of file")
         if content["version"] > VERSION:
             raise UnsupportedError(f"{path} was written by a newer kneron_mdl; upgrade to read it")
-        if content["model"] != self.model:
+        if not self._is_of_this_model(content):
             raise InputError(
-                f"{path} holds the records of another model or placement; "
+                f"{path} holds the records of another model; "
                 "delete it, or name another records_file"
             )
         self.count = max(int(content["count"]), 0)
+        # Another placement or version may have recorded other values than are needed now.
+        known = {name: n for name, n in self._channels.items() if name in content["ranges"]}
+        if self.count and not known:
+            raise ValueError("it has none of the model's ranges")
         ranges = {}
-        for name, channels in self._channels.items() if self.count else ():
+        for name, channels in known.items() if self.count else ():
             low, high = np.array(content["ranges"][name], np.float32).reshape(2, channels)
             if not (np.isfinite([low, high]).all() and (low <= high).all()):
                 raise ValueError(f"the range of {name!r} is impossible")
             ranges[name] = low, high
         self.ranges = ranges
+
+    def _is_of_this_model(self, content: Any) -> bool:
+        if content["version"] > 1:
+            return content["model"] == self.model
+        # Version 1 also hashed the recorded channels, and a graph's classes as they were then.
+        parts = list(self._source.content())
+        channels = {name: len(low) for name, (low, _) in content["ranges"].items()}
+        if isinstance(parts[0], Graph) or not channels:
+            return True
+        return content["model"] == fingerprint([*parts, channels])

@@ -7,18 +7,16 @@ from contextlib import ExitStack
 import numpy as np
 
 from kneron_mdl import dram_formats, parser
-from kneron_mdl.core import kl520_knots
+from kneron_mdl.compiler.partitioning.build import Build, Stage, StageLayer
+from kneron_mdl.compiler.partitioning.host import HostRegion
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
-from kneron_mdl.engines import open_engine
-from kneron_mdl.graph import Graph, split_at_operators
-from kneron_mdl.npu_sim.simulator import Probe
+from kneron_mdl.engines import Probe, open_engine
+from kneron_mdl.graph import Graph
 from kneron_mdl.runtime.backends import Arrays
 from kneron_mdl.runtime.devices import CPU, is_board, open_compiled
 from kneron_mdl.runtime.jobs import Job
 from kneron_mdl.runtime.options import Options
 from kneron_mdl.runtime.plan import Placement, Plan
-from kneron_mdl.runtime.source.build import Build, Stage, Step
-from kneron_mdl.runtime.source.host import HostRegion
 from kneron_mdl.runtime.watching import Watching
 
 
@@ -31,13 +29,15 @@ class BoardFailure(DeviceError):
 
 
 class OpenBuild:
+    """Hands real values from each stage to the next."""
+
     def __init__(self, build: Build, options: Options) -> None:
         self.build = build
         with ExitStack() as stack:
-            self._runners = [_open_stage(stage, options, stack) for stage in build.stages]
+            self._stages = [_open_stage(stage, options, stack) for stage in build.stages]
             self._stack = stack.pop_all()
-        self.engine = next((each.engine for each in self._runners if each.engine), None)
-        self.shows_layers = all(runner.shows_layers for runner in self._runners)
+        self.engine = next((each.engine for each in self._stages if each.engine), None)
+        self.shows_layers = all(runner.shows_layers for runner in self._stages)
         last_reader = {x: k for k, stage in enumerate(build.stages) for x in stage.graph.inputs}
         self._spent = [
             [x for x in stage.graph.inputs if last_reader[x] == k and x not in build.edges.outputs]
@@ -45,6 +45,7 @@ class OpenBuild:
         ]
 
     def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
+        """The outputs of one sample."""
         edges = self.build.edges
         given = {**edges.constants, **dict(zip(edges.inputs, arrays, strict=True))}
         values = dict(given)
@@ -54,7 +55,7 @@ class OpenBuild:
             if isinstance(probe, Watching) and stage.nef is not None:
                 seen_by = probe.within(f"region {number}")
             inputs = [values[name] for name in stage.graph.inputs]
-            results = self._runners[number].run(inputs, job, seen_by)
+            results = self._stages[number].run(inputs, job, seen_by)
             values.update(zip(stage.graph.outputs, results, strict=True))
             for name in self._spent[number]:
                 del values[name]
@@ -63,19 +64,23 @@ class OpenBuild:
         return [values[name].copy() if name in given else values[name] for name in edges.outputs]
 
     def close(self) -> None:
+        """Let go of threads and devices."""
         self._stack.close()
 
     def plan(self) -> Plan:
+        """Where each layer runs."""
         return Plan(
-            Placement(step.name, step.op_type, stage.device, number, runner.form(step), step.reason)
-            for number, (stage, runner) in enumerate(
-                zip(self.build.stages, self._runners, strict=True)
+            Placement(
+                layer.name, layer.op_type, stage.device, number, runner.runs_as(layer), layer.reason
             )
-            for step in stage.steps
+            for number, (stage, runner) in enumerate(
+                zip(self.build.stages, self._stages, strict=True)
+            )
+            for layer in stage.layers
         )
 
 
-class _Runner:
+class _OpenStage:
     """One stage, from real values to real values."""
 
     engine: str | None = None
@@ -84,19 +89,19 @@ class _Runner:
     def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
         raise NotImplementedError
 
-    def form(self, step: Step) -> str:
+    def runs_as(self, layer: StageLayer) -> str:
         raise NotImplementedError
 
 
-def _open_stage(stage: Stage, options: Options, stack: ExitStack) -> _Runner:
+def _open_stage(stage: Stage, options: Options, stack: ExitStack) -> _OpenStage:
     if stage.device == CPU:
-        return _Float(stage.graph, options)
+        return _FloatStage(stage.graph, options)
     if stage.nef is None:
-        return _FixedPoint(stage.graph, options, stack)
-    return _Nef(stage, parser.load(stage.nef, verify=False), options, stack)
+        return _FixedPointStage(stage.graph, options, stack)
+    return _NefStage(stage, parser.load(stage.nef, verify=False), options, stack)
 
 
-class _Float(_Runner):
+class _FloatStage(_OpenStage):
     def __init__(self, graph: Graph, options: Options) -> None:
         self._region = HostRegion(graph, options.thread_count)
         self._executors = {
@@ -113,11 +118,11 @@ class _Float(_Runner):
             self._region.show_layers(inputs, probe)
         return results
 
-    def form(self, step: Step) -> str:
-        return self._executors[step.name]
+    def runs_as(self, layer: StageLayer) -> str:
+        return self._executors[layer.name]
 
 
-class _Nef(_Runner):
+class _NefStage(_OpenStage):
     def __init__(self, stage: Stage, nef: parser.Nef, options: Options, stack: ExitStack) -> None:
         device = stage.device
         settings = (options.engine, options.thread_count, options.device_options, stage.lifted)
@@ -135,12 +140,12 @@ class _Nef(_Runner):
         results = self._backend.run(_quantized(inputs, model.inputs), job, probe)
         return list(map(dram_formats.dequantize, results, model.outputs))
 
-    def form(self, step: Step) -> str:
-        return "CPU knot" if step.is_knot else "NEF"
+    def runs_as(self, layer: StageLayer) -> str:
+        return "CPU knot" if layer.is_knot else "NEF"
 
 
-class _FixedPoint(_Runner):
-    """The chip's arithmetic for a region whose inputs no KL520 model file can describe."""
+class _FixedPointStage(_OpenStage):
+    """The chip's arithmetic for a region whose inputs no model file can describe."""
 
     def __init__(self, graph: Graph, options: Options, stack: ExitStack) -> None:
         if options.engine == "reference":
@@ -148,32 +153,20 @@ class _FixedPoint(_Runner):
                 f"the region that starts at {graph.layers[0].name} cannot be a NEF, which the "
                 "reference engine needs; use the engine auto"
             )
-        self._graph = graph
-        segments, self._knots = split_at_operators(graph)
-        self._engines = [open_engine(s, options.engine, options.thread_count) for s in segments]
-        for engine in self._engines:
-            stack.callback(engine.close)
-        self.engine = self._engines[0].name
+        self._runner = stack.enter_context(open_engine(graph, options.engine, options.thread_count))
+        self.engine = self._runner.name
         self._inputs = [_tensor(graph, name) for name in graph.inputs]
         self._outputs = [_tensor(graph, name) for name in graph.outputs]
 
     def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
-        graph = self._graph
-        values = dict(zip(graph.inputs, _quantized(inputs, self._inputs), strict=True))
-        for engine, knot in zip(self._engines, [*self._knots, None], strict=True):
-            began = time.perf_counter()
-            if engine.graph.layers:
-                results = probe.run_segment(engine, [values[x] for x in engine.graph.inputs])
-                values.update(zip(engine.graph.outputs, results, strict=True))
-            if knot is not None:
-                (source,), (result,) = knot.inputs, knot.outputs
-                with probe.operator(knot):
-                    values[result] = _upsample(values[source], graph.values[result].shape)
-            job.device_seconds += time.perf_counter() - began
-        return [dram_formats.dequantize(values[t.name], t) for t in self._outputs]
+        stored = _quantized(inputs, self._inputs)
+        began = time.perf_counter()
+        results = self._runner.run(stored, probe)
+        job.device_seconds += time.perf_counter() - began
+        return list(map(dram_formats.dequantize, results, self._outputs))
 
-    def form(self, step: Step) -> str:
-        return "CPU knot" if step.is_knot else "fixed-point layers"
+    def runs_as(self, layer: StageLayer) -> str:
+        return "CPU knot" if layer.is_knot else "fixed-point layers"
 
 
 def _tensor(graph: Graph, name: str) -> parser.Tensor:
@@ -186,8 +179,3 @@ def _quantized(arrays: Arrays, tensors: Sequence[parser.Tensor]) -> Arrays:
         return list(map(dram_formats.quantize, arrays, tensors))
     except InputError as error:
         raise InputError(f"on the way from the host to the NPU: {error}") from error
-
-
-def _upsample(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    rows, columns = kl520_knots.sources(kl520_knots.NEAREST, x.shape[1:], shape[1:])
-    return x.take(rows, axis=2).take(columns[: shape[3]], axis=3)

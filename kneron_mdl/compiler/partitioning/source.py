@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl import cpu_ops
+from kneron_mdl._support.sniffing import sniff
+from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
+from kneron_mdl.compiler.partitioning.options import HOST, BuildOptions
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.cpu_ops.registry import is_custom
 from kneron_mdl.graph import Graph, Operator
 from kneron_mdl.parser.storage import read_file
-from kneron_mdl.runtime.devices import CPU
-from kneron_mdl.runtime.options import Options
-from kneron_mdl.runtime.tensor_info import TensorInfo
 
 if TYPE_CHECKING:
     from kneron_mdl.compiler.importing.network import Network
@@ -28,26 +28,27 @@ class SourceModel:
     """It is imported on first need, which a hit in the cache never has."""
 
     source: Any
-    options: Options
+    options: BuildOptions
     shapes: Any = None
     path: Path | None = None  # the file that `source` holds the bytes of
     weight_files: tuple[Path, ...] | None = None  # None if the model refers to no other file
 
     @classmethod
-    def open(cls, source: Any, options: Options) -> "SourceModel":
+    def open(cls, source: Any, options: BuildOptions, shapes: Any = None) -> "SourceModel":
         """A file is read now, since it may have changed or gone when a later build needs it."""
         if not isinstance(source, str | os.PathLike):
-            return cls(source, options, options.input_shapes)
+            return cls(source, options, shapes)
         path = Path(source).absolute()
         data = read_file(Path(source))
-        return cls(data, options, options.input_shapes, path, _weight_files(data, path.parent))
+        return cls(data, options, shapes, path, _weight_files(data, path.parent))
 
     @cached_property
     def network(self) -> "Network":
+        """The imported model, in which whatever is placed on the host stays an operator."""
         from kneron_mdl.compiler.importing import read_network
 
         options = self.options
-        picks = options.placement or options.devices[0] == CPU or custom_operators()
+        picks = options.placement or options.devices[0] == HOST or custom_operators()
         source = self.path if self.path and self.weight_files is not None else self.source
         try:
             return read_network(source, self.shapes, self._keeps_on_host if picks else None)
@@ -61,9 +62,9 @@ class SourceModel:
         pairs = zip(names, map(tuple, shapes), strict=True)
         return replace(self, shapes={name: shape for name, shape in pairs if -1 not in shape})
 
-    def unprepared_tensors(self) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+    def unprepared_tensors(self) -> SourceTensors:
         """Like `tensors`, but sizes that are still to be chosen are -1 instead of an error."""
-        from kneron_mdl.runtime.source.open_sizes import declared_tensors
+        from kneron_mdl.compiler.partitioning.open_sizes import declared_tensors
 
         chosen = self.shapes or {}
         declared = declared_tensors(self.source, chosen) if isinstance(chosen, Mapping) else None
@@ -80,18 +81,26 @@ class SourceModel:
         else:
             yield self.network.graph
 
-    def tensors(self) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+    def identity(self) -> Iterator[Any]:
+        """Like `content`, but the same in every version of kneron_mdl."""
+        for part in self.content():
+            if isinstance(part, Graph):  # its classes gain fields
+                yield [(x.name, x.inputs, getattr(x, "weights", None)) for x in part.layers]
+            else:
+                yield part
+
+    def tensors(self) -> SourceTensors:
         """The inputs and the outputs, in the model's own layouts."""
         graph = self.network.graph
         last = self._channels_last(graph)
         return _describe(graph, graph.inputs, last), _describe(graph, graph.outputs, last)
 
     def _keeps_on_host(self, name: str, op_type: str) -> bool:
-        return is_custom(op_type) or self.options.devices_for(name, op_type)[0] == CPU
+        return is_custom(op_type) or self.options.devices_for(name, op_type)[0] == HOST
 
     def _channels_last(self, graph: Graph) -> set[str]:
         """The inputs that are transposed to NCHW before any window, and outputs from NCHW."""
-        if isinstance(self.source, bytes | bytearray | memoryview) and self.source[4:8] == b"TFL3":
+        if isinstance(self.source, bytes | bytearray | memoryview) and _is_tflite(self.source):
             return {*graph.inputs, *graph.outputs}
         origins = {name: name for name in graph.inputs}  # through steps that keep the shape
         found = set()
@@ -111,6 +120,10 @@ class SourceModel:
         return found
 
 
+def _is_tflite(data: bytes | bytearray | memoryview) -> bool:
+    return (kind := sniff(data)) is not None and kind.name == "tflite"
+
+
 def _weight_files(data: memoryview, folder: Path) -> tuple[Path, ...] | None:
     if not re.search(b"\n\x08location", data):  # the key with which ONNX points to another file
         return None
@@ -121,18 +134,17 @@ def _weight_files(data: memoryview, folder: Path) -> tuple[Path, ...] | None:
 
 
 def custom_operators() -> list[str]:
+    """The names that the user has registered with `cpu_ops`."""
     return [name for name in cpu_ops.operator_names() if is_custom(name)]
 
 
 def _describe(
     graph: Graph, names: Sequence[str], channels_last: set[str]
-) -> tuple[TensorInfo, ...]:
+) -> tuple[SourceTensor, ...]:
     infos = []
-    for index, name in enumerate(names):
+    for name in names:
         value = graph.values[name]
         layout = "NHWC" if name in channels_last else "NCHW"
         shape = tuple(map(int, value.shape))
-        infos.append(
-            TensorInfo(index, name, shape, value.dtype, layout if len(shape) == 4 else None)
-        )
+        infos.append(SourceTensor(name, shape, value.dtype, layout if len(shape) == 4 else None))
     return tuple(infos)

@@ -3,11 +3,23 @@
 from dataclasses import dataclass
 
 from kneron_mdl.graph import Graph
-from kneron_mdl.runtime.tensor_info import TensorInfo
 
 
 @dataclass(frozen=True)
-class Step:
+class SourceTensor:
+    """An input or output as the source model has it. An unknown dimension is -1."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str | None  # "NCHW" or "NHWC" for four dimensions
+
+
+SourceTensors = tuple[tuple[SourceTensor, ...], tuple[SourceTensor, ...]]  # inputs, outputs
+
+
+@dataclass(frozen=True)
+class StageLayer:
     """One layer, for the plan. `reason` says why it is not on its first choice of device."""
 
     name: str
@@ -21,7 +33,7 @@ class Stage:
     """One region: float layers on the CPU; elsewhere a NEF, or else fixed-point layers."""
 
     device: str
-    steps: tuple[Step, ...]
+    layers: tuple[StageLayer, ...]
     graph: Graph  # only the names of the inputs and outputs where there is a `nef`
     nef: bytes | None = None
     lifted: Graph | None = None  # of the NEF: lifting would be most of the time of a cache hit
@@ -29,7 +41,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class Build:
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
+    """A whole model: its stages, in running order."""
+
+    inputs: tuple[SourceTensor, ...]
+    outputs: tuple[SourceTensor, ...]
     stages: tuple[Stage, ...]
     edges: Graph  # without layers: the names, and any outputs that are constants

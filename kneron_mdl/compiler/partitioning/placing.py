@@ -4,42 +4,45 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kneron_mdl.compiler.importing.network import Network
-from kneron_mdl.compiler.support import HostOperator, judge
+from kneron_mdl.compiler.partitioning.grouping import group_layers
+from kneron_mdl.compiler.partitioning.options import HOST, BuildOptions, Device
+from kneron_mdl.compiler.partitioning.ranges import Ranges
+from kneron_mdl.compiler.support import HostOperator
+from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.cpu_ops.registry import is_custom
 from kneron_mdl.graph import Concat, Graph, Layer, Operator, Slice, subgraph
-from kneron_mdl.runtime.devices import CPU, chip_refusal, is_board, simulated_chip
-from kneron_mdl.runtime.options import Options
-from kneron_mdl.runtime.plan import operator_type
-from kneron_mdl.runtime.source.partition import group_layers
 
-_MAX_NEF_CHANNELS = 4
+_LISTED = 10  # layers in one message
 
 
 @dataclass(frozen=True)
 class Region:
     """Layers that run together, each with its reason for not being on its first choice."""
 
-    device: str
+    device: Device
     graph: Graph
     reasons: tuple[str, ...]
 
 
-def fits_nef(graph: Graph) -> bool:
-    """Whether a KL520 model file can describe the graph's inputs."""
-    return len(graph.inputs) == 1 and graph.values[graph.inputs[0]].shape[1] <= _MAX_NEF_CHANNELS
-
-
-def only_rearranges(layer: Layer) -> bool:
+def _only_rearranges(layer: Layer) -> bool:
     return isinstance(layer, HostOperator) and layer.only_rearranges
 
 
 class Placer:
     """Gives each layer to the first of its devices that has not refused it."""
 
-    def __init__(self, network: Network, options: Options, unavailable: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        options: BuildOptions,
+        unavailable: Mapping[str, str],
+        ranges: Ranges | None = None,
+    ) -> None:
+        self._ranges = ranges
         self._network, self._options, self._unavailable = network, options, unavailable
-        self._refused: dict[tuple[str, Layer], str] = {}
+        self._target = find_target(options.target)
+        self._refused: dict[tuple[Device, Layer], str] = {}
         _check_placement_keys(network, options)
 
     def regions(self, npu_refusal: str | None = None) -> list[Region]:
@@ -50,20 +53,21 @@ class Placer:
                 return regions
 
     def refuse(self, region: Region, reason: str) -> None:
+        """Keep the region's layers off its device from now on."""
         self._refused.update({(region.device, layer): reason for layer in region.graph.layers})
 
     def require_no_fallback(self, regions: Sequence[Region]) -> None:
+        """Raise if any layer has fallen to the host against the caller's choice."""
         fallen = [
-            f"\n  {layer.name} ({operator_type(layer)}): {reason}"
+            f"\n  {layer.name} ({layer.kind}): {reason}"
             for region in regions
             for layer, reason in zip(region.graph.layers, region.reasons, strict=True)
-            if region.device == CPU and reason and not only_rearranges(layer)
+            if region.device == HOST and reason and not _only_rearranges(layer)
         ]
         if fallen:
-            more = f"\n  and {len(fallen) - 10} more" if len(fallen) > 10 else ""
-            raise UnsupportedError(
-                f"cpu_fallback is off, but these would run on the CPU:{''.join(fallen[:10])}{more}"
-            )
+            listed = "".join(fallen[:_LISTED])
+            listed += f"\n  and {len(fallen) - _LISTED} more" if len(fallen) > _LISTED else ""
+            raise UnsupportedError(f"cpu_fallback is off, but these would run on the CPU:{listed}")
 
     def _group(self, npu_refusal: str | None) -> list[Region]:
         graph = self._network.graph
@@ -77,48 +81,51 @@ class Placer:
             for device, numbers in group_layers(graph.layers, [device for device, _ in choices])
         ]
 
-    def _choose(self, layer: Layer, npu_refusal: str | None) -> tuple[str, str]:
+    def _choose(self, layer: Layer, npu_refusal: str | None) -> tuple[Device, str]:
         origin = self._network.origins.get(layer.name)
         keys = (origin.name, origin.op_type) if origin else (layer.name,)
         reasons: list[str] = []
-        for device in self._options.devices_for(*keys, operator_type(layer)):
-            reason = None if device == CPU else self._refusal(device, layer) or npu_refusal
+        for device in self._options.devices_for(*keys, layer.kind):
+            reason = None if device == HOST else self._refusal(device, layer) or npu_refusal
             if reason is None:
                 return device, "; ".join(reasons)
             if reason not in reasons:
                 reasons.append(reason)
-        return CPU, "; ".join(reasons)
+        return HOST, "; ".join(reasons)
 
-    def _refusal(self, device: str, layer: Layer) -> str | None:
+    def _refusal(self, device: Device, layer: Layer) -> str | None:
         if isinstance(layer, Operator) and is_custom(layer.op_type):
             return "it is a registered custom operator"
-        verdict = judge(layer, self._network.graph)
+        verdict = self._target.judge(layer, self._network.graph)
         if verdict.place == "host":
             return verdict.reason
-        known = self._unavailable.get(device) or self._refused.get((device, layer))
-        return known or chip_refusal(simulated_chip(device))
+        if self._ranges and not self._ranges.keys() >= {*layer.inputs, *layer.outputs}:
+            return "the records hold no ranges for it; delete them to record again"
+        known = self._unavailable.get(device.name) or self._refused.get((device, layer))
+        return known or self._options.chip_refusal(device)
 
     def _refuse_unfit(self, regions: Sequence[Region]) -> bool:
         """Refuse the regions that are not worth a device or that it cannot take. True if any."""
         count = len(self._refused)
         taken = set()
         for region in sorted(regions, key=lambda region: -len(region.graph.layers)):
-            if region.device == CPU:
+            if region.device == HOST:
                 continue
             if all(isinstance(layer, Concat | Slice | Operator) for layer in region.graph.layers):
                 self.refuse(region, "alone it only moves data, so the NPU would gain nothing")
-            elif is_board(region.device) and not fits_nef(region.graph):
-                self.refuse(region, f"a region on {region.device} has one input of 1 to 4 channels")
-            elif is_board(region.device) and region.device in taken:
-                self.refuse(region, f"{region.device} holds one region, and has a larger one")
+            elif region.device.is_board and not self._target.takes_inputs(region.graph):
+                inputs = f"one input of 1 to {self._target.max_input_channels} channels"
+                self.refuse(region, f"a region on {region.device.name} has {inputs}")
+            elif region.device.is_board and region.device in taken:
+                self.refuse(region, f"{region.device.name} holds one region, and has a larger one")
             else:
                 taken.add(region.device)
         return len(self._refused) > count
 
 
-def _check_placement_keys(network: Network, options: Options) -> None:
+def _check_placement_keys(network: Network, options: BuildOptions) -> None:
     known = {text for node in network.origins.values() for text in (node.name, node.op_type)}
-    known.update(text for each in network.graph.layers for text in (each.name, operator_type(each)))
+    known.update(text for each in network.graph.layers for text in (each.name, each.kind))
     for key in options.placement.keys() - known:
         raise InputError(
             f"placement names {key!r}, but the model has no such node or operator type"

@@ -39,6 +39,7 @@ def flatten(value: Any) -> tuple[Any, list[Any]]:
 
 
 def dumps(value: Any) -> bytes:
+    """The archive's bytes."""
     content, data = flatten(value)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

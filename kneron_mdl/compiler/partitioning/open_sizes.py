@@ -5,12 +5,10 @@ from typing import Any
 
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.importing.onnx_reader import parse_onnx
-from kneron_mdl.runtime.tensor_info import TensorInfo
-
-Tensors = tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]  # inputs, outputs
+from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
 
 
-def declared_tensors(source: Any, chosen: Mapping[str, Sequence[int]]) -> Tensors | None:
+def declared_tensors(source: Any, chosen: Mapping[str, Sequence[int]]) -> SourceTensors | None:
     """What the model declares, with the `chosen` shapes. None unless an input is still open."""
     if isinstance(source, bytes | bytearray | memoryview):
         source = parse_onnx(bytes(source))
@@ -23,16 +21,18 @@ def declared_tensors(source: Any, chosen: Mapping[str, Sequence[int]]) -> Tensor
     return inputs, _describe(source.graph.output, {})
 
 
-def _describe(values: Sequence[Any], chosen: Mapping[str, Sequence[int]]) -> tuple[TensorInfo, ...]:
+def _describe(
+    values: Sequence[Any], chosen: Mapping[str, Sequence[int]]
+) -> tuple[SourceTensor, ...]:
     infos = []
-    for index, value in enumerate(values):
+    for value in values:
         declared = value.type.tensor_type
         sizes = [size.dim_value if size.dim_value > 0 else -1 for size in declared.shape.dim]
         shape = tuple(chosen.get(value.name, sizes))
         layout = None
         if len(sizes) == 4:
             layout = "NHWC" if sizes[1] < 0 < sizes[3] else "NCHW"  # channels are never open
-        infos.append(TensorInfo(index, value.name, shape, _dtype(declared.elem_type), layout))
+        infos.append(SourceTensor(value.name, shape, _dtype(declared.elem_type), layout))
     return tuple(infos)
 
 

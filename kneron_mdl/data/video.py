@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -15,11 +16,10 @@ from kneron_mdl._support.extras import require
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import DeviceError, FormatError, InputError
-from kneron_mdl.runtime.pipeline import Pipeline
 
 T = TypeVar("T")
 
-_USUAL_RATE = 30.0
+_USUAL_RATE = 30.0  # frames a second, for a source that does not say
 _CODECS = {".mp4": "mp4v", ".mov": "mp4v", ".mkv": "mp4v", ".avi": "MJPG"}
 
 
@@ -44,6 +44,7 @@ class Video:
         self.frame_rate = rate if 0.01 <= rate <= 1000 else _USUAL_RATE
 
     def close(self) -> None:
+        """Let go of the file or the camera."""
         self._capture.release()
 
     def map(
@@ -82,11 +83,26 @@ class Video:
         self, work: Callable[[np.ndarray], T], limit: int | None
     ) -> Iterator[tuple[int, T]]:
         """The camera is read all the time, or its driver would queue up stale frames."""
-        frames = (self._retrieve() for _ in islice(self._grabs(), limit))
-        with Pipeline([work], capacity=2, drop=True) as pipeline:
-            for outcome in pipeline.map(frames):
-                self.frames_run += 1
-                yield outcome.index, outcome.result()
+
+        def finished(number: int, future: Future[T]) -> tuple[int, T]:
+            self.frames_run += 1
+            return number, future.result()
+
+        running: tuple[int, Future[T]] | None = None
+        skipped = None  # the latest frame, if it came while `work` was busy
+        with ThreadPoolExecutor(1) as pool:
+            for number in islice(self._grabs(), limit):
+                frame, previous = self._retrieve(), running
+                if previous is not None and not previous[1].done():
+                    skipped = number, frame
+                    continue
+                running, skipped = (number, pool.submit(work, frame)), None
+                if previous is not None:
+                    yield finished(*previous)
+            if running is not None:
+                yield finished(*running)
+            if skipped is not None:
+                yield finished(skipped[0], pool.submit(work, skipped[1]))
 
     def _grabs(self) -> Iterator[int]:
         while self._capture.grab():

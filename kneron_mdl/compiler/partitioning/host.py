@@ -9,8 +9,8 @@ import numpy as np
 from kneron_mdl import cpu_ops
 from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.cpu_ops.registry import find_routine, is_custom
+from kneron_mdl.engines import Probe
 from kneron_mdl.graph import Graph, Layer, Operator, evaluate, subgraph
-from kneron_mdl.runtime.watching import Watching
 
 Values = dict[str, np.ndarray]
 
@@ -25,11 +25,14 @@ class Piece:
         self.graph, self.executor, self._run = graph, executor, run
 
     def run(self, values: Values) -> None:
+        """Add this piece's outputs to `values`."""
         results = self._run({name: values[name] for name in self.graph.inputs})
         values.update(zip(self.graph.outputs, results, strict=True))
 
 
 class HostRegion:
+    """A float graph, in as few pieces as its executors allow."""
+
     def __init__(self, graph: Graph, threads: int | None) -> None:
         self.graph, self._threads = graph, threads
         self.pieces = [
@@ -39,18 +42,19 @@ class HostRegion:
         ]
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The graph's outputs."""
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         for piece in self.pieces:
             piece.run(values)
         return [values[name] for name in self.graph.outputs]
 
-    def show_layers(self, inputs: Sequence[np.ndarray], watching: Watching) -> None:
+    def show_layers(self, inputs: Sequence[np.ndarray], probe: Probe) -> None:
         """Run again, one layer at a time."""
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         for piece in self._single_layers:
-            with watching.operator(piece.graph.layers[0]):
+            with probe.operator(piece.graph.layers[0]):
                 piece.run(values)
-        watching.saw(values)
+        probe.saw(values)
 
     @cached_property
     def _single_layers(self) -> list[Piece]:

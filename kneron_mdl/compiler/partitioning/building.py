@@ -5,70 +5,75 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl import compiler, npu_sim, parser
+from kneron_mdl import npu_sim, parser
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.compiler.support import judge
-from kneron_mdl.compiler.targets import kl520 as codegen
+from kneron_mdl.compiler.compiling import quantize_region
+from kneron_mdl.compiler.partitioning.build import Build, Stage, StageLayer
+from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed
+from kneron_mdl.compiler.partitioning.host import HostRegion
+from kneron_mdl.compiler.partitioning.options import HOST
+from kneron_mdl.compiler.partitioning.placing import Placer, Region
+from kneron_mdl.compiler.partitioning.ranges import Ranges, widened
+from kneron_mdl.compiler.partitioning.source import SourceModel
+from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.data.calibration import Samples
+from kneron_mdl.data.spool import Spool
 from kneron_mdl.graph import Graph, Layer, Operator
-from kneron_mdl.runtime.devices import CPU
-from kneron_mdl.runtime.options import PREFERENCES
-from kneron_mdl.runtime.plan import operator_type
-from kneron_mdl.runtime.source.build import Build, Stage, Step
-from kneron_mdl.runtime.source.calibration import Calibration
-from kneron_mdl.runtime.source.host import HostRegion
-from kneron_mdl.runtime.source.model import SourceModel
-from kneron_mdl.runtime.source.placing import Placer, Region, fits_nef
-from kneron_mdl.runtime.source.records import Ranges, widened
 
-Samples = Sequence[Sequence[np.ndarray]]
+_Samples = Sequence[list[np.ndarray]]
 _Compiled = tuple[Graph, bytes | None, Graph | None]  # the last fields of a `Stage`
 
 _UNCALIBRATED = "the NPU needs ranges: give calibration or auto_compile"
 
 
-def recorded_channels(graph: Graph) -> dict[str, int]:
+def recorded_channels(model: SourceModel) -> dict[str, int]:
     """The values whose ranges quantisation may need, with their numbers of channels."""
-    layers = (layer for layer in graph.layers if judge(layer, graph).place != "host")
+    graph, target = model.network.graph, find_target(model.options.target)
+    layers = (layer for layer in graph.layers if target.judge(layer, graph).place != "host")
     names = (name for layer in layers for name in (*layer.inputs, *layer.outputs))
     return {name: graph.values[name].shape[1] for name in names}
 
 
-def recording_build(model: SourceModel) -> Build:
+def recording_build(model: SourceModel, runs: int) -> Build:
     """The whole model in float, with the values to record after its own outputs."""
-    graph, options = model.network.graph, model.options
-    placer = Placer(model.network, options, {})
-    if not options.cpu_fallback:
+    placer = Placer(model.network, model.options, {})
+    if not model.options.host_fallback:
         placer.require_no_fallback(placer.regions())
-    regions = placer.regions(f"its ranges are being recorded, for {options.auto_compile} runs")
-    recorded = tuple(recorded_channels(graph))
+    recorded = tuple(recorded_channels(model))
+    made = [name for name in recorded if name not in model.network.graph.inputs]
     stages = []
-    for region in regions:
-        made = [name for name in recorded if name not in graph.inputs]
+    for region in placer.regions(f"its ranges are being recorded, for {runs} runs"):
         outputs = tuple(dict.fromkeys([*region.graph.outputs, *made]))
-        stages.append(Stage(CPU, _steps(region), replace(region.graph, outputs=outputs)))
+        stages.append(Stage(HOST.name, _layers(region), replace(region.graph, outputs=outputs)))
     return _assemble(model, stages, recorded)
 
 
-class Compiler:
+class RegionCompiler:
     """Compiles one model from calibration data or recorded ranges, each region at most once."""
 
     def __init__(
-        self, model: SourceModel, data: Calibration | Ranges | None, progress: Progress
+        self,
+        model: SourceModel,
+        data: CalibrationFeed | Ranges | None,
+        threads: int | None,
+        progress: Progress,
     ) -> None:
-        self._model, self._data, self._progress = model, data, progress
-        self._samples: Samples | None = None
-        self._ranges = None if isinstance(data, Calibration) else data
+        self._model, self._data, self._threads, self._progress = model, data, threads, progress
+        self._target = find_target(model.options.target)
+        self._samples: _Samples | None = None
+        self._ranges = None if isinstance(data, CalibrationFeed) else data
         self._done: dict[tuple[Layer, ...], _Compiled] = {}
 
     def build(self, unavailable: Mapping[str, str]) -> Build:
         """`unavailable` gives the reason for each device that has failed."""
         options = self._model.options
-        placer = Placer(self._model.network, options, unavailable)
+        known = None if isinstance(self._data, CalibrationFeed) else self._data
+        placer = Placer(self._model.network, options, unavailable, known)
         while True:
             regions = placer.regions(_UNCALIBRATED if self._data is None else None)
-            if not options.cpu_fallback:
+            if not options.host_fallback:
                 placer.require_no_fallback(regions)
             stages = [stage for region in regions if (stage := self._stage(region, placer))]
             if len(stages) == len(regions):
@@ -77,8 +82,8 @@ class Compiler:
     def _stage(self, region: Region, placer: Placer) -> Stage | None:
         """None if the compiler refuses the region, which `placer` is then told."""
         graph = region.graph
-        if region.device == CPU:
-            return Stage(CPU, _steps(region), graph)
+        if region.device == HOST:
+            return Stage(HOST.name, _layers(region), graph)
         if graph.layers not in self._done:
             self._read_calibration()
             try:
@@ -86,40 +91,48 @@ class Compiler:
             except UnsupportedError as error:
                 placer.refuse(region, f"its region does not compile: {error}")
                 return None
-        return Stage(region.device, _steps(region), *self._done[graph.layers])
+        return Stage(region.device.name, _layers(region), *self._done[graph.layers])
 
     def _compile(self, graph: Graph) -> _Compiled:
-        samples = None
-        if self._samples is not None:
-            samples = list(self._float_runs(self._model, graph.inputs, self._samples))
-        fixed = compiler.quantize_graph(graph, samples, self._ranges, progress=self._progress)
-        if not fits_nef(graph):
+        options, progress = self._model.options, self._progress
+        samples = None if self._samples is None else self._inputs_of(graph, self._samples)
+        fixed = quantize_region(
+            graph, self._target, samples, self._ranges, options.quantization, progress=progress
+        )
+        if not self._target.takes_inputs(graph):
             return fixed, None, None
-        preference = PREFERENCES[self._model.options.preference]
-        nef = codegen.generate({1: fixed}, preference, progress=self._progress).nef
+        nef = self._target.generate({1: fixed}, options.preference, progress=progress).nef
         return Graph(fixed.inputs, fixed.outputs, (), {}), nef, _lifted(nef)
 
+    def _inputs_of(self, region: Graph, samples: _Samples) -> _Samples:
+        """What the float network hands to a region, for each sample."""
+        if region.inputs == self._model.network.graph.inputs:
+            return samples
+        spool, runs = Spool(), self._float_runs(self._model, region.inputs, samples)
+        kept = [[spool.add(x) for x in arrays] for arrays in runs]
+        return Samples(kept, lambda arrays: [x.load() for x in arrays])
+
     def _read_calibration(self) -> None:
-        if not isinstance(self._data, Calibration) or self._samples or self._ranges:
+        if not isinstance(self._data, CalibrationFeed) or self._samples or self._ranges:
             return
         inputs = self._model.tensors()[0]
-        samples = self._data.samples(inputs, self._progress)
+        samples = self._data.samples(inputs, self._target.name, self._progress)
         shapes = [x.shape for x in samples[0]]
-        if shapes == [info.shape for info in inputs]:
+        if shapes == [tensor.shape for tensor in inputs]:
             self._samples = samples
             return
         # The ranges at the samples' own size serve a resized model.
-        model = self._model.resized([info.name for info in inputs], shapes)
-        names = list(recorded_channels(model.network.graph))
+        model = self._model.resized([tensor.name for tensor in inputs], shapes)
+        names = list(recorded_channels(model))
         self._ranges = {}
         for arrays in self._float_runs(model, names, samples):
             self._ranges = widened(self._ranges, dict(zip(names, arrays, strict=True)))
 
     def _float_runs(
-        self, model: SourceModel, names: Sequence[str], samples: Samples
+        self, model: SourceModel, names: Sequence[str], samples: _Samples
     ) -> Iterator[list[np.ndarray]]:
         """The values `names` of the float network, for each sample."""
-        region = HostRegion(pruned(model.network.graph, names), model.options.thread_count)
+        region = HostRegion(pruned(model.network.graph, names), self._threads)
         for done, sample in enumerate(samples):
             self._progress("Calibrating", done, len(samples))
             yield region.run(sample)
@@ -132,9 +145,9 @@ def _lifted(nef: bytes) -> Graph | None:
         return None  # the simulator says so when it opens the model
 
 
-def _steps(region: Region) -> tuple[Step, ...]:
+def _layers(region: Region) -> tuple[StageLayer, ...]:
     return tuple(
-        Step(layer.name, operator_type(layer), reason, isinstance(layer, Operator))
+        StageLayer(layer.name, layer.kind, reason, isinstance(layer, Operator))
         for layer, reason in zip(region.graph.layers, region.reasons, strict=True)
     )
 
