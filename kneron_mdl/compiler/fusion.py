@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from kneron_mdl.compiler.support import float_finish, is_upsample, refusal
+from kneron_mdl.compiler.support import float_finish, is_upsample
+from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import Walk, pruned, rewrite
 from kneron_mdl.graph import (
     Add,
@@ -24,11 +25,12 @@ from kneron_mdl.graph import (
 Weighted = TypeVar("Weighted", bound=Conv | Dense)
 
 
-def fused(graph: Graph) -> Graph:
-    """The same function with fewer layers."""
-    graph = rewrite(pruned(graph), _join_with_maker)
+def fused(graph: Graph, target: Target) -> Graph:
+    """The same function with fewer layers, all of which the target can still run."""
+    join = partial(_join_with_maker, target)
+    graph = rewrite(pruned(graph), join)
     graph = rewrite(graph, partial(_drop_idle_limit, upper_bounds(graph)))
-    return rewrite(graph, _join_with_maker)
+    return rewrite(graph, join)
 
 
 def is_linear(finish: FloatFinish) -> bool:
@@ -55,20 +57,24 @@ def _or(array: np.ndarray | None, default: float) -> np.ndarray:
     return np.array(default, np.float32) if array is None else array
 
 
-def _join_with_maker(layer: Layer, walk: Walk) -> Layer | None:
+def _join_with_maker(target: Target, layer: Layer, walk: Walk) -> Layer | None:
     if len(layer.inputs) != 1 or not walk.has_one_reader(layer.inputs[0]):
         return None
     maker = walk.maker(layer.inputs[0])
-    joined = maker and _join(maker, layer, walk.source)
-    return replace(joined, inputs=maker.inputs, outputs=layer.outputs) if maker and joined else None
+    joined = maker and _join(maker, layer, walk)
+    if maker is None or joined is None:
+        return None
+    joined = replace(joined, inputs=maker.inputs, outputs=layer.outputs)
+    sources = [walk.shape(name) for name in maker.inputs]
+    return None if target.refusal(joined, sources, walk.shape(layer.outputs[0])) else joined
 
 
-def _join(first: Layer, second: Layer, graph: Graph) -> Layer | None:
-    """One layer that does both, if the chip can run it."""
+def _join(first: Layer, second: Layer, walk: Walk) -> Layer | None:
+    """One layer that does both."""
     before, after = float_finish(first), float_finish(second)
     if before is None:
         return None
-    source, result = (graph.values[x].shape for x in (first.inputs[0], second.outputs[0]))
+    source = walk.shape(first.inputs[0])
     joined: Layer | None = None
     if isinstance(second, Pass) and after and not (before.global_average or after.global_average):
         joined = _append_finish(first, before, after)
@@ -82,9 +88,7 @@ def _join(first: Layer, second: Layer, graph: Graph) -> Layer | None:
             joined = replace(second, pads=(top, left, bottom, right))
         elif not any(second.pads):
             joined = replace(second, pads=(top, left, bottom, right), zero_padding=True)
-    return (
-        None if joined is None or refusal(joined, [source] * len(first.inputs), result) else joined
-    )
+    return joined
 
 
 def _only_pads(layer: Conv) -> bool:

@@ -9,35 +9,17 @@ from kneron_mdl import dram_formats
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.fusion import fused, is_linear, with_input_step
 from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.targets import Target, find_target
+from kneron_mdl.compiler.walker import Walk, rewrite
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.dram_formats import Frame, Preprocessing
-from kneron_mdl.graph import Conv, FloatFinish, Graph, Pass
-from kneron_mdl.parser import Tensor
+from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.dram_formats.preprocessing import input_radix
+from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer, Pass
 
-# The radix that each mode is meant for: p/256 - 0.5, p/128 - 1 or p/256.
-RADIX = {"kneron": 8, "sub128": 8, "sub128-div2": 7, "tensorflow": 7, "yolo": 7, "div2": 7}
 # The chip pads with the byte 0. Up to this many steps from a model's own zero, that will do.
 _PADDING_TOLERANCE = 32
 
 PerChannel = float | Sequence[float] | None
-
-
-def input_radix(preprocessing: Preprocessing) -> int:
-    if preprocessing.normalize not in RADIX:
-        raise InputError(
-            f"with normalize {preprocessing.normalize}, pixels above 127 wrap around; choose from "
-            f"{', '.join(RADIX)}"
-        )
-    return RADIX[preprocessing.normalize]
-
-
-def picture_input(
-    picture: np.ndarray | Frame, shape: Sequence[int], preprocessing: Preprocessing
-) -> np.ndarray:
-    """The real (1, C, H, W) values that the KL520's pre-processing makes of a picture."""
-    tensor = Tensor("", tuple(shape), "4W4C8B", (input_radix(preprocessing),), (1.0,))
-    stored = dram_formats.preprocess(picture, tensor, "KL520", preprocessing)
-    return dram_formats.dequantize(stored, tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,18 +50,21 @@ class Normalization:
         return cls(scale.astype(np.float32), bias.astype(np.float32), text)
 
     def to_model(self, x: np.ndarray) -> np.ndarray:
+        """The device's values as the source model takes them."""
         return x * self.scale[:, None, None] + self.bias[:, None, None]
 
     def to_device(self, x: np.ndarray) -> np.ndarray:
+        """An input of the source model as the device's values."""
         return (x - self.bias[:, None, None]) / self.scale[:, None, None]
 
-    def prepended(self, graph: Graph) -> Graph:
+    def prepended(self, graph: Graph, target: Target | None = None) -> Graph:
         """The graph that takes the device's values."""
         old, names = graph.inputs[0], Names.beside(graph)
         new = names.fresh(f"{old}/device")
         step = Pass(names.fresh("normalize"), (new,), (old,), FloatFinish(self.scale, self.bias))
         values = {**graph.values, new: graph.values[old]}
-        return fused(replace(graph, inputs=(new,), layers=(step, *graph.layers), values=values))
+        longer = replace(graph, inputs=(new,), layers=(step, *graph.layers), values=values)
+        return fused(longer, target or find_target())
 
 
 def _per_channel(what: str, numbers: float | Sequence[float], channels: int) -> np.ndarray:
@@ -102,19 +87,16 @@ def with_normalization_folded(graph: Graph, radix: int) -> Graph:
     first, finish = graph.layers[0], float_finish(graph.layers[0])
     if not isinstance(first, Pass) or not finish or not is_linear(finish) or finish.bias is None:
         return graph
-    scale = np.ones_like(finish.bias) if finish.scale is None else finish.scale
-    readers = [layer for layer in graph.layers if first.outputs[0] in layer.inputs]
-    close = (np.abs(finish.bias) * 2.0**radix <= _PADDING_TOLERANCE * np.abs(scale)).all()
-    if (
-        not close
-        or first.outputs[0] in graph.outputs
-        or not all(isinstance(x, Conv) for x in readers)
-    ):
+    bias, result = finish.bias, first.outputs[0]
+    scale = np.ones_like(bias) if finish.scale is None else finish.scale
+    close = (np.abs(bias) * 2.0**radix <= _PADDING_TOLERANCE * np.abs(scale)).all()
+    only_convs = all(isinstance(x, Conv) for x in graph.layers if result in x.inputs)
+    if not close or not only_convs or result in graph.outputs:
         return graph
-    layers = tuple(
-        replace(with_input_step(layer, scale, finish.bias), inputs=first.inputs)
-        if isinstance(layer, Conv) and layer in readers
-        else layer
-        for layer in graph.layers[1:]
-    )
-    return replace(graph, layers=layers)
+
+    def fold(layer: Layer, walk: Walk) -> Layer | None:
+        if not isinstance(layer, Conv) or layer.inputs != (result,):
+            return None
+        return replace(with_input_step(layer, scale, bias), inputs=first.inputs)
+
+    return rewrite(graph, fold)

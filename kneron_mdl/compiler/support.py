@@ -39,6 +39,10 @@ class Verdict:
     reason: str
 
 
+class NotOnNpu(Exception):
+    """How an import rule or a rewrite leaves its work to the host. The text is the reason."""
+
+
 class NodeRefused(UnsupportedError):
     """A node in the body of a model that the chip cannot run. `problem` lacks the advice."""
 

@@ -16,21 +16,22 @@ from kneron_mdl.compiler.support import (
     OBSTACLE,
     NodeRefused,
     Verdict,
-    check_graph,
     converts_input,
 )
+from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Conv, Dense, Graph, Layer, Operator, Value
 
-MAX_INPUT_CHANNELS = 4
-_WIDEST_VECTOR = 28
+_WIDEST_VECTOR = 28  # columns: the widest strip in any stream that has run on a board
 _TRAINED = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Gemm", "LSTM", "GRU", "RNN")
 _PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul")
 
 
 @dataclass(frozen=True)
 class Trimmed:
+    """The part of a network that goes into the NEF, and what stands before and after it."""
+
     graph: Graph  # layers and knots, with one (1, C, H, W) input
     head: Graph  # from the source's input to the same numbers in the order of that one
     cut: tuple[Verdict, ...]  # the work that is left to the application
@@ -65,7 +66,7 @@ def trim(network: Network) -> Trimmed:
 class _Trimmer:
     def __init__(self, network: Network) -> None:
         self.network, self.graph = network, pruned(network.graph)
-        self.verdicts = dict(zip(self.graph.layers, check_graph(self.graph), strict=True))
+        self.verdicts = dict(zip(self.graph.layers, network.target.check(self.graph), strict=True))
         self.makers = {name: layer for layer in self.graph.layers for name in layer.outputs}
         self.head = set(self.graph.inputs)
         self.blame: dict[str, Layer] = {}  # for each value of the tail, the layer that began it
@@ -87,7 +88,9 @@ class _Trimmer:
                 if len(graph.inputs) > 1
                 else f"{names} is read in several layouts"
             )
-            raise UnsupportedError(f"a KL520 model has one input, but {problem}")
+            raise UnsupportedError(
+                f"a {self.network.target.name} model has one input, but {problem}"
+            )
         feeds: dict[str, list[str]] = {}
         for output in graph.outputs:
             for name in self._frontier(output):
@@ -98,7 +101,8 @@ class _Trimmer:
         core = pruned(Graph(tuple(starts), tuple(feeds), tuple(body), graph.values))
         tail = [x for x in graph.layers if x.outputs[0] in self.blame and not _rearranges(x)]
         cut = tuple(dict.fromkeys(self._verdict(layer) for layer in tail))
-        return Trimmed(_with_picture_input(core), head, cut, tuple(map(tuple, feeds.values())))
+        core = _with_picture_input(core, self.network.target)
+        return Trimmed(core, head, cut, tuple(map(tuple, feeds.values())))
 
     def _body(self) -> list[Layer]:
         body = []
@@ -146,7 +150,8 @@ class _Trimmer:
     def _refusal(self, layer: Layer) -> UnsupportedError:
         verdict = self._verdict(layer)
         return NodeRefused(
-            f"node {verdict.name} ({verdict.op_type}) cannot run on the KL520: {verdict.reason}"
+            f"node {verdict.name} ({verdict.op_type}) cannot run on the "
+            f"{self.network.target.name}: {verdict.reason}"
         )
 
 
@@ -154,17 +159,17 @@ def _rearranges(layer: Layer) -> bool:
     return isinstance(layer, Operator) and not layer.domain and layer.op_type in LAYOUT_OPERATORS
 
 
-def _with_picture_input(graph: Graph) -> Graph:
+def _with_picture_input(graph: Graph, target: Target) -> Graph:
     """The chip's input is a picture. A vector for dense layers is folded into a grey one."""
     name = graph.inputs[0]
     shape = graph.values[name].shape
-    if shape[1] <= MAX_INPUT_CHANNELS:
+    if shape[1] <= target.max_input_channels:
         return graph
     readers = [layer for layer in graph.layers if name in layer.inputs]
     if not all(isinstance(layer, Dense) for layer in readers):
         raise UnsupportedError(
-            f"node {readers[0].name} reads an input of {shape[1]} channels; the KL520's input has "
-            f"at most {MAX_INPUT_CHANNELS}"
+            f"node {readers[0].name} reads an input of {shape[1]} channels; the "
+            f"{target.name}'s input has at most {target.max_input_channels}"
         )
     count = math.prod(shape)
     columns = max(n for n in range(1, _WIDEST_VECTOR + 1) if count % n == 0)

@@ -11,6 +11,13 @@ from kneron_mdl.core.errors import FormatError, InputError
 NPY_MAGIC = b"\x93NUMPY"
 
 
+def looks_channels_last(shape: Sequence[int]) -> bool:
+    """Whether sizes alone suggest NHWC, for when no model tells. An open size is -1."""
+    if len(shape) != 4 or shape[3] < 0:
+        return False
+    return shape[1] < 0 or shape[3] <= 4 < shape[1]  # channels are few, and never open
+
+
 def read_array(path: PathLike) -> np.ndarray:
     """The numbers in a .npy file, mapped read-only so that a large file costs no memory."""
     if os.path.exists(path) and not os.path.isfile(path):

@@ -31,7 +31,8 @@ class FloatModel:
         self._compiled, self._input = compiled, compiled.inputs[0]
         self._normalization = None
         if original.mean is not None or original.std is not None:
-            from kneron_mdl.compiler.pixels import Normalization, input_radix
+            from kneron_mdl.compiler.pixels import Normalization
+            from kneron_mdl.dram_formats.preprocessing import input_radix
 
             self._input = replace(self._input, radix=(input_radix(preprocessing),), scale=(1.0,))
             channels = self._input.shape[1]

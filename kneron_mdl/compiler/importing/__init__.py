@@ -6,14 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.sniffing import sniff
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.importing.builder import Builder
-from kneron_mdl.compiler.importing.network import KeepOnHost, Network, lower
+from kneron_mdl.compiler.importing.layouts import channels_last
+from kneron_mdl.compiler.importing.network import KeepOnHost, Network, place
 from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx, trace_onnx
 from kneron_mdl.compiler.importing.operations import trace_operations
-from kneron_mdl.compiler.importing.tflite_reader import is_tflite, read_tflite
 from kneron_mdl.compiler.importing.tracer import Shapes, Tracer
-from kneron_mdl.compiler.support import Verdict, check_graph
+from kneron_mdl.compiler.support import Verdict
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 from kneron_mdl.graph import Graph
 
@@ -21,30 +23,27 @@ MAX_FILE_BYTES = 1 << 31  # both formats address their content with 31 bits
 
 Source = PathLike | bytes | bytearray | memoryview | onnx.ModelProto | Graph | Builder
 
-_OTHER_FILES = (
-    (b"version https://git-lfs", "a Git LFS pointer; fetch the model with `git lfs pull`"),
-    (b"<", "a web page; download the raw file instead"),
-    (b"PK\x03\x04", "a zip file, such as a PyTorch or Keras checkpoint; export it to ONNX first"),
-    (b"\x80", "a Python pickle, such as a PyTorch checkpoint; export it to ONNX first"),
-    (b"\x89HDF", "a Keras HDF5 file; convert it to TFLite or ONNX first"),
-    (b"\x1f\x8b", "compressed with gzip; unpack it first"),
-)
-
 
 def import_model(
-    source: Source, input_shapes: Shapes = None, keep_on_host: KeepOnHost | None = None
+    source: Source,
+    input_shapes: Shapes = None,
+    keep_on_host: KeepOnHost | None = None,
+    *,
+    target: str | Target = DEFAULT_TARGET,
 ) -> Graph:
     """A float graph with the inputs and outputs of an ONNX, TFLite or built model.
 
-    What the chip cannot do stays an `Operator`. `input_shapes` is one shape, or shapes by input
+    What the target cannot do stays an `Operator`. `input_shapes` is one shape, or shapes by input
     name, in the model's own layout. `keep_on_host(name, op_type)` picks more nodes to stay so.
     """
-    return read_network(source, input_shapes, keep_on_host).graph
+    return read_network(source, input_shapes, keep_on_host, target=target).graph
 
 
-def check(source: Source, input_shapes: Shapes = None) -> list[Verdict]:
-    """Where each node of a model, or each layer of a `Graph`, can run on the KL520, and why."""
-    return list(read_network(source, input_shapes).verdicts)
+def check(
+    source: Source, input_shapes: Shapes = None, *, target: str | Target = DEFAULT_TARGET
+) -> list[Verdict]:
+    """Where each node of a model, or each layer of a `Graph`, can run on the target, and why."""
+    return list(read_network(source, input_shapes, target=target).verdicts)
 
 
 def read_network(
@@ -52,11 +51,13 @@ def read_network(
     input_shapes: Shapes = None,
     keep_on_host: KeepOnHost | None = None,
     outputs: Sequence[str] = (),
+    target: str | Target = DEFAULT_TARGET,
 ) -> Network:
     """Import a model, up to the tensors `outputs` if any are named."""
+    target = find_target(target)
     if isinstance(source, Graph):
         if not (input_shapes or keep_on_host or outputs):
-            return Network(source, tuple(check_graph(source)), {})
+            return Network(source, target, tuple(target.check(source)), {}, channels_last(source))
         from kneron_mdl.compiler.export import to_onnx
 
         source = to_onnx(source)
@@ -64,15 +65,20 @@ def read_network(
     for name in outputs:
         if name not in tracer.values:
             raise InputError(f"the model has no tensor {name!r} to end at")
-    return replace(lower(tracer, outputs or own_outputs, keep_on_host), files=files)
+    return replace(place(tracer, outputs or own_outputs, target, keep_on_host), files=files)
 
 
-def read_for_chip(source: Source, input_shapes: Shapes, outputs: Sequence[str] = ()) -> Network:
+def read_for_chip(
+    source: Source,
+    input_shapes: Shapes,
+    outputs: Sequence[str] = (),
+    target: str | Target = DEFAULT_TARGET,
+) -> Network:
     """Like `read_network`, but a fixed batch size becomes 1, as on the chip."""
-    network = read_network(source, input_shapes, outputs=outputs)
+    network = read_network(source, input_shapes, None, outputs, target)
     shapes = {name: network.graph.values[name].shape for name in network.graph.inputs}
     batched = {name: (1, *x[1:]) for name, x in shapes.items() if len(x) in (2, 4) and x[0] > 1}
-    return read_network(source, {**shapes, **batched}, outputs=outputs) if batched else network
+    return read_network(source, shapes | batched, None, outputs, target) if batched else network
 
 
 def _trace(source: Source, shapes: Shapes) -> tuple[Tracer, list[str], tuple[Path, ...]]:
@@ -84,11 +90,17 @@ def _trace(source: Source, shapes: Shapes) -> tuple[Tracer, list[str], tuple[Pat
     if path is None and not isinstance(source, bytes | bytearray | memoryview):
         raise InputError(f"expected a path, bytes or a model, not {type(source).__name__}")
     data = _read(path) if path else bytes(source)  # type: ignore[arg-type]
-    if is_tflite(data):
+    kind = sniff(data)
+    if kind and kind.name == "tflite":
+        from kneron_mdl.compiler.importing.tflite_reader import read_tflite
+
         return *trace_operations(read_tflite(data), shapes), (path,) if path else ()
     model = parse_onnx(data)
     if model is None:
-        raise FormatError(f"{path or 'the model'} is {_describe(data)}")
+        what = str(kind) if kind and kind.name != "text" else "neither an ONNX nor a TFLite model"
+        if kind and kind.name == "onnx":
+            what = "a damaged ONNX model; was the download cut short?"
+        raise FormatError(f"{path or 'the model'} is {what}")
     files = (path, *external_files(model, path.parent)) if path else ()
     return *trace_onnx(model, path and path.parent, shapes), files
 
@@ -103,13 +115,3 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-
-
-def _describe(data: bytes) -> str:
-    start = data[:256].lstrip(b"\xef\xbb\xbf \t\r\n")
-    for magic, what in _OTHER_FILES:
-        if start.startswith(magic):
-            return what
-    if data.startswith(b"\x08"):
-        return "a damaged ONNX model; was the download cut short?"
-    return "neither an ONNX nor a TFLite model" if data else "empty"

@@ -11,16 +11,23 @@ import numpy.typing as npt
 
 from kneron_mdl._support.files import PathLike
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler.importing.network import lower
-from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation
+from kneron_mdl.compiler.importing.network import place
+from kneron_mdl.compiler.importing.operands import OPTIONS, Operand, OperandModel, Operation
 from kneron_mdl.compiler.importing.operations import TRANSLATIONS, trace_operations
 from kneron_mdl.compiler.importing.ordering import runnable_order
-from kneron_mdl.compiler.importing.tflite_schema import OPTIONS
 from kneron_mdl.compiler.importing.tracer import check_size
+from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.core.errors import FormatError, InputError, StateError
 from kneron_mdl.graph import Graph
 
-_MORE_OPTIONS = {"SPLIT": "axis", "RESIZE_BILINEAR": "size", "RESIZE_NEAREST_NEIGHBOR": "size"}
+# Beside those of TFLite files. `parts` and `unused_*` have no effect.
+_MORE_OPTIONS = {
+    "SPLIT": ("axis",),
+    "PACK": ("parts",),
+    "UNPACK": ("parts",),
+    "RESIZE_BILINEAR": ("size", "unused_height", "unused_width"),
+    "RESIZE_NEAREST_NEIGHBOR": ("size",),
+}
 
 
 class Builder:
@@ -151,6 +158,7 @@ class Builder:
         return result
 
     def identify_inputs_and_outputs(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        """Say which operands are the model's inputs and outputs, in order."""
         for index in (*inputs, *outputs):
             self._operand(index)
         self._edges = (tuple(inputs), tuple(outputs))
@@ -166,7 +174,7 @@ class Builder:
             operations = tuple(self._with_extension_data(self._operations[i]) for i in order)
             model = OperandModel(operands, operations, *self._edges)
             tracer, outputs = trace_operations(model, None)
-            graph = lower(tracer, outputs, None).graph
+            graph = place(tracer, outputs, find_target()).graph
         except FormatError as error:
             raise InputError(str(error)) from error
         for operand in operands:
@@ -181,6 +189,7 @@ class Builder:
 
     @property
     def model(self) -> OperandModel:
+        """The operands and operations of a finished model."""
         if self._model is None:
             raise StateError("call finish on the builder before using its model")
         return self._model
@@ -234,13 +243,7 @@ def _check_options(kind: str, options: dict[str, Any]) -> None:
         raise InputError(
             f"unknown operation {kind!r}; choose from {', '.join(sorted(TRANSLATIONS))}"
         )
-    slots = (
-        slot.split(":")[0]
-        for slot in f"{OPTIONS.get(kind, '')} {_MORE_OPTIONS.get(kind, '')}".split()
-    )
-    known = {
-        slot[:-2] if slot.startswith(("strides", "dilations", "kernel")) else slot for slot in slots
-    }
+    known = {*OPTIONS.get(kind, ()), *_MORE_OPTIONS.get(kind, ())}
     if unknown := options.keys() - known:
         choices = ", ".join(sorted(known)) or "none"
         raise InputError(f"{kind} has no option {min(unknown)!r}; it has {choices}")

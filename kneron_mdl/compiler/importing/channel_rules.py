@@ -1,34 +1,22 @@
 """Rules for the operators that work on each element, or that move channels about."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler.importing.lowering import (
-    REARRANGES,
-    REARRANGES_ON_HOST,
-    Lowering,
-    NotOnNpu,
-    View,
-    identity_conv,
-)
-from kneron_mdl.compiler.support import LAYOUT_OPERATORS
-from kneron_mdl.compiler.targets.kl520.geometry import MAX_SIDE
+from kneron_mdl.compiler.float_layers import PickChannels, depthwise
+from kneron_mdl.compiler.importing.lowering import REARRANGES, REARRANGES_ON_HOST, Lowering, View
+from kneron_mdl.compiler.importing.window_rules import resampled
+from kneron_mdl.compiler.support import LAYOUT_OPERATORS, NotOnNpu
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph import Add, Concat, Conv, FloatFinish, Layer, Operator, Pass, Slice
+from kneron_mdl.graph import Add, Concat, FloatFinish, Layer, Operator, Pass, Slice
 
 _NO_LIMIT = 1e30  # exporters write the largest float for an open end
-_FARTHEST_LOW = 6  # shifting by more would leave the signal few of the 8 bits
 
 
 def _step(state: Lowering, node: Operator, name: str, **constants: Any) -> None:
     """Replace a node by a finish whose fields are broadcast against the tensor `name`."""
-    state.put(node, _pass(state, name, **constants), state.view(name).channels_last)
-
-
-def _pass(state: Lowering, name: str, **constants: Any) -> Pass:
     view = state.view(name)
     fields: dict[str, Any] = {
         key: state.per_channel(name, np.asarray(constant))
@@ -37,7 +25,7 @@ def _pass(state: Lowering, name: str, **constants: Any) -> Pass:
     }
     if not all(np.isfinite(array).all() for array in fields.values()):
         raise InputError("its constants lead to NaN or infinity")
-    return Pass("", (view.value,), (), FloatFinish(**fields))
+    state.put(node, Pass("", (view.value,), (), FloatFinish(**fields)), view.channels_last)
 
 
 def relu(state: Lowering, node: Operator) -> None:
@@ -70,14 +58,7 @@ def _limit(state: Lowering, node: Operator, name: str, low: Any, high: Any) -> N
     if low is None and _is_rectified(state, name):
         low = 0
     high = None if np.all(high > _NO_LIMIT) else high
-    if low is not None and np.size(low) == 1 and 0 < abs(np.ravel(low)[0]) <= _FARTHEST_LOW:
-        # The chip clips from 0, so shift there and back.
-        view = state.view(name)
-        shifted = _pass(state, name, bias=-low, low=0, high=None if high is None else high - low)
-        back = replace(_pass(state, name, bias=low), inputs=(state.emit(node, shifted),))
-        state.put(node, back, view.channels_last)
-    else:
-        _step(state, node, name, low=low, high=high)
+    _step(state, node, name, low=low, high=high)
 
 
 def hard_sigmoid(state: Lowering, node: Operator) -> None:
@@ -182,9 +163,8 @@ def _prelu_as_sum(state: Lowering, node: Operator) -> tuple[str, np.ndarray] | N
 def quantized_limits(scale: Any, zero_point: Any, dtype: Any) -> tuple[float, float]:
     """The real values at both ends of a quantised tensor."""
     limits = np.iinfo(dtype)
-    return float((limits.min - int(zero_point)) * scale), float(
-        (limits.max - int(zero_point)) * scale
-    )
+    low, high = (float((end - int(zero_point)) * scale) for end in (limits.min, limits.max))
+    return low, high
 
 
 def dequantize(state: Lowering, node: Operator) -> None:
@@ -218,14 +198,24 @@ def rearrange(state: Lowering, node: Operator) -> None:
     if node.op_type == "Transpose":
         shape = state.shape(name)
         order = [a for a in node.attributes.get("perm", range(len(shape))[::-1]) if shape[a] > 1]
-        axes, channels = sorted(order), state.shape(view.value)[1]
-        turned = axes[-1:] + axes[:-1] if view.channels_last else axes[1:] + axes[:1]
-        if order != axes and order == turned and shape[axes[-view.channels_last]] == channels:
+        if order != sorted(order):
+            if not _moves_channel_axis(state, view, shape, order):
+                return _shuffle(state, node, view, order)
             view = View(view.value, not view.channels_last)
-        elif order != axes:
-            return _shuffle(state, node, view, order)
     state.keep(node, REARRANGES)
     state.views[node.outputs[0]] = view
+
+
+def _moves_channel_axis(
+    state: Lowering, view: View, shape: tuple[int, ...], order: list[int]
+) -> bool:
+    """Whether a transpose of the axes longer than 1 only takes the channels to the other end."""
+    axes = sorted(order)
+    if view.channels_last:
+        channel_axis, moved = axes[-1], [axes[-1], *axes[:-1]]
+    else:
+        channel_axis, moved = axes[0], [*axes[1:], axes[0]]
+    return order == moved and shape[channel_axis] == state.shape(view.value)[1]
 
 
 def _shuffle(state: Lowering, node: Operator, view: View, order: list[int]) -> None:
@@ -237,18 +227,13 @@ def _shuffle(state: Lowering, node: Operator, view: View, order: list[int]) -> N
     if order != axes or groups * each != state.shape(view.value)[1]:
         raise NotOnNpu("the NPU cannot exchange rows, columns and channels in this way")
     picks = np.arange(groups * each).reshape(groups, each).T.ravel()
-    state.put(node, _pick_channels(state, view.value, picks), view.channels_last)
+    state.put(node, _pick_channels(view.value, picks), view.channels_last)
 
 
-def _pick_channels(state: Lowering, x: str, picks: np.ndarray) -> Layer:
-    """A layer whose channel i is channel `picks[i]` of the input, or zero for -1."""
-    channels = state.shape(x)[1]
-    if not 0 < len(picks) <= MAX_SIDE or channels > MAX_SIDE:
-        raise NotOnNpu(f"the NPU handles 1 to {MAX_SIDE} channels")
-    if picks[0] >= 0 and (np.diff(picks) == 1).all():
-        return Slice("", (x,), (), int(picks[0]), int(picks[-1]) + 1)
-    weights = (picks[:, None] == np.arange(channels)).astype(np.float32)
-    return Conv("", (x,), (), weights[..., None, None], FloatFinish())
+def _pick_channels(x: str, picks: np.ndarray) -> Layer:
+    if not len(picks):
+        raise NotOnNpu("it leaves no channels")
+    return PickChannels("", (x,), (), picks)
 
 
 def concat(state: Lowering, node: Operator) -> None:
@@ -276,7 +261,7 @@ def gather(state: Lowering, node: Operator) -> None:
     axis = node.attributes.get("axis", 0)
     last, x = state.channel_order(node.inputs[0], axis), state.view(node.inputs[0]).value
     picks = np.arange(state.shape(x)[1])[state.constant(node, 1).ravel()]
-    state.put(node, _pick_channels(state, x, picks), last)
+    state.put(node, _pick_channels(x, picks), last)
 
 
 def slice_(state: Lowering, node: Operator) -> None:
@@ -288,29 +273,20 @@ def slice_(state: Lowering, node: Operator) -> None:
         state.constant(node, 4, [1] * len(starts)),
     )
     x, last = view.value, view.channels_last
-    layer: Layer
     for axis, *bounds in zip(axes, starts, stops, steps, strict=True):
         picks = range(shape[axis])[slice(*map(int, bounds))]
         if picks == range(shape[axis]):
             continue
+        if not picks:
+            raise NotOnNpu("it leaves nothing")
         if len(shape) == 4 and axis % 4 in state.image_axes(name)[1][1:]:
             view, (_, row_axis, _) = state.image_axes(name)
-            layer = _skip(x, state.shape(x)[1], picks, vertical=axis % 4 == row_axis)
-            last = view.channels_last
+            rows, columns = (picks, None) if axis % 4 == row_axis else (None, picks)
+            x, last = resampled(state, node, x, rows, columns), view.channels_last
         else:
             last = state.channel_order(name, axis)
-            layer = _pick_channels(state, x, np.array(picks))
-        x = state.emit(node, layer)
+            x = state.emit(node, _pick_channels(x, np.array(picks)))
     state.finish(node, x, last)
-
-
-def _skip(x: str, channels: int, picks: range, vertical: bool) -> Conv:
-    """Every second row or column, from the first or the second on."""
-    if picks.step != 2 or picks.start > 1:
-        raise NotOnNpu("the NPU does not crop rows or columns")
-    taps = np.tile(np.eye(picks.start + 1, dtype=np.float32)[-1], (channels, 1, 1, 1))
-    weights, strides = (taps.swapaxes(2, 3), (2, 1)) if vertical else (taps, (1, 2))
-    return Conv("", (x,), (), weights, FloatFinish(), strides, groups=channels)
 
 
 def pad(state: Lowering, node: Operator) -> None:
@@ -326,10 +302,12 @@ def pad(state: Lowering, node: Operator) -> None:
     top, bottom = (0, 0) if row_axis is None else amounts[:, row_axis].tolist()
     left, right = amounts[:, column_axis].tolist()
     if top or left or bottom or right:
-        x = state.emit(node, identity_conv(x, channels, pads=(top, left, bottom, right)))
+        x = state.emit(
+            node, depthwise(np.ones((1, 1)), channels, x, pads=(top, left, bottom, right))
+        )
     if amounts[:, channel_axis].any():
         picks = np.pad(np.arange(channels), amounts[:, channel_axis], constant_values=-1)
-        x = state.emit(node, _pick_channels(state, x, picks))
+        x = state.emit(node, _pick_channels(x, picks))
     state.finish(node, x, view.channels_last)
 
 

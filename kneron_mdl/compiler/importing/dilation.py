@@ -11,6 +11,7 @@ _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 
 def with_dilated_convolutions(model: OperandModel) -> OperandModel:
+    """The model with each space-to-batch, convolution and batch-to-space as one operation."""
     makers = {op.outputs[0]: op for op in model.operations if op.outputs and op.inputs}
     readers = Counter([*model.outputs, *(x for op in model.operations for x in op.inputs)])
     replaced: dict[Operation, Operation | None] = {}
@@ -27,10 +28,8 @@ def with_dilated_convolutions(model: OperandModel) -> OperandModel:
 def _joined(
     model: OperandModel, first: Operation, conv: Operation, last: Operation
 ) -> Operation | None:
-    if (first.kind, last.kind) != (
-        "SPACE_TO_BATCH_ND",
-        "BATCH_TO_SPACE_ND",
-    ) or conv.kind not in _CONVOLUTIONS:
+    batched = (first.kind, last.kind) == ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+    if not batched or conv.kind not in _CONVOLUTIONS:
         return None
     constants = [np.asarray(model.operands[x].data) for x in (*first.inputs[1:], *last.inputs[1:])]
     if [array.shape for array in constants] != [(2,), (2, 2)] * 2:

@@ -13,16 +13,12 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler.importing.tracer import is_static
-from kneron_mdl.compiler.support import HostOperator, refusal
-from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer, Operator, Value, infer_value
+from kneron_mdl.compiler.importing.tracer import check_size, is_static
+from kneron_mdl.compiler.support import HostOperator, NotOnNpu
+from kneron_mdl.graph import Graph, Layer, Operator, Value
 
 REARRANGES = "only rearranges data, at the edge of the NPU's part"
 REARRANGES_ON_HOST = "it rearranges data that is on the host"
-
-
-class NotOnNpu(Exception):
-    """A rule's way to leave its operator to the host. The text is the reason."""
 
 
 @dataclass(frozen=True)
@@ -33,15 +29,12 @@ class View:
     channels_last: bool = False
 
 
-def identity_conv(x: str, channels: int, **window: Any) -> Conv:
-    """A nameless layer that only pads or skips."""
-    weights = np.ones((channels, 1, 1, 1), np.float32)
-    return Conv("", (x,), (), weights, FloatFinish(), groups=channels, **window)
-
-
 class Lowering:
-    def __init__(self, source: Graph, opset: int) -> None:
-        self.opset = opset
+    """The layers so far, and the views of the source's tensors."""
+
+    def __init__(self, source: Graph) -> None:
+        operators = (x for x in source.layers if isinstance(x, Operator) and not x.domain)
+        self.opset = next((operator.opset for operator in operators), Operator.opset)
         self.layers: list[Layer] = []
         self.values = dict(source.values)
         self.constants = dict(source.constants)
@@ -52,6 +45,7 @@ class Lowering:
         self._bridges: dict[tuple[str, tuple[int, ...], bool], View] = {}
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a source tensor or of a layer's value."""
         return self.values[name].shape
 
     def maker(self, name: str, op_type: str) -> Operator | None:
@@ -77,6 +71,7 @@ class Lowering:
         return self.views[name]
 
     def require_float(self, name: str) -> None:
+        """Give up on an operand that no layer can read."""
         value = self.values[name]
         if name in self.constants:
             raise NotOnNpu(f"its operand {name!r} is a constant; the NPU reads those as weights")
@@ -114,6 +109,7 @@ class Lowering:
         return self._bridges[key]
 
     def has_order(self, view: View, channels_last: bool) -> bool:
+        """Whether the viewed tensor's elements are in this order; both hold for a thin one."""
         _, channels, rows, columns = self.shape(view.value)
         return view.channels_last == channels_last or channels == 1 or rows * columns == 1
 
@@ -157,16 +153,13 @@ class Lowering:
             raise NotOnNpu("its constant varies with the position; the NPU has one a channel")
         return table[0].astype(np.float32)
 
-    def emit(self, node: Operator, layer: Layer, shape: tuple[int, ...] | None = None) -> str:
-        """Add a nameless layer for `node`, if the chip can run it, and name its result."""
+    def emit(self, node: Operator, layer: Layer) -> str:
+        """Add a nameless layer for `node`, and name its result."""
         name = self.names.fresh(f"{node.outputs[0]}/nchw")
         layer = replace(layer, name=node.name, outputs=(name,))
-        operands = [self.values[x] for x in layer.inputs]
-        value = Value(shape) if shape else infer_value(layer, operands)
-        if reason := refusal(layer, [x.shape for x in operands], value.shape):
-            raise NotOnNpu(reason)
+        self.values[name] = layer.infer([self.values[x] for x in layer.inputs])
+        check_size(self.shape(name), f"node {node.name}")
         self.layers.append(layer)
-        self.values[name] = value
         return name
 
     def finish(self, node: Operator, value: str, channels_last: bool, output: int = 0) -> None:
@@ -192,9 +185,11 @@ class Lowering:
         self.finish(node, self.emit(node, layer), channels_last)
 
     def keep(self, node: Operator, reason: str) -> None:
+        """Leave a node to the host."""
         self.layers.append(HostOperator(**vars(node), reason=reason))
 
     def checkpoint(self) -> tuple[int, int]:
+        """What `roll_back` needs."""
         return len(self.layers), len(self._bridges)
 
     def roll_back(self, checkpoint: tuple[int, int], node: Operator) -> None:

@@ -8,6 +8,31 @@ import numpy as np
 
 from kneron_mdl.graph import Value
 
+_WINDOW = ("padding", "strides", "activation")
+_CORNERS = ("align_corners", "half_pixel_centers")
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+# The options of each operation, under the names that the builder takes.
+OPTIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("ADD", "SUB", "MUL", "DIV", "L2_NORMALIZATION"), ("activation",)),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), ("keep_dims",)),
+    **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"), ("block_size",)),
+    **dict.fromkeys(("PACK", "UNPACK", "GATHER"), ("axis",)),
+    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), (*_WINDOW, "kernel")),
+    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _CORNERS),
+    "CONV_2D": (*_WINDOW, "dilations"),
+    "DEPTHWISE_CONV_2D": (*_WINDOW, "dilations", "depth_multiplier"),
+    "TRANSPOSE_CONV": _WINDOW,
+    "FULLY_CONNECTED": ("activation", "weights_format", "keep_dims"),
+    "BATCH_MATMUL": ("adjoint_x", "adjoint_y"),
+    "CONCATENATION": ("axis", "activation"),
+    "SOFTMAX": ("beta",),
+    "LEAKY_RELU": ("alpha",),
+    "RESHAPE": ("shape",),
+    "SQUEEZE": ("axes",),
+    "MIRROR_PAD": ("symmetric",),
+    "STRIDED_SLICE": (*_MASKS, "offset"),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Operand:
@@ -23,6 +48,7 @@ class Operand:
 
     @property
     def is_quantized(self) -> bool:
+        """Whether its integers stand for real numbers."""
         return any(self.scale) and np.dtype(self.dtype).kind in "iu"
 
     @property
@@ -40,6 +66,7 @@ class Operand:
         return (zero, 1 / self.scale[0]) if self.is_quantized and self.scale[0] > 0 else None
 
     def real_data(self) -> np.ndarray:
+        """A constant's data, dequantised if it is quantised."""
         assert self.data is not None
         if not self.is_quantized:
             return self.data
@@ -65,6 +92,8 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class OperandModel:
+    """Operations in an order in which they can run; inputs and outputs are operands by index."""
+
     operands: tuple[Operand, ...]
     operations: tuple[Operation, ...]
     inputs: tuple[int, ...]

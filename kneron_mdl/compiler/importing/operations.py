@@ -18,13 +18,19 @@ Options = Mapping[str, Any]
 Translation = Callable[[Tracer, Sequence[str], Options], str | list[str]]
 
 _LIMITS = {"relu6": (0, 6), "relu_n1_to_1": (-1, 1), "relu_0_to_1": (0, 1)}
-_SAME_AS_IN_ONNX = (
-    "ADD:Add SUB:Sub MUL:Mul DIV:Div POW:Pow MAXIMUM:Max MINIMUM:Min ADD_N:Sum PRELU:PRelu "
-    "LOGISTIC:Sigmoid TANH:Tanh HARD_SWISH:HardSwish ELU:Elu EXP:Exp LOG:Log SQRT:Sqrt ABS:Abs "
-    "NEG:Neg FLOOR:Floor CEIL:Ceil ROUND:Round SIN:Sin COS:Cos LOG_SOFTMAX:LogSoftmax LESS:Less "
-    "GREATER:Greater EQUAL:Equal SELECT_V2:Where QUANTIZE:Identity DEQUANTIZE:Identity "
-    "DENSIFY:Identity"
-)
+_SAME_NAME_IN_ONNX = "Add Sub Mul Div Pow PRelu Tanh Elu Exp Log Sqrt Abs Neg Floor Ceil Round Sin"
+_SAME_AS_IN_ONNX = {
+    **{name.upper(): name for name in (*_SAME_NAME_IN_ONNX.split(), "Cos", "Less", "Greater")},
+    **dict.fromkeys(("QUANTIZE", "DEQUANTIZE", "DENSIFY"), "Identity"),
+    "EQUAL": "Equal",
+    "MAXIMUM": "Max",
+    "MINIMUM": "Min",
+    "ADD_N": "Sum",
+    "LOGISTIC": "Sigmoid",
+    "HARD_SWISH": "HardSwish",
+    "LOG_SOFTMAX": "LogSoftmax",
+    "SELECT_V2": "Where",
+}
 # A quantised result of these may have a range from 0 in place of a ReLU.
 _MAY_HIDE_RELU = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
 
@@ -34,6 +40,7 @@ def trace_operations(model: OperandModel, shapes: Shapes) -> tuple[Tracer, list[
     operands = model.operands
     tracer = Tracer({"": OPSET}, (operand.name for operand in operands))
     tracer.add_inputs({operands[i].name: operands[i].value for i in model.inputs}, shapes)
+    tracer.is_channels_last = True
     tracer.pixel_scaling = operands[model.inputs[0]].pixel_scaling if model.inputs else None
     for operation in model.operations:
         tracer.begin(operation.name, operation.kind)
@@ -313,7 +320,7 @@ def _blocks(op_type: str) -> Translation:
 
 
 TRANSLATIONS: dict[str, Translation] = {
-    **{pair.split(":")[0]: _plain(pair.split(":")[1]) for pair in _SAME_AS_IN_ONNX.split()},
+    **{kind: _plain(op_type) for kind, op_type in _SAME_AS_IN_ONNX.items()},
     **{name.upper(): _activation(name) for name in ("relu", *_LIMITS)},
     "CONV_2D": _conv((0, 3, 1, 2)),
     "DEPTHWISE_CONV_2D": _conv((3, 0, 1, 2)),

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from kneron_mdl import cpu_ops
-from kneron_mdl.compiler.importing.lowering import Lowering, NotOnNpu
+from kneron_mdl.compiler.importing.lowering import Lowering
 from kneron_mdl.compiler.importing.tracer import is_static
-from kneron_mdl.compiler.importing.window_rules import upsample
-from kneron_mdl.compiler.support import LAYOUT_OPERATORS
+from kneron_mdl.compiler.importing.window_rules import resampled
+from kneron_mdl.compiler.support import LAYOUT_OPERATORS, NotOnNpu
 from kneron_mdl.graph import Operator
 
 _REPEATS = ("Tile", "Expand")
@@ -39,14 +39,18 @@ class Repeats:
         return True
 
     def lower(self, state: Lowering, node: Operator) -> None:
-        """The rule for a followed operator: a knot, if its result is the upsampled value."""
+        """The rule for a followed operator: an upsampling, if its result is the upsampled value."""
         value, places = self._places[node.outputs[0]]
         own = self._numbered(value)
         for last in (False, True) if places.ndim == 4 else ():
             image = places.transpose(0, 3, 1, 2) if last else places
             down, across = (image.shape[axis] // own.shape[axis] for axis in (2, 3))
             if np.array_equal(image, own.repeat(down, 2).repeat(across, 3)):
-                return upsample(state, node, value, image.shape, last)
+                rows, columns = (
+                    np.arange(image.shape[2]) // down,
+                    np.arange(image.shape[3]) // across,
+                )
+                return state.finish(node, resampled(state, node, value, rows, columns), last)
         raise NotOnNpu("the chip repeats elements only as a whole nearest upsampling")
 
     def _numbered(self, value: str) -> np.ndarray:

@@ -1,161 +1,196 @@
-"""Reads the first subgraph of a TFLite file."""
+"""Reads the first subgraph of a TFLite file, through the classes generated from its schema."""
 
 import math
+import struct
 from typing import Any
 
 import numpy as np
 
+from kneron_mdl._support.extras import require
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler.importing import tflite_schema as schema
 from kneron_mdl.compiler.importing.dilation import with_dilated_convolutions
-from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation
+from kneron_mdl.compiler.importing.operands import OPTIONS, Operand, OperandModel, Operation
 from kneron_mdl.compiler.importing.operations import FOREIGN_DOMAIN
 from kneron_mdl.compiler.importing.tracer import check_size
 from kneron_mdl.core.errors import FormatError, UnsupportedError
-from kneron_mdl.core.flatbuffer import Table, Vector, root
+
+tflite = require("tflite", "compile")
 
 MAX_RANK = 16
 
 
-def is_tflite(data: bytes) -> bool:
-    return data[4:8] == b"TFL3"
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
+
+
+_TYPES = _names(tflite.TensorType)
+_NOT_NUMBERS = ("STRING", "COMPLEX64", "COMPLEX128", "RESOURCE", "VARIANT", "BFLOAT16")
+_OPTION_TABLES = _names(tflite.BuiltinOptions)
+_INDEX_VECTORS = _names(tflite.SparseIndexVector)
+# The options whose getter is not their own name in CamelCase.
+_GETTERS = {
+    "activation": lambda o: _names(tflite.ActivationFunctionType)[
+        o.FusedActivationFunction()
+    ].lower(),
+    "padding": lambda o: _names(tflite.Padding)[o.Padding()].lower(),
+    "strides": lambda o: (o.StrideH(), o.StrideW()),
+    "dilations": lambda o: (o.DilationHFactor(), o.DilationWFactor()),
+    "kernel": lambda o: (o.FilterHeight(), o.FilterWidth()),
+    "keep_dims": lambda o: o.KeepDims() if hasattr(o, "KeepDims") else o.KeepNumDims(),
+    "adjoint_x": lambda o: o.AdjX(),
+    "adjoint_y": lambda o: o.AdjY(),
+    "shape": lambda o: _numbers(o.NewShapeAsNumpy()),
+    "axes": lambda o: _numbers(o.SqueezeDimsAsNumpy()),
+    "symmetric": lambda o: o.Mode() == tflite.MirrorPadMode.SYMMETRIC,
+}
 
 
 def read_tflite(data: bytes) -> OperandModel:
+    """The operands and operations of a file."""
     try:
-        return with_dilated_convolutions(_read(root(memoryview(data), schema.TABLES)))
+        return with_dilated_convolutions(_read(tflite.Model.GetRootAs(data), data))
     except FormatError as error:
         raise FormatError(f"the TFLite model is damaged or cut short: {error}") from error
-    except (IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
+    except (struct.error, LookupError, TypeError, ValueError, AttributeError) as error:
+        # The generated classes check nothing, and fail wherever an offset leads them.
         raise FormatError(
-            f"the TFLite model is damaged: its tables disagree ({error!r})"
+            f"the TFLite model is damaged or cut short: its tables disagree ({error!r})"
         ) from error
 
 
-def _read(model: Table) -> OperandModel:
-    graph = model.get("subgraphs")[0]
+def _tables(parent: Any, field: str) -> list[Any]:
+    return list(map(getattr(parent, field), range(getattr(parent, f"{field}Length")())))
+
+
+def _numbers(vector: np.ndarray | int) -> tuple[Any, ...]:
+    """The generated classes give 0 for a vector that is absent."""
+    return tuple(vector.tolist()) if isinstance(vector, np.ndarray) else ()
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
+
+
+def _read(model: Any, data: bytes) -> OperandModel:
+    graph = _tables(model, "Subgraphs")[0]
+    buffers = [_buffer(buffer, data) for buffer in _tables(model, "Buffers")]
+    kinds = [_kind(code) for code in _tables(model, "OperatorCodes")]
     names, node_names = Names(), Names()
     operands = tuple(
-        _operand(model, tensor, names.fresh(tensor.get("name") or f"tensor_{index}"))
-        for index, tensor in enumerate(graph.get("tensors"))
+        _operand(tensor, names.fresh(_text(tensor.Name()) or f"tensor_{index}"), buffers)
+        for index, tensor in enumerate(_tables(graph, "Tensors"))
     )
 
-    def indices(table: Table, field: str, lowest: int = 0) -> tuple[int, ...]:
-        found = _numbers(table.get(field))
+    def indices(vector: np.ndarray | int, lowest: int = 0) -> tuple[int, ...]:
+        found = _numbers(vector)
         if not all(lowest <= index < len(operands) for index in found):
-            raise FormatError(
-                f"a list of {field} names a tensor beyond the {len(operands)} there are"
-            )
+            raise FormatError(f"it names a tensor beyond the {len(operands)} there are")
         return found
 
     operations = []
-    for operator in graph.get("operators") or ():
-        kind, domain = _kind(model.get("operator_codes")[operator.get("code_index")])
-        inputs, outputs = indices(operator, "inputs", -1), indices(operator, "outputs")
+    for operator in _tables(graph, "Operators"):
+        kind, domain = kinds[operator.OpcodeIndex()]
+        inputs, outputs = indices(operator.InputsAsNumpy(), -1), indices(operator.OutputsAsNumpy())
         # The converter joins the names of all the operators that it has fused.
         name = node_names.fresh(operands[outputs[0]].name.split(";")[0] if outputs else kind)
         operations.append(Operation(name, kind, inputs, outputs, _options(operator, kind), domain))
-    return OperandModel(
-        operands, tuple(operations), indices(graph, "inputs"), indices(graph, "outputs")
-    )
+    edges = indices(graph.InputsAsNumpy()), indices(graph.OutputsAsNumpy())
+    return OperandModel(operands, tuple(operations), *edges)
 
 
-def _numbers(vector: Vector | None) -> tuple[Any, ...]:
-    return tuple(np.frombuffer(vector.raw(), f"<{vector.kind}").tolist()) if vector else ()
+def _kind(code: Any) -> tuple[str, str]:
+    """An operation's name and domain."""
+    number = code.BuiltinCode()
+    kind = tflite.BUILTIN_OPCODE2NAME.get(number, f"BUILTIN_{number}")
+    return (_text(code.CustomCode()) or kind, FOREIGN_DOMAIN) if kind == "CUSTOM" else (kind, "")
 
 
-def _kind(code: Table) -> tuple[str, str]:
-    number = max(code.get("code"), code.get("old_code"))
-    kind = (
-        schema.OPERATIONS[number] if 0 <= number < len(schema.OPERATIONS) else f"BUILTIN_{number}"
-    )
-    return (code.get("custom_code") or kind, FOREIGN_DOMAIN) if kind == "CUSTOM" else (kind, "")
+def _union(table: Any, kind: str) -> Any:
+    member = getattr(tflite, kind)()
+    member.Init(table.Bytes, table.Pos)
+    return member
 
 
-def _options(operator: Table, kind: str) -> dict[str, Any]:
-    if custom := operator.get("custom_options"):
-        return {"custom_options": np.frombuffer(custom.raw(), np.uint8)}
-    slots = schema.OPTIONS.get(kind)
-    table = operator.union("options", f"Options {slots}") if slots else None
-    if slots is None or table is None:
+def _options(operator: Any, kind: str) -> dict[str, Any]:
+    if operator.CustomOptionsLength():
+        return {"custom_options": operator.CustomOptionsAsNumpy()}
+    if kind not in OPTIONS or not operator.BuiltinOptionsType() or not operator.BuiltinOptions():
         return {}
-    options = {name: table.get(name) for name in (slot.split(":")[0] for slot in slots.split())}
-    for name in ("strides", "dilations", "kernel"):
-        if f"{name}_x" in options:
-            options[name] = (options.pop(f"{name}_y"), options.pop(f"{name}_x"))
-    for name, choices in (("padding", schema.PADDINGS), ("activation", schema.ACTIVATIONS)):
-        if name in options:
-            options[name] = choices[options[name]]
-    return {k: _numbers(v) if v is None or isinstance(v, Vector) else v for k, v in options.items()}
+    table = _union(operator.BuiltinOptions(), _OPTION_TABLES[operator.BuiltinOptionsType()])
+    return {
+        name: _GETTERS[name](table)
+        if name in _GETTERS
+        else getattr(table, name.title().replace("_", ""))()
+        for name in OPTIONS[kind]
+    }
 
 
-def _operand(model: Table, tensor: Table, name: str) -> Operand:
-    shape, code = _numbers(tensor.get("shape")), tensor.get("type")
+def _operand(tensor: Any, name: str, buffers: list[memoryview]) -> Operand:
+    shape, kind = _numbers(tensor.ShapeAsNumpy()), _TYPES.get(tensor.Type())
     if len(shape) > MAX_RANK:
         raise FormatError(f"tensor {name!r} has {len(shape)} axes")
     check_size(shape, f"tensor {name!r}")
-    if code not in schema.DTYPES:
+    if kind is None or kind in _NOT_NUMBERS:
         raise UnsupportedError(
-            f"tensor {name!r} has TFLite type {code}, which is not a plain number"
+            f"tensor {name!r} has TFLite type {kind or tensor.Type()}, which is not a plain number"
         )
-    data = None
-    raw = _buffer(model, tensor.get("buffer"))
-    if raw or 0 in shape or tensor.get("is_variable"):
-        data = _array(tensor, name, shape, raw)
-    table = tensor.get("quantization")
+    dtype, data = "int8" if kind == "INT4" else kind.lower(), None
+    raw = buffers[tensor.Buffer()] if tensor.Buffer() else None
+    if raw:
+        data = _array(tensor, name, shape, np.dtype(dtype), raw)
+    elif 0 in shape or tensor.IsVariable():
+        data = np.zeros(shape, dtype)
+    table = tensor.Quantization()
     if table is None:
-        return Operand(name, shape, schema.DTYPES[code], data=data)
-    scale, zero_point = _numbers(table.get("scale")), _numbers(table.get("zero_point"))
-    return Operand(name, shape, schema.DTYPES[code], scale, zero_point, table.get("axis"), data)
+        return Operand(name, shape, dtype, data=data)
+    scale, zero_point = _numbers(table.ScaleAsNumpy()), _numbers(table.ZeroPointAsNumpy())
+    return Operand(name, shape, dtype, scale, zero_point, table.QuantizedDimension(), data)
 
 
-def _buffer(model: Table, index: int) -> memoryview | bytes:
-    if not index:
-        return b""
-    buffer = model.get("buffers")[index]
-    start = buffer.get("offset")  # large models keep their weights behind the tables
+def _buffer(buffer: Any, data: bytes) -> memoryview:
+    start = buffer.Offset()  # large models keep their weights behind the tables
     if start > 1:
-        return model.data[start : start + buffer.get("size")]
-    return buffer.get("data").raw() if buffer.get("data") else b""
+        return memoryview(data)[start : start + buffer.Size()]
+    return memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
 
 
-def _array(tensor: Table, name: str, shape: tuple[int, ...], raw: memoryview | bytes) -> np.ndarray:
-    dtype, count = np.dtype(schema.DTYPES[tensor.get("type")]), math.prod(shape)
-    if not raw:
-        return np.zeros(shape, dtype)
+def _array(
+    tensor: Any, name: str, shape: tuple[int, ...], dtype: np.dtype, raw: memoryview
+) -> np.ndarray:
+    count = math.prod(shape)
     flat = np.frombuffer(raw, dtype.newbyteorder("<"), len(raw) // dtype.itemsize)
-    if tensor.get("type") == schema.INT4:
-        flat = np.stack([flat << 4 >> 4, flat >> 4], axis=1).ravel()[:count]
-    if sparsity := tensor.get("sparsity"):
+    if tensor.Type() == tflite.TensorType.INT4:
+        low_half, high_half = (flat << 4) >> 4, flat >> 4  # both with their signs
+        flat = np.stack([low_half, high_half], axis=1).ravel()[:count]
+    if sparsity := tensor.Sparsity():
         return _densified(flat, shape, sparsity)
     if flat.size != count:
         raise FormatError(f"tensor {name!r} of shape {shape} has {flat.size} numbers")
     return flat.reshape(shape)
 
 
-def _densified(stored: np.ndarray, shape: tuple[int, ...], sparsity: Table) -> np.ndarray:
+def _densified(stored: np.ndarray, shape: tuple[int, ...], sparsity: Any) -> np.ndarray:
     """Each level runs over an axis, or one within a block, in full or at listed places."""
-    order, block_map = _numbers(sparsity.get("order")), _numbers(sparsity.get("block_map"))
-    levels = list(sparsity.get("levels"))
+    order, levels = _numbers(sparsity.TraversalOrderAsNumpy()), _tables(sparsity, "DimMetadata")
     steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    for number, axis in enumerate(block_map):
+    for number, axis in enumerate(_numbers(sparsity.BlockMapAsNumpy())):
         steps.append(steps[axis])
-        steps[axis] *= levels[order.index(len(shape) + number)].get("size")
+        steps[axis] *= levels[order.index(len(shape) + number)].DenseSize()
     places = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
-        if level.get("compressed"):
-            segments, indices = (_index_vector(level, field) for field in ("segments", "indices"))
+        if level.Format() == tflite.DimensionType.SPARSE_CSR:
+            segments = _index_vector(level.ArraySegments(), level.ArraySegmentsType())
+            indices = _index_vector(level.ArrayIndices(), level.ArrayIndicesType())
             if segments[-1] - segments[0] != len(indices):
                 raise FormatError("a sparse tensor's segments do not cover its indices")
             places = np.repeat(places, np.diff(segments)) + indices * steps[axis]
         else:
-            check_size((len(places), level.get("size")), "a sparse tensor")
-            places = (places[:, None] + np.arange(level.get("size")) * steps[axis]).ravel()
+            check_size((len(places), level.DenseSize()), "a sparse tensor")
+            places = (places[:, None] + np.arange(level.DenseSize()) * steps[axis]).ravel()
     dense = np.zeros(math.prod(shape), stored.dtype)
     dense[places] = stored
     return dense.reshape(shape)
 
 
-def _index_vector(level: Table, field: str) -> np.ndarray:
-    table = level.union(field, schema.INDEX_VECTORS[level.get(f"{field}_type")])
-    return np.array(_numbers(table.get("values") if table else None), np.int64)
+def _index_vector(table: Any, kind: int) -> np.ndarray:
+    return np.array(_numbers(_union(table, _INDEX_VECTORS[kind]).ValuesAsNumpy()), np.int64)

@@ -41,10 +41,12 @@ class Node:
 
 
 def is_static(value: Value) -> bool:
+    """Whether all of a tensor's sizes are known before the model runs."""
     return all(size >= 0 for size in value.shape)
 
 
 def check_size(shape: Iterable[int], place: object) -> None:
+    """Refuse a tensor that is too large, before anything is allocated for it."""
     shape = tuple(shape)
     if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
         raise UnsupportedError(
@@ -53,6 +55,8 @@ def check_size(shape: Iterable[int], place: object) -> None:
 
 
 class Tracer:
+    """The operators, constants and shapes of a model as far as it has been read."""
+
     def __init__(self, opsets: Mapping[str, int], taken: Iterable[str]) -> None:
         self.opsets = dict(opsets)
         self.names = Names(taken)
@@ -63,12 +67,14 @@ class Tracer:
         self.origins: dict[str, Node] = {}  # by the operator's name
         self.declared: dict[str, Value] = {}  # what the file says, for when inference cannot
         self.pixel_scaling: tuple[float, float] | None = None  # mean and std, if the file tells
+        self.is_channels_last = False  # by the convention of the file's format
         self.node = Node("", "")
         self._node_names = Names()
         self._folded = 0
         self._old_batch = 1
 
     def graph(self, outputs: Iterable[str]) -> Graph:
+        """The operators so far, as a graph with these outputs."""
         outputs = tuple(outputs)
         if not outputs:
             raise FormatError("the model has no outputs")
@@ -89,6 +95,7 @@ class Tracer:
                 self._old_batch = max(self._old_batch, value.shape[0])
 
     def set_constant(self, name: str, array: np.ndarray) -> str:
+        """Define a constant, and return its name. Half precision becomes float32."""
         if array.dtype == np.float16:
             array = array.astype(np.float32)
         self.constants[name] = array
@@ -113,6 +120,7 @@ class Tracer:
         attributes: Mapping[str, Any],
         domain: str = "",
     ) -> None:
+        """Add an operator, or compute it now if its operands are constants."""
         inputs = tuple(x if isinstance(x, str) else self._literal(x) for x in operands)
         if self._old_batch > 1 and op_type in ("Reshape", "Resize") and not domain:
             inputs = self._with_batch_of_one(inputs)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from kneron_mdl.compiler.importing.lowering import Lowering, NotOnNpu, identity_conv
-from kneron_mdl.compiler.targets.kl520.support import MAX_KERNEL
+from kneron_mdl.compiler.float_layers import DilatedConv, depthwise
+from kneron_mdl.compiler.importing.lowering import Lowering
+from kneron_mdl.compiler.support import NotOnNpu
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph import Conv, Dense, FloatFinish, MaxPool, Operator, Pass
+from kneron_mdl.graph import Conv, Dense, FloatFinish, MaxPool, Operator, Pass, Resample
 from kneron_mdl.graph.layers import Pads
 
 _AS_GOOD_AS_MINUS_INFINITY = -1e30
@@ -41,12 +43,6 @@ def _window(state: Lowering, node: Operator, kernel: Sequence[int]) -> tuple[tup
     return strides, (*before, after[0], after[1])
 
 
-def _require_span(span: tuple[int, int]) -> None:
-    if max(span) > MAX_KERNEL:
-        limit = f"{MAX_KERNEL}x{MAX_KERNEL}"
-        raise NotOnNpu(f"its window spans {span[0]}x{span[1]}; the limit is {limit}")
-
-
 def _weights(state: Lowering, node: Operator, index: int) -> np.ndarray:
     weights = np.asarray(state.constant(node, index, 0), np.float32)
     if not np.isfinite(weights).all():
@@ -73,13 +69,10 @@ def conv(state: Lowering, node: Operator) -> None:
         )
     down, across = _pair(node.attributes.get("dilations", (1, 1)))
     span = ((weights.shape[2] - 1) * down + 1, (weights.shape[3] - 1) * across + 1)
-    if span != weights.shape[2:]:
-        _require_span(span)
-        spread = np.zeros((*weights.shape[:2], *span), np.float32)
-        spread[..., ::down, ::across] = weights
-        weights = spread
     finish = FloatFinish(bias=_bias(state, node, len(weights)))
-    state.put(node, Conv("", (x,), (), weights, finish, *_window(state, node, span), groups))
+    layer = Conv("", (x,), (), weights, finish, *_window(state, node, span), groups)
+    dilated = span != layer.kernel
+    state.put(node, DilatedConv("", (x,), (), layer, (down, across)) if dilated else layer)
 
 
 def gemm(state: Lowering, node: Operator) -> None:
@@ -134,11 +127,8 @@ def max_pool(state: Lowering, node: Operator) -> None:
     strides, inner = _window(state, node, kernel)
     top, left, bottom, right = (a + b for a, b in zip(inner, outer, strict=True))
     if kernel == (1, 1) and not any(inner):
-        state.put(node, identity_conv(x, state.shape(x)[1], strides=strides))
+        state.put(node, depthwise(np.ones((1, 1)), state.shape(x)[1], x, strides=strides))
         return
-    if kernel[0] == state.shape(x)[2] == 1:  # over a single row, a square window finds the same
-        kernel, strides = (kernel[1], kernel[1]), (strides[1], strides[1])
-        top, bottom = (kernel[1] - 1) // 2, kernel[1] // 2
     state.put(node, MaxPool("", (x,), (), kernel, strides, (top, left, bottom, right)))
 
 
@@ -170,9 +160,8 @@ def average_pool(state: Lowering, node: Operator) -> None:
         return global_average_pool(state, node)
     if any(pads) and (not counted or _overhangs(node, pads)):
         raise NotOnNpu("it divides by less at the border; the NPU counts the padding as zeros")
-    _require_span(kernel)
-    weights = np.full((channels, 1, *kernel), 1 / math.prod(kernel), np.float32)
-    state.put(node, Conv("", (x,), (), weights, FloatFinish(), strides, pads, channels))
+    taps = np.full(kernel, 1 / math.prod(kernel))
+    state.put(node, depthwise(taps, channels, x, strides=strides, pads=pads))
 
 
 def _overhangs(node: Operator, pads: Pads) -> bool:
@@ -214,14 +203,7 @@ def _reduce(state: Lowering, node: Operator, x: str, how: str) -> None:
     if rows * columns == 1:
         state.finish(node, x, False)
     elif how == "ReduceMax":
-        while rows != columns:
-            x = state.emit(
-                node, MaxPool("", (x,), (), (2, 2), (2, 2), (0, 0, rows % 2, columns % 2))
-            )
-            rows, columns = state.shape(x)[2:]
-        if rows > 1:
-            x = state.emit(node, MaxPool("", (x,), (), (rows, columns), (1, 1)))
-        state.finish(node, x, False)
+        state.put(node, MaxPool("", (x,), (), (rows, columns), (1, 1)))
     else:
         count = np.full(channels, rows * columns, np.float32) if how == "ReduceSum" else None
         state.put(node, Pass("", (x,), (), FloatFinish(scale=count, global_average=True)))
@@ -244,15 +226,19 @@ def resize(state: Lowering, node: Operator) -> None:
     if (result[0], result[channel_axis]) != state.shape(x)[:2]:
         raise NotOnNpu("the firmware resizes rows and columns only")
     scales = _resize_scales(state, node)
-    for axis in spatial:
-        _require_firmware_picks(node, source[axis], result[axis], scales[axis])
-    upsample(state, node, x, (*state.shape(x)[:2], *(result[axis] for axis in spatial)), last)
+    rows, columns = (_nearest(node, source[axis], result[axis], scales[axis]) for axis in spatial)
+    state.finish(node, resampled(state, node, x, rows, columns), last)
 
 
-def upsample(state: Lowering, node: Operator, x: str, shape: tuple[int, ...], last: bool) -> None:
-    """Replace a node by the firmware's nearest upsampling of a value."""
-    knot = Operator("", (x,), (), "Upsample", {"mode": "nearest"}, opset=state.opset)
-    state.finish(node, x if shape == state.shape(x) else state.emit(node, knot, shape), last)
+def resampled(
+    state: Lowering, node: Operator, x: str, rows: ArrayLike | None, columns: ArrayLike | None
+) -> str:
+    """These rows and columns of a value; None stands for all."""
+    every = [np.arange(size) for size in state.shape(x)[2:]]
+    picks = [every[i] if p is None else np.asarray(p) for i, p in enumerate((rows, columns))]
+    if all(map(np.array_equal, picks, every)):
+        return x
+    return state.emit(node, Resample("", (x,), (), *picks))
 
 
 def _resize_scales(state: Lowering, node: Operator) -> np.ndarray:
@@ -263,8 +249,8 @@ def _resize_scales(state: Lowering, node: Operator) -> np.ndarray:
     return scales
 
 
-def _require_firmware_picks(node: Operator, size: int, count: int, scale: np.float32) -> None:
-    """Require that the operator picks the same source samples as the firmware would."""
+def _nearest(node: Operator, size: int, count: int, scale: np.float32) -> np.ndarray:
+    """The source samples that a Resize picks along one axis."""
     steps = np.arange(count, dtype=np.float32)
     transform = node.attributes.get("coordinate_transformation_mode", "half_pixel")
     centred = (steps + 0.5) / scale - 0.5
@@ -276,17 +262,14 @@ def _require_firmware_picks(node: Operator, size: int, count: int, scale: np.flo
         "tf_half_pixel_for_nn": centred + 0.5,
         "align_corners": steps * (size - 1) / max(count - 1, 1),
     }.get(transform)
-    rounding = node.attributes.get("nearest_mode", "round_prefer_floor")
-    if positions is not None:
-        picks = {
-            "floor": np.floor(positions),
-            "ceil": np.ceil(positions),
-            "round_prefer_ceil": np.floor(positions + 0.5),
-        }.get(rounding, np.ceil(positions - 0.5))
-        firmware = np.trunc(steps / (np.float32(count) / np.float32(size)))
-        if np.array_equal(np.clip(picks, 0, size - 1), firmware):
-            return
-    raise NotOnNpu(f"{transform} with {rounding} picks other pixels than the firmware's upsampling")
+    if positions is None:
+        raise NotOnNpu(f"the NPU does not resize by {transform}")
+    picks = {
+        "floor": np.floor(positions),
+        "ceil": np.ceil(positions),
+        "round_prefer_ceil": np.floor(positions + 0.5),
+    }.get(node.attributes.get("nearest_mode", ""), np.ceil(positions - 0.5))
+    return np.clip(picks, 0, size - 1).astype(np.int64)
 
 
 RULES = {
