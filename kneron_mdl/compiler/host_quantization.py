@@ -106,7 +106,7 @@ def _samples(
     value = graph.values[graph.inputs[0]]
     if not data.holds_pictures:
         return data.array(value.shape, value.dtype)
-    last = len(value.shape) == 4 and value.shape[3] <= 4 < value.shape[1]
+    last = graph.inputs[0] in network.channels_last
     shape = (1, value.shape[3], *value.shape[1:3]) if last else value.shape
     preprocessing = options.preprocessing or Preprocessing()
     samples = data.pictures(shape, preprocessing, DEFAULT_TARGET, progress)

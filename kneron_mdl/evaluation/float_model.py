@@ -43,8 +43,8 @@ class FloatModel:
         inputs = self._session.inputs
         if len(inputs) != 1:
             raise InputError(f"the float model has {len(inputs)} inputs, the compiled one has 1")
-        self._channels_last = not _fits(inputs[0].shape, shape)
-        if self._channels_last and not _fits(inputs[0].shape, _nhwc(shape)):
+        self._channels_last = inputs[0].layout == "NHWC" and _fits(inputs[0].shape, _nhwc(shape))
+        if not self._channels_last and not _fits(inputs[0].shape, shape):
             raise InputError(f"the float model takes {inputs[0].shape}, the compiled one {shape}")
         self._order = self._pair_outputs(self._run(np.zeros(shape, np.float32)))
 
@@ -57,7 +57,7 @@ class FloatModel:
         x = dequantize(q, self._input)
         arrays = self._run(self._normalization.to_model(x) if self._normalization else x)
         return [
-            self._as_compiled(arrays[index], tensor.shape)
+            self._as_compiled(arrays[index], self._session.outputs[index].layout, tensor.shape)
             for index, tensor in zip(self._order, self._compiled.outputs, strict=True)
         ]
 
@@ -80,8 +80,10 @@ class FloatModel:
             order.append(match.index)
         return order
 
-    def _as_compiled(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        if array.shape == _nhwc(shape) and (self._channels_last or array.shape != shape):
+    def _as_compiled(
+        self, array: np.ndarray, layout: str | None, shape: tuple[int, ...]
+    ) -> np.ndarray:
+        if array.shape == _nhwc(shape) and (layout == "NHWC" or array.shape != shape):
             return array.transpose(0, 3, 1, 2)
         return array.reshape(shape)
 

@@ -6,6 +6,7 @@ from typing import Any
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.importing.onnx_reader import parse_onnx
 from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
+from kneron_mdl.data.arrays import looks_channels_last
 
 
 def declared_tensors(source: Any, chosen: Mapping[str, Sequence[int]]) -> SourceTensors | None:
@@ -31,7 +32,7 @@ def _describe(
         shape = tuple(chosen.get(value.name, sizes))
         layout = None
         if len(sizes) == 4:
-            layout = "NHWC" if sizes[1] < 0 < sizes[3] else "NCHW"  # channels are never open
+            layout = "NHWC" if looks_channels_last(sizes) else "NCHW"
         infos.append(SourceTensor(value.name, shape, _dtype(declared.elem_type), layout))
     return tuple(infos)
 

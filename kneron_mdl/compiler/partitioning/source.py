@@ -9,18 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl import cpu_ops
-from kneron_mdl._support.sniffing import sniff
 from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
 from kneron_mdl.compiler.partitioning.options import HOST, BuildOptions
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.cpu_ops.registry import is_custom
-from kneron_mdl.graph import Graph, Operator
+from kneron_mdl.graph import Graph
 from kneron_mdl.parser.storage import read_file
 
 if TYPE_CHECKING:
     from kneron_mdl.compiler.importing.network import Network
-
-_TO_NCHW, _TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,37 +88,11 @@ class SourceModel:
 
     def tensors(self) -> SourceTensors:
         """The inputs and the outputs, in the model's own layouts."""
-        graph = self.network.graph
-        last = self._channels_last(graph)
+        graph, last = self.network.graph, self.network.channels_last
         return _describe(graph, graph.inputs, last), _describe(graph, graph.outputs, last)
 
     def _keeps_on_host(self, name: str, op_type: str) -> bool:
         return is_custom(op_type) or self.options.devices_for(name, op_type)[0] == HOST
-
-    def _channels_last(self, graph: Graph) -> set[str]:
-        """The inputs that are transposed to NCHW before any window, and outputs from NCHW."""
-        if isinstance(self.source, bytes | bytearray | memoryview) and _is_tflite(self.source):
-            return {*graph.inputs, *graph.outputs}
-        origins = {name: name for name in graph.inputs}  # through steps that keep the shape
-        found = set()
-        for layer in graph.layers:
-            if not isinstance(layer, Operator) or layer.op_type.endswith(("Conv", "Pool")):
-                continue
-            source, result = next(iter(layer.inputs), ""), layer.outputs[0]
-            order = list(layer.attributes.get("perm", ())) if layer.op_type == "Transpose" else None
-            keeps_shape = source in graph.values and result in graph.values
-            keeps_shape = keeps_shape and graph.values[source].shape == graph.values[result].shape
-            if order == _TO_NCHW and source in origins:
-                found.add(origins[source])
-            elif order == _TO_NHWC or (order is None and keeps_shape and source in found):
-                found.add(result)
-            elif order is None and keeps_shape and source in origins:
-                origins[result] = origins[source]
-        return found
-
-
-def _is_tflite(data: bytes | bytearray | memoryview) -> bool:
-    return (kind := sniff(data)) is not None and kind.name == "tflite"
 
 
 def _weight_files(data: memoryview, folder: Path) -> tuple[Path, ...] | None:
@@ -139,7 +110,7 @@ def custom_operators() -> list[str]:
 
 
 def _describe(
-    graph: Graph, names: Sequence[str], channels_last: set[str]
+    graph: Graph, names: Sequence[str], channels_last: frozenset[str]
 ) -> tuple[SourceTensor, ...]:
     infos = []
     for name in names:
