@@ -4,8 +4,8 @@ import onnx
 import pytest
 from PIL import Image
 
-from kneron_mdl.compiler.importing.network import RULES
 from kneron_mdl.compiler.importing.operations import TRANSLATIONS
+from kneron_mdl.compiler.importing.rules import RULES
 from tests.compiler.networks import classifier
 from tests.docs.pages import examples, section
 
