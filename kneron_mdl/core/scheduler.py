@@ -186,6 +186,7 @@ class Scheduler:
         return True
 
     def cancel_all(self) -> None:
+        """Have the next step end every request."""
         for request in self._requests():
             self.cancel(request)
 
@@ -194,6 +195,7 @@ class Scheduler:
         return len(self._arrivals) + len(self._queue)
 
     def busy(self) -> bool:
+        """Whether any request waits or runs."""
         return self.running is not None or self.waiting() > 0
 
     def step(self, wait_ms: int = 0) -> bool:

@@ -59,6 +59,7 @@ class Backend(ABC):
     def run_pictures(
         self, pictures: Sequence[Any], options: Preprocessing, job: Job, probe: Probe
     ) -> Arrays:
+        """The outputs for one picture an input."""
         pairs = zip(self.inputs, pictures, strict=True)
         arrays = [self.preprocess(info, picture, options) for info, picture in pairs]
         return self.run(arrays, job, probe)
@@ -67,6 +68,7 @@ class Backend(ABC):
         """Compile what is still to be compiled."""
 
     def resize(self, index: int, shape: tuple[int, ...]) -> None:
+        """Give one input a new shape, in the model's own layout."""
         raise UnsupportedError(
             "a compiled model has fixed shapes; resize its source model and compile that"
         )
@@ -93,6 +95,8 @@ class Compiled(Backend):
 
 
 class OnSimulator(Compiled):
+    """A compiled model on this computer's engines."""
+
     def __init__(
         self, model: Model, device: str, engine: str, threads: int | None, lifted: Graph | None
     ) -> None:
@@ -112,6 +116,8 @@ class OnSimulator(Compiled):
 
 
 class OnBoard(Compiled):
+    """A compiled model that a provider has loaded."""
+
     def __init__(self, model: Model, device: str, loaded: LoadedModel) -> None:
         super().__init__(model, device)
         self._loaded = loaded

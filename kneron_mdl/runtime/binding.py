@@ -95,6 +95,7 @@ def deliver(
 
 
 def require_stored(info: TensorInfo) -> Tensor:
+    """How a compiled model stores the tensor; an error for a source model."""
     if info.stored is None:
         raise InputError("a source model has no stored integers; use run, or compile it to a NEF")
     return info.stored

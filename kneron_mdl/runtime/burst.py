@@ -24,6 +24,7 @@ class Burst:
         return list(self._outputs)
 
     def close(self) -> None:
+        """Let go of the arrays. The session stays open."""
         self._run = self._outputs = None
 
     def __enter__(self) -> "Burst":

@@ -32,6 +32,7 @@ class History:
     device_error: Error | None = None
 
     def note_error(self, error: Error) -> None:
+        """Keep the latest failure of a device."""
         self.device_error = error
 
 
@@ -96,6 +97,7 @@ class ArrayRun(Run):
     """A run on the caller's arrays."""
 
     def bind(self, given: Sequence[Any], named: dict[str, Any], out: Any, copy: bool) -> "ArrayRun":
+        """Check and convert the arguments, in the caller's thread. Returns the job."""
         inputs = self._setup.inputs
         arguments = binding.gather(inputs, given, named)
         self._arrays, count = binding.bind_inputs(inputs, arguments, self._raw, copy)
@@ -112,6 +114,7 @@ class PictureRun(Run):
     """A run on pictures, with the device's pre-processing."""
 
     def bind(self, given: Sequence[Any], options: Preprocessing, out: Any) -> "PictureRun":
+        """Check the arguments, in the caller's thread. Returns the job."""
         inputs = self._setup.inputs
         if not isinstance(options, Preprocessing):
             raise InputError(f"preprocessing must be a Preprocessing, not {options!r}")

@@ -36,6 +36,7 @@ class TensorInfo:
 
     @property
     def scale(self) -> tuple[float, ...]:
+        """One for the tensor, or one for each channel; none for a source model."""
         return self.stored.scale if self.stored else ()
 
     @property
@@ -44,6 +45,7 @@ class TensorInfo:
         return self.stored.radix if self.stored else ()
 
     def with_layout(self, layout: str) -> "TensorInfo":
+        """This tensor as a caller sees it who uses `layout`."""
         if not isinstance(layout, str) or layout.upper() not in _AXES_FROM_OTHER:
             raise InputError(f"unknown layout {layout!r}; choose NCHW or NHWC")
         layout = layout.upper()
@@ -61,9 +63,11 @@ class TensorInfo:
         return _AXES_FROM_OTHER["NCHW" if self.layout == "NHWC" else "NHWC"]
 
     def in_model_order(self, array: np.ndarray) -> np.ndarray:
+        """A view of the caller's array with the model's order of axes."""
         return array.transpose(self.model_axes()) if self.transposed else array
 
     def in_caller_order(self, array: np.ndarray) -> np.ndarray:
+        """The model's array with the caller's order of axes."""
         if not self.transposed:
             return array
         return np.ascontiguousarray(array.transpose(_AXES_FROM_OTHER[str(self.layout)]))
@@ -97,9 +101,11 @@ class TensorList(tuple[TensorInfo, ...]):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """In the order of the index."""
         return tuple(info.name for info in self)
 
     def with_layout(self, key: Key, layout: str) -> "TensorList":
+        """These tensors, one of them in another layout."""
         changed = self[key].with_layout(layout)
         return TensorList(changed if info.index == changed.index else info for info in self)
 

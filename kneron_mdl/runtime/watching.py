@@ -67,7 +67,7 @@ class Trace(Watcher):
                 events.append({**event, "ph": "e", "id": number, "ts": end_us})
             else:
                 events.append({**event, "ph": "X", "dur": round(end_us - start_us, 3)})
-        save_json(path, {"traceEvents": events, "displayTimeUnit": "ms"})
+        _save_json(path, {"traceEvents": events, "displayTimeUnit": "ms"})
 
 
 class Profile(Watcher):
@@ -88,8 +88,9 @@ class Profile(Watcher):
         return [(*key, total / count) for key, (total, count) in self._totals.copy().items()]
 
     def save(self, path: PathLike) -> None:
+        """Write the layers and their times as JSON."""
         rows = [{"name": n, "operator": kind, "seconds": s} for n, kind, s in self.layers]
-        save_json(path, {"layers": rows})
+        _save_json(path, {"layers": rows})
 
     def __str__(self) -> str:
         layers = self.layers
@@ -117,7 +118,8 @@ class MinMax(Watcher):
                 self.ranges[name] = (min(low, old_low), max(high, old_high))
 
     def save(self, path: PathLike) -> None:
-        save_json(path, {"ranges": self.ranges.copy()})
+        """Write the ranges as JSON."""
+        _save_json(path, {"ranges": self.ranges.copy()})
 
 
 class Dump(Watcher):
@@ -137,7 +139,7 @@ class Dump(Watcher):
         for number, (name, array) in enumerate(self.tensors.copy().items()):
             files[name] = f"{number:04}_{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:80]}.npy"
             dram_formats.write_array(Path(folder) / files[name], array)
-        save_json(Path(folder) / "index.json", {"tensors": files})
+        _save_json(Path(folder) / "index.json", {"tensors": files})
 
 
 class Watching(Abandonable):
@@ -192,10 +194,12 @@ class Watching(Abandonable):
             self.layer_ran(layer, began, time.perf_counter())
 
     def tell(self, name: str, kind: str, began: float, ended: float) -> None:
+        """Tell the watchers of a span that has ended."""
         for watcher in self.watchers:
             watcher.on_span(name, kind, began, ended)
 
     def layer_ran(self, layer: Layer, began: float, ended: float) -> None:
+        """Tell the watchers of a layer that has run."""
         for watcher in self.watchers:
             watcher.on_layer(self._prefix + layer.name, layer.kind, began, ended)
 
@@ -205,5 +209,5 @@ class Watching(Abandonable):
             watcher.on_values(named)
 
 
-def save_json(path: PathLike, content: Mapping[str, Any]) -> None:
+def _save_json(path: PathLike, content: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps({"version": FORMAT_VERSION, **content}).encode())

@@ -26,25 +26,30 @@ from kneron_mdl.vendor_api.kp.values import (
 
 
 def get_version() -> str:
+    """The version of PLUS that the script is told of."""
     return hub().settings.version
 
 
 def scan_devices() -> DeviceDescriptorList:
+    """Every device, connected or not."""
     return DeviceDescriptorList([dongle.describe() for dongle in hub().dongles])
 
 
 @api_call
 def connect_devices(usb_port_ids: Sequence[int]) -> DeviceGroup:
+    """A group of the devices at these ports. Port 0 is the first free device."""
     return open_group(hub(), _port_ids(usb_port_ids))
 
 
 @api_call
 def connect_devices_without_check(usb_port_ids: Sequence[int]) -> DeviceGroup:
+    """The same as `connect_devices`: no firmware needs checking."""
     return open_group(hub(), _port_ids(usb_port_ids))
 
 
 @api_call
 def disconnect_devices(device_group: DeviceGroup) -> None:
+    """Cancel the group's work, and free its devices."""
     close_group(device_group)
 
 
@@ -63,6 +68,7 @@ def set_npu_timeout(device_group: DeviceGroup, seconds: int) -> None:
 
 @api_call
 def reset_device(device_group: DeviceGroup, reset_mode: ResetMode, sleep_secs: float = 0) -> None:
+    """Empty the queue; any mode but KP_RESET_INFERENCE also drops model and firmware."""
     connection, mode = connection_of(device_group), member(ResetMode, reset_mode)
     if mode == ResetMode.KP_RESET_SHUTDOWN and connection.chip == "KL720":
         raise invalid("a KL720 cannot be shut down")
@@ -108,16 +114,19 @@ def _update_kdp2_firmware_from_file(
 
 @api_call
 def load_model(device_group: DeviceGroup, nef_buffer: bytes) -> ModelNefDescriptor:
+    """Load a NEF from its bytes, in place of the one before."""
     return _load(device_group, copy_bytes(nef_buffer, "nef_buffer"))
 
 
 @api_call
 def load_model_from_file(device_group: DeviceGroup, file_path: PathLike) -> ModelNefDescriptor:
+    """Load a NEF, in place of the one before."""
     return _load(device_group, _path(file_path))
 
 
 @api_call
 def load_model_from_flash(device_group: DeviceGroup) -> ModelNefDescriptor:
+    """Load the file that `kneron-mdl plus --flash` names."""
     flash = connection_of(device_group).settings.flash
     if flash is None:
         raise Refusal(
@@ -139,11 +148,13 @@ def load_encrypted_models(
 def load_encrypted_models_from_file(
     device_group: DeviceGroup, file_path_list: Sequence[PathLike]
 ) -> ModelNefDescriptor:
+    """Like `load_encrypted_models`, with one path for each device."""
     return _load(device_group, _path(_first(device_group, file_path_list)))
 
 
 @api_call
 def get_model_info(device_group: DeviceGroup, usb_port_id: int) -> ModelNefDescriptor:
+    """The descriptor of the loaded file."""
     connection = connection_of(device_group)
     connection.dongle_at(usb_port_id)
     return describe_file(connection.nef)
@@ -151,6 +162,7 @@ def get_model_info(device_group: DeviceGroup, usb_port_id: int) -> ModelNefDescr
 
 @api_call
 def get_system_info(device_group: DeviceGroup, usb_port_id: int) -> SystemInfo:
+    """A device's KN number and firmware version."""
     connection = connection_of(device_group)
     version = FirmwareVersion(0, *map(int, connection.settings.version.split(".")))
     return SystemInfo(connection.dongle_at(usb_port_id).serial_number, version)
@@ -160,6 +172,7 @@ def get_system_info(device_group: DeviceGroup, usb_port_id: int) -> SystemInfo:
 def store_ddr_management_attributes(
     device_group: DeviceGroup, ddr_manage_attributes: DdrManageAttributes
 ) -> None:
+    """Set the number and size of the queue's buffers."""
     connection = connection_of(device_group)
     ddr = replace(instance(ddr_manage_attributes, DdrManageAttributes))
     for name, value in vars(ddr).items():
@@ -185,6 +198,7 @@ def enable_firmware_log(
 
 @api_call
 def disable_firmware_log(device_group: DeviceGroup) -> None:
+    """Accepted, and without effect."""
     connection_of(device_group)
 
 

@@ -201,6 +201,7 @@ class ModelNefDescriptor(Value):
 
 
 def describe_file(nef: Nef | None) -> ModelNefDescriptor:
+    """The descriptor of a loaded file; an empty one for None."""
     if nef is None:
         return ModelNefDescriptor()
     header = nef.header
@@ -223,6 +224,7 @@ def result_bytes(model: Model) -> int:
 
 
 def describe_quantization(tensor: Tensor) -> QuantizationParameters:
+    """A tensor's scale and radix, for each channel."""
     pairs = [
         QuantizedFixedPointDescriptor(Scale(value=scale), radix)
         for scale, radix in zip(tensor.scale, tensor.radix, strict=True)

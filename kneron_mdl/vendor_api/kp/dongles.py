@@ -35,11 +35,14 @@ class Settings:
 
 
 def product_id(chip: str) -> int:
+    """The USB product id of the chip's dongle."""
     return ProductId[f"KP_DEVICE_{chip}"].value
 
 
 @dataclass(eq=False)
 class Dongle:
+    """One device that a script can find."""
+
     device: str  # as `Session` names it
     chip: str
     port_id: int
@@ -52,6 +55,7 @@ class Dongle:
         return (_FIRST_SERIAL_NUMBER + self.port_id) & 0xFFFFFFFF
 
     def describe(self) -> DeviceDescriptor:
+        """The dongle's entry in a scan."""
         firmware = "KDP2 Comp/U" if self.has_firmware else "KDP2 Loader"
         return DeviceDescriptor(
             self.port_id,
@@ -147,6 +151,7 @@ _hubs = [Hub(Settings())]
 
 
 def hub() -> Hub:
+    """The dongles as they were last configured."""
     return _hubs[0]
 
 

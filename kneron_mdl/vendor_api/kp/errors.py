@@ -82,10 +82,12 @@ def _code(error: Error) -> ApiReturnCode:
 
 
 def invalid(cause: str) -> Refusal:
+    """The refusal of a wrong argument."""
     return Refusal(ApiReturnCode.KP_ERROR_INVALID_PARAM_12, cause)
 
 
 def whole(value: Any, name: str) -> int:
+    """`value` as an int, or a refusal."""
     try:
         return operator.index(value)
     except TypeError:
@@ -93,6 +95,7 @@ def whole(value: Any, name: str) -> int:
 
 
 def member(kind: type[E], value: Any) -> E:
+    """`value` as a member of the enumeration, or a refusal."""
     try:
         return kind(value)
     except ValueError:
@@ -100,6 +103,7 @@ def member(kind: type[E], value: Any) -> E:
 
 
 def instance(value: Any, kind: type[T]) -> T:
+    """`value` if it is of this kind, or a refusal."""
     if not isinstance(value, kind):
         raise invalid(f"expected a {kind.__name__}, not a {type(value).__name__}")
     return value

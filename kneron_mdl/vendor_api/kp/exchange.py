@@ -23,6 +23,7 @@ R = TypeVar("R", bound=Result)
 def send_images(
     group: DeviceGroup, model_id: int, number: int, nodes: Sequence[GenericInputNodeImage]
 ) -> None:
+    """Queue one run for each crop, or one if there are none."""
     connection, number = connection_of(group), _inference_number(number)
     model = connection.model(whole(model_id, "model_id"), len(nodes))
     images = [Image(node) for node in nodes]
@@ -52,6 +53,7 @@ def _run(model: Model, number: int, images: list[Image], position: int, start: S
 
 
 def send_buffers(group: DeviceGroup, model_id: int, number: int, buffers: Sequence[bytes]) -> None:
+    """Queue one run on buffers in the inputs' DRAM layouts."""
     connection, number = connection_of(group), _inference_number(number)
     model = connection.model(whole(model_id, "model_id"), len(buffers))
     connection.check_buffers([len(buffer) for buffer in buffers])

@@ -33,6 +33,7 @@ class Inference:
     preprocess_seconds: float = 0.0
 
     def cancel(self) -> None:
+        """Drop the run if it has not ended."""
         if isinstance(self.outputs, Future):
             self.outputs.cancel()
 
@@ -51,10 +52,12 @@ class Fifo:
         self._closed = False
 
     def wait_for_room(self) -> None:
+        """Wait until a send fits, or the timeout passes."""
         with self._changed:
             self._wait(self._has_room, "the device's queue is full; receive its results")
 
     def put(self, inferences: Iterable[Inference]) -> None:
+        """Queue the runs of one send."""
         with self._changed:
             self._sends.append(deque(inferences))
             while self.drops and len(self._sends) > self._capacity():
@@ -66,6 +69,7 @@ class Fifo:
             self._changed.notify_all()
 
     def take(self) -> Inference:
+        """The oldest run, waiting for one until the timeout passes."""
         with self._changed:
             self._receiver = threading.current_thread()
             self._wait(lambda: bool(self._sends), "every result has been received; send first")
@@ -76,6 +80,7 @@ class Fifo:
             return inference
 
     def clear(self, close: bool = False) -> None:
+        """Cancel all that was sent. After `close`, every wait fails."""
         with self._changed:
             sends, self._sends = self._sends, deque()
             self._closed |= close
@@ -108,6 +113,7 @@ class Fifo:
 
 
 def disconnected() -> Refusal:
+    """The refusal of a call on a closed group."""
     return Refusal(ApiReturnCode.KP_ERROR_USB_NO_DEVICE_N4, "the device group is disconnected")
 
 

@@ -60,6 +60,7 @@ class Connection:
         return self.dongles[0].chip
 
     def dongle_at(self, port_id: int) -> Dongle:
+        """The group's dongle at a port; the first for port 0."""
         for dongle in self.dongles:
             if port_id in (0, dongle.port_id):
                 return dongle
@@ -68,6 +69,7 @@ class Connection:
         )
 
     def load(self, nef: Nef) -> None:
+        """Make the file's models the group's."""
         self._check_chip(nef.target)
         with self._lock:
             self.unload()
@@ -85,6 +87,7 @@ class Connection:
             self.nef = nef
 
     def unload(self) -> None:
+        """Cancel every run, and close the sessions."""
         with self._lock:
             self.fifo.clear()
             self.nef = None
@@ -93,6 +96,7 @@ class Connection:
                 self._sessions.popitem()[1].close()
 
     def close(self) -> None:
+        """Unload, and free the dongles."""
         self.is_closed = True
         self.fifo.clear(close=True)
         self.unload()
@@ -100,6 +104,7 @@ class Connection:
             dongle.is_connected = False
 
     def model(self, model_id: int, input_count: int) -> Model:
+        """The loaded model with this id, which must have so many inputs."""
         nef = self.nef
         if nef is None:
             raise Refusal(ApiReturnCode.KP_ERROR_MODEL_NOT_LOADED_35, "no model has been loaded")
@@ -139,6 +144,7 @@ class Connection:
                 self.fifo.put(make(start))
 
     def count(self, inference: Inference, device_seconds: float) -> None:
+        """Add a finished run to the profile, if there is one."""
         with self._lock:
             if self.profile is not None:
                 totals = self.profile.setdefault(inference.model.id, Totals())
@@ -148,6 +154,7 @@ class Connection:
                 totals.device_seconds += device_seconds
 
     def totals(self) -> list[tuple[int, Totals]]:
+        """A copy of the profile, by model id."""
         with self._lock:
             return [(key, replace(totals)) for key, totals in (self.profile or {}).items()]
 
@@ -208,6 +215,7 @@ class DeviceGroup(Value):
 
     @property
     def content(self) -> DeviceGroupContent:
+        """The group's state now."""
         connection = self._connection
         if connection is None or connection.is_closed:
             return DeviceGroupContent()
@@ -221,6 +229,7 @@ class DeviceGroup(Value):
 
 
 def open_group(hub: Hub, port_ids: Sequence[int]) -> DeviceGroup:
+    """Connect the dongles at these ports."""
     connection = Connection(hub, port_ids)
     _connections[id(connection)] = connection
     group = DeviceGroup(id(connection))
@@ -229,10 +238,12 @@ def open_group(hub: Hub, port_ids: Sequence[int]) -> DeviceGroup:
 
 
 def close_group(group: DeviceGroup) -> None:
+    """End the group's connection."""
     instance(group, DeviceGroup)._end()
 
 
 def connection_of(group: DeviceGroup) -> Connection:
+    """The group's connection, which must be open."""
     connection = instance(group, DeviceGroup)._connection
     if connection is None or connection.is_closed:
         raise disconnected()

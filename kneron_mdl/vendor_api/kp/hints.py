@@ -27,6 +27,7 @@ class Hints(NamedTuple):
 
 
 def read_hints(script: Path, arguments: Sequence[str]) -> Hints:
+    """What the script, and the files and words on its command line, suggest."""
     values = [argument.rpartition("=")[2] for argument in arguments]
     sources = [script, *(Path(value) for value in values if value.endswith(".py"))]
     text = "\n".join(map(_read, sources))

@@ -40,6 +40,7 @@ from kneron_mdl.vendor_api.kp.values import (
 def set_inference_configuration(
     device_group: DeviceGroup, inference_configuration: InferenceConfiguration
 ) -> None:
+    """Choose whether a full queue drops its oldest waiting frame."""
     drops = instance(inference_configuration, InferenceConfiguration).enable_frame_drop
     connection_of(device_group).fifo.drops = bool(drops)
 
@@ -48,6 +49,7 @@ def set_inference_configuration(
 def generic_image_inference_send(
     device_group: DeviceGroup, generic_inference_input_descriptor: GenericImageInferenceDescriptor
 ) -> None:
+    """Queue images, which get the device's pre-processing."""
     request = instance(generic_inference_input_descriptor, GenericImageInferenceDescriptor)
     nodes = list(request.input_node_image_list)
     exchange.send_images(device_group, request.model_id, request.inference_number, nodes)
@@ -55,6 +57,7 @@ def generic_image_inference_send(
 
 @api_call
 def generic_image_inference_receive(device_group: DeviceGroup) -> GenericImageInferenceResult:
+    """The oldest result, which must be of images."""
     return exchange.receive(device_group, GenericImageInferenceResult)
 
 
@@ -62,6 +65,7 @@ def generic_image_inference_receive(device_group: DeviceGroup) -> GenericImageIn
 def generic_data_inference_send(
     device_group: DeviceGroup, generic_inference_input_descriptor: GenericDataInferenceDescriptor
 ) -> None:
+    """Queue buffers that are in the inputs' DRAM layouts already."""
     request = instance(generic_inference_input_descriptor, GenericDataInferenceDescriptor)
     buffers = [instance(node, GenericInputNodeData).buffer for node in request.input_node_data_list]
     exchange.send_buffers(device_group, request.model_id, request.inference_number, buffers)
@@ -69,6 +73,7 @@ def generic_data_inference_send(
 
 @api_call
 def generic_data_inference_receive(device_group: DeviceGroup) -> GenericDataInferenceResult:
+    """The oldest result, which must be of buffers."""
     return exchange.receive(device_group, GenericDataInferenceResult)
 
 
@@ -76,6 +81,7 @@ def generic_data_inference_receive(device_group: DeviceGroup) -> GenericDataInfe
 def generic_inference_retrieve_float_node(
     node_idx: int, generic_raw_result: Result, channels_ordering: ChannelOrdering
 ) -> InferenceFloatNodeOutput:
+    """One output of a result, as real values."""
     ordering = member(ChannelOrdering, channels_ordering)
     return float_node(*_node(node_idx, generic_raw_result), ordering)
 
@@ -84,6 +90,7 @@ def generic_inference_retrieve_float_node(
 def generic_inference_retrieve_fixed_node(
     node_idx: int, generic_raw_result: Result, channels_ordering: ChannelOrdering
 ) -> InferenceFixedNodeOutput:
+    """One output of a result, as the chip's integers."""
     ordering = member(ChannelOrdering, channels_ordering)
     return fixed_node(*_node(node_idx, generic_raw_result), ordering)
 
@@ -97,6 +104,7 @@ def _node(index: int, result: Result) -> tuple[Tensor, np.ndarray]:
 
 @api_call
 def profile_set_enable(device_group: DeviceGroup, enable: bool) -> None:
+    """Start a fresh profile, or stop profiling."""
     connection_of(device_group).profile = {} if enable else None
 
 
@@ -126,6 +134,7 @@ def generic_raw_inference_send(
     image: bytes | np.ndarray,
     image_format: ImageFormat,
 ) -> None:
+    """Queue one image."""
     header = instance(generic_raw_image_header, GenericRawImageHeader)
     if isinstance(image, np.ndarray) and image.ndim > 1:
         header.height, header.width = image.shape[:2]
@@ -149,6 +158,7 @@ def generic_raw_inference_receive(
     generic_raw_image_header: object = None,
     model_nef_descriptor: object = None,
 ) -> GenericRawResult:
+    """The oldest result, which must be of an image."""
     return exchange.receive(device_group, GenericRawResult)
 
 
@@ -158,6 +168,7 @@ def generic_raw_inference_bypass_pre_proc_send(
     generic_raw_image_header: GenericRawBypassPreProcImageHeader,
     image_buffer: bytes,
 ) -> None:
+    """Queue one buffer in the input's DRAM layout."""
     header = instance(generic_raw_image_header, GenericRawBypassPreProcImageHeader)
     buffers = [copy_bytes(image_buffer, "image_buffer")]
     exchange.send_buffers(device_group, header.model_id, header.inference_number, buffers)
@@ -169,4 +180,5 @@ def generic_raw_inference_bypass_pre_proc_receive(
     generic_raw_image_header: object = None,
     model_nef_descriptor: object = None,
 ) -> GenericRawBypassPreProcResult:
+    """The oldest result, which must be of a buffer."""
     return exchange.receive(device_group, GenericRawBypassPreProcResult)

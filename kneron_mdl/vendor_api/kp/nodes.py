@@ -126,6 +126,7 @@ class InferenceFixedNodeOutput(_Node):
         return Factor(factors.item()) if factors.size == 1 else factors
 
     def to_float_node_output(self) -> InferenceFloatNodeOutput:
+        """The real values that the integers stand for."""
         data = self._data.astype(np.float32) / self._factors()
         return InferenceFloatNodeOutput(self.name, self.shape, 0, data, self.channels_ordering)
 
@@ -147,6 +148,7 @@ class InferenceFixedNodeOutput(_Node):
 def float_node(
     tensor: Tensor, stored: np.ndarray, ordering: ChannelOrdering
 ) -> InferenceFloatNodeOutput:
+    """An output as real values."""
     data = _ordered(dram_formats.dequantize(stored, tensor), ordering)
     return InferenceFloatNodeOutput(tensor.name, tensor.shape, 0, data, ordering)
 
@@ -154,6 +156,7 @@ def float_node(
 def fixed_node(
     tensor: Tensor, stored: np.ndarray, ordering: ChannelOrdering
 ) -> InferenceFixedNodeOutput:
+    """An output as the chip's integers."""
     return InferenceFixedNodeOutput(
         tensor.name,
         tensor.shape,

@@ -48,6 +48,7 @@ class Desk:
         Camera(cv2, cv2.VideoCapture, self).release()
 
     def furnish(self, cv2: Any) -> None:
+        """Replace the module's camera and window functions where there is need."""
         if self.camera is not None:
             cv2.VideoCapture = self._capture_class(cv2, cv2.VideoCapture)
         if not (_can_show(cv2) if self._windows is None else self._windows):

@@ -15,6 +15,7 @@ class ValueRepresentBase:
     """Prints as the JSON of `get_member_variable_dict()`. Scripts derive their own classes."""
 
     def get_member_variable_dict(self) -> dict[Any, Any]:
+        """The members as plain values, for printing."""
         raise NotImplementedError(f"{type(self).__name__} must define get_member_variable_dict")
 
     def __repr__(self) -> str:
@@ -46,6 +47,7 @@ _LISTS = ("_list", "_nodes", "models")
 
 
 def shown(value: Any, numbered: bool = False) -> Any:
+    """A member as `get_member_variable_dict` gives it."""
     if numbered:
         return {position: shown(item) for position, item in enumerate(value)}
     if isinstance(value, ValueRepresentBase):
