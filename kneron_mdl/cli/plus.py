@@ -1,23 +1,13 @@
 """`kneron-mdl plus`: run a Kneron PLUS script unchanged."""
 
-import atexit
-import gc
-import os
 import re
-import sys
-import traceback
 from pathlib import Path
 
 import click
 
-from kneron_mdl import parser
-from kneron_mdl._support.extras import require
-from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH
-from kneron_mdl.core.errors import Error
-from kneron_mdl.npu_sim import SIMULATED_CHIPS
+from kneron_mdl.cli._scripts import run_users_script
 from kneron_mdl.vendor_api.kp import launcher, opencv
-from kneron_mdl.vendor_api.kp.dongles import Settings
 from kneron_mdl.vendor_api.kp.hints import VERSION_PATTERN, read_hints
 
 
@@ -75,52 +65,6 @@ def command(
         raise click.BadParameter("write it like 2.3.0", param_hint="--plus-version")
     source = script.read_bytes()
     hints = read_hints(script, arguments)
-    chip = parser.load(flash).target if flash else None
-    settings = Settings(
-        devices,
-        engine,
-        os.path.abspath(flash) if flash else None,
-        plus_version or hints.version,
-        chip if chip and chip in SIMULATED_CHIPS else hints.likely_chip,
-        hints.checks_chip,
-    )
-    launcher.install(settings)
-
-    desk = opencv.Desk(camera, False if save_windows else windows, hints.quit_key)
-    if camera:
-        desk.check_camera(require("cv2", "video"))
-    opencv.when_imported("cv2", desk.furnish)
-    if save_windows:
-        save_windows.mkdir(parents=True, exist_ok=True)
-        # At exit, since the script's threads may outlive its last line.
-        atexit.register(opencv.save_windows, desk.shown, save_windows.absolute())
-    _run(script, source, arguments)
-
-
-def _run(script: Path, source: bytes, arguments: tuple[str, ...]) -> None:
-    # Undo `main`'s economies: files that the script leaves open are flushed by being collected.
-    gc.set_threshold(700)
-    atexit.register(gc.unfreeze)
-    try:
-        launcher.run_script(script, source, arguments)
-    except Exception as error:
-        if click.get_current_context().find_root().params.get("debug"):
-            raise
-        _report(error, os.path.abspath(script))
-        sys.exit(1)
-
-
-def _report(error: Exception, filename: str) -> None:
-    """A failure of ours is one line. A fault of the script gets its traceback, as from Python."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename != filename:
-        frames = frames.tb_next
-    if isinstance(error, Error):
-        ours = str(Path(launcher.__file__).parents[2]) + os.sep
-        calls = [
-            call for call in traceback.extract_tb(frames) if not call.filename.startswith(ours)
-        ]
-        place = f"{calls[-1].filename}, line {calls[-1].lineno}" if calls else filename
-        click.echo(printable(f"Error: {place}: {error}"), err=True)
-    else:
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    launcher.install(launcher.settings_for(hints, devices, engine, flash, plus_version))
+    opencv.stand_in(camera, False if save_windows else windows, hints.quit_key, save_windows)
+    run_users_script(script, source, arguments)

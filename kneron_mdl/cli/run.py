@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,27 +12,23 @@ import click
 import numpy as np
 from click.core import ParameterSource
 
-from kneron_mdl import dram_formats, postprocess
+from kneron_mdl import postprocess
 from kneron_mdl._support.files import refuse_overwrite
-from kneron_mdl._support.notices import printable, warn
-from kneron_mdl.cli._common import PATH, json_option, model_option
+from kneron_mdl._support.notices import printable
+from kneron_mdl.analysis import running
+from kneron_mdl.analysis.running import RunInput
+from kneron_mdl.cli._common import PATH, json_option, model_option, output_option
 from kneron_mdl.cli._compiler_options import input_shape_option
 from kneron_mdl.cli._image_options import image_options, size_option
-from kneron_mdl.cli._run_inputs import (
-    Input,
-    check_preprocessing,
-    describe_input,
-    infer,
-    load_input,
-    normalization_hint,
-)
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.class_names import read_labels
+from kneron_mdl.data.input_checks import check_preprocessing, normalization_hint
 from kneron_mdl.data.inputs import Size
+from kneron_mdl.data.pictures import write_picture
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.postprocess.classes import is_vector
-from kneron_mdl.reports.run_results import View, real_values, without_nan
+from kneron_mdl.reports.run_results import ResultFormat, without_nan
 from kneron_mdl.runtime.session import Session
 from kneron_mdl.runtime.tensor_info import TensorInfo
 
@@ -42,44 +38,42 @@ if TYPE_CHECKING:
 _VIDEO = r"camera(:\d+)?|.*\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|mjpe?g|h264|ts|flv|3gp)"
 
 
-class _Job(NamedTuple):
+class _Runs(NamedTuple):
+    """What the runs of one command share."""
+
     session: Session
     preprocessing: Preprocessing
     detector: "Detector | None"
-    view: View
+    shown: ResultFormat
     as_json: bool
     sources: tuple[Path, ...]  # never to be overwritten
     hints: set[str]  # shown already
 
-    def detect(self, first: Input, outputs: Sequence[np.ndarray]) -> "Detections | None":
+    def detect(self, first: RunInput, outputs: Sequence[np.ndarray]) -> "Detections | None":
         if self.detector is None:
             return None
-        real = list(map(real_values, self.session.outputs, outputs))
-        return self.detector(real, first.geometry(self.session.inputs[0], self.preprocessing))
+        return running.detect(self.session, first, outputs, self.preprocessing, self.detector)
 
     def result(self, outputs: Sequence[np.ndarray], found: "Detections | None") -> dict[str, Any]:
         if found is not None:
-            return {"boxes": self.view.describe_boxes(found)}
-        return {"outputs": list(map(self.view.describe, self.session.outputs, outputs))}
+            return {"boxes": self.shown.describe_boxes(found)}
+        return {"outputs": list(map(self.shown.describe, self.session.outputs, outputs))}
 
     def save(self, folder: Path, outputs: Sequence[np.ndarray]) -> None:
-        paths = [folder / f"output_{index}.npy" for index in range(len(outputs))]
-        for path in paths:
-            refuse_overwrite(path, self.sources)
-        for path, info, array in zip(paths, self.session.outputs, outputs, strict=True):
-            dram_formats.write_array(path, array if self.view.raw else real_values(info, array))
+        real = map(running.real_values, self.session.outputs, outputs)
+        running.save_outputs(folder, outputs if self.shown.raw else list(real), self.sources)
 
-    def announce(self, path: Path, given: Input, info: TensorInfo) -> dict[str, str]:
+    def announce(self, path: Path, given: RunInput, info: TensorInfo) -> dict[str, str]:
         """Say what is done with an input, and what may be wrong with that."""
-        handling = describe_input(given, info, self.preprocessing)
+        handling = running.describe_input(given, info, self.preprocessing)
         self.say(f"Input {printable(path)}: {handling}")
-        check_preprocessing(given, info, self.preprocessing)
-        context = click.get_current_context()
-        is_default = context.get_parameter_source("normalize") is ParameterSource.DEFAULT
-        hint = normalization_hint(given, info)
-        if hint and is_default and hint not in self.hints:
-            self.hints.add(hint)
-            click.echo(hint, err=True)
+        if given.picture is not None and info.stored is not None:
+            check_preprocessing(info.stored, self.preprocessing)
+            source = click.get_current_context().get_parameter_source("normalize")
+            hint = normalization_hint(info.stored)
+            if hint and source is ParameterSource.DEFAULT and hint not in self.hints:
+                self.hints.add(hint)
+                click.echo(hint, err=True)
         return {"file": str(path), "handling": handling}
 
     def say(self, text: str) -> None:
@@ -92,7 +86,7 @@ class _Job(NamedTuple):
 @click.argument("inputs", metavar="INPUT...", type=PATH, nargs=-1, required=True)
 @model_option
 @click.option("--raw", is_flag=True, help="Show and save the integers that the chip stores.")
-@click.option("--out", type=PATH, help="Write output_0.npy, ... into this folder.")
+@output_option("out", "Write output_0.npy, ... into this folder.")
 @device_options
 @click.option("--threads", type=click.IntRange(1), help="Of the simulator.")
 @click.option("--calibration", type=PATH, help="A source model: compile it with this data.")
@@ -139,9 +133,9 @@ def command(
     is_video = size is None and any(re.fullmatch(_VIDEO, str(path), re.I | re.S) for path in inputs)
     if draw and not detector:
         raise click.UsageError("--draw needs a detector; give --post")
-    labels = postprocess.read_labels(labels_file, encoding) if labels_file else []
+    labels = read_labels(labels_file, encoding) if labels_file else []
     labels = detector.class_names(labels) if detector else labels
-    view = View(raw, softmax or softmax32 or post == "softmax", softmax32, top, labels)
+    shown = ResultFormat(raw, softmax or softmax32 or post == "softmax", softmax32, top, labels)
     sources = (file, *inputs, *filter(None, [labels_file]))
     if draw:
         refuse_overwrite(draw, sources)
@@ -149,38 +143,30 @@ def command(
     if session_options["calibration"]:
         session_options["preprocessing"] = preprocessing
     with Session(file, model_id, **session_options) as session:
-        job = _Job(session, preprocessing, detector, view, as_json, sources, set())
-        _check(job, len(inputs), is_video, draw)
-        job.say(_heading(session))
+        runs = _Runs(session, preprocessing, detector, shown, as_json, sources, set())
+        _check(runs, len(inputs), is_video, draw)
+        runs.say(_heading(session))
         if is_video:
-            _run_video(job, inputs[0], out, draw, frames, every_frame)
+            _run_video(runs, inputs[0], out, draw, frames, every_frame)
             return
         count = len(session.inputs)
         for start in range(0, len(inputs), count):
             paths = inputs[start : start + count]
             several = len(inputs) > count
             folder = out / f"{start // count:04}_{paths[0].stem[:100]}" if out and several else out
-            _run_files(job, paths, size, folder, draw)
+            _run_files(runs, paths, size, folder, draw)
 
 
-def _check(job: _Job, given: int, is_video: bool, draw: Path | None) -> None:
-    session, view = job.session, job.view
+def _check(runs: _Runs, given: int, is_video: bool, draw: Path | None) -> None:
+    session, shown = runs.session, runs.shown
     if not session.inputs or given % len(session.inputs):
         shapes = ", ".join(str(info.shape) for info in session.inputs)
         raise InputError(f"the model has {len(session.inputs)} inputs ({shapes}), but got {given}")
     if (is_video and given > 1) or (draw and given > len(session.inputs)):
         raise click.UsageError("a video, and a picture for --draw, must be the only INPUT")
-    if view.raw and session.model is None:
+    if shown.raw and session.model is None:
         raise InputError("--raw needs a compiled model; a source model stores no integers")
-    sizes = [max(info.shape) for info in session.outputs if is_vector(info.shape)]
-    if job.detector and session.model:
-        count = job.detector.class_count([info.shape for info in session.outputs])
-        sizes = [count + job.detector.first_class]
-    if view.labels and session.model and len(view.labels) not in sizes:
-        classes = " or ".join(map(str, sizes)) or "no"
-        warn(f"there are {len(view.labels)} class names, but the model has {classes} classes")
-    elif view.softmax and session.model and not sizes:
-        warn("no output is a vector of scores, so there is no softmax to show")
+    running.check_classes(session, shown.labels, runs.detector, shown.softmax)
 
 
 def _heading(session: Session) -> str:
@@ -191,50 +177,38 @@ def _heading(session: Session) -> str:
 
 
 def _run_files(
-    job: _Job, paths: Sequence[Path], size: Size | None, out: Path | None, draw: Path | None
+    runs: _Runs, paths: Sequence[Path], size: Size | None, out: Path | None, draw: Path | None
 ) -> None:
-    session = job.session
+    session = runs.session
     loaded = [
-        load_input(path, info, job.preprocessing, size)
+        running.load_input(path, info, runs.preprocessing, size)
         for path, info in zip(paths, session.inputs, strict=True)
     ]
     if draw and loaded[0].picture is None:
         raise InputError("--draw needs a picture, not an array")
-    outputs = infer(session, loaded, job.preprocessing)
-    descriptions = list(map(job.announce, paths, loaded, session.inputs))
+    outputs = running.infer(session, loaded, runs.preprocessing)
+    descriptions = list(map(runs.announce, paths, loaded, session.inputs))
     if out:
-        job.save(out, outputs)
+        runs.save(out, outputs)
 
-    samples = list(_samples(session, loaded[0], outputs))
+    samples = running.split_samples(session, loaded[0], outputs)
     for number, sample in enumerate(samples):
-        found = job.detect(loaded[0], sample)
-        result = job.result(sample, found)
-        if job.as_json:
+        found = runs.detect(loaded[0], sample)
+        result = runs.result(sample, found)
+        if runs.as_json:
             click.echo(
                 json.dumps(without_nan({"inputs": descriptions, "sample": number, **result}))
             )
         else:
             heading = [f"Sample {number}"] if len(samples) > 1 else []
-            click.echo("\n".join([*heading, *job.view.lines(result)]))
+            click.echo("\n".join([*heading, *runs.shown.lines(result)]))
         if draw and found is not None and loaded[0].picture is not None:
-            drawn = postprocess.draw_boxes(loaded[0].picture, found, job.view.labels)
-            dram_formats.write_picture(draw, drawn)
-
-
-def _samples(
-    session: Session, first: Input, outputs: list[np.ndarray]
-) -> Iterator[list[np.ndarray]]:
-    """A batch, one sample at a time."""
-    count = len(first.array) if first.array is not None and first.array.ndim else 1
-    is_batch = count > 1 and session.inputs[0].shape[0] in (1, -1)
-    if is_batch and all(array.shape[:1] == (count,) for array in outputs):
-        yield from ([array[index : index + 1] for array in outputs] for index in range(count))
-    else:
-        yield outputs
+            drawn = postprocess.draw_boxes(loaded[0].picture, found, runs.shown.labels)
+            write_picture(draw, drawn)
 
 
 def _run_video(
-    job: _Job,
+    runs: _Runs,
     source: Path,
     out: Path | None,
     draw: Path | None,
@@ -246,25 +220,25 @@ def _run_video(
     from kneron_mdl.data.video import Video, video_writer
 
     def work(frame: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        return frame, infer(job.session, [Input(picture=frame)], job.preprocessing)
+        return frame, running.infer(runs.session, [RunInput(picture=frame)], runs.preprocessing)
 
     # Ctrl-C is how a camera run ends.
     with closing(Video(source)) as video, suppress(KeyboardInterrupt), ExitStack() as stack:
         write = stack.enter_context(video_writer(draw, video.frame_rate)) if draw else None
         results = stack.enter_context(closing(video.map(work, not every_frame, limit)))
         for number, (frame, outputs) in results:
-            given = Input(picture=frame)
+            given = RunInput(picture=frame)
             if video.frames_run == 1:
-                job.announce(source, given, job.session.inputs[0])
-            found = job.detect(given, outputs)
-            result = job.result(outputs, found)
-            if job.as_json:
+                runs.announce(source, given, runs.session.inputs[0])
+            found = runs.detect(given, outputs)
+            result = runs.result(outputs, found)
+            if runs.as_json:
                 click.echo(json.dumps(without_nan({"frame": number, **result})))
             else:
-                click.echo(f"Frame {number}: {job.view.one_line(result)}")
+                click.echo(f"Frame {number}: {runs.shown.one_line(result)}")
             if out:
-                job.save(out / f"frame_{number:06}", outputs)
+                runs.save(out / f"frame_{number:06}", outputs)
             if write and found is not None:
-                write(number, postprocess.draw_boxes(frame, found, job.view.labels))
+                write(number, postprocess.draw_boxes(frame, found, runs.shown.labels))
     dropped = video.frames_seen - video.frames_run
     click.echo(f"Ran {video.frames_run} of {video.frames_seen} frames, dropped {dropped}", err=True)

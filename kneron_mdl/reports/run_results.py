@@ -8,6 +8,7 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import printable
+from kneron_mdl.analysis.running import real_values
 from kneron_mdl.data.class_names import label_of
 from kneron_mdl.postprocess.classes import is_vector, probabilities, top_classes
 from kneron_mdl.runtime.tensor_info import TensorInfo
@@ -19,7 +20,7 @@ WHOLE_IN_TEXT = 32
 WHOLE_IN_JSON = 4096
 
 
-class View(NamedTuple):
+class ResultFormat(NamedTuple):
     """How outputs are shown."""
 
     raw: bool
@@ -53,6 +54,7 @@ class View(NamedTuple):
         return rows
 
     def describe_boxes(self, found: "Detections") -> list[dict[str, Any]]:
+        """One entry for each box."""
         return [
             {"class": index, **self._label(index), "score": score, "box": box}
             for box, score, index in found
@@ -62,6 +64,7 @@ class View(NamedTuple):
         return {"label": label_of(index, self.labels)} if self.labels else {}
 
     def lines(self, result: dict[str, Any]) -> Iterator[str]:
+        """A result, which has `boxes` or `outputs`, as text."""
         if "boxes" in result:
             yield f"{len(result['boxes'])} box(es), as (x1, y1, x2, y2)"
             yield from (f"  {_box_text(row)}" for row in result["boxes"])
@@ -79,16 +82,13 @@ class View(NamedTuple):
                 yield "  " + _summary(entry)
 
     def one_line(self, result: dict[str, Any]) -> str:
+        """A result in brief, for a frame of a video."""
         if "boxes" in result:
             return "; ".join(map(_box_text, result["boxes"])) or "no boxes"
         return "; ".join(
             _class_text(entry["top"][0]) if "top" in entry else _summary(entry)
             for entry in result["outputs"]
         )
-
-
-def real_values(info: TensorInfo, stored: np.ndarray) -> np.ndarray:
-    return dram_formats.dequantize(stored, info.stored) if info.stored else stored
 
 
 def without_nan(value: Any) -> Any:

@@ -1,22 +1,43 @@
-"""Giving this package to a script under the name `kp`, and running the script."""
+"""Giving this package to a script under the name `kp`."""
 
-import builtins
 import dataclasses
 import json
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kneron_mdl import parser
+from kneron_mdl.npu_sim import SIMULATED_CHIPS
 from kneron_mdl.vendor_api import kp
 from kneron_mdl.vendor_api.kp import dongles, enums, errors, group, values
 from kneron_mdl.vendor_api.kp.dongles import Settings
+from kneron_mdl.vendor_api.kp.hints import Hints
+from kneron_mdl.vendor_api.scripts import new_module
 
 _VARIABLE = "KNERON_MDL_PLUS"
 _PATH = str(Path(__file__).with_name("_path"))  # holds a `kp` for child processes to find
+
+
+def settings_for(
+    hints: Hints,
+    devices: Sequence[str] = (),
+    engine: str = "auto",
+    flash: Path | None = None,
+    version: str | None = None,
+) -> Settings:
+    """The devices for a script. What the caller states comes before the script's hints."""
+    chip = parser.load(flash).target if flash else None
+    return Settings(
+        devices,
+        engine,
+        os.path.abspath(flash) if flash else None,
+        version or hints.version,
+        chip if chip and chip in SIMULATED_CHIPS else hints.likely_chip,
+        hints.checks_chip,
+    )
 
 
 def install(settings: Settings | None = None) -> None:
@@ -55,32 +76,7 @@ def _register_modules() -> None:
     }
     sys.modules["kp"] = kp
     for name, content in modules.items():
-        module = content if isinstance(content, ModuleType) else _new_module(name, content)
+        module = content if isinstance(content, ModuleType) else new_module(name, content)
         sys.modules[name] = module
         parent, _, child = name.rpartition(".")
         setattr(sys.modules[parent], child, module)
-
-
-def _new_module(name: str, content: dict[str, Any]) -> ModuleType:
-    module = ModuleType(name)
-    vars(module).update(content, __spec__=ModuleSpec(name, None), __path__=[])
-    return module
-
-
-def run_script(script: Path, source: bytes, arguments: Sequence[str]) -> None:
-    """Run as `python SCRIPT` does.
-
-    Unlike `runpy`, this leaves `__main__` and `sys.argv` in place for threads that outlive it.
-    """
-    filename = os.path.abspath(script)
-    main = ModuleType("__main__")
-    vars(main).update(
-        __file__=filename,
-        __cached__=None,
-        __loader__=SourceFileLoader("__main__", filename),
-        __builtins__=builtins,
-    )
-    sys.modules["__main__"] = main
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    exec(compile(source, filename, "exec", dont_inherit=True), vars(main))

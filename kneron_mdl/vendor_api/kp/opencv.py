@@ -1,5 +1,6 @@
 """A camera and windows for scripts that use OpenCV on a computer that has neither."""
 
+import atexit
 import importlib.util
 import os
 import re
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl import dram_formats
+from kneron_mdl._support.extras import require
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.dram_formats.frames import as_rgb
@@ -169,6 +171,18 @@ class Camera:
 
     def getBackendName(self) -> str:
         return "FILE"
+
+
+def stand_in(camera: Path | None, windows: bool | None, quit_key: int, folder: Path | None) -> None:
+    """Give a script's `cv2` a `Desk`. At exit, each window's last picture goes to `folder`."""
+    desk = Desk(camera, windows, quit_key)
+    if camera:
+        desk.check_camera(require("cv2", "video"))
+    when_imported("cv2", desk.furnish)
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        # At exit, since the script's threads may outlive its last line.
+        atexit.register(save_windows, desk.shown, folder.absolute())
 
 
 def save_windows(shown: dict[str, np.ndarray], folder: Path) -> None:
