@@ -46,7 +46,7 @@ def supported_operators(
     options = BuildOptions((Device(name, chip),))
     refusal = options.chip_refusal(options.devices[0])
     verdicts = []
-    for verdict in compiler.check(source, input_shapes):
+    for verdict in compiler.check(source, input_shapes, target=options.target):
         problem = "it is a registered custom operator" if is_custom(verdict.op_type) else refusal
         supported = problem is None and verdict.place != "host"
         verdicts.append(

@@ -48,7 +48,8 @@ class SourceModel:
         picks = options.placement or options.devices[0] == HOST or custom_operators()
         source = self.path if self.path and self.weight_files is not None else self.source
         try:
-            return read_network(source, self.shapes, self._keeps_on_host if picks else None)
+            keeps_on_host = self._keeps_on_host if picks else None
+            return read_network(source, self.shapes, keeps_on_host, target=options.target)
         except FormatError as error:
             if self.path is None or source is self.path:
                 raise
