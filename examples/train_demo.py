@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 import kneron_mdl as km
@@ -84,6 +85,12 @@ def as_onnx(network: nn.Module) -> bytes:
     return file.getvalue()
 
 
+def sheet(pictures: np.ndarray, labels: np.ndarray, count: int) -> Image.Image:
+    """The first `count` pictures of each class side by side, a row for each class."""
+    rows = [np.hstack(pictures[labels == label][:count]) for label in range(len(LABELS))]
+    return Image.fromarray(np.vstack(rows))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -103,6 +110,8 @@ def main() -> None:
     (arguments.out / "fashion.onnx").write_bytes(onnx_bytes)
     (arguments.out / "labels.txt").write_text("\n".join(LABELS) + "\n", encoding="utf-8")
     dram_formats.write_picture(arguments.out / "sample.png", np.dstack([held_out[0]] * 3))
+    sheet(pictures, labels, 4).save(arguments.out / "calibration.png", optimize=True)
+    sheet(held_out, answers, 10).save(arguments.out / "pictures.png", optimize=True)
 
     inputs = device_inputs(held_out)
     with torch.no_grad(), km.Session(result.nef) as session:

@@ -1,10 +1,13 @@
 """`kneron-mdl demo`."""
 
+import io
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 import numpy as np
+from PIL import Image
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.files import write_atomically
@@ -17,9 +20,11 @@ from kneron_mdl.runtime import Session
 
 FOLDER = Path(__file__).resolve().parents[1] / "_demo"
 MODEL, PICTURE, LABELS = "fashion.nef", "sample.png", "labels.txt"
+SHEETS = ("calibration", "pictures")  # each a PNG with a row of pictures for each class
 
 _SHADES = " .:-=+*#%@"
 _BAR_LENGTH = 30
+_SIDE = 28
 
 
 @click.command("demo")
@@ -28,7 +33,7 @@ _BAR_LENGTH = 30
     "folder",
     type=PATH,
     metavar="DIR",
-    help="Copy the demo's files here, to try other commands on.",
+    help="Copy the model here, with pictures to calibrate and score on.",
 )
 def command(folder: Path | None) -> None:
     """Run a small clothing classifier on the simulated KL520. It needs no files and no network."""
@@ -61,13 +66,22 @@ def _sketch(picture: np.ndarray) -> str:
     return "\n".join(f"  {row}".rstrip() for row in rows).strip("\n")
 
 
+def _cut_up(sheet: str) -> Iterator[tuple[str, bytes]]:
+    with Image.open(FOLDER / f"{sheet}.png") as whole:
+        for row, column in np.ndindex(whole.height // _SIDE, whole.width // _SIDE):
+            left, top, file = column * _SIDE, row * _SIDE, io.BytesIO()
+            whole.crop((left, top, left + _SIDE, top + _SIDE)).save(file, "BMP")
+            yield f"{sheet}/{row}/{column}.bmp", file.getvalue()
+
+
 def _save(folder: Path) -> None:
     contents = {folder / name: (FOLDER / name).read_bytes() for name in (MODEL, PICTURE, LABELS)}
+    contents |= {folder / name: data for sheet in SHEETS for name, data in _cut_up(sheet)}
     for path, data in contents.items():
         if path.exists() and (not path.is_file() or path.read_bytes() != data):
             raise InputError(f"{path} exists already; choose another folder")
     for path, data in contents.items():
         write_atomically(path, data)
-    model, picture, labels = (printable(path) for path in contents)
+    model, picture, labels = (printable(folder / name) for name in (MODEL, PICTURE, LABELS))
     click.echo(f"\nTry:\n  kneron-mdl inspect {model} --layers")
     click.echo(f"  kneron-mdl run {model} {picture} --labels {labels} --softmax")

@@ -1,4 +1,4 @@
-"""Prints the support table of docs/cpu-knots.md: `python -m kneron_mdl.cpu_ops.table`."""
+"""Prints which operators run as CPU knots: `python -m kneron_mdl.cpu_ops.table`."""
 
 from kneron_mdl.core import kl520_knots, operator_codes, records
 from kneron_mdl.cpu_ops.firmware import KL720_OPERATORS

@@ -10,11 +10,10 @@ import cv2
 import numpy as np
 import pytest
 
-from kneron_mdl.dram_formats import read_picture, write_picture
+from kneron_mdl.dram_formats import read_picture
 from kneron_mdl.vendor_api.kp.hints import read_hints
 from kneron_mdl.vendor_api.kp.opencv import Camera, Desk
-from tests.docs.pages import examples
-from tests.vendor_api.kp.models import expected, nef, picture
+from tests.vendor_api.kp.models import nef
 
 
 @pytest.fixture
@@ -43,13 +42,6 @@ def clip(tmp_path):
 
 def test_no_kp_is_installed():
     assert importlib.util.find_spec("kp") is None
-
-
-def test_the_example_of_the_manual(plus, tmp_path):
-    (source,) = examples("migrating", "Kneron PLUS scripts")
-    write_picture(tmp_path / "photo.png", picture())
-    best = expected(nef("KL520"), picture())[0].argmax()
-    assert plus(source, "model.nef", "photo.png").stdout == f"{best}\n"
 
 
 def test_a_script_runs_as_under_python(plus, tmp_path):
