@@ -23,9 +23,9 @@ from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.statistics import Sample
 from kneron_mdl.compiler.support import NodeRefused, Verdict
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, ModelReport, Target, find_target
-from kneron_mdl.compiler.targets.base import check_request
+from kneron_mdl.compiler.targets.base import check_preference
 from kneron_mdl.compiler.trimming import Trimmed, trim
-from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples, evenly
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.dram_formats.preprocessing import RADIX, input_radix
@@ -122,7 +122,9 @@ def compile_models(
 ) -> Compilation:
     """Compile several models, given by model id, into one NEF."""
     target = find_target(target)
-    check_request(jobs, preference)
+    check_preference(preference)
+    if not jobs or not all(0 <= key < 1 << 31 for key in jobs):
+        raise InputError(f"expected models with ids from 0 to 2**31 - 1, got {list(jobs)}")
     models = {key: quantize_model(*job, target, progress or silent) for key, job in jobs.items()}
     graphs = {key: model.graph for key, model in models.items()}
     compiled = target.generate(graphs, preference, progress=progress)

@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
+from kneron_mdl.compiler.planning import PREFERENCES
 from kneron_mdl.compiler.targets.base import (
-    PREFERENCES,
     Compiled,
     InferredUse,
     ModelReport,

@@ -1,16 +1,17 @@
 """What the compiler needs to know about a chip, and what code generation gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from kneron_mdl._support.progress import Progress
+from kneron_mdl import parser
+from kneron_mdl._support.notices import warn
+from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl.compiler.planning import PREFERENCES
 from kneron_mdl.compiler.support import HostOperator, Verdict, is_upsample, lacking
 from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph, Layer, Operator
-
-PREFERENCES = ("performance", "memory", "compile-time")
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,10 @@ class Compiled:
     dram_bytes: int
 
 
-def check_request(model_ids: Collection[int], preference: str) -> None:
-    """Raise unless a NEF can be made of models with these ids, with this preference."""
+def check_preference(preference: str) -> None:
+    """Raise unless the planner knows this preference."""
     if preference not in PREFERENCES:
         raise InputError(f"unknown preference {preference!r}; choose from {', '.join(PREFERENCES)}")
-    if not model_ids or not all(0 <= key < 1 << 31 for key in model_ids):
-        raise InputError(f"expected models with ids from 0 to 2**31 - 1, got {list(model_ids)}")
 
 
 class Target(ABC):
@@ -107,6 +106,11 @@ class Target(ABC):
         """
 
     @abstractmethod
+    def build_model(
+        self, model_id: int, graph: Graph, preference: str, progress: Progress
+    ) -> tuple[parser.Model, ModelReport]:
+        """The commands and weights of one fixed-point graph, at the placeholder addresses."""
+
     def generate(
         self,
         graphs: Mapping[int, Graph],
@@ -120,6 +124,19 @@ class Target(ABC):
         `preference` is "performance" (least DRAM traffic), "memory" (smallest work buffer) or
         "compile-time". It never changes a result.
         """
+        check_preference(preference)
+        built = [self.build_model(*job, preference, progress or silent) for job in graphs.items()]
+        nef = parser.build_nef([replace(model, version=version) for model, _ in built])
+        setup = parser.load(nef, verify=False).models[-1].segments["setup"]
+        first, end = self.chip.dram or (0, 0)
+        needed = setup.address + setup.size - first
+        if needed > end - first:
+            warn(
+                f"the file needs {needed / 2**20:.1f} MiB of device memory, and the {self.name} "
+                f"firmware's default memory map has {(end - first) // 2**20} MiB for models; it "
+                "runs in the simulator, but a board needs firmware with a larger model space"
+            )
+        return Compiled(nef, tuple(report for _, report in built), needed)
 
     def takes_inputs(self, graph: Graph) -> bool:
         """Whether a NEF for this chip can describe the graph's inputs."""
@@ -128,7 +145,7 @@ class Target(ABC):
 
     def judge(self, layer: Layer, graph: Graph) -> Verdict:
         """Where one layer of a graph runs on this chip, and why."""
-        op_type = layer.op_type if isinstance(layer, Operator) else type(layer).__name__
+        op_type = layer.kind
         if isinstance(layer, HostOperator):
             return Verdict(layer.name, op_type, "host", layer.reason)
         if isinstance(layer, Operator) and not is_upsample(layer):

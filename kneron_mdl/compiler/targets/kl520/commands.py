@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from itertools import product
 
+from kneron_mdl.compiler.planning.ops import Rows
 from kneron_mdl.compiler.targets.kl520.finishes import AVERAGE_SHIFT, clamp_of, has_activation
-from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, ENTRY_BYTES, View, round_up
-from kneron_mdl.compiler.targets.kl520.ops import Op, Rows
+from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, ENTRY_BYTES, View
+from kneron_mdl.compiler.targets.kl520.ops import KL520Op
+from kneron_mdl.engines.packing import round_up
 from kneron_mdl.graph import Conv, FixedFinish
 from kneron_mdl.graph.layers import Pads
 from kneron_mdl.npu_sim.isa import StreamBuilder
@@ -24,7 +26,7 @@ _GLOBAL_POOL = 3
 class Band:
     """One run of an operation."""
 
-    op: Op
+    op: KL520Op
     input_rows: int
     rows: Rows
     bank: int  # holds the input; in an add, the operand that the result replaces
@@ -172,7 +174,7 @@ def _operands(band: Band, first: int, count: int) -> Registers:
     }
 
 
-def _sums(op: Op, pads: Pads, flags: dict[str, int]) -> Registers:
+def _sums(op: KL520Op, pads: Pads, flags: dict[str, int]) -> Registers:
     mode = {
         "mode": op.mode,
         "en": int(op.mode not in (PASS8, PASS16)),
@@ -181,7 +183,7 @@ def _sums(op: Op, pads: Pads, flags: dict[str, int]) -> Registers:
     return {"ZPAD": dict(zip("tlbr", pads, strict=True)), "CONV": mode | flags}
 
 
-def _trim(op: Op) -> Registers:
+def _trim(op: KL520Op) -> Registers:
     strides = op.layer.strides if isinstance(op.layer, Conv) else (1, 1)
     origin = {"ho": 3 * (op.passes[0] - 1), "wo": 3 * (op.passes[1] - 1)}
     return {"TRIM": {"hm": strides[0] - 1, "w": strides[1] - 1, **origin}}

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
+from kneron_mdl.compiler.planning.memory import WorkBuffer
+from kneron_mdl.compiler.planning.ops import Rows, Tensor
+from kneron_mdl.compiler.planning.tiling import Chain, Stage
 from kneron_mdl.compiler.targets.base import InferredUse
 from kneron_mdl.compiler.targets.kl520 import inferred
+from kneron_mdl.compiler.targets.kl520.banks import fits
 from kneron_mdl.compiler.targets.kl520.commands import Band, Stream, other_bank
-from kneron_mdl.compiler.targets.kl520.geometry import ENTRY_BYTES, View
-from kneron_mdl.compiler.targets.kl520.memory import WorkBuffer
-from kneron_mdl.compiler.targets.kl520.ops import KNOT, Op, Rows, Tensor
-from kneron_mdl.compiler.targets.kl520.tiling import Chain, Stage
+from kneron_mdl.compiler.targets.kl520.geometry import ENTRY_BYTES, Layout, View
+from kneron_mdl.compiler.targets.kl520.ops import KL520Op
 from kneron_mdl.compiler.targets.kl520.weights import records_of
 from kneron_mdl.npu_sim.kl520.records import ADD, CONV_RGBA
 from kneron_mdl.parser import PLACEHOLDERS
@@ -17,18 +19,18 @@ from kneron_mdl.parser import PLACEHOLDERS
 class Emitter:
     """Writes chains in turn, against the placeholder addresses, and counts what they move."""
 
-    def __init__(self, work: WorkBuffer, edges: Mapping[Tensor, int]) -> None:
+    def __init__(self, work: WorkBuffer, edges: Mapping[Tensor[Layout], int]) -> None:
         self.stream = Stream()
         self.weights = bytearray()
         self.read_bytes = self.written_bytes = self.fetched_bytes = 0
         self.inferred: dict[InferredUse, None] = {}
         self._work = work
         self._edges = edges
-        self._band_starts: dict[Tensor, int] = {}
-        self._banks: dict[Tensor, int] = {}
+        self._band_starts: dict[Tensor[Layout], int] = {}
+        self._banks: dict[Tensor[Layout], int] = {}
         self._last_bank = 2
 
-    def address(self, tensor: Tensor) -> int:
+    def address(self, tensor: Tensor[Layout]) -> int:
         """Of row 0, even if the buffer holds only the current band."""
         if tensor.is_edge:
             return self._edges[tensor]
@@ -36,13 +38,13 @@ class Emitter:
         skipped = self._band_starts[tensor] if buffer.one_band else 0
         return int(PLACEHOLDERS["work"] + buffer.offset - skipped * tensor.row_bytes)
 
-    def add(self, chain: Chain) -> None:
+    def add(self, chain: Chain[KL520Op]) -> None:
         for stage in chain:
             self._note(stage.op, *inferred.forms_of(stage.op))
-        if chain[0].op.mode == KNOT:
+        if chain[0].op.is_knot:
             self.stream.interrupt(wait=True)
             return
-        groups = [next(filter(stage.fits, stage.op.group_sizes)) for stage in chain]
+        groups = [next(n for n in stage.op.group_sizes if fits(stage, n)) for stage in chain]
         addresses = []
         for stage, group in zip(chain, groups, strict=True):
             addresses.append(PLACEHOLDERS["weights"] + len(self.weights))
@@ -56,7 +58,9 @@ class Emitter:
                 band = Band(stage.op, stop - start, stage.output_rows[number], bank, groups[index])
                 self._run(stage, band, addresses[index])
 
-    def _gather(self, stage: Stage, number: int, following: tuple[Tensor, ...]) -> int:
+    def _gather(
+        self, stage: Stage[KL520Op], number: int, following: tuple[Tensor[Layout], ...]
+    ) -> int:
         """Load what is not on the chip. The result is the bank for `Band`."""
         op = stage.op
         banks = [
@@ -73,7 +77,7 @@ class Emitter:
         self._banks = {op.inputs[kept]: banks[kept]}
         return other_bank(banks[kept])
 
-    def _run(self, stage: Stage, band: Band, weights_address: int) -> None:
+    def _run(self, stage: Stage[KL520Op], band: Band, weights_address: int) -> None:
         op, result = stage.op, stage.op.output
         if op.weight_bytes:
             self.stream.fetch(weights_address, op.weight_bytes)
@@ -86,7 +90,7 @@ class Emitter:
             self.stream.store(address, pitch, view, band.result_bank)
             self.written_bytes += view.lines * view.line_bytes
 
-    def _load(self, op: Op, tensor: Tensor, rows: Rows, bank: int) -> None:
+    def _load(self, op: KL520Op, tensor: Tensor[Layout], rows: Rows, bank: int) -> None:
         if op.reads_column:
             address, pitch, view = self.address(tensor), ENTRY_BYTES, op.input_view(tensor.rows)
         else:
@@ -100,7 +104,7 @@ class Emitter:
         self.read_bytes += view.lines * view.line_bytes
 
     def _transfer(
-        self, op: Op, tensor: Tensor, rows: Rows, whole: Tensor, channel: int
+        self, op: KL520Op, tensor: Tensor[Layout], rows: Rows, whole: Tensor[Layout], channel: int
     ) -> tuple[int, int, View]:
         """The address, pitch and view for rows of a tensor that starts at `channel` of `whole`."""
         count = rows[1] - rows[0]
@@ -113,5 +117,5 @@ class Emitter:
         self._note(op, *inferred.transfer_forms(view, pitch))
         return address, pitch, view
 
-    def _note(self, op: Op, *forms: str) -> None:
+    def _note(self, op: KL520Op, *forms: str) -> None:
         self.inferred |= dict.fromkeys(InferredUse(op.name, form) for form in forms)

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
+from kneron_mdl.compiler.planning.ops import Shape
+from kneron_mdl.engines.packing import round_up
+from kneron_mdl.npu_sim.steps import ceil_div
+
 ENTRY_BYTES = 16
 BANK_ROWS, BANK_COLUMNS = 32, 512
 
@@ -16,8 +20,6 @@ MAX_DMA_LENGTH = 65535
 SEEN_ROWS, SEEN_COLUMNS, SEEN_CHANNELS = 61, 224, 2048
 SEEN_DMA_LENGTH, SEEN_DENSE_LINES = 32768, 128
 BOARD_STRIP, SEEN_STRIP, NARROWEST_STRIP = 28, 56, 7
-
-Shape = tuple[int, int, int]  # channels, rows, columns
 
 
 class Format(IntEnum):
@@ -75,14 +77,6 @@ class Layout:
         return view if fits else None
 
 
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
 def layout_of(format: Format, shape: Shape, uncut: bool = False) -> Layout:
     """`uncut` keeps a line in one strip, as the input of a dense layer needs."""
     channels, _, columns = shape
@@ -107,11 +101,6 @@ def _strips(entries: int) -> tuple[int, int]:
                 return width, entries // width
     count = ceil_div(entries, BOARD_STRIP)
     return ceil_div(entries, count), count
-
-
-def pass_count(kernel: int) -> int:
-    """The 3x3 passes that cover a kernel along one axis."""
-    return ceil_div(kernel, 3)
 
 
 def scratch_view(padded_rows: int, padded_columns: int, row_multiple: int, planes: int) -> View:

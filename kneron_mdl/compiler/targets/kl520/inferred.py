@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from kneron_mdl.compiler.targets.kl520 import geometry
 from kneron_mdl.compiler.targets.kl520.finishes import has_activation
 from kneron_mdl.compiler.targets.kl520.geometry import Format, View
-from kneron_mdl.compiler.targets.kl520.ops import KNOT, Op
+from kneron_mdl.compiler.targets.kl520.ops import KL520Op
 from kneron_mdl.compiler.targets.kl520.support import DENSE_BLOCK
 from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool
 from kneron_mdl.npu_sim.kl520.records import ADD, CONV1, CONV_RGBA, DENSE, PASS8
+from kneron_mdl.npu_sim.steps import ceil_div
 
 _SEEN_SUM_GAIN = 5
 _SEEN_SEQ16_COLUMNS = 7
 
 
-def forms_of(op: Op) -> Iterator[str]:
-    if op.mode == KNOT:
+def forms_of(op: KL520Op) -> Iterator[str]:
+    if op.is_knot:
         yield "a stop for a firmware knot"
         return
     yield from _size_forms(op)
@@ -36,7 +37,7 @@ def transfer_forms(view: View, pitch: int) -> Iterator[str]:
         yield f"a transfer with rows of over {geometry.SEEN_DMA_LENGTH} bytes"
 
 
-def _size_forms(op: Op) -> Iterator[str]:
+def _size_forms(op: KL520Op) -> Iterator[str]:
     source, result = op.inputs[0], op.output
     if source.shape[2] > geometry.SEEN_COLUMNS:
         yield f"over {geometry.SEEN_COLUMNS} columns"
@@ -46,12 +47,12 @@ def _size_forms(op: Op) -> Iterator[str]:
         yield f"over {geometry.SEEN_ROWS} rows at once"
     layout = result.layout
     if layout.format in (Format.COL8, Format.CHNL8):
-        entries = geometry.ceil_div(result.shape[2], 2 if layout.format == Format.COL8 else 1)
+        entries = ceil_div(result.shape[2], 2 if layout.format == Format.COL8 else 1)
         if layout.width * layout.strips != entries or layout.width > geometry.SEEN_STRIP:
             yield f"a line that has no equal strips of at most {geometry.SEEN_STRIP} entries"
 
 
-def _conv_forms(op: Op, layer: Conv) -> Iterator[str]:
+def _conv_forms(op: KL520Op, layer: Conv) -> Iterator[str]:
     if op.in_passes and op.mode != CONV_RGBA:
         yield "a kernel in several passes outside the first layer"
     elif op.passes[0] != op.passes[1]:
@@ -62,7 +63,7 @@ def _conv_forms(op: Op, layer: Conv) -> Iterator[str]:
         yield "a stride along one axis only"
 
 
-def _dense_forms(op: Op, layer: Dense) -> Iterator[str]:
+def _dense_forms(op: KL520Op, layer: Dense) -> Iterator[str]:
     if op.reads_column:
         yield "a dense layer on a tensor that is read back as one column"
     if layer.part_count % DENSE_BLOCK:
@@ -71,7 +72,7 @@ def _dense_forms(op: Op, layer: Dense) -> Iterator[str]:
         yield f"a dense layer on over {geometry.SEEN_DENSE_LINES} lines"
 
 
-def _pool_forms(op: Op, layer: MaxPool) -> Iterator[str]:
+def _pool_forms(op: KL520Op, layer: MaxPool) -> Iterator[str]:
     if layer.strides[0] == 1:
         yield "max pooling with step 1"
     if any(layer.pads) and layer.kernel[0] == 2:
@@ -80,7 +81,7 @@ def _pool_forms(op: Op, layer: MaxPool) -> Iterator[str]:
         yield "max pooling that relies on its padding being 0"
 
 
-def _finish_forms(op: Op, finish: FixedFinish) -> Iterator[str]:
+def _finish_forms(op: KL520Op, finish: FixedFinish) -> Iterator[str]:
     if finish.sum_shift.max() > 8:
         yield "a shift of the sums by 16"
     if finish.sum_gain.max() > _SEEN_SUM_GAIN:

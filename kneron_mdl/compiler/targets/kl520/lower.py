@@ -2,15 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
+from kneron_mdl.compiler.planning.ops import Tensor, nest_concats
+from kneron_mdl.compiler.planning.order import running_order
+from kneron_mdl.compiler.targets.finishes import is_never_negative
+from kneron_mdl.compiler.targets.kernels import depthwise_copy, padded_to_3x3
 from kneron_mdl.compiler.targets.kl520 import kernels
-from kneron_mdl.compiler.targets.kl520.finishes import has_activation, is_never_negative
-from kneron_mdl.compiler.targets.kl520.geometry import Format, layout_of
-from kneron_mdl.compiler.targets.kl520.ops import KNOT, WINDOW, Op, Tensor
-from kneron_mdl.compiler.targets.kl520.order import running_order
+from kneron_mdl.compiler.targets.kl520.finishes import has_activation
+from kneron_mdl.compiler.targets.kl520.geometry import Format, Layout, layout_of
+from kneron_mdl.compiler.targets.kl520.ops import NO_COMMAND, KL520Op
 from kneron_mdl.compiler.targets.kl520.rewrite import rewrite
 from kneron_mdl.compiler.targets.kl520.support import POINTWISE_BLOCK, SPATIAL_BLOCK
 from kneron_mdl.graph import (
@@ -37,6 +38,7 @@ from kneron_mdl.npu_sim.kl520.records import (
     PASS16,
 )
 
+_MODES = {Dense: DENSE, Add: ADD, Operator: NO_COMMAND, Concat: NO_COMMAND, Slice: NO_COMMAND}
 _READS = {
     CONV3: Format.COL8,
     CONV1: Format.CHNL8,
@@ -53,9 +55,9 @@ class Lowered:
     """The operations in the order in which they run, and the graph that they amount to."""
 
     graph: Graph
-    ops: tuple[Op, ...]
-    input: Tensor
-    outputs: tuple[Tensor, ...]
+    ops: tuple[KL520Op, ...]
+    input: Tensor[Layout]
+    outputs: tuple[Tensor[Layout], ...]
 
 
 def legalise(graph: Graph) -> Graph:
@@ -67,6 +69,7 @@ def legalise(graph: Graph) -> Graph:
 
 
 def lower(graph: Graph) -> Lowered:
+    """A fixed-point graph as the operations of the KL520."""
     return _Lowering(rewrite(graph)).run()
 
 
@@ -74,8 +77,8 @@ class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.values = dict(graph.values)
-        self.ops: list[Op] = []
-        self.tensors: dict[str, dict[Format, Tensor]] = defaultdict(dict)
+        self.ops: list[KL520Op] = []
+        self.tensors: dict[str, dict[Format, Tensor[Layout]]] = defaultdict(dict)
         self.readers: dict[str, list[Layer]] = defaultdict(list)
         self._never_negative: set[str] = set()
         for layer in graph.layers:
@@ -86,7 +89,7 @@ class _Lowering:
         self._outputs = set(graph.outputs)
         self._fused: set[Layer] = set()
         # For a value: a 1x1 convolution that makes it, and is no dearer to run again than a copy.
-        self._repeatable: dict[str, Op] = {}
+        self._repeatable: dict[str, KL520Op] = {}
 
     def run(self) -> Lowered:
         picture = self._new_tensor(self.graph.inputs[0], Format.RGBA8)
@@ -98,13 +101,13 @@ class _Lowering:
             self.values[tensor.name] = self.graph.values[name]
         for tensor in (picture, *outputs):
             tensor.pinned = tensor.is_edge = True
-        _nest_concats(self.ops)
+        nest_concats(self.ops)
         ops = running_order(self.ops)
         layers = dict.fromkeys(layer for op in ops for layer in (op.layer, op.pool) if layer)
         names = (picture.name, *(layer.outputs[0] for layer in layers))
         values = {name: self.values[name] for name in names}
         graph = Graph((picture.name,), tuple(t.name for t in outputs), tuple(layers), values)
-        return Lowered(graph, tuple(op for op in ops if op.mode != WINDOW), picture, outputs)
+        return Lowered(graph, tuple(op for op in ops if not op.is_view), picture, outputs)
 
     def _mode(self, layer: Layer) -> int:
         if isinstance(layer, Conv):
@@ -115,7 +118,7 @@ class _Lowering:
             ]
         if isinstance(layer, Pass | MaxPool):
             return PASS16 if self.values[layer.inputs[0]].dtype == "int16" else PASS8
-        return {Dense: DENSE, Add: ADD, Operator: KNOT}.get(type(layer), WINDOW)
+        return _MODES[type(layer)]
 
     def _wanted(self, name: str) -> set[Format]:
         formats = {_READS.get(self._mode(layer), Format.SEQ8) for layer in self.readers[name]}
@@ -138,7 +141,7 @@ class _Lowering:
         choices += [Format.SEQ8] if Format.SEQ8 in wanted else []
         choices += [Format.CHNL8, *stores]
         output = self._new_tensor(result, next(each for each in choices if each in stores))
-        self._append(Op(layer.name, mode, layer, inputs, output, pool))
+        self._append(KL520Op(layer.name, layer, inputs, output, pool, mode=mode))
         if mode == CONV1 and math.prod(inputs[0].shape) <= math.prod(output.shape):
             self._repeatable[result] = self.ops[-1]
 
@@ -156,25 +159,11 @@ class _Lowering:
         fits = plain_conv and plain_pool and even and self._wanted(pool.outputs[0]) == {Format.COL8}
         return pool if fits else None
 
-    def _append(self, op: Op) -> None:
+    def _append(self, op: KL520Op) -> None:
         self.ops.append(op)
-        first = op.inputs[0]
-        if isinstance(op.layer, Concat):
-            op.output.parts, channel = op.inputs, 0
-            for part in op.inputs:
-                part.sinks.append((op.output, channel))
-                channel += part.shape[0]
-        elif isinstance(op.layer, Slice):
-            op.output.parent, op.output.first_channel = (
-                first.owner,
-                first.first_channel + op.layer.start,
-            )
-            first.owner.pinned = True
-        else:
-            for tensor in op.inputs:
-                tensor.readers += 1
+        op.connect()
 
-    def _new_tensor(self, value: str, format: Format, name: str | None = None) -> Tensor:
+    def _new_tensor(self, value: str, format: Format, name: str | None = None) -> Tensor[Layout]:
         _, channels, rows, columns = self.values[value].shape
         uncut = any(isinstance(layer, Dense) for layer in self.readers[value])
         shape = (channels, rows, columns)
@@ -183,7 +172,7 @@ class _Lowering:
         self.tensors[value][format] = tensor
         return tensor
 
-    def _tensor(self, value: str, format: Format) -> Tensor:
+    def _tensor(self, value: str, format: Format) -> Tensor[Layout]:
         """The value in a format, converted if need be.
 
         Real streams convert only from seq8 to chnl8. From there, a 1x1 convolution that copies can
@@ -193,7 +182,7 @@ class _Lowering:
             return self.tensors[value][format]
         if format == Format.CHNL8:
             source = self.tensors[value][Format.SEQ8]
-            op = Op(value, PASS8, None, (source,), self._new_tensor(value, format))
+            op = KL520Op(value, None, (source,), self._new_tensor(value, format), mode=PASS8)
         elif earlier := self._repeatable.get(value):
             op = replace(earlier, output=self._new_tensor(value, format, earlier.output.name))
         else:
@@ -203,33 +192,10 @@ class _Lowering:
                 name += "'"
             self.values[name] = self.values[value]
             layer = kernels.pointwise_copy(name, source.name, source.shape[0])
-            op = Op(name, CONV1, layer, (source,), self._new_tensor(value, format, name))
+            op = KL520Op(name, layer, (source,), self._new_tensor(value, format, name), mode=CONV1)
             self._repeatable[value] = op
         self._append(op)
         return op.output
-
-
-def _nest_concats(ops: Sequence[Op]) -> None:
-    """Let a concat lie within a larger one that has the same parts, so that each is stored once."""
-    whole_needed = {op.inputs[0] for op in ops if op.mode == KNOT}
-    concats = [op.output for op in ops if op.output.parts]
-    for inner in sorted(concats, key=lambda tensor: -tensor.shape[0]):
-        if inner.is_edge or inner in whole_needed:
-            continue
-        starts = list(accumulate((part.shape[0] for part in inner.parts[:-1]), initial=0))
-        places = list(zip(inner.parts, starts, strict=True))
-        for outer, channel in inner.parts[0].sinks:
-            if outer.shape[0] > inner.shape[0] and all(
-                (outer, channel + at) in part.sinks for part, at in places
-            ):
-                inner.parent, inner.first_channel = outer, channel
-                for part, at in places:
-                    part.sinks.remove((inner, at))
-                break
-    for tensor in (op.output for op in ops):
-        if (inner := tensor.owner).parent:
-            tensor.parent = inner.parent
-            tensor.first_channel += inner.first_channel
 
 
 def _only_activates(layer: Layer) -> bool:
@@ -237,14 +203,14 @@ def _only_activates(layer: Layer) -> bool:
     return finish is not None and has_activation(finish) and not finish.scale and finish.bits == 8
 
 
-def _as_depthwise(layer: Layer, source: Tensor) -> Conv:
+def _as_depthwise(layer: Layer, source: Tensor[Layout]) -> Conv:
     """A real pass-through with an activation stores chnl8 only; a depthwise layer stores seq8."""
-    conv = kernels.depthwise_copy(source.shape[0], getattr(layer, "finish", None))
+    conv = depthwise_copy(source.shape[0], getattr(layer, "finish", None))
     conv = replace(conv, name=layer.name, inputs=layer.inputs, outputs=layer.outputs)
-    return kernels.padded_to_3x3(conv)
+    return padded_to_3x3(conv)
 
 
-def _stores(layer: Layer, mode: int, source: Tensor) -> list[Format]:
+def _stores(layer: Layer, mode: int, source: Tensor[Layout]) -> list[Format]:
     """The formats in which real streams store the result of such a layer."""
     finish = getattr(layer, "finish", None)
     if finish and finish.bits == 16:

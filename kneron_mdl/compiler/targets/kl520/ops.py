@@ -1,89 +1,30 @@
-"""A legal graph as the chip sees it: operations in modes, on tensors in formats."""
+"""An operation in one of the KL520's modes, and the on-chip memory that it needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
+from kneron_mdl.compiler.planning.ops import Op, Rows
+from kneron_mdl.compiler.targets.kernels import pass_count
 from kneron_mdl.compiler.targets.kl520 import geometry
-from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, Layout, Shape, View, pass_count
+from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, Layout, View
 from kneron_mdl.compiler.targets.kl520.support import dense_lines, dense_needs_column
-from kneron_mdl.graph import Conv, FixedFinish, Layer, MaxPool
-from kneron_mdl.graph.layers import Pads
+from kneron_mdl.graph import Conv
 from kneron_mdl.npu_sim.kl520.records import CONV1, CONV3, DENSE, DEPTHWISE, record_size
 
-# Beside the modes of the CONV command: work for the CPU, and a concat or slice, which is no work.
-KNOT, WINDOW = -1, -2
+NO_COMMAND = -1  # in place of a mode, for a knot, a concat or a slice
 _GROUP_SIZES = (16, 8, 4, 2, 1)
 
-Rows = tuple[int, int]  # the first, and the one after the last
 
-
-@dataclass(eq=False)
-class Tensor:
-    """A value in one format."""
-
-    name: str
-    shape: Shape
-    layout: Layout
-    readers: int = 0
-    never_negative: bool = False
-    pinned: bool = False  # needs a buffer of its own even if every reader finds it on the chip
-    is_edge: bool = False  # that buffer is the model's input, or among its outputs
-    sinks: list[tuple["Tensor", int]] = field(default_factory=list)  # concats, and channels there
-    parts: tuple["Tensor", ...] = ()  # of a concat
-    parent: "Tensor | None" = None  # of a slice, or of a concat within a larger one
-    first_channel: int = 0  # within the parent
-
-    @property
-    def rows(self) -> int:
-        return self.shape[1]
-
-    @cached_property
-    def row_bytes(self) -> int:
-        return self.layout.row_bytes
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.row_bytes
-
-    @property
-    def owner(self) -> "Tensor":
-        """The tensor in whose buffer this one lies."""
-        return self.parent or self
-
-    @property
-    def sources(self) -> tuple["Tensor", ...]:
-        """The results that must be there before this can be read."""
-        return self.parts or self.owner.parts or (self.owner,)
-
-
-@dataclass(eq=False)
-class Op:
+@dataclass(eq=False, kw_only=True)
+class KL520Op(Op[Layout]):
     """One CONV command, or all the passes of a large kernel."""
 
-    name: str
     mode: int
-    layer: Layer | None  # None for a change of format
-    inputs: tuple[Tensor, ...]
-    output: Tensor
-    pool: MaxPool | None = None  # the layer itself, or a 2x2 pool that follows it in one command
-
-    @cached_property
-    def finish(self) -> FixedFinish | None:
-        return getattr(self.layer, "finish", None)
-
-    @cached_property
-    def is_global(self) -> bool:
-        """Whether it needs its whole input at once."""
-        return self.mode == KNOT or bool(self.finish and self.finish.global_sum)
 
     @cached_property
     def reads_column(self) -> bool:
         """Whether it loads its input from DRAM as a single column of entries."""
         return self.mode == DENSE and dense_needs_column(self.inputs[0].shape)
-
-    @cached_property
-    def kernel(self) -> tuple[int, ...]:
-        return self.layer.weights.shape[2:] if isinstance(self.layer, Conv) else (1, 1)
 
     @cached_property
     def passes(self) -> tuple[int, int]:
@@ -95,18 +36,6 @@ class Op:
         return self.passes != (1, 1)
 
     @cached_property
-    def window(self) -> tuple[int, int, int]:
-        """How the result's rows follow from the input's: kernel, stride and top padding."""
-        layer = self.layer
-        if isinstance(layer, MaxPool):
-            return layer.kernel[0], layer.strides[0], layer.pads[0]
-        if not isinstance(layer, Conv):
-            return 1, 1, 0
-        if self.pool:
-            return layer.weights.shape[2] + 1, 2, layer.pads[0]
-        return layer.weights.shape[2], layer.strides[0], layer.pads[0]
-
-    @cached_property
     def record_inputs(self) -> int:
         """The input channels of a record, or its bytes in a dense layer."""
         shape = self.inputs[0].shape
@@ -116,18 +45,10 @@ class Op:
 
     @cached_property
     def weight_bytes(self) -> int:
-        if self.layer is None or self.mode < 0:
+        if self.layer is None or self.mode == NO_COMMAND:
             return 0
         count = self.output.shape[0] * self.passes[0] * self.passes[1]
         return count * record_size(self.mode, self.record_inputs)
-
-    def band_pads(self, rows: Rows) -> Pads:
-        """The layer's padding for the band that makes these rows."""
-        if not isinstance(self.layer, Conv | MaxPool):
-            return 0, 0, 0, 0
-        kernel, stride, top = self.window
-        below = (rows[1] - 1) * stride - top + kernel - self.inputs[0].rows
-        return max(top - rows[0] * stride, 0), self.layer.pads[1], max(below, 0), self.layer.pads[3]
 
     def input_view(self, rows: int) -> View:
         source = self.inputs[0]

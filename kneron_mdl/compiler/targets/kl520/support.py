@@ -6,16 +6,27 @@ from dataclasses import replace
 
 import numpy as np
 
+from kneron_mdl.compiler.planning.ops import Shape
+from kneron_mdl.compiler.targets.kernels import (
+    crops,
+    groups_align,
+    kernel_passes,
+    result_size,
+    ungrouped,
+)
 from kneron_mdl.compiler.targets.kl520 import geometry
-from kneron_mdl.compiler.targets.kl520.geometry import Format, ceil_div, layout_of, pass_count
+from kneron_mdl.compiler.targets.kl520.geometry import Format, layout_of
 from kneron_mdl.graph import Add, Concat, Conv, Dense, FloatFinish, Layer, MaxPool, Pass, Slice
-from kneron_mdl.graph.shapes import window_count
+from kneron_mdl.graph.dispatch import LayerTable
+from kneron_mdl.npu_sim.steps import ceil_div
 
 MAX_KERNEL = 9
 MAX_PAD = 8
 STRIDES = (1, 2, 4)
 POINTWISE_BLOCK, SPATIAL_BLOCK = 64, 8  # input channels between two roundings of the sum
 DENSE_BLOCK = 16  # entries
+
+_REASONS: LayerTable[str | None] = LayerTable("the KL520")
 
 
 def fit_layer(layer: Layer, input_shape: Sequence[int]) -> Layer:
@@ -34,7 +45,7 @@ def fit_layer(layer: Layer, input_shape: Sequence[int]) -> Layer:
     if not isinstance(layer, Conv):
         return layer
     passes = kernel_passes(layer.weights.shape[2:])
-    if is_depthwise(layer):
+    if layer.is_depthwise:
         return replace(layer, block_channels=None, passes=passes)
     block = POINTWISE_BLOCK if is_pointwise(layer) else SPATIAL_BLOCK
     if not groups_align(layer, block):
@@ -42,51 +53,20 @@ def fit_layer(layer: Layer, input_shape: Sequence[int]) -> Layer:
     return replace(layer, block_channels=block, passes=passes)
 
 
-def is_depthwise(layer: Conv) -> bool:
-    return layer.weights.shape[:2] == (layer.groups, 1)
-
-
 def is_pointwise(layer: Conv) -> bool:
     return layer.weights.shape[2:] == (1, 1) and max(layer.pads) <= 0
 
 
-def groups_align(layer: Conv, block: int) -> bool:
-    """Whether blocks counted from channel 0 cut every group as blocks counted within it do."""
-    size = layer.weights.shape[1]
-    return layer.groups == 1 or size * layer.groups <= block or not (size % block and block % size)
-
-
-def ungrouped(layer: Conv) -> Conv:
-    """The same products as an ordinary convolution, with zeros between the groups."""
-    if layer.groups == 1:
-        return layer
-    outputs, size, *kernel = layer.weights.shape
-    each = np.arange(layer.groups)
-    weights = np.zeros(
-        (len(each), outputs // len(each), len(each), size, *kernel), layer.weights.dtype
-    )
-    weights[each, :, each] = layer.weights.reshape(len(each), -1, size, *kernel)
-    return replace(layer, weights=weights.reshape(outputs, -1, *kernel), groups=1)
-
-
-def kernel_passes(kernel: Sequence[int]) -> np.ndarray | None:
-    """Each tap's pass: the 3x3 squares from the top left, row by row."""
-    if max(kernel) <= 3:
-        return None
-    rows, columns = (np.arange(size, dtype=np.int32) // 3 for size in kernel)
-    return rows[:, None] * pass_count(kernel[1]) + columns
-
-
-def dense_lines(shape: geometry.Shape) -> int:
+def dense_lines(shape: Shape) -> int:
     return 4 * ceil_div(shape[0], 64) * shape[1]
 
 
-def dense_needs_column(shape: geometry.Shape) -> bool:
+def dense_needs_column(shape: Shape) -> bool:
     """The order of the entries is unknown for such an input, unless it is made one column."""
     return shape[2] > 1 and dense_lines(shape) > DENSE_BLOCK
 
 
-def dense_parts(shape: geometry.Shape) -> tuple[np.ndarray, int]:
+def dense_parts(shape: Shape) -> tuple[np.ndarray, int]:
     """The number of the 16-channel entry that holds each input, and the count of entries."""
     channels, rows, columns = shape
     channel, y, x = np.ogrid[:channels, :rows, :columns]
@@ -100,34 +80,32 @@ def dense_parts(shape: geometry.Shape) -> tuple[np.ndarray, int]:
 
 def unsupported_reason(layer: Layer, input_shapes: Sequence[Sequence[int]]) -> str | None:
     """Why the NPU cannot run a layer of this shape, or None if it can. Numbers play no part."""
-    if not isinstance(layer, Conv | Dense | Add | Pass | MaxPool | Concat | Slice):
-        return "the NPU has no such operation"
+    if layer not in _REASONS:
+        return f"the NPU has no operation for {layer.kind}"
     for shape in input_shapes:
         if len(shape) != 4 or shape[0] != 1:
             return f"the NPU takes tensors of shape (1, C, H, W), not {tuple(shape)}"
         if reason := _size_reason((shape[1], shape[2], shape[3])):
             return reason
-    _, channels, rows, columns = input_shapes[0]
-    if isinstance(layer, Conv):
-        return _conv_reason(layer, (channels, rows, columns))
-    if isinstance(layer, Dense):
-        return _dense_reason(layer, (channels, rows, columns))
-    if isinstance(layer, MaxPool):
-        return _pool_reason(layer, (channels, rows, columns))
+    joined = input_shapes if isinstance(layer, Concat) else input_shapes[:1]
+    return _REASONS(layer, (sum(shape[1] for shape in joined), *input_shapes[0][2:]))
+
+
+@_REASONS.register(Concat, Slice)
+def _channels_reason(layer: Layer, shape: Shape) -> str | None:
+    return _size_reason(shape)
+
+
+@_REASONS.register(Add, Pass)
+def _average_reason(layer: Add | Pass, shape: Shape) -> str | None:
+    _, rows, columns = shape
     plane = layout_of(Format.SEQ8, (1, rows, columns)).compute_view(rows)
-    if _sums_all(layer) and plane.columns > geometry.BANK_COLUMNS:
+    if layer.finish.pools and plane.columns > geometry.BANK_COLUMNS:
         return f"a channel of {rows}x{columns} is too large to be averaged on the chip at once"
-    if isinstance(layer, Concat):
-        return _size_reason((sum(shape[1] for shape in input_shapes), rows, columns))
     return None
 
 
-def _sums_all(layer: Layer) -> bool:
-    finish = getattr(layer, "finish", None)
-    return bool(getattr(finish, "global_average", None) or getattr(finish, "global_sum", None))
-
-
-def _size_reason(shape: geometry.Shape) -> str | None:
+def _size_reason(shape: Shape) -> str | None:
     if max(shape) > geometry.MAX_SIDE:
         return f"a tensor of {shape} exceeds {geometry.MAX_SIDE} channels, rows or columns"
     layout = layout_of(Format.SEQ8, shape)
@@ -142,7 +120,8 @@ def _size_reason(shape: geometry.Shape) -> str | None:
     return None
 
 
-def _conv_reason(layer: Conv, shape: geometry.Shape) -> str | None:
+@_REASONS.register(Conv)
+def _conv_reason(layer: Conv, shape: Shape) -> str | None:
     outputs, _, *kernel = layer.weights.shape
     if max(kernel) > MAX_KERNEL:
         return f"its kernel is {kernel[0]}x{kernel[1]}; the limit is {MAX_KERNEL}x{MAX_KERNEL}"
@@ -150,38 +129,20 @@ def _conv_reason(layer: Conv, shape: geometry.Shape) -> str | None:
         return f"its strides are {tuple(layer.strides)}; the NPU can do 1, 2 and 4"
     if max(layer.pads) > MAX_PAD:
         return f"it pads by {max(layer.pads)}; the limit is {MAX_PAD}"
-    if crops(layer, kernel, shape):
+    if crops(layer, shape):
         return "it crops its input, which the NPU cannot do"
     rows = min(kernel[0], shape[1])
-    in_pieces = is_depthwise(layer) and max(kernel) > 3
+    in_pieces = layer.is_depthwise and max(kernel) > 3
     needed = layout_of(Format.SEQ8, (1 if in_pieces else shape[0], *shape[1:])).compute_view(rows)
     if needed.columns > geometry.BANK_COLUMNS:
         return (
             f"the {rows} rows of its input of {shape} that one window covers do not fit on the chip"
         )
-    return _size_reason((outputs, *_result_size(layer, kernel, shape)))
+    return _size_reason((outputs, *result_size(layer, shape)))
 
 
-def _result_size(
-    layer: Conv | MaxPool, kernel: Sequence[int], shape: geometry.Shape
-) -> tuple[int, int]:
-    top, left, bottom, right = layer.pads
-    return (
-        window_count(shape[1], kernel[0], layer.strides[0], top, bottom),
-        window_count(shape[2], kernel[1], layer.strides[1], left, right),
-    )
-
-
-def crops(layer: Conv | MaxPool, kernel: Sequence[int], shape: geometry.Shape) -> bool:
-    """Whether a negative pad takes away a window."""
-    top, left, bottom, right = layer.pads
-    whole = replace(layer, pads=(top, left, max(bottom, 0), max(right, 0)))
-    return min(top, left) < 0 or _result_size(whole, kernel, shape) != _result_size(
-        layer, kernel, shape
-    )
-
-
-def _dense_reason(layer: Dense, shape: geometry.Shape) -> str | None:
+@_REASONS.register(Dense)
+def _dense_reason(layer: Dense, shape: Shape) -> str | None:
     entries = dense_lines(shape) * shape[2]
     if entries > geometry.MAX_SIDE:
         return (
@@ -194,19 +155,16 @@ def _dense_reason(layer: Dense, shape: geometry.Shape) -> str | None:
     return _size_reason((len(layer.weights), 1, 1))
 
 
-def _pool_reason(layer: MaxPool, shape: geometry.Shape) -> str | None:
+@_REASONS.register(MaxPool)
+def _pool_reason(layer: MaxPool, shape: Shape) -> str | None:
     (rows, columns), (step, column_step) = layer.kernel, layer.strides
     if rows != columns:
         return f"its window is {rows}x{columns}; the NPU pools squares only"
     if max(layer.pads) > rows // 2:
         return f"it pads by {max(layer.pads)}, more than half of its window"
-    if crops(layer, layer.kernel, shape):
+    if crops(layer, shape):
         return "it crops its input, which the NPU cannot do"
-    if (
-        layer.kernel == shape[1:]
-        and _result_size(layer, layer.kernel, shape) == (1, 1)
-        and max(layer.pads) <= 0
-    ):
+    if layer.kernel == shape[1:] and result_size(layer, shape) == (1, 1) and max(layer.pads) <= 0:
         return None
     if step != column_step or step & (step - 1):
         return f"its strides are {tuple(layer.strides)}; the NPU needs one power of two for both"

@@ -7,7 +7,7 @@ import numpy as np
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets.base import NumberFormat, Target
 from kneron_mdl.compiler.targets.kl520 import build, finishes, geometry, support
-from kneron_mdl.compiler.targets.kl520.support import is_depthwise
+from kneron_mdl.compiler.targets.restating import MAX_INPUT_CHANNELS
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.chips import KL520
 from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Layer, MaxPool, Operator, Pass
@@ -31,10 +31,10 @@ class KL520Target(Target):
     )
     max_kernel = support.MAX_KERNEL
     max_channels = geometry.MAX_SIDE
-    max_input_channels = 4
+    max_input_channels = MAX_INPUT_CHANNELS
 
     fit = staticmethod(support.fit_layer)
-    generate = staticmethod(build.generate)
+    build_model = staticmethod(build.build_model)
 
     def refusal(
         self, layer: Layer, sources: Sequence[tuple[int, ...]], result: tuple[int, ...]
@@ -51,11 +51,11 @@ class KL520Target(Target):
             return "knot", "the firmware's nearest upsampling; the NPU waits meanwhile"
         if isinstance(layer, Conv):
             rows, columns = layer.weights.shape[2:]
-            kind = "depthwise convolution" if is_depthwise(layer) else "convolution"
+            kind = "depthwise convolution" if layer.is_depthwise else "convolution"
             text = f"{rows}x{columns} {kind}"
             if max(rows, columns) > 3:
                 text += f", in {-(-rows // 3) * -(-columns // 3)} passes"
-            if layer.groups > 1 and not is_depthwise(layer):
+            if layer.groups > 1 and not layer.is_depthwise:
                 text += f"; its {layer.groups} groups are filled up with zero weights"
             return "npu", text
         if isinstance(layer, Pass):

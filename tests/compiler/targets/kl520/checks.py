@@ -7,7 +7,8 @@ import numpy as np
 
 from kneron_mdl import npu_sim, parser
 from kneron_mdl.compiler.targets import kl520 as codegen
-from kneron_mdl.compiler.targets.kl520.finishes import channels_of, legal_finish
+from kneron_mdl.compiler.targets.finishes import channels_of
+from kneron_mdl.compiler.targets.kl520.finishes import legal_finish
 from kneron_mdl.graph import Concat, Conv, Dense, MaxPool, Operator, Slice, evaluate
 from kneron_mdl.npu_sim.isa import execution_order
 from kneron_mdl.npu_sim.lint import lint

@@ -1,12 +1,13 @@
 """Placing in the work buffer the tensors that pass through DRAM."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
-from kneron_mdl.compiler.targets.kl520.ops import KNOT, Tensor
-from kneron_mdl.compiler.targets.kl520.tiling import Chain, tallest
+from kneron_mdl.compiler.planning.ops import Tensor
+from kneron_mdl.compiler.planning.tiling import Chain, tallest
 
 
 @dataclass(eq=False)
@@ -25,7 +26,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class WorkBuffer:
-    buffers: dict[Tensor, Buffer]
+    buffers: dict[Tensor[Any], Buffer]
     size: int
 
 
@@ -39,22 +40,27 @@ _ORDERS: tuple[Callable[[Buffer], float], ...] = (
 )
 
 
-def plan_work_buffer(chains: Sequence[Chain]) -> WorkBuffer:
-    buffers: dict[Tensor, Buffer] = {}
+def plan_work_buffer(chains: Sequence[Chain[Any]], rows_first: bool) -> WorkBuffer:
+    """With `rows_first` a row is one piece of DRAM, so a result can overwrite used-up rows."""
+    buffers: dict[Tensor[Any], Buffer] = {}
     starts = [0]
     for chain in chains:
         starts.append(_note_lifetimes(chain, starts[-1], buffers))
     for chain, now in zip(chains, starts, strict=False):
-        if len(chain[0].output_rows) > 1:
+        if rows_first and len(chain[0].output_rows) > 1:
             _note_leads(chain, now, buffers)
-    orders = [sorted(buffers.values(), key=key) for key in _ORDERS]
-    return WorkBuffer(buffers, _place(min(orders, key=_place)))
+    return WorkBuffer(buffers, pack(buffers.values()))
 
 
-def _note_lifetimes(chain: Chain, now: int, buffers: dict[Tensor, Buffer]) -> int:
+def pack(buffers: Collection[Buffer]) -> int:
+    """Give offsets at which no two that are in use at once overlap, and return the size of all."""
+    return _place(min((sorted(buffers, key=key) for key in _ORDERS), key=_place))
+
+
+def _note_lifetimes(chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buffer]) -> int:
     """Returns the first moment after the chain."""
     # The bands of a chain take turns, and a knot reads while it writes: all is in use at once.
-    together = len(chain[0].output_rows) > 1 or chain[0].op.mode == KNOT
+    together = len(chain[0].output_rows) > 1 or chain[0].op.is_knot
     reads = Counter(tensor for stage in chain for tensor in stage.op.inputs)
     for stage in chain:
         for tensor, loaded in zip(stage.op.inputs, stage.loads, strict=True):
@@ -74,7 +80,7 @@ def _note_lifetimes(chain: Chain, now: int, buffers: dict[Tensor, Buffer]) -> in
     return now + together
 
 
-def _note_leads(chain: Chain, now: int, buffers: dict[Tensor, Buffer]) -> None:
+def _note_leads(chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buffer]) -> None:
     """Let each result of a banded chain overwrite the rows of an input that are done with."""
     for position, stage in enumerate(chain):
         result = stage.op.output
@@ -92,8 +98,8 @@ def _note_leads(chain: Chain, now: int, buffers: dict[Tensor, Buffer]) -> None:
 
 
 def _used_up(
-    chain: Chain, now: int, buffers: dict[Tensor, Buffer]
-) -> Iterator[tuple[Tensor, Buffer]]:
+    chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buffer]
+) -> Iterator[tuple[Tensor[Any], Buffer]]:
     """The tensors that were complete before the chain, and that nothing reads after it."""
     written = {whole for stage in chain for whole, _ in stage.op.output.sinks}
     for tensor in dict.fromkeys(t.owner for stage in chain for t in stage.op.inputs):
@@ -102,15 +108,16 @@ def _used_up(
             yield tensor, buffer
 
 
-def _first_needed(chain: Chain, source: Tensor, position: int) -> list[int]:
+def _first_needed(chain: Chain[Any], source: Tensor[Any], position: int) -> list[int]:
     """For each band: the top row of `source` that is still to be read after that stage has run."""
     bands = len(chain[0].output_rows)
     needed = [source.rows] * bands
     for index, stage in enumerate(chain):
         if any(tensor.owner is source for tensor in stage.op.inputs):
-            for band, (row, _) in enumerate(stage.input_rows, -(index <= position)):
-                if band >= 0:
-                    needed[band] = min(needed[band], row)
+            # A stage that has had its turn in this band reads next in the band below.
+            still_to_read = stage.input_rows[1:] if index <= position else stage.input_rows
+            for band, (row, _) in enumerate(still_to_read):
+                needed[band] = min(needed[band], row)
     return list(accumulate(reversed(needed), min))[::-1]
 
 

@@ -3,43 +3,46 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
-from kneron_mdl.compiler.targets.kl520.ops import KNOT, WINDOW, Op, Tensor
+from kneron_mdl.compiler.planning.ops import AnyOp, Op, Tensor
 
 
-def running_order(ops: Sequence[Op]) -> list[Op]:
+def running_order(ops: Sequence[AnyOp]) -> list[AnyOp]:
     """Follow each result to its readers, and take short side branches before the main line.
 
     An operation leaves its input intact, so a side branch of one operation costs no second load.
     Knots wait until the NPU has nothing else to do, since a stop empties the chip.
     """
     position = {op: index for index, op in enumerate(ops)}
-    readers: dict[Tensor, list[Op]] = defaultdict(list)
+    readers: dict[Tensor[Any], list[AnyOp]] = defaultdict(list)
     for op in ops:
         for tensor in dict.fromkeys(op.inputs):
             readers[tensor].append(op)
     made = {op.output for op in ops}
     missing = {op: len(made.intersection(op.inputs)) for op in ops}
-    ready = [(op.mode == KNOT, position[op]) for op in ops if not missing[op]]
+    ready = [(op.is_knot, position[op]) for op in ops if not missing[op]]
     heapq.heapify(ready)
-    done: dict[Op, None] = {}
+    done: dict[AnyOp, None] = {}
 
-    def run(op: Op) -> None:
+    def run(op: AnyOp) -> None:
         done[op] = None
         for reader in readers[op.output]:
             missing[reader] -= 1
-            if not missing[reader] and reader.mode == WINDOW:
+            if not missing[reader] and reader.is_view:
                 run(reader)
             elif not missing[reader]:
-                heapq.heappush(ready, (reader.mode == KNOT, position[reader]))
+                heapq.heappush(ready, (reader.is_knot, position[reader]))
 
-    def leads_on(op: Op) -> bool:
-        return any(missing[reader] == 1 and reader.mode >= 0 for reader in readers[op.output])
+    def leads_on(op: AnyOp) -> bool:
+        return any(missing[reader] == 1 and _computes(reader) for reader in readers[op.output])
 
-    def open_readers(tensor: Tensor) -> list[Op]:
-        return [op for op in readers[tensor] if not missing[op] and op.mode >= 0 and op not in done]
+    def open_readers(tensor: Tensor[Any]) -> list[AnyOp]:
+        return [
+            op for op in readers[tensor] if not missing[op] and _computes(op) and op not in done
+        ]
 
-    last: Op | None = None
+    last: AnyOp | None = None
     while len(done) < len(ops):
         near = open_readers(last.output) or open_readers(last.inputs[0]) if last else []
         last = min(near, key=leads_on) if near else ops[heapq.heappop(ready)[1]]
@@ -48,3 +51,7 @@ def running_order(ops: Sequence[Op]) -> list[Op]:
         else:
             run(last)
     return list(done)
+
+
+def _computes(op: Op[Any]) -> bool:
+    return not (op.is_knot or op.is_view)

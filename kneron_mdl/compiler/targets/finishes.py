@@ -1,0 +1,61 @@
+"""What every target asks of a fixed-point finish."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.graph import Add, FixedFinish, GlobalSum, Layer, Multiplier, Pass
+
+
+def every(channels: int, value: int) -> np.ndarray:
+    """One number for every channel."""
+    return np.full(channels, value, np.int32)
+
+
+def has_neutral_sums(finish: FixedFinish) -> bool:
+    """Whether the sums reach the scale and the activation as they are."""
+    return not (
+        finish.sum_shift.any()
+        or finish.bias_shift.any()
+        or finish.sum_gain.any()
+        or finish.bias.any()
+    )
+
+
+def channels_of(finish: FixedFinish, part: slice) -> FixedFinish:
+    """The finish of some of the channels."""
+
+    def cut(item: Any) -> Any:
+        if isinstance(item, FixedFinish | Multiplier | GlobalSum):
+            return replace(item, **{name: cut(field) for name, field in vars(item).items()})
+        return item[part] if isinstance(item, np.ndarray) else item
+
+    return cut(finish)
+
+
+def is_never_negative(layer: Layer, inputs_never_are: bool) -> bool:
+    """For a layer with a legal finish, or with none."""
+    finish = getattr(layer, "finish", None)
+    if finish is None:
+        return inputs_never_are
+    mirrors = finish.scale is not None and bool((finish.scale.factor < 0).any())
+    keeps_sign = isinstance(layer, Add | Pass) and not mirrors
+    return finish.low is not None or (inputs_never_are and keeps_sign)
+
+
+def check_within(what: str, values: np.ndarray, low: int, high: int) -> None:
+    """Raise unless all values lie in the range that the chip's field for `what` holds."""
+    wrong = values[(values < low) | (values > high)]
+    if wrong.size:
+        allowed = f"only {low}" if low == high else f"{low} to {high}"
+        raise UnsupportedError(f"its {what} is {wrong[0]}; the chip has {allowed}")
+
+
+def check_among(what: str, values: np.ndarray, allowed: Sequence[int]) -> None:
+    """Raise unless the chip's field for `what` has a code for each of the values."""
+    if wrong := set(values.tolist()).difference(allowed):
+        choices = ", ".join(map(str, allowed))
+        raise UnsupportedError(f"its {what} is {min(wrong)}; the chip has {choices}")
