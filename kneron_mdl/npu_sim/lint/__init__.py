@@ -3,13 +3,14 @@
 The simulator starts with zeroed memory and runs one command at a time. The chip does neither.
 """
 
+from types import ModuleType
+
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.npu_sim.isa import execution_order
-from kneron_mdl.npu_sim.lint import kl520
 from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.lint.flow import Flow
 from kneron_mdl.npu_sim.lint.races import Races
-from kneron_mdl.npu_sim.program import check_readable, decode
+from kneron_mdl.npu_sim.program import check_readable, chip_module, decode
 from kneron_mdl.npu_sim.steps import Stop
 from kneron_mdl.parser import Finding, Model
 
@@ -22,19 +23,19 @@ def lint(model: Model) -> list[Finding]:
     A sound stream gives no findings. Each kind of fault is listed once, with its first place.
     """
     check_readable(model)
-    faults = Faults(model.id)
+    faults, rules = Faults(model.id), chip_module(model.target, "lint")
     try:
-        if model.target == "KL520":
-            kl520.check(model, faults)
-        _follow_data(model, faults)
+        if rules:
+            rules.check(model, faults)
+        _follow_data(model, faults, rules)
     except (FormatError, UnsupportedError) as error:
         return [*faults.findings(), _stopped(model, error)]
     return faults.findings()
 
 
-def _follow_data(model: Model, faults: Faults) -> None:
+def _follow_data(model: Model, faults: Faults, rules: ModuleType | None) -> None:
     steps = iter(decode(model).steps)
-    flow, races = Flow(model, faults), Races(model, faults)
+    flow, races = Flow(model, faults, rules), Races(model, faults)
     step = next(steps, None)
     for command in execution_order(model.target, model.commands):
         if command.name == "SYNC":

@@ -27,6 +27,7 @@ class Faults:
         self._counts[severity, problem] += 1
 
     def findings(self) -> list[Finding]:
+        """The first fault of each kind, with a count of the others."""
         found = []
         for kind, text in self._first.items():
             more = self._counts[kind] - 1

@@ -1,6 +1,7 @@
 """Follows which entries of DRAM and on-chip memory hold data, to find reads that come too soon."""
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,6 @@ from kneron_mdl.core.chips import find_chip
 from kneron_mdl.graph import Conv, Dense
 from kneron_mdl.npu_sim.dram import buffer_range
 from kneron_mdl.npu_sim.isa import Command
-from kneron_mdl.npu_sim.lint import kl520
 from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.steps import ENTRY, Compute, NmemTensor, Transfer, ceil_div
 from kneron_mdl.parser.model import Model, Tensor
@@ -27,8 +27,10 @@ class Access(NamedTuple):
 
 
 class Flow:
-    def __init__(self, model: Model, faults: Faults) -> None:
-        self._model, self._faults = model, faults
+    """`rules` is the module `lint` in the chip's folder, if it has one."""
+
+    def __init__(self, model: Model, faults: Faults, rules: ModuleType | None) -> None:
+        self._model, self._faults, self._rules = model, faults, rules
         self._buffers = buffer_range(model)
         self._dram = np.zeros(len(self._buffers) // ENTRY, np.uint8)
         self._chip = np.zeros(find_chip(model.target).nmem_bytes // ENTRY, np.uint8)
@@ -37,11 +39,13 @@ class Flow:
             self._entries_of(tensor)[:] = _DATA
 
     def run(self, command: Command, step: Transfer | Compute) -> list[Access]:
+        """Follow one command, and return what it touches."""
         if isinstance(step, Transfer):
             return self._transfer(command, step)
         return list(self._compute(command, step))
 
     def stop(self, command: Command) -> None:
+        """Follow the next CPU knot."""
         knot = next(self._knots)
         for tensor in knot.inputs:
             self._expect_data(
@@ -49,10 +53,11 @@ class Flow:
             )
         for tensor in knot.outputs:
             self._entries_of(tensor)[:] = _DATA
-        if self._model.target == "KL520":  # real streams load everything again after a stop
+        if self._rules and not self._rules.KEEPS_MEMORY_AT_STOP:
             self._chip[:] = _UNTOUCHED
 
     def end(self, command: Command) -> None:
+        """Check that the outputs are complete."""
         for tensor in self._model.outputs:
             self._expect_data(command, tensor, "the model ends before an output is complete")
 
@@ -92,8 +97,8 @@ class Flow:
             if unfilled.any() and (unfilled & _weighted_groups(step, place)).any():
                 self._faults.error(command, "it reads on-chip memory that nothing wrote")
             yield Access(False, False, entries)
-        if self._model.target == "KL520" and (scratch := kl520.scratch_of(command)):
-            kl520.area(self._chip, scratch)[:] = _JUNK
+        if self._rules:
+            self._rules.spoil_scratch(command, self._chip, _JUNK)
         if step.result:
             entries = step.result.entries()
             self._chip[entries] = _DATA

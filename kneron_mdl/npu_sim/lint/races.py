@@ -37,14 +37,17 @@ class Races:
         self._touched: dict[tuple[int, bool, bool], np.ndarray] = {}
 
     def barrier(self) -> None:
+        """Note that all commands so far have finished."""
         self._finished = len(self._commands)
 
     def interrupt(self, command: Command) -> None:
+        """Check that nothing is still running when the CPU takes over."""
         if self._finished < len(self._commands):
             problem = "the CPU is interrupted while the NPU may still be writing"
             self._faults.error(command, problem, "no SYNC after the last command")
 
     def start(self, command: Command, accesses: Sequence[Access]) -> None:
+        """Check a command against those that may still be running, and note what it touches."""
         self._commands.append(command)
         queue, number = command.arguments["queue"], len(self._commands)
         known = self._known[queue]

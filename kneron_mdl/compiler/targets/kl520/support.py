@@ -81,7 +81,7 @@ def dense_parts(shape: Shape) -> tuple[np.ndarray, int]:
 def unsupported_reason(layer: Layer, input_shapes: Sequence[Sequence[int]]) -> str | None:
     """Why the NPU cannot run a layer of this shape, or None if it can. Numbers play no part."""
     if layer not in _REASONS:
-        return f"the NPU has no operation for {layer.kind}"
+        return f"the NPU has no such operation as {layer.kind}"
     for shape in input_shapes:
         if len(shape) != 4 or shape[0] != 1:
             return f"the NPU takes tensors of shape (1, C, H, W), not {tuple(shape)}"

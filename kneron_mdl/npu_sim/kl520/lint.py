@@ -12,8 +12,11 @@ from kneron_mdl.parser.model import Model
 
 _INPUT_SET = 2
 
+KEEPS_MEMORY_AT_STOP = False  # real streams load everything again after a stop
+
 
 def check(model: Model, faults: Faults) -> None:
+    """Note every broken rule in `faults`."""
     _check_words(model, faults)
     queued, in_use = 0, False
     for command in execution_order(model.target, model.commands):
@@ -44,17 +47,18 @@ def check(model: Model, faults: Faults) -> None:
             queued = 0
 
 
-def scratch_of(command: Command) -> BankView | None:
+def spoil_scratch(command: Command, memory: np.ndarray, mark: int) -> None:
+    """Put `mark` into the items of `memory`, one for each entry, that partial sums overwrite."""
+    if view := _scratch_of(command):
+        columns = _columns(view)
+        memory.reshape(2, ROWS, COLUMNS)[view.bank - 1, :, columns.start : columns.stop] = mark
+
+
+def _scratch_of(command: Command) -> BankView | None:
     """Where a convolution keeps its partial sums, if that is within a bank."""
     view = BankView.of(command, "PS")
     is_sound = view.bank in (1, 2) and _columns(view).stop <= COLUMNS
     return view if command["CONV.mode"] in CONVOLUTIONS and is_sound else None
-
-
-def area(memory: np.ndarray, view: BankView) -> np.ndarray:
-    """The whole columns that a view takes, from an array with one item for each entry."""
-    columns = _columns(view)
-    return memory.reshape(2, ROWS, COLUMNS)[view.bank - 1, :, columns.start : columns.stop]
 
 
 def _columns(view: BankView) -> range:
@@ -110,7 +114,7 @@ def _check_views(command: Command, faults: Faults) -> None:
 
 
 def _check_scratch(command: Command, faults: Faults, source: BankView, result: BankView) -> None:
-    scratch = scratch_of(command)
+    scratch = _scratch_of(command)
     if scratch is None:
         faults.error(command, "its area for partial sums is not within on-chip memory")
         return
