@@ -137,7 +137,7 @@ def check_model(
 ) -> ModelCheck:
     """Say where each node of a model can run, and whether the model compiles as a whole."""
     options, target = options or CompileOptions(), find_target(target)
-    network = read_for_chip(source, options.input_shapes, options.end_at)
+    network = read_for_chip(source, options.input_shapes, options.end_at, target)
     try:
         return ModelCheck(network.verdicts, trim(network).cut, None)
     except UnsupportedError as error:
@@ -155,14 +155,14 @@ def quantize_model(
     """Every step before code generation: import, trim, calibrate, quantise, measure the noise."""
     options = options or CompileOptions()
     progress("Importing", 0, 1)
-    network = read_for_chip(source, options.input_shapes, options.end_at)
+    network = read_for_chip(source, options.input_shapes, options.end_at, target)
     trimmed = trim(network)
     progress("Importing", 1, 1)
     data = Calibration.of(calibration)
     if data.holds_pictures:
         options = _with_pixel_scaling(options, network.pixel_scaling or trimmed.pixel_scaling())
         options = replace(options, preprocessing=options.preprocessing or Preprocessing())
-    graph, preprocessing, normalization = with_device_input(trimmed.graph, options)
+    graph, preprocessing, normalization = with_device_input(trimmed.graph, options, target)
     if data.holds_pictures and preprocessing:
         shape = graph.values[graph.inputs[0]].shape
         samples = data.pictures(shape, preprocessing, target.name, progress)
@@ -187,7 +187,7 @@ def quantize_model(
 
 
 def with_device_input(
-    graph: Graph, options: CompileOptions
+    graph: Graph, options: CompileOptions, target: Target
 ) -> tuple[Graph, Preprocessing | None, Normalization | None]:
     """The graph with `mean` and `std` as its first step, so that it takes the device's values."""
     if options.mean is None and options.std is None:
@@ -195,7 +195,7 @@ def with_device_input(
     preprocessing = options.preprocessing or Preprocessing()
     channels = graph.values[graph.inputs[0]].shape[1]
     normalization = Normalization.of(options.mean, options.std, channels, preprocessing)
-    return normalization.prepended(graph), preprocessing, normalization
+    return normalization.prepended(graph, target), preprocessing, normalization
 
 
 def quantize_region(

@@ -9,7 +9,7 @@ from kneron_mdl import dram_formats
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.fusion import fused, is_linear, with_input_step
 from kneron_mdl.compiler.support import float_finish
-from kneron_mdl.compiler.targets import Target, find_target
+from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import Walk, rewrite
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
@@ -57,14 +57,14 @@ class Normalization:
         """An input of the source model as the device's values."""
         return (x - self.bias[:, None, None]) / self.scale[:, None, None]
 
-    def prepended(self, graph: Graph, target: Target | None = None) -> Graph:
+    def prepended(self, graph: Graph, target: Target) -> Graph:
         """The graph that takes the device's values."""
         old, names = graph.inputs[0], Names.beside(graph)
         new = names.fresh(f"{old}/device")
         step = Pass(names.fresh("normalize"), (new,), (old,), FloatFinish(self.scale, self.bias))
         values = {**graph.values, new: graph.values[old]}
         longer = replace(graph, inputs=(new,), layers=(step, *graph.layers), values=values)
-        return fused(longer, target or find_target())
+        return fused(longer, target)
 
 
 def _per_channel(what: str, numbers: float | Sequence[float], channels: int) -> np.ndarray:

@@ -1,20 +1,13 @@
 """Verdicts on where a layer runs, and what every target asks about a layer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any
 
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import (
-    Add,
-    Conv,
-    Dense,
     FloatFinish,
-    Graph,
     Layer,
     Operator,
-    Pass,
+    SummingLayer,
 )
 
 OBSTACLE = "the NPU cannot rearrange data in this way between two layers"
@@ -65,10 +58,12 @@ class HostOperator(Operator):
 
     @property
     def only_rearranges(self) -> bool:
+        """Whether it changes no number, only their order or the shape."""
         return self.op_type in LAYOUT_OPERATORS and not self.domain
 
 
 def lacking(op_type: str) -> str:
+    """The reason for an operator that has no counterpart on a chip."""
     return f"neither the NPU nor the firmware has {op_type}"
 
 
@@ -87,27 +82,6 @@ def converts_input(layer: Layer) -> bool:
 
 
 def float_finish(layer: Layer) -> FloatFinish | None:
-    finish = layer.finish if isinstance(layer, Conv | Dense | Add | Pass) else None
+    """The finish of a layer that computes in floating point."""
+    finish = layer.finish if isinstance(layer, SummingLayer) else None
     return finish if isinstance(finish, FloatFinish) else None
-
-
-def _default() -> Any:
-    return import_module("kneron_mdl.compiler.targets").find_target()
-
-
-def check_graph(graph: Graph) -> list[Verdict]:
-    return _default().check(graph)
-
-
-def judge(layer: Layer, graph: Graph) -> Verdict:
-    return _default().judge(layer, graph)
-
-
-def refusal(
-    layer: Layer, sources: Sequence[tuple[int, ...]], result: tuple[int, ...]
-) -> str | None:
-    return _default().refusal(layer, sources, result)
-
-
-def method(layer: Layer) -> tuple[str, str]:
-    return _default().method(layer)

@@ -7,10 +7,11 @@ import numpy as np
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets.base import NumberFormat, Target
 from kneron_mdl.compiler.targets.kl520 import build, finishes, geometry, support
+from kneron_mdl.compiler.targets.methods import describe
 from kneron_mdl.compiler.targets.restating import MAX_INPUT_CHANNELS
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.chips import KL520
-from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Layer, MaxPool, Operator, Pass
+from kneron_mdl.graph import FloatFinish, Layer, Operator
 from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SLOPE_SHIFT
 
 MAX_SLOPE = 32767 / 2**SLOPE_SHIFT
@@ -49,21 +50,7 @@ class KL520Target(Target):
     def method(self, layer: Layer) -> tuple[str, str]:
         if isinstance(layer, Operator):
             return "knot", "the firmware's nearest upsampling; the NPU waits meanwhile"
-        if isinstance(layer, Conv):
-            rows, columns = layer.weights.shape[2:]
-            kind = "depthwise convolution" if layer.is_depthwise else "convolution"
-            text = f"{rows}x{columns} {kind}"
-            if max(rows, columns) > 3:
-                text += f", in {-(-rows // 3) * -(-columns // 3)} passes"
-            if layer.groups > 1 and not layer.is_depthwise:
-                text += f"; its {layer.groups} groups are filled up with zero weights"
-            return "npu", text
-        if isinstance(layer, Pass):
-            if isinstance(layer.finish, FloatFinish) and layer.finish.global_average:
-                return "npu", "global average"
-            return "npu", "a step for each channel, joined to a neighbouring layer where possible"
-        texts = {Dense: "dense layer", Add: "add", MaxPool: "max pooling"}
-        return "npu", texts.get(type(layer), "moves whole channels")
+        return "npu", describe(layer)
 
 
 def _finish_refusal(finish: FloatFinish) -> str | None:

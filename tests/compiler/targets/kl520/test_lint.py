@@ -12,7 +12,9 @@ from tests.compiler.targets.kl520.networks import Network
 
 
 def test_every_vendor_model_passes(corpus):
-    models = [model for path in corpus.glob("*/*.nef") for model in parser.load(path).models]
+    models = [
+        model for path in corpus.glob("kl[57]20_*/*.nef") for model in parser.load(path).models
+    ]
     assert len(models) == 8
     assert [lint(model) for model in models] == [[]] * 8
 
