@@ -10,7 +10,7 @@ from firmware_bridge import addresses
 from firmware_bridge.families import find_family
 from firmware_bridge.kdp_client import KdpClient
 from firmware_bridge.loaded_models import KdpModel
-from firmware_bridge.uart.kdp_channel import reach_firmware
+from firmware_bridge.uart.kdp_channel import connect_firmware
 from firmware_bridge.uart.link import SerialLink
 from firmware_bridge.usb import selection
 from firmware_bridge.usb.kdp2_client import Kdp2Client
@@ -93,7 +93,7 @@ class SerialProvider:
         link = options.get("link") or SerialLink(port)
         with ExitStack() as on_failure:
             on_failure.callback(link.close)
-            client = reach_firmware(link, flash_map, baud)
+            client = connect_firmware(link, flash_map, baud)
             loaded = KdpModel(client, nef, model, options.get("model", "auto"), False)
             on_failure.pop_all()
         return loaded

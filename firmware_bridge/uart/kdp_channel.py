@@ -11,7 +11,7 @@ from kneron_mdl.core.errors import DeadlineError, DeviceError
 from kneron_mdl.core.flash_maps import FlashMap
 
 _QUIET_S = 0.1
-_MENU_WAITS_S = (0.25, 2.5)
+_MENU_WAITS_S = (0.25, 2.5)  # first assume running firmware, then allow for a slow reset
 _STATUS_WAIT_S = 0.5
 _STATUS_TRIES = 6  # long enough for a boot, and for firmware to give up a broken transfer
 
@@ -83,7 +83,7 @@ def greet_firmware(
     return None
 
 
-def reach_firmware(link: Link, flash_map: FlashMap, baud: int) -> KdpClient:
+def connect_firmware(link: Link, flash_map: FlashMap, baud: int) -> KdpClient:
     """A client, or an error that says what runs on the board instead."""
     for listen_s in _MENU_WAITS_S:
         if client := greet_firmware(link, flash_map, baud, listen_s, _STATUS_TRIES):

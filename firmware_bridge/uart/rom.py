@@ -23,6 +23,7 @@ _END_WAIT_S = 3.0  # a receiver may listen for a second before it believes the e
 _QUIET_S = 0.03
 _KEPT_BYTES = 2048
 
+# The ROM does not name its chip, but the menus differ in length, which the prompt shows.
 _CHIPS_BY_LAST_ENTRY = {b"%d" % len(family.menu): family.chip for family in FAMILIES}
 # A bare "SPI" is too common a word to name a chip by.
 _CHIPS_BY_FLASH_MODE = {

@@ -5,7 +5,7 @@ from firmware_bridge.usb.link import UsbLink
 from kneron_mdl.core import kdp
 from kneron_mdl.core.errors import DeviceError
 
-_MAX_FRAME_BYTES = 4099
+_MAX_FRAME_BYTES = 4 + 4095  # the mark, the length field, and the most that it may count
 
 
 class UsbChannel(Channel):

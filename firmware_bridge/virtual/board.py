@@ -19,10 +19,12 @@ class VirtualBoard(Machine):
         self.usb = usb
         super().run(program)
 
-    def boot(self, source: str, mode_text: bytes = b"") -> None:
+    def boot(self, source: str, by_strap: bool = False) -> None:
         text = b"Boot from Block 0: Done.\r\nSPL Boot Start\r\n" if source == "flash" else b""
-        if mode_text:
-            text = self._boot_text = mode_text + text
+        if by_strap:
+            labels = {kind: label for label, kind in self.family.menu}
+            text = banner(labels[self.flash.layout.kind] if source == "flash" else "USB") + text
+            self._boot_text = text
         self.send(text, ROM_BAUD)
         if source == "flash":
             self._start_firmware(from_flash=True)
@@ -42,13 +44,10 @@ class VirtualBoard(Machine):
 
     def _power_on(self) -> None:
         source = "flash" if self.options.faults.wrong_strap else self.strap
-        labels = {kind: label for label, kind in self.family.menu}
         if source == "uart":
             self.run(Menu(self))
         else:
-            self.boot(
-                source, banner(labels[self.flash.layout.kind] if source == "flash" else "USB")
-            )
+            self.boot(source, by_strap=True)
 
     def _start_ram_loader(self) -> None:
         self.run(Program(self), RamLoader(self, self._start_kdp2))

@@ -143,8 +143,8 @@ class Machine:
         self.starts += 1
         program.start()
 
-    def boot(self, source: str) -> None:
-        """Leave the ROM's menu for "flash" or "usb"."""
+    def boot(self, source: str, by_strap: bool = False) -> None:
+        """Boot from "flash" or "usb", as the strap or else the ROM's menu has chosen."""
         raise NotImplementedError
 
     def jump(self, address: int) -> None:

@@ -5,6 +5,8 @@ import struct
 from kneron_mdl.core.errors import DeviceError, UnsupportedError
 from kneron_mdl.core.kdp import word, words
 
+KL520_LAYOUT = 8  # the only one for outputs there
+
 
 class Node:
     """One output. `layout` is the chip's number for it, and a sample is worth
@@ -31,13 +33,12 @@ class _Kl520Table:
     """A count and one record for each node. The nodes follow one another."""
 
     _RECORD = "<IIIif"  # height, channels, width, radix, scale; KDP2 adds the layout
-    _LAYOUT = 8  # the only one for outputs
 
     def __init__(self, generation: int) -> None:
         self._has_layout = generation > 1
 
     def size(self, count: int) -> int:
-        return 4 + count * (24 if self._has_layout else 20)
+        return 4 + count * (struct.calcsize(self._RECORD) + (4 if self._has_layout else 0))
 
     def parse(self, data: bytes) -> "list[Node]":
         count = word(data, 0)
@@ -47,7 +48,7 @@ class _Kl520Table:
         for index in range(count):
             at = self.size(index)
             height, channels, width, radix, scale = struct.unpack_from(self._RECORD, data, at)
-            layout = word(data, at // 4 + 5) if self._has_layout else self._LAYOUT
+            layout = word(data, self.size(index + 1) // 4 - 1) if self._has_layout else KL520_LAYOUT
             part = _part(data, start, height * channels * _padded(width))
             nodes.append(Node(index, (channels, height, width), layout, radix, scale, part))
             start += len(part)
