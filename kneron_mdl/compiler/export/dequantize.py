@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from kneron_mdl import dram_formats
-from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.export.blocks import SaturatingConv, block_counts
 from kneron_mdl.compiler.export.finishes import FoldedSteps, float_finishes
-from kneron_mdl.compiler.quantization.channels import carried
+from kneron_mdl.compiler.quantization.channels import propagate
+from kneron_mdl.compiler.walker import Walk
+from kneron_mdl.compiler.weights import weights_by_channel, with_finish, with_scale_folded
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import (
     Add,
@@ -26,11 +27,11 @@ from kneron_mdl.graph import (
     Pass,
     Resample,
     Slice,
+    SummingLayer,
     Value,
-    build_graph,
-    infer_value,
 )
 from kneron_mdl.graph.dispatch import LayerTable
+from kneron_mdl.graph.layers import widening
 from kneron_mdl.parser import Knot, Tensor
 
 # A NEF does not record the scale of inner tensors. With this one a ReLU6 comes out as itself.
@@ -55,155 +56,139 @@ def dequantize(
     return _Dequantizer(graph, saturate, knots, factors or {}).run()
 
 
-class _Dequantizer:
+class _Dequantizer(Walk):
+    """Knows the factors of each value that it has made, and the bounds of its stored integers."""
+
     def __init__(
         self, graph: Graph, saturate: bool, knots: Sequence[Knot], factors: Mapping[str, np.ndarray]
     ) -> None:
-        self._knots = iter(knots)
-        self._graph, self._saturate, self._chosen = graph, saturate, factors
-        self._names = Names.beside(graph)
-        self._layers: list[Layer] = []
-        self._known: dict[str, Value] = {}
-        self._factors: dict[str, np.ndarray] = {}
-        self._ranges: dict[str, np.ndarray] = {}  # (2, channels): the least and most steps
-
-    def run(self) -> Graph:
-        graph = self._graph
-        self._factors.update((n, self._own_factor(n)) for n in (*graph.inputs, *graph.constants))
-        for layer in graph.layers:
-            _ROUTINES(layer, self)
-        outputs = [self._in_units(name, self._own_factor(name)) for name in graph.outputs]
-        inputs = {name: Value(graph.values[name].shape) for name in graph.inputs}
+        self.fixed, self.saturate, self.knots = graph.values, saturate, iter(knots)
+        self._chosen = factors
+        self.factors = {name: self.own_factor(name) for name in (*graph.inputs, *graph.constants)}
+        self.known_bounds: dict[str, np.ndarray] = {}
+        values = {name: Value(value.shape) for name, value in graph.values.items()}
         constants = {
-            name: (array / self._factors[name].reshape(-1, *[1] * (array.ndim - 2))).astype("f4")
+            name: (array / self.factors[name].reshape(-1, *[1] * (array.ndim - 2))).astype("f4")
             for name, array in graph.constants.items()
         }
-        return build_graph(inputs, self._layers, outputs, self._known, constants)
+        super().__init__(replace(graph, values=values, constants=constants))
 
-    def _own_factor(self, name: str) -> np.ndarray:
-        value = self._graph.values[name]
+    def run(self) -> Graph:
+        for layer in self.source.layers:
+            _in_float(layer, self)
+        return self.graph([self.in_units(x, self.own_factor(x)) for x in self.source.outputs])
+
+    def own_factor(self, name: str) -> np.ndarray:
+        value = self.fixed[name]
         if value.dtype == "float32":
             return np.ones(1)
         if name in self._chosen:
             return self._chosen[name]
         if value.scale:
             return dram_formats.factor(value).ravel().astype(np.float64)
-        return np.array([INNER_FACTOR * (256 if value.dtype == "int16" else 1)])
+        return np.array([INNER_FACTOR * 256 / widening(value.dtype)])
 
-    def _per_channel(self, name: str) -> np.ndarray:
-        return np.broadcast_to(self._factors[name], self._graph.values[name].shape[1])
+    def per_channel(self, name: str) -> np.ndarray:
+        return np.broadcast_to(self.factors[name], self.shape(name)[1])
 
-    def _range(self, name: str) -> np.ndarray:
-        value = self._graph.values[name]
-        limits = np.iinfo(value.dtype)
-        return self._ranges.get(name, np.outer([limits.min, limits.max], np.ones(value.shape[1])))
+    def bounds(self, name: str) -> np.ndarray:
+        """The least and the greatest stored integer, as (2, channels)."""
+        limits = np.iinfo(self.fixed[name].dtype)
+        widest = np.outer([limits.min, limits.max], np.ones(self.shape(name)[1]))
+        return self.known_bounds.get(name, widest)
 
-    def _in_units(self, name: str, factor: np.ndarray) -> str:
+    def in_units(self, name: str, factor: np.ndarray) -> str:
         """The value, rescaled if it was not made with this factor."""
-        if np.allclose(self._factors[name], factor, rtol=1e-7, atol=0):
+        if np.allclose(self.factors[name], factor, rtol=1e-7, atol=0):
             return name
-        scaled = self._names.fresh(f"{name}/rescaled")
-        finish = FloatFinish(scale=(self._per_channel(name) / factor).astype(np.float32))
-        self._layers.append(Pass(scaled, (name,), (scaled,), finish))
-        return scaled
+        finish = FloatFinish(scale=(self.per_channel(name) / factor).astype(np.float32))
+        return self.add(self.named(Pass("", (), (), finish), f"{name}/rescaled", name))
 
-    def moving(self, layer: Layer) -> None:
-        name = layer.outputs[0]
-        self._factors[name] = carried(layer, [self._per_channel(x) for x in layer.inputs])
-        self._ranges[name] = carried(layer, [self._range(x) for x in layer.inputs])
-        if isinstance(layer, Resample):  # it may insert zeros
-            low, high = self._ranges[name]
-            self._ranges[name] = np.stack([low.clip(max=0), high.clip(min=0)])
-        if (
-            isinstance(layer, MaxPool)
-            and layer.zero_padding
-            and max(layer.pads) < min(layer.kernel)
-        ):
-            # Zeros never win against the result of a ReLU, and ordinary padding is more portable.
-            layer = replace(layer, zero_padding=bool(self._ranges[name].min() < 0))
-        self._layers.append(layer)
-
-    def operator(self, layer: Operator) -> None:
-        knot = next(self._knots, None)
-        if knot is None or knot.op_type is not None:  # a legacy knot only moves bytes
-            self._factors[layer.outputs[0]] = self._factors[layer.inputs[0]]
-        else:
-            units = (tensor_factor(tensor).ravel() for tensor in knot.inputs)
-            layer = replace(layer, inputs=tuple(map(self._in_units, layer.inputs, units)))
-            self._factors.update((name, self._own_factor(name)) for name in layer.outputs)
-        self._known.update((name, Value(self._graph.values[name].shape)) for name in layer.outputs)
-        self._layers.append(layer)
-
-    def summing(self, layer: Conv | Dense | Add | Pass) -> None:
+    def add_finished(self, layer: SummingLayer, steps: FoldedSteps) -> None:
+        """Add a layer that reads real values, whose sums stand to the chip's as `steps` say."""
         finish, name = layer.finish, layer.outputs[0]
         if not isinstance(finish, FixedFinish):
             raise InputError(f"layer {layer.name}: expected fixed point, not a float layer")
-        self._factors[name] = self._own_factor(name)
-        layer, steps = self._sums(layer, len(finish.bias))
-        if self._saturate and isinstance(layer, Conv) and block_counts(layer) != (1, 1):
+        self.factors[name] = self.own_factor(name)
+        if self.saturate and isinstance(layer, Conv) and block_counts(layer) != (1, 1):
             limit = 2.0 ** (15 + finish.sum_shift)
             if (np.abs(steps.bounds) >= limit).any():
                 layer = SaturatingConv(**vars(layer), limit=limit)
         count = layer.part_count if isinstance(layer, Dense) else 1
         if finish.global_sum and not isinstance(layer, Dense):
-            unpooled = replace(layer, finish=FloatFinish())
-            operands = [self._graph.values[layer.inputs[0]]] * len(layer.inputs)
-            count = math.prod(infer_value(unpooled, operands).shape[2:])
-        finishes, self._ranges[name] = float_finishes(
-            layer, finish, steps, count, self._factors[name]
+            count = math.prod(layer.result_shape([self.shape(x) for x in layer.inputs])[1:])
+        finishes, self.known_bounds[name] = float_finishes(
+            layer, finish, steps, count, self.factors[name]
         )
-        names = [self._names.fresh(f"{name}/unfinished") for _ in finishes[1:]] + [name]
-        self._layers.append(_folded(replace(layer, outputs=(names[0],)), finishes[0]))
+        names = [self.names.fresh(f"{name}/unfinished") for _ in finishes[1:]] + [name]
+        self.add(_without_blocks(with_finish(replace(layer, outputs=(names[0],)), finishes[0])))
         for before, after, rest in zip(names, names[1:], finishes[1:], strict=False):
-            self._layers.append(Pass(f"{after}/finish", (before,), (after,), rest))
-
-    def _sums(
-        self, layer: Conv | Dense | Add | Pass, channels: int
-    ) -> tuple[Conv | Dense | Add | Pass, FoldedSteps]:
-        """The layer on real inputs, and how its sums stand to the chip's."""
-        x = layer.inputs[0]
-        factor, bounds = self._per_channel(x), self._range(x)
-        if isinstance(layer, Conv | Dense):
-            groups = layer.groups if isinstance(layer, Conv) else 1
-            weights = layer.weights.reshape(groups, channels // groups, len(factor) // groups, -1)
-            weights = weights.astype(np.float32)
-            # Padding counts as 0, whatever the range of the input.
-            low, high = (
-                end.reshape(groups, -1, 1) for end in (bounds[0].clip(max=0), bounds[1].clip(0))
-            )
-            positive, negative = weights.clip(0).sum(axis=3), weights.clip(max=0).sum(axis=3)
-            ends = np.stack([positive @ low + negative @ high, positive @ high + negative @ low])
-            weights *= factor.reshape(groups, 1, -1, 1)
-            layer = replace(layer, weights=weights.reshape(layer.weights.shape))
-            return layer, FoldedSteps(np.ones(channels), ends.reshape(2, -1), self._saturate)
-        step = 256 if self._graph.values[x].dtype == "int8" else 1
-        if isinstance(layer, Pass):
-            return layer, FoldedSteps(step * factor, step * bounds, self._saturate)
-        steps = FoldedSteps(
-            step * factor, step * (bounds + self._range(layer.inputs[1])), self._saturate
-        )
-        if layer.saturate:
-            steps.saturate(-128 * step, 127 * step)
-        return replace(
-            layer, inputs=(x, self._in_units(layer.inputs[1], factor)), saturate=False
-        ), steps
+            self.add(Pass(f"{after}/finish", (before,), (after,), rest))
 
 
-_ROUTINES: LayerTable[None] = LayerTable("the dequantiser")
-_ROUTINES.register(Conv, Dense, Add, Pass)(lambda layer, walk: walk.summing(layer))
-_ROUTINES.register(MaxPool, Concat, Slice, Resample)(lambda layer, walk: walk.moving(layer))
-_ROUTINES.register(Operator)(lambda layer, walk: walk.operator(layer))
+_in_float: LayerTable[None] = LayerTable("the dequantiser")
 
 
-def _folded(layer: Conv | Dense | Add | Pass, finish: FloatFinish) -> Layer:
-    """The layer with this finish, whose scale goes into the weights if there are any."""
+@_in_float.register(Concat, Slice, MaxPool, Resample)
+def _moving(layer: Layer, walk: _Dequantizer) -> None:
+    name = layer.outputs[0]
+    walk.factors[name] = propagate(layer, [walk.per_channel(x) for x in layer.inputs])
+    low, high = propagate(layer, [walk.bounds(x) for x in layer.inputs])
+    if isinstance(layer, Resample):  # it may insert zeros
+        low, high = low.clip(max=0), high.clip(min=0)
+    if isinstance(layer, MaxPool) and layer.zero_padding and max(layer.pads) < min(layer.kernel):
+        # Zeros never win against the result of a ReLU, and ordinary padding is more portable.
+        layer = replace(layer, zero_padding=bool(low.min() < 0))
+    walk.known_bounds[name] = np.stack([low, high])
+    walk.add(layer)
+
+
+@_in_float.register(Operator)
+def _knot(layer: Operator, walk: _Dequantizer) -> None:
+    knot = next(walk.knots, None)
+    if knot is None or knot.op_type is not None:  # a legacy knot only moves bytes
+        walk.factors[layer.outputs[0]] = walk.factors[layer.inputs[0]]
+    else:
+        units = (tensor_factor(tensor).ravel() for tensor in knot.inputs)
+        layer = replace(layer, inputs=tuple(map(walk.in_units, layer.inputs, units)))
+        walk.factors.update((name, walk.own_factor(name)) for name in layer.outputs)
+    walk.add(layer)
+
+
+@_in_float.register(Conv, Dense)
+def _weighted(layer: Conv | Dense, walk: _Dequantizer) -> None:
+    factor, (low, high) = walk.per_channel(layer.inputs[0]), walk.bounds(layer.inputs[0])
+    weights = weights_by_channel(layer, len(factor)).astype(np.float32)
+    # Padding counts as 0, whatever the range of the input.
+    low, high = (end.reshape(len(weights), -1, 1) for end in (low.clip(max=0), high.clip(0)))
+    positive, negative = weights.clip(0).sum(axis=3), weights.clip(max=0).sum(axis=3)
+    ends = np.stack([positive @ low + negative @ high, positive @ high + negative @ low])
+    weights *= factor.reshape(len(weights), 1, -1, 1)
+    steps = FoldedSteps(np.ones(len(layer.weights)), ends.reshape(2, -1), walk.saturate)
+    walk.add_finished(replace(layer, weights=weights.reshape(layer.weights.shape)), steps)
+
+
+@_in_float.register(Add, Pass)
+def _unweighted(layer: Add | Pass, walk: _Dequantizer) -> None:
+    first, *others = layer.inputs
+    factor, step = walk.per_channel(first), widening(walk.fixed[first].dtype)
+    bounds = np.sum([walk.bounds(x) for x in layer.inputs], axis=0)
+    steps = FoldedSteps(step * factor, step * bounds, walk.saturate)
+    if isinstance(layer, Add) and layer.saturate:
+        steps.saturate(-128 * step, 127 * step)
+        layer = replace(layer, saturate=False)
+    inputs = (first, *(walk.in_units(x, factor) for x in others))
+    walk.add_finished(replace(layer, inputs=inputs), steps)
+
+
+def _without_blocks(layer: Layer) -> Layer:
+    """A float layer with its scale in the weights, and no grouping of sums that has no effect."""
     if not isinstance(layer, Conv | Dense):
-        return replace(layer, finish=finish)
-    scale = np.ones(1, np.float32) if finish.scale is None else finish.scale
-    weights = (layer.weights.T * scale).T
-    finish = replace(finish, scale=None)
-    if isinstance(layer, Dense):
-        return Dense(layer.name, layer.inputs, layer.outputs, weights, finish)
+        return layer
+    assert isinstance(layer.finish, FloatFinish)
+    scale, layer = layer.finish.scale, with_scale_folded(layer)
     if isinstance(layer, SaturatingConv):
-        return replace(layer, weights=weights, finish=finish, limit=layer.limit * np.abs(scale))
-    return replace(layer, weights=weights, finish=finish, block_channels=None, passes=None)
+        return replace(layer, limit=layer.limit * (1 if scale is None else np.abs(scale)))
+    if isinstance(layer, Dense):
+        return replace(layer, parts=None, part_count=1)
+    return replace(layer, block_channels=None, passes=None)

@@ -4,6 +4,8 @@ The integers travel as float32, which holds a block's sum of at most 144 product
 of two 16-bit numbers and global sums do not fit it, so they go through int64.
 """
 
+import math
+
 import numpy as np
 
 from kneron_mdl.compiler._onnx import onnx
@@ -27,6 +29,7 @@ from kneron_mdl.graph import (
 )
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 from kneron_mdl.graph.dispatch import LayerTable
+from kneron_mdl.graph.layers import widening
 
 EXACT_NODES: LayerTable[str] = LayerTable("the exact ONNX exporter")
 
@@ -70,7 +73,7 @@ def _dense(layer: Dense, writer: Writer) -> str:
 @EXACT_NODES.register(Add, Pass)
 def _add_or_pass(layer: Add | Pass, writer: Writer) -> str:
     x = layer.inputs[0]
-    left_shift = 8 if writer.graph.values[x].dtype == "int8" else 0
+    left_shift = int(math.log2(widening(writer.graph.values[x].dtype)))
     if isinstance(layer, Add):
         x = writer.node("Add", *layer.inputs)
         x = _limited(writer, x, -128, 127) if layer.saturate else x

@@ -8,19 +8,19 @@ from kneron_mdl.graph import Concat, Layer, MaxPool, Operator, Resample, Slice
 from kneron_mdl.graph.dispatch import LayerTable
 
 # Takes one array for each input, with the channels on its last axis, and gives that of the result.
-carried: LayerTable[np.ndarray] = LayerTable("the quantiser")
+propagate: LayerTable[np.ndarray] = LayerTable("the quantiser")
 
 
-@carried.register(MaxPool, Resample, Operator)
+@propagate.register(MaxPool, Resample, Operator)
 def _unchanged(layer: Layer, facts: Sequence[np.ndarray]) -> np.ndarray:
     return facts[0]
 
 
-@carried.register(Concat)
+@propagate.register(Concat)
 def _joined(layer: Concat, facts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate(facts, axis=-1)
 
 
-@carried.register(Slice)
+@propagate.register(Slice)
 def _part(layer: Slice, facts: Sequence[np.ndarray]) -> np.ndarray:
     return facts[0][..., layer.start : layer.stop]

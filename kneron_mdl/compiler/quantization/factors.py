@@ -14,7 +14,7 @@ import numpy as np
 
 from kneron_mdl.compiler.fusion import upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
-from kneron_mdl.compiler.quantization.channels import carried
+from kneron_mdl.compiler.quantization.channels import propagate
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import is_average
 from kneron_mdl.compiler.quantization.statistics import Statistics
@@ -31,14 +31,15 @@ _SETTLED_PEAK_RATIO = 0.68  # from here on, the calibration data has shown how f
 _INACTIVE_SHARE = 1 / 2  # of the median range, for a channel that calibration hardly activates
 
 _NARROWEST = 1e-9
-_MAX_STEP_RATIO = 32  # output steps that one input step may cause
-_MAX_ROUNDS = 16
+_MAX_STEP_RATIO = 32  # output steps for one input step; the chips' weights reach further still
+_MAX_ROUNDS = 16  # of widening; ranges settle in two or three
+_NARROWEST_AVERAGE = 1 / 64  # of its input's range, which keeps its multiplier within 16 bits
 
 
 def input_radix(seen: Statistics) -> int:
     """The power of two with the least error, or without samples the largest that clips little."""
     peak = float(seen.peak.max()) or 1.0
-    radix = math.floor(math.log2(129 / peak))
+    radix = math.floor(math.log2(129 / peak))  # clips by at most two steps
     if seen.tail is None:
         return radix
     return min((radix, radix + 1), key=lambda r: seen.squared_error(127 / 2.0**r).sum())
@@ -77,7 +78,7 @@ class Factors:
         positions = math.prod(self.graph.values[name].shape[2:])
         return fixed.Signal(self[name], self.statistics[name], positions)
 
-    def settle(self, layer: Layer) -> None:
+    def finalize(self, layer: Layer) -> None:
         """Fix the factors of a layer's result, now that those of its inputs are final."""
         name = layer.outputs[0]
         roots = self._roots(name)
@@ -85,7 +86,9 @@ class Factors:
             self._limits[roots] = self._average_limits(layer)
         elif isinstance(layer, Conv | Dense) and name not in self.graph.outputs:
             limits, high = self._limits[roots], layer.finish.high
-            wider = limits * fixed.widening(layer, self.signal(layer.inputs[0]), self[name])
+            wider = limits * fixed.stretch_to_whole_weight(
+                layer, self.signal(layer.inputs[0]), self[name]
+            )
             alone = (self._sharers[roots] == 1) & (high is None or wider <= high)
             self._limits[roots[alone]] = wider[alone]
 
@@ -100,7 +103,7 @@ class Factors:
         for layer in self.graph.layers:
             if float_finish(layer) is None:
                 slots = [self._slots[name] for name in layer.inputs]
-                self._slots[layer.outputs[0]] = carried(layer, slots)
+                self._slots[layer.outputs[0]] = propagate(layer, slots)
 
     def _tie_as_the_chip_demands(self) -> None:
         for layer in self._computed:
@@ -224,7 +227,7 @@ class Factors:
         assert finish is not None
         source = 127 / self[layer.inputs[0]] * (1 if finish.scale is None else finish.scale)
         wanted = _AVERAGE_MARGIN * self.statistics[layer.outputs[0]].peak
-        return source * np.clip((wanted / source).max(), 1 / 64, 1)
+        return source * np.clip((wanted / source).max(), _NARROWEST_AVERAGE, 1)
 
 
 def rectified_operands(graph: Graph) -> set[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import Factors, input_radix
-from kneron_mdl.compiler.quantization.layers import Setting, quantize_layer
+from kneron_mdl.compiler.quantization.layers import LayerContext, quantize_layer
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import prepare
 from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, from_ranges, measure
@@ -51,10 +51,10 @@ def quantize_graph(
     for number, layer in enumerate(graph.layers):
         progress("Quantising", number, len(graph.layers))
         if finish := float_finish(layer):
-            factors.settle(layer)
+            factors.finalize(layer)
             x, y = factors.signal(layer.inputs[0]), factors.signal(layer.outputs[0])
-            setting = Setting(x, y, target.numbers, options.bias_correction)
-            layers += quantize_layer(layer, finish, setting)
+            context = LayerContext(x, y, target.numbers, options.bias_correction)
+            layers += quantize_layer(layer, finish, context)
         else:
             layers.append(layer)
     progress("Quantising", len(graph.layers), len(graph.layers))

@@ -14,6 +14,7 @@ import numpy as np
 from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.targets import NumberFormat
+from kneron_mdl.compiler.weights import weights_by_channel
 from kneron_mdl.graph import (
     Add,
     Conv,
@@ -29,6 +30,8 @@ from kneron_mdl.graph.dispatch import LayerTable
 
 MAX_RESCALE = 3.99  # just below the largest multiplier of a rescale
 CLAMP_TOLERANCE = 1e-3
+_WORTH_DOUBLING = 72  # below this weight, a range 13% wider buys the weights one more bit
+_VISIBLE_SLOPE = 1 / 16  # behind a smaller one, a saturated sum makes no visible error
 _EXACT_BIAS_PARTS = 128  # up to here a dense layer's bias is right to a quarter of a step
 # Tuned on ResNet-18 and ResNet-50 with the photographs of benchmarks/compiler_accuracy.py.
 _DEVIATIONS = 6  # how far from its mean a partial sum is expected
@@ -46,7 +49,7 @@ class Signal:
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class LayerContext:
     """All that a layer's numbers depend on besides the layer: its first input, and its result."""
 
     x: Signal
@@ -55,7 +58,7 @@ class Setting:
     bias_correction: bool
 
 
-# Takes a layer that has been through `prepare`, its finish and a `Setting`.
+# Takes a layer that has been through `prepare`, its finish and a `LayerContext`.
 quantize_layer: LayerTable[list[Layer]] = LayerTable("the quantiser")
 
 
@@ -64,8 +67,7 @@ def low_before_activation(finish: FloatFinish | FixedFinish, seen: Statistics) -
     if not isinstance(finish.slope, np.ndarray):
         return np.minimum(seen.low, 0)
     shown = np.where(finish.slope > 0, np.minimum(seen.low, 0), -np.maximum(seen.high, 0))
-    # Behind a tiny slope a saturated sum makes no visible error.
-    bound = shown / np.maximum(np.abs(finish.slope), 1 / 16) * (finish.slope != 0)
+    bound = shown / np.maximum(np.abs(finish.slope), _VISIBLE_SLOPE) * (finish.slope != 0)
     return bound if seen.lowest_sum is None else np.maximum(bound, seen.lowest_sum)
 
 
@@ -86,7 +88,7 @@ def sum_range(finish: FloatFinish, seen: Statistics) -> np.ndarray:
 
 def largest_taps(layer: Conv | Dense, channels: int) -> np.ndarray:
     """Each kernel's largest magnitude, as (groups, outputs of a group, inputs of a group)."""
-    taps = np.moveaxis(_by_channel(layer, channels), 3, 0)
+    taps = np.moveaxis(weights_by_channel(layer, channels), 3, 0)
     return np.abs(taps, order="C").max(axis=0)
 
 
@@ -100,7 +102,7 @@ def largest_weights(layer: Conv | Dense, x: Signal) -> np.ndarray:
     return (sizes * steps.reshape(len(sizes), 1, -1)).max(axis=2).ravel()
 
 
-def widening(layer: Conv | Dense, x: Signal, factor: np.ndarray) -> np.ndarray:
+def stretch_to_whole_weight(layer: Conv | Dense, x: Signal, factor: np.ndarray) -> np.ndarray:
     """A slightly wider output range for which each channel's largest weight is a whole number.
 
     That makes averages and copies exact. Just above 63.5, a slightly smaller weight can be doubled
@@ -108,13 +110,7 @@ def widening(layer: Conv | Dense, x: Signal, factor: np.ndarray) -> np.ndarray:
     """
     largest = largest_weights(layer, x) * factor
     stored = np.maximum(largest * 2.0 ** _largest_exponent(largest), 63.5)
-    return stored / np.where(stored < 72, 63.499, np.floor(stored))
-
-
-def _by_channel(layer: Conv | Dense, channels: int) -> np.ndarray:
-    """The weights as (groups, outputs of a group, inputs of a group, taps)."""
-    groups = layer.groups if isinstance(layer, Conv) else 1
-    return layer.weights.reshape(groups, len(layer.weights) // groups, channels // groups, -1)
+    return stored / np.where(stored < _WORTH_DOUBLING, 63.499, np.floor(stored))
 
 
 def _largest_exponent(largest: np.ndarray) -> np.ndarray:
@@ -130,7 +126,7 @@ class _WeightsInSteps:
     """A layer's weights, in output steps for one step of an input, and the inputs' moments."""
 
     def __init__(self, layer: Conv | Dense, x: Signal, y: Signal) -> None:
-        weights = _by_channel(layer, len(x.factor))
+        weights = weights_by_channel(layer, len(x.factor))
         groups = len(weights)
         self.weights = weights * (1 / x.factor).astype(np.float32).reshape(groups, 1, -1, 1)
         self.weights *= y.factor.astype(np.float32).reshape(groups, -1, 1, 1)
@@ -165,7 +161,7 @@ class _WeightsInSteps:
         else:
             whole = np.rint(exact).clip(-128, 127)
         lost = ((exact - whole).sum(axis=3) * self.mean).sum(axis=2).ravel() / 2.0**exponent
-        return whole.astype(np.int8), lost * (correct and self.measured)
+        return whole.astype(np.int8), lost if correct and self.measured else np.zeros_like(lost)
 
 
 def _shifts(
@@ -206,9 +202,9 @@ def _bias_steps(finish: FloatFinish, y: Signal) -> np.ndarray:
 
 
 @quantize_layer.register(Conv)
-def _conv(layer: Conv, finish: FloatFinish, setting: Setting) -> list[Layer]:
-    y, numbers = setting.y, setting.numbers
-    products = _WeightsInSteps(layer, setting.x, y)
+def _conv(layer: Conv, finish: FloatFinish, context: LayerContext) -> list[Layer]:
+    y, numbers = context.y, context.numbers
+    products = _WeightsInSteps(layer, context.x, y)
     inputs = layer.weights.shape[1]
     passes = 1 if layer.passes is None else int(layer.passes.max()) + 1
     blocks = passes * math.ceil(inputs / (layer.block_channels or inputs))
@@ -216,33 +212,35 @@ def _conv(layer: Conv, finish: FloatFinish, setting: Setting) -> list[Layer]:
     gain = _gain(steps, numbers)
     headroom = _doublings(np.maximum(steps, products.partial_sums())) if blocks > 1 else 0
     exponent, shift, sum_gain = _shifts(products, blocks, gain, headroom, numbers)
-    weights, lost = products.rounded(exponent, setting.bias_correction)
+    weights, lost = products.rounded(exponent, context.bias_correction)
     bias = _int16((_bias_steps(finish, y) + lost) * 2 ** (8 - gain))
-    fixed = _activated(FixedFinish(shift, sum_gain, bias, 0 * bias), finish, setting, gain)
+    fixed = _activated(
+        FixedFinish(shift, sum_gain, bias, np.zeros_like(bias)), finish, context, gain
+    )
     return [replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)]
 
 
 @quantize_layer.register(Dense)
-def _dense(layer: Dense, finish: FloatFinish, setting: Setting) -> list[Layer]:
+def _dense(layer: Dense, finish: FloatFinish, context: LayerContext) -> list[Layer]:
     """Each part saturates by itself and gets its share of the bias; their total is exact.
 
     With an activation the layer stores 16 bits, and a Pass follows.
     """
-    x, y, numbers = setting.x, setting.y, setting.numbers
+    x, y, numbers = context.x, context.y, context.numbers
     products, count = _WeightsInSteps(layer, x, y), layer.part_count
     bias = _bias_steps(finish, y)
-    part_steps = _largest_part(products, x) + np.abs(bias) / count
+    part_steps = _largest_part(products, x, layer.parts) + np.abs(bias) / count
     finest = min(math.floor(math.log2(_EXACT_BIAS_PARTS / count)), 0)
     below = _SUM_MARGIN * hidden_by_slope(finish, y.seen) * y.factor
     gain = _gain(np.maximum(part_steps, below), numbers)
     headroom = int(np.clip(_doublings(part_steps).max(), finest, gain))
     exponent, shift, sum_gain = _shifts(products, count, headroom, headroom, numbers)
-    weights, lost = products.rounded(exponent, setting.bias_correction)
+    weights, lost = products.rounded(exponent, context.bias_correction)
     share = _int16((bias + lost) * 2.0 ** (8 - headroom) / count)
     total = _global_sum(len(bias), 2.0 ** (headroom - gain), numbers)
-    fixed = FixedFinish(shift, sum_gain, share, 0 * share, global_sum=total)
+    fixed = FixedFinish(shift, sum_gain, share, np.zeros_like(share), global_sum=total)
     layer = replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)
-    activation = _activated(FixedFinish.neutral(len(bias)), finish, setting, gain)
+    activation = _activated(FixedFinish.neutral(len(bias)), finish, context, gain)
     if activation.gain is None:
         return [layer]
     sums = (f"{layer.outputs[0]}/sums",)
@@ -253,41 +251,45 @@ def _dense(layer: Dense, finish: FloatFinish, setting: Setting) -> list[Layer]:
 
 
 @quantize_layer.register(Add)
-def _add(layer: Add, finish: FloatFinish, setting: Setting) -> list[Layer]:
-    fixed = _rescaling(finish, setting, optional=True)
-    return [replace(layer, finish=fixed, saturate=setting.numbers.add_saturates)]
+def _add(layer: Add, finish: FloatFinish, context: LayerContext) -> list[Layer]:
+    fixed = _rescaling(finish, context, optional=True)
+    return [replace(layer, finish=fixed, saturate=context.numbers.add_saturates)]
 
 
 @quantize_layer.register(Pass)
-def _pass(layer: Pass, finish: FloatFinish, setting: Setting) -> list[Layer]:
+def _pass(layer: Pass, finish: FloatFinish, context: LayerContext) -> list[Layer]:
     if not finish.global_average:
-        return [replace(layer, finish=_rescaling(finish, setting, optional=False))]
-    ratio = setting.y.factor / setting.x.factor * (1 if finish.scale is None else finish.scale)
-    total = _global_sum(len(ratio), ratio[0] / setting.x.positions, setting.numbers)
+        return [replace(layer, finish=_rescaling(finish, context, optional=False))]
+    ratio = context.y.factor / context.x.factor * (1 if finish.scale is None else finish.scale)
+    total = _global_sum(len(ratio), ratio[0] / context.x.positions, context.numbers)
     return [replace(layer, finish=replace(FixedFinish.neutral(len(ratio)), global_sum=total))]
 
 
-def _rescaling(finish: FloatFinish, setting: Setting, optional: bool) -> FixedFinish:
+def _rescaling(finish: FloatFinish, context: LayerContext, optional: bool) -> FixedFinish:
     """From the input's factors to the result's, then the activation."""
-    x, y, shifts = setting.x, setting.y, setting.numbers.rescale_shifts
+    x, y, shifts = context.x, context.y, context.numbers.rescale_shifts
     fixed = FixedFinish.neutral(len(y.factor))
-    gain = _gain(_SUM_MARGIN * hidden_by_slope(finish, y.seen) * y.factor, setting.numbers)
+    gain = _gain(_SUM_MARGIN * hidden_by_slope(finish, y.seen) * y.factor, context.numbers)
     ratio = y.factor / x.factor / 2**gain
     if not (optional and np.allclose(ratio, 1, rtol=1e-5, atol=0)):
         shift = np.floor(np.log2(32767 / ratio)).clip(min(shifts), max(shifts)).astype(np.int32)
         fixed = replace(fixed, scale=Multiplier(_int16(ratio * 2.0**shift), shift))
-    return _activated(fixed, finish, setting, gain)
+    return _activated(fixed, finish, context, gain)
 
 
-def _largest_part(products: _WeightsInSteps, x: Signal) -> np.ndarray:
-    """Steps that 16 neighbouring channels add, with two of them at their peak at once."""
+def _largest_part(products: _WeightsInSteps, x: Signal, parts: np.ndarray | None) -> np.ndarray:
+    """Steps that the channels of one part add, with two of them at their peak at once."""
     peaks = np.abs(products.weights[0]) * (x.seen.peak * x.factor).astype(np.float32)[:, None]
-    squares = np.add.reduceat(peaks**2, np.arange(0, len(x.factor), 16), axis=1)
+    part_of = np.zeros(len(x.factor)) if parts is None else parts[:: x.positions]
+    starts = np.flatnonzero(np.diff(part_of, prepend=-1))
+    squares = np.add.reduceat(peaks**2, starts, axis=1)
     return np.sqrt(2 * squares.max(axis=(1, 2)))
 
 
-def _activated(fixed: FixedFinish, finish: FloatFinish, setting: Setting, gain: int) -> FixedFinish:
-    factor, shift = setting.y.factor, setting.numbers.slope_shift
+def _activated(
+    fixed: FixedFinish, finish: FloatFinish, context: LayerContext, gain: int
+) -> FixedFinish:
+    factor, shift = context.y.factor, context.numbers.slope_shift
     channels = len(factor)
     if finish.low is not None:
         fixed = replace(fixed, low=_every(channels, 0), high=_clamp(finish, factor, gain))

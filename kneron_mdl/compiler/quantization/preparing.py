@@ -8,6 +8,7 @@ from kneron_mdl.compiler.fusion import is_linear
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import Walk, rewrite
+from kneron_mdl.compiler.weights import with_finish, with_scale_folded
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass, SummingLayer
 
@@ -20,9 +21,10 @@ def prepare(graph: Graph, target: Target) -> tuple[Graph, dict[str, str]]:
     _require_npu(graph, target)
 
     def group_sums(layer: Layer, walk: Walk) -> str:
+        layer = with_scale_folded(layer) if isinstance(layer, Conv | Dense) else layer
         return walk.add(target.fit(layer, walk.shape(layer.inputs[0])))
 
-    rules = (_average_alone, _add_alone, _pass_as_depthwise, _scale_into_weights, group_sums)
+    rules = (_average_alone, _add_alone, _pass_as_depthwise, group_sums)
     walk = _Rescaling(rewrite(graph, *rules))
     return walk.run(), walk.repeats
 
@@ -31,11 +33,6 @@ def is_average(layer: Layer) -> bool:
     """Whether a float layer ends in a global average."""
     finish = float_finish(layer)
     return finish is not None and finish.global_average
-
-
-def with_finish(layer: Layer, finish: FloatFinish) -> Layer:
-    """A summing layer with another finish."""
-    return replace(layer, finish=finish)  # type: ignore[call-arg]
 
 
 def _require_npu(graph: Graph, target: Target) -> None:
@@ -95,14 +92,6 @@ def _pass_as_depthwise(layer: Layer, walk: Walk) -> Layer | None:
     channels = walk.shape(layer.inputs[0])[1]
     ones = np.ones((channels, 1, 1, 1), np.float32)
     return Conv(layer.name, layer.inputs, layer.outputs, ones, finish, groups=channels)
-
-
-def _scale_into_weights(layer: Layer, walk: Walk) -> Layer | None:
-    finish = float_finish(layer)
-    if not isinstance(layer, Conv | Dense) or finish is None or finish.scale is None:
-        return None
-    weights = layer.weights * finish.scale.reshape(-1, *[1] * (layer.weights.ndim - 1))
-    return replace(layer, weights=weights, finish=replace(finish, scale=None))
 
 
 class _Rescaling(Walk):

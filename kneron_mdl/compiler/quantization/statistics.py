@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.compiler.quantization.preparing import with_finish
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.walker import Walk, rewrite
+from kneron_mdl.compiler.weights import with_finish
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer, Pass
 
 Sample = Sequence[np.ndarray] | np.ndarray  # one array for each input of a graph
 
 _MAX_TAIL = 4096
+_INPUT_TAIL_SHARE = 0.01  # halving an input's range never pays if it clips more than this
 _MAX_COVARIANCE_CHANNELS = 512
+_POSITIONS_FOR_COVARIANCE = 4  # a channel, in all; with fewer the matrix is mostly chance
 _COVARIANCE_POSITIONS = 256  # about this many of each sample
 
 
@@ -29,7 +31,9 @@ class Statistics:
     high: np.ndarray
     mean: np.ndarray
     square: np.ndarray  # the mean of the squares
-    peak_ratio: float = 0.45  # the mean of the samples' peaks over the largest; median of channels
+    # The mean of the samples' peaks over the largest, in the median channel. The default is
+    # that of a late layer, which asks for wide margins.
+    peak_ratio: float = 0.45
     count: int = 0  # numbers seen in a channel; 0 where mean and square are only guesses
     tail: np.ndarray | None = None  # (channels, k): the largest magnitudes seen, descending
     lowest_sum: np.ndarray | None = None  # before a slope, which may hide it
@@ -121,7 +125,7 @@ def measure(
     observers = {}
     for name in (*graph.inputs, *makers):
         count = len(samples) * math.prod(graph.values[name].shape[2:])
-        share = tail_share if name in makers else 0.01  # an input's radix is a coarse choice
+        share = tail_share if name in makers else _INPUT_TAIL_SHARE
         observers[name] = _ChannelObserver(
             min(math.ceil(count * share) + 8, _MAX_TAIL) if share else 0
         )
@@ -217,7 +221,8 @@ class _CovarianceObserver:
 
     def add(self, x: np.ndarray) -> None:
         # Float64 keeps the matrix positive when a channel's mean dwarfs its variation.
-        some = x[:, :: x.shape[1] // _COVARIANCE_POSITIONS | 1].astype(np.float64)
+        stride = (x.shape[1] // _COVARIANCE_POSITIONS) | 1  # an odd one visits many columns
+        some = x[:, ::stride].astype(np.float64)
         self.count += some.shape[1]
         self.total = self.total + some.sum(axis=1)
         self.products = self.products + some @ some.T
@@ -227,6 +232,6 @@ class _CovarianceObserver:
         mean = self.total / self.count
         return (
             self.products / self.count - np.outer(mean, mean)
-            if self.count > 4 * len(mean)
+            if self.count > _POSITIONS_FOR_COVARIANCE * len(mean)
             else None
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kneron_mdl.compiler.training._torch import torch
+from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -12,7 +13,6 @@ from kneron_mdl.graph import (
     Dense,
     FloatFinish,
     MaxPool,
-    Operator,
     Pass,
     Resample,
     Slice,
@@ -22,7 +22,6 @@ from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.graph.layers import Pads
 
 Operands = Sequence[torch.Tensor]  # the inputs, then any weights and bias
-Shape = tuple[int, ...]  # of the result
 
 differentiable: LayerTable[torch.Tensor] = LayerTable("the trainer")
 functional = torch.nn.functional
@@ -34,54 +33,48 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 @differentiable.register(Conv)
-def _conv(layer: Conv, operands: Operands, shape: Shape) -> torch.Tensor:
+def _conv(layer: Conv, operands: Operands) -> torch.Tensor:
     x, weights, bias = operands
     x = _padded(x, layer.pads, 0)
     return _finish(layer, functional.conv2d(x, weights, bias, layer.strides, groups=layer.groups))
 
 
 @differentiable.register(Dense)
-def _dense(layer: Dense, operands: Operands, shape: Shape) -> torch.Tensor:
+def _dense(layer: Dense, operands: Operands) -> torch.Tensor:
     x, weights, bias = operands
     return _finish(layer, functional.linear(x.flatten(1), weights, bias)[:, :, None, None])
 
 
 @differentiable.register(Add)
-def _add(layer: Add, operands: Operands, shape: Shape) -> torch.Tensor:
+def _add(layer: Add, operands: Operands) -> torch.Tensor:
     return _finish(layer, operands[0] + operands[1])
 
 
 @differentiable.register(Pass)
-def _pass(layer: Pass, operands: Operands, shape: Shape) -> torch.Tensor:
+def _pass(layer: Pass, operands: Operands) -> torch.Tensor:
     return _finish(layer, operands[0])
 
 
 @differentiable.register(MaxPool)
-def _max_pool(layer: MaxPool, operands: Operands, shape: Shape) -> torch.Tensor:
+def _max_pool(layer: MaxPool, operands: Operands) -> torch.Tensor:
     x = _padded(operands[0], layer.pads, 0 if layer.zero_padding else -np.inf)
     return functional.max_pool2d(x, layer.kernel, layer.strides)
 
 
 @differentiable.register(Concat)
-def _concat(layer: Concat, operands: Operands, shape: Shape) -> torch.Tensor:
+def _concat(layer: Concat, operands: Operands) -> torch.Tensor:
     return torch.cat(list(operands), dim=1)
 
 
 @differentiable.register(Slice)
-def _slice(layer: Slice, operands: Operands, shape: Shape) -> torch.Tensor:
+def _slice(layer: Slice, operands: Operands) -> torch.Tensor:
     return operands[0][:, layer.start : layer.stop]
 
 
 @differentiable.register(Resample)
-def _resample(layer: Resample, operands: Operands, shape: Shape) -> torch.Tensor:
+def _resample(layer: Resample, operands: Operands) -> torch.Tensor:
     bordered = _padded(operands[0], (0, 0, 1, 1), 0)  # index -1 is now a zero
     return bordered[:, :, layer.rows.tolist()][..., layer.columns.tolist()]
-
-
-@differentiable.register(Operator)
-def _upsample(layer: Operator, operands: Operands, shape: Shape) -> torch.Tensor:
-    """`prepare` lets no other operator through."""
-    return functional.interpolate(operands[0], shape[2:])
 
 
 def _padded(x: torch.Tensor, pads: Pads, fill: float) -> torch.Tensor:
@@ -92,7 +85,7 @@ def _padded(x: torch.Tensor, pads: Pads, fill: float) -> torch.Tensor:
 def _finish(layer: SummingLayer, v: torch.Tensor) -> torch.Tensor:
     finish = layer.finish
     if not isinstance(finish, FloatFinish):
-        raise TypeError("the layers that learn are float")
+        raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
 
     def each(per_channel: np.ndarray) -> torch.Tensor:
         return as_tensor(per_channel)[:, None, None]

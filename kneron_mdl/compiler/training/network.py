@@ -9,11 +9,12 @@ from kneron_mdl.compiler.quantization.graphs import quantize_graph
 from kneron_mdl.compiler.training._torch import torch
 from kneron_mdl.compiler.training.layers import as_tensor, differentiable
 from kneron_mdl.compiler.training.split import Split
+from kneron_mdl.cpu_ops import as_resample
 from kneron_mdl.dram_formats import factor
 from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Conv, Dense, Graph, Layer
 
-_RANGE_DECAY = 0.998  # for each update, so that a range follows shrinking values too
+_RANGE_DECAY = 0.998  # for each update, so that a range can halve in about 350 updates
 _LARGEST = 1e9
 Tensors = dict[str, torch.Tensor]
 
@@ -122,5 +123,5 @@ class LearningLayers:
 
     def _compute(self, layer: Layer, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
         weights = self._weights(layer) if isinstance(layer, Conv | Dense) else ()
-        shape = self._graph.values[layer.outputs[0]].shape
-        return differentiable(layer, [*(values[name] for name in layer.inputs), *weights], shape)
+        layer, inputs = as_resample(layer, self._graph) or layer, layer.inputs
+        return differentiable(layer, [*(values[name] for name in inputs), *weights])

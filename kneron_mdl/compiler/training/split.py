@@ -8,9 +8,10 @@ import numpy as np
 
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.export.dequantize import dequantize
-from kneron_mdl.compiler.quantization.preparing import prepare, with_finish
+from kneron_mdl.compiler.quantization.preparing import prepare
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.training.sources import Origin
+from kneron_mdl.compiler.weights import with_finish
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import (
     Conv,
