@@ -1,0 +1,14 @@
+from .certification import Certificate as Certificate
+from .certification import certify as certify
+from .comparison import TensorDifference as TensorDifference
+from .comparison import compare_tensors as compare_tensors
+from .model_image import FlashReport as FlashReport
+from .uart.flash_plan import FlashPlan as FlashPlan
+from .uart.flash_plan import plan_flash as plan_flash
+from .uart.flasher import flash as flash
+from .uart.monitor import StreamDecoder as StreamDecoder
+from .uart.monitor import watch as watch
+from .uart.ram_boot import start_from_ram as start_from_ram
+from .uart.rom import BootReport as BootReport
+from .uart.rom import probe as probe
+from .usb.flasher import flash_usb as flash_usb
