@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 
 from kneron_mdl.core import operator_options, setup_schema
-from kneron_mdl.core.chips import CHIPS, Chip
-from kneron_mdl.core.errors import FormatError, UnsupportedError
+from kneron_mdl.core.chips import Chip
+from kneron_mdl.core.errors import FormatError
 from kneron_mdl.parser.fields import Fields, decode, version_triple
 from kneron_mdl.parser.model import Model, Segment, Tensor
 from kneron_mdl.parser.nef import EMPTY
 from kneron_mdl.parser.operators import KnotReader, encryption_name, enum_name
-from kneron_mdl.parser.tensors import checked_segment, completed, layout_name, segment_at
+from kneron_mdl.parser.tensors import (
+    checked_segment,
+    chip_with_id,
+    completed,
+    layout_name,
+    segment_at,
+)
 
 SCHEMA = setup_schema.TABLES + operator_options.KNE  # the second part for the pooling base
 
@@ -36,7 +42,8 @@ def parse_flat_setup(
     """The model that `setup` describes. `chip` and `segments` come from its container."""
     fields = setup_fields(setup)
     header = fields["header"]
-    chip = _chip(header.get("target", 0), chip)
+    if header.get("target") or not chip:
+        chip = chip_with_id(header.get("target", 0))
     absolute = header.get("addressing_mode") == setup_schema.ABSOLUTE
     reader = _TensorReader(chip, segments or _header_segments(header), absolute)
     knots = KnotReader(reader.tensors)
@@ -61,15 +68,6 @@ def parse_flat_setup(
         file_schema_version=version_triple(header.get("file_schema_version")),
         setup=setup,
     )
-
-
-def _chip(target_id: int, fallback: Chip | None) -> Chip:
-    if target_id == 0 and fallback:
-        return fallback
-    for chip in CHIPS:
-        if chip.target_id == target_id:
-            return chip
-    raise UnsupportedError(f"its setup.bin names no known chip (target {target_id})")
 
 
 def _header_segments(header: Fields) -> dict[str, Segment]:

@@ -18,6 +18,7 @@ from kneron_mdl.parser.model import Model, Segment
 from kneron_mdl.parser.nef import EMPTY, Header, Nef
 from kneron_mdl.parser.recognise import recognise, refuse_foreign
 from kneron_mdl.parser.storage import read_file
+from kneron_mdl.parser.tensors import chip_with_id
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Nef
 
@@ -176,7 +177,9 @@ def _parse_nef(data: memoryview) -> Nef:
 
 def _nef(data: memoryview, fields: Fields) -> Nef:
     header = _header(fields["header"])
-    chip = _chip(nef_schema.target_id(fields["header"].get("target", 0), *header.schema_version))
+    chip = chip_with_id(
+        nef_schema.target_id(fields["header"].get("target", 0), *header.schema_version)
+    )
     fw_info = fields["model_bin"].get("fw_info", EMPTY)
     all_models = fields["model_bin"]["all_models"]
     if fw_info:
@@ -198,13 +201,6 @@ def _header(fields: Fields) -> Header:
     known = {name: fields[name] for name in Header.__dataclass_fields__ if name in fields}
     known["schema_version"] = version_triple(fields.get("schema_version"))
     return Header(**known)
-
-
-def _chip(target_id: int) -> Chip:
-    for chip in CHIPS:
-        if chip.target_id == target_id:
-            return chip
-    raise UnsupportedError(f"the NEF is for a chip that is not known (target {target_id})")
 
 
 def _labelled(model: Model, label: Fields, header: Header) -> Model:

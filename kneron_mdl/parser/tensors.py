@@ -4,13 +4,21 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kneron_mdl.core.chips import Chip
+from kneron_mdl.core.chips import CHIPS, Chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.core.layouts import tensor_bytes
 from kneron_mdl.parser.model import Segment, Tensor
 
 MAX_BYTES = 2**30 - 1  # of a tensor or a buffer
 MAX_RANK = 32
+
+
+def chip_with_id(target_id: int) -> Chip:
+    """The chip that a file names by this number."""
+    for chip in CHIPS:
+        if chip.target_id == target_id:
+            return chip
+    raise UnsupportedError(f"it is for a chip that is not known (target {target_id})")
 
 
 def layout_name(chip: Chip, number: int) -> str:

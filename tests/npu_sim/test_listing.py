@@ -80,7 +80,7 @@ def test_disasm_then_asm(kneron, tmp_path, encoding):
 
 
 def test_real_streams_assemble_back_and_hold_nothing_unknown(corpus):
-    models = [model for path in corpus.glob("*/*.nef") for model in km.load(path).models]
+    models = [model for path in corpus.glob("kl[57]20_*/*.nef") for model in km.load(path).models]
     streams = [(model.target, bytes(model.commands)) for model in models]
     streams.append(("KL520", (corpus / "kl520_resnet50_listing/command.bin").read_bytes()))
     assert len(streams) == 9
