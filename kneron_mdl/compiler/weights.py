@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from kneron_mdl.graph import Conv, Dense, FloatFinish, Layer
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.graph import Conv, Dense, FloatFinish, Layer, SummingLayer
 
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
 Weighted = TypeVar("Weighted", bound=Conv | Dense)
@@ -15,6 +16,13 @@ def weights_by_channel(layer: Conv | Dense, channels: int) -> np.ndarray:
     """The weights as (groups, outputs of a group, inputs of a group, taps)."""
     groups = layer.groups if isinstance(layer, Conv) else 1
     return layer.weights.reshape(groups, len(layer.weights) // groups, channels // groups, -1)
+
+
+def own_finish(layer: SummingLayer) -> FloatFinish:
+    """The finish of a layer, which must be float."""
+    if not isinstance(layer.finish, FloatFinish):
+        raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
+    return layer.finish
 
 
 def with_finish(layer: AnyLayer, finish: FloatFinish) -> AnyLayer:

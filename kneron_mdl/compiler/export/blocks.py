@@ -7,6 +7,7 @@ import numpy as np
 
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.export.float_graph import FLOAT_NODES, Writer, int64s, write_finish
+from kneron_mdl.compiler.weights import own_finish
 from kneron_mdl.graph import Conv, FloatFinish, Value, infer_value
 
 
@@ -26,10 +27,10 @@ def block_counts(layer: Conv) -> tuple[int, int]:
 
 @FLOAT_NODES.register(SaturatingConv)
 def _saturating_conv(layer: SaturatingConv, writer: Writer) -> str:
-    assert isinstance(layer.finish, FloatFinish)
     blocks, shape = block_sums(writer, layer)
     limit = layer.limit[:, None, None]
-    return write_finish(writer, layer.finish, running_sum(writer, blocks, shape, -limit, limit))
+    total = running_sum(writer, blocks, shape, -limit, limit)
+    return write_finish(writer, own_finish(layer), total)
 
 
 def block_sums(writer: Writer, layer: Conv) -> tuple[str, tuple[int, ...]]:

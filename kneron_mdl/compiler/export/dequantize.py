@@ -11,8 +11,12 @@ from kneron_mdl.compiler.export.blocks import SaturatingConv, block_counts
 from kneron_mdl.compiler.export.finishes import FoldedSteps, float_finishes
 from kneron_mdl.compiler.quantization.channels import propagate
 from kneron_mdl.compiler.walker import Walk
-from kneron_mdl.compiler.weights import weights_by_channel, with_finish, with_scale_folded
-from kneron_mdl.core.errors import InputError
+from kneron_mdl.compiler.weights import (
+    own_finish,
+    weights_by_channel,
+    with_finish,
+    with_scale_folded,
+)
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -107,8 +111,7 @@ class _Dequantizer(Walk):
     def add_finished(self, layer: SummingLayer, steps: FoldedSteps) -> None:
         """Add a layer that reads real values, whose sums stand to the chip's as `steps` say."""
         finish, name = layer.finish, layer.outputs[0]
-        if not isinstance(finish, FixedFinish):
-            raise InputError(f"layer {layer.name}: expected fixed point, not a float layer")
+        assert isinstance(finish, FixedFinish), "only quantised and lifted graphs come here"
         self.factors[name] = self.own_factor(name)
         if self.saturate and isinstance(layer, Conv) and block_counts(layer) != (1, 1):
             limit = 2.0 ** (15 + finish.sum_shift)
@@ -185,8 +188,7 @@ def _without_blocks(layer: Layer) -> Layer:
     """A float layer with its scale in the weights, and no grouping of sums that has no effect."""
     if not isinstance(layer, Conv | Dense):
         return layer
-    assert isinstance(layer.finish, FloatFinish)
-    scale, layer = layer.finish.scale, with_scale_folded(layer)
+    scale, layer = own_finish(layer).scale, with_scale_folded(layer)
     if isinstance(layer, SaturatingConv):
         return replace(layer, limit=layer.limit * (1 if scale is None else np.abs(scale)))
     if isinstance(layer, Dense):

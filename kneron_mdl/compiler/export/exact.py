@@ -11,7 +11,8 @@ import numpy as np
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.export.blocks import block_counts, block_sums, running_sum
 from kneron_mdl.compiler.export.float_graph import FLOAT_NODES, Writer
-from kneron_mdl.core.errors import InputError, UnsupportedError
+from kneron_mdl.compiler.targets.restating import fixed_finish
+from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -25,7 +26,6 @@ from kneron_mdl.graph import (
     Pass,
     Resample,
     Slice,
-    SummingLayer,
 )
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 from kneron_mdl.graph.dispatch import LayerTable
@@ -56,7 +56,7 @@ def _max_pool(layer: MaxPool, writer: Writer) -> str:
 
 @EXACT_NODES.register(Conv)
 def _conv(layer: Conv, writer: Writer) -> str:
-    finish = _own_finish(layer)
+    finish = fixed_finish(layer)
     blocks, shape = block_sums(writer, layer)
     blocks = _shifted(writer, blocks, finish.sum_shift)
     if block_counts(layer) == (1, 1):
@@ -67,7 +67,7 @@ def _conv(layer: Conv, writer: Writer) -> str:
 
 @EXACT_NODES.register(Dense)
 def _dense(layer: Dense, writer: Writer) -> str:
-    return _one_block(writer, _own_finish(layer), _dense_parts(writer, layer), 0)
+    return _one_block(writer, fixed_finish(layer), _dense_parts(writer, layer), 0)
 
 
 @EXACT_NODES.register(Add, Pass)
@@ -77,13 +77,7 @@ def _add_or_pass(layer: Add | Pass, writer: Writer) -> str:
     if isinstance(layer, Add):
         x = writer.node("Add", *layer.inputs)
         x = _limited(writer, x, -128, 127) if layer.saturate else x
-    return _one_block(writer, _own_finish(layer), x, left_shift)
-
-
-def _own_finish(layer: SummingLayer) -> FixedFinish:
-    if not isinstance(layer.finish, FixedFinish):
-        raise InputError(f"layer {layer.name}: expected fixed point, not a float layer")
-    return layer.finish
+    return _one_block(writer, fixed_finish(layer), x, left_shift)
 
 
 def _one_block(writer: Writer, finish: FixedFinish, sums: str, left_shift: int) -> str:

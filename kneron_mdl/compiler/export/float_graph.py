@@ -8,7 +8,7 @@ import numpy as np
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import model_proto, node_proto, onnx
 from kneron_mdl.compiler.support import is_upsample
-from kneron_mdl.core.errors import InputError
+from kneron_mdl.compiler.weights import own_finish, with_scale_folded
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -22,7 +22,6 @@ from kneron_mdl.graph import (
     Pass,
     Resample,
     Slice,
-    SummingLayer,
 )
 from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.graph.layers import Pads
@@ -102,16 +101,9 @@ class Writer:
         return name
 
 
-def _own_finish(layer: SummingLayer) -> FloatFinish:
-    if not isinstance(layer.finish, FloatFinish):
-        raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
-    return layer.finish
-
-
 def _parameters(layer: Conv | Dense) -> list[np.ndarray]:
     """The weights with the scale folded in, and the bias if there is one."""
-    finish = _own_finish(layer)
-    weights = layer.weights if finish.scale is None else (layer.weights.T * finish.scale).T
+    finish, weights = own_finish(layer), with_scale_folded(layer).weights
     return [weights] if finish.bias is None else [weights, finish.bias]
 
 
@@ -120,23 +112,23 @@ def _conv(layer: Conv, writer: Writer) -> str:
     x, pads = _pad(writer, layer.inputs[0], layer.pads, True, 0)
     window = {"kernel_shape": layer.weights.shape[2:], "strides": layer.strides, "pads": pads}
     x = writer.node("Conv", x, *_parameters(layer), group=layer.groups, **window)
-    return _activate(writer, _own_finish(layer), x)
+    return _activate(writer, own_finish(layer), x)
 
 
 @FLOAT_NODES.register(Dense)
 def _dense(layer: Dense, writer: Writer) -> str:
     x = writer.node("Gemm", writer.node("Flatten", layer.inputs[0]), *_parameters(layer), transB=1)
-    return _activate(writer, _own_finish(layer), writer.node("Reshape", x, int64s(0, -1, 1, 1)))
+    return _activate(writer, own_finish(layer), writer.node("Reshape", x, int64s(0, -1, 1, 1)))
 
 
 @FLOAT_NODES.register(Add)
 def _add(layer: Add, writer: Writer) -> str:
-    return write_finish(writer, _own_finish(layer), writer.node("Add", *layer.inputs))
+    return write_finish(writer, own_finish(layer), writer.node("Add", *layer.inputs))
 
 
 @FLOAT_NODES.register(Pass)
 def _pass(layer: Pass, writer: Writer) -> str:
-    return write_finish(writer, _own_finish(layer), layer.inputs[0])
+    return write_finish(writer, own_finish(layer), layer.inputs[0])
 
 
 @FLOAT_NODES.register(MaxPool)

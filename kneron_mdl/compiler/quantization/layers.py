@@ -14,6 +14,7 @@ import numpy as np
 from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.targets import NumberFormat
+from kneron_mdl.compiler.targets.finishes import every
 from kneron_mdl.compiler.weights import weights_by_channel
 from kneron_mdl.graph import (
     Add,
@@ -193,10 +194,6 @@ def _int16(values: np.ndarray) -> np.ndarray:
     return np.rint(values).clip(-32768, 32767).astype(np.int32)
 
 
-def _every(channels: int, value: int) -> np.ndarray:
-    return np.full(channels, value, np.int32)
-
-
 def _bias_steps(finish: FloatFinish, y: Signal) -> np.ndarray:
     return y.factor * (0 if finish.bias is None else finish.bias)
 
@@ -292,13 +289,13 @@ def _activated(
     factor, shift = context.y.factor, context.numbers.slope_shift
     channels = len(factor)
     if finish.low is not None:
-        fixed = replace(fixed, low=_every(channels, 0), high=_clamp(finish, factor, gain))
+        fixed = replace(fixed, low=every(channels, 0), high=_clamp(finish, factor, gain))
     elif finish.slope is not None or gain:
         slope = np.ones(channels) if finish.slope is None else finish.slope
-        fixed = replace(fixed, slope=Multiplier(_int16(slope * 2**shift), _every(channels, shift)))
+        fixed = replace(fixed, slope=Multiplier(_int16(slope * 2**shift), every(channels, shift)))
     else:
         return fixed
-    return replace(fixed, gain=_every(channels, gain))
+    return replace(fixed, gain=every(channels, gain))
 
 
 def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int) -> np.ndarray | None:
@@ -308,11 +305,11 @@ def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int) -> np.ndarray | N
     steps = float((finish.high * factor).max())
     if steps >= 127 / (1 + CLAMP_TOLERANCE):
         return None
-    return _every(len(factor), round(steps * 2 ** (8 - gain)))
+    return every(len(factor), round(steps * 2 ** (8 - gain)))
 
 
 def _global_sum(channels: int, ratio: float, numbers: NumberFormat) -> GlobalSum:
     shift = min(math.floor(math.log2(32767 / ratio)), numbers.max_average_shift or 0)
     factor = max(round(ratio * 2**shift), 1)
-    multiplier = Multiplier(_every(channels, factor), _every(channels, shift))
-    return GlobalSum(_every(channels, 0), multiplier)
+    multiplier = Multiplier(every(channels, factor), every(channels, shift))
+    return GlobalSum(every(channels, 0), multiplier)

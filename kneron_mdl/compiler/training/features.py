@@ -1,11 +1,10 @@
 """Runs the frozen layers on the fast engine, once for each input."""
 
-import hashlib
 import math
 import tempfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import lru_cache
 
 import numpy as np
 
@@ -26,9 +25,12 @@ class FrozenLayers:
         values = {**split.inputs, **split.frozen.values}
         needed = (*split.learning.inputs, *(n for n in split.outputs if n in values))
         self.values = {name: values[name] for name in needed}
-        self._recent: OrderedDict[bytes, Features] = OrderedDict()
         self._sample_bytes = sum(math.prod(value.shape) for value in self.values.values())
-        self.runs = 0
+        self.runs, shape = 0, values[self._input].shape
+        kept = IN_MEMORY_BYTES // (self._sample_bytes + math.prod(shape) + 1024)
+        self._run_bytes = lru_cache(kept)(
+            lambda x: self.run(np.frombuffer(x, np.int8).reshape(shape))
+        )
         self._engine = stack.enter_context(open_engine(self._graph)) if self._graph.layers else None
 
     def run(self, x: np.ndarray) -> Features:
@@ -41,13 +43,7 @@ class FrozenLayers:
 
     def remembered(self, batch: np.ndarray) -> Features:
         """For a batch of int8 inputs, of which those seen lately are not run again."""
-        found = []
-        for x in batch:
-            key = hashlib.blake2b(x.tobytes(), digest_size=16).digest()
-            found.append(self._recent.pop(key) if key in self._recent else self.run(x[None]))
-            self._recent[key] = found[-1]
-            if len(self._recent) * (self._sample_bytes + 1024) > IN_MEMORY_BYTES:
-                self._recent.popitem(last=False)
+        found = [self._run_bytes(x.tobytes()) for x in batch]
         return {name: np.concatenate([own[name] for own in found]) for name in self.values}
 
     def table(self, count: int) -> dict[str, np.ndarray]:

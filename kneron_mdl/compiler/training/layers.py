@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from kneron_mdl.compiler.training._torch import torch
-from kneron_mdl.core.errors import InputError
+from kneron_mdl.compiler.weights import own_finish
 from kneron_mdl.graph import (
     Add,
     Concat,
     Conv,
     Dense,
-    FloatFinish,
     MaxPool,
     Pass,
     Resample,
@@ -83,9 +82,7 @@ def _padded(x: torch.Tensor, pads: Pads, fill: float) -> torch.Tensor:
 
 
 def _finish(layer: SummingLayer, v: torch.Tensor) -> torch.Tensor:
-    finish = layer.finish
-    if not isinstance(finish, FloatFinish):
-        raise InputError(f"layer {layer.name}: expected a float layer, not fixed point")
+    finish = own_finish(layer)
 
     def each(per_channel: np.ndarray) -> torch.Tensor:
         return as_tensor(per_channel)[:, None, None]

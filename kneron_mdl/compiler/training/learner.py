@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kneron_mdl.compiler.training._torch import torch
 from kneron_mdl.compiler.training.features import Features
-from kneron_mdl.compiler.training.losses import sample_losses
 from kneron_mdl.compiler.training.network import LearningLayers, Tensors
 from kneron_mdl.compiler.training.options import TrainingOptions
 from kneron_mdl.compiler.training.split import Split
@@ -58,7 +58,7 @@ class Learner:
                 values[name] = torch.from_numpy(real)
             outputs = [values[name] for name in self._split.outputs]
             each = [
-                sample_losses(options.loss, *pair) for pair in zip(outputs, expected, strict=True)
+                _sample_losses(options.loss, *pair) for pair in zip(outputs, expected, strict=True)
             ]
             totals = torch.stack(
                 [x.mean() if options.reduction == "mean" else x.sum() for x in each]
@@ -107,3 +107,47 @@ class Learner:
             elif self._optimizer:
                 role, _, name = name.partition("/")
                 self._optimizer.state[network.parameters[name]][role] = torch.from_numpy(array)
+
+
+def as_expected(values: ArrayLike, shape: tuple[int, ...], count: int, index: int) -> np.ndarray:
+    """Class numbers as int64 (count,), or real values as float32 in the output's shape."""
+    array = np.asarray(values)
+    if (
+        array.dtype.kind in "iu"
+        and array.shape == (count,)
+        and shape[1] > 1
+        and shape[2:] == (1, 1)
+    ):
+        if array.min() < 0 or array.max() >= shape[1]:
+            raise InputError(
+                f"output {index} has the classes 0 to {shape[1] - 1}, but the expected ones go "
+                f"from {array.min()} to {array.max()}"
+            )
+        return array.astype(np.int64)
+    wanted = (count, *shape[1:])
+    if (
+        array.dtype.kind not in "fiub"
+        or array.shape[:1] != (count,)
+        or _sizes(array.shape) != _sizes(wanted)
+    ):
+        raise InputError(
+            f"output {index} needs {count} class numbers, or real values of shape {wanted}; "
+            f"got {array.dtype} of shape {array.shape}"
+        )
+    if not np.isfinite(array).all():
+        raise InputError(f"the expected values of output {index} are not all finite")
+    return array.reshape(wanted).astype(np.float32)
+
+
+def _sizes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _sample_losses(loss: str, output: torch.Tensor, expected: np.ndarray) -> torch.Tensor:
+    """One loss for each sample. Cross-entropy takes the output's channels for logits."""
+    target = torch.from_numpy(np.array(expected))
+    if target.ndim == 1:
+        target = torch.nn.functional.one_hot(target, output.shape[1]).float()[:, :, None, None]
+    if loss == "mse":
+        return ((output - target) ** 2).mean(dim=(1, 2, 3))
+    return torch.nn.functional.cross_entropy(output, target, reduction="none").mean(dim=(1, 2))

@@ -13,10 +13,10 @@ from kneron_mdl import dram_formats, parser
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.export import export_onnx
-from kneron_mdl.compiler.training import checkpoints, losses
+from kneron_mdl.compiler.training import checkpoints
 from kneron_mdl.compiler.training.epochs import Epoch, Schedule, TrainingData, hold_out
 from kneron_mdl.compiler.training.features import Features, FrozenLayers
-from kneron_mdl.compiler.training.learner import Learner, StepResult
+from kneron_mdl.compiler.training.learner import Learner, StepResult, as_expected
 from kneron_mdl.compiler.training.options import TrainingOptions
 from kneron_mdl.compiler.training.sources import open_source
 from kneron_mdl.compiler.training.split import split
@@ -229,4 +229,4 @@ class Trainer:
                 f"the model has {len(shapes)} outputs; give a list of expected values for each"
             )
         pairs = enumerate(zip(expected, shapes, strict=True))
-        return [losses.as_expected(own, shape, count, index) for index, (own, shape) in pairs]
+        return [as_expected(own, shape, count, index) for index, (own, shape) in pairs]
