@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from kneron_mdl import dram_formats
+from kneron_mdl.compiler.channels import propagate
 from kneron_mdl.compiler.export.blocks import SaturatingConv, block_counts
 from kneron_mdl.compiler.export.finishes import FoldedSteps, float_finishes
-from kneron_mdl.compiler.quantization.channels import propagate
 from kneron_mdl.compiler.walker import Walk
 from kneron_mdl.compiler.weights import (
     own_finish,

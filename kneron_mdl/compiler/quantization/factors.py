@@ -12,9 +12,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from kneron_mdl.compiler.channels import propagate
 from kneron_mdl.compiler.fusion import upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
-from kneron_mdl.compiler.quantization.channels import propagate
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import is_average
 from kneron_mdl.compiler.quantization.statistics import Statistics

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl._support.progress import Progress
+from kneron_mdl.compiler._onnx import open_session
+from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.walker import Walk, rewrite
 from kneron_mdl.compiler.weights import with_finish
@@ -90,9 +92,6 @@ def from_ranges(graph: Graph, ranges: Mapping[str, tuple[Any, Any]]) -> dict[str
 
 def float_runs(graph: Graph, samples: Iterable[Sample]) -> Iterator[dict[str, np.ndarray]]:
     """Every value of a float graph for each sample in turn, by ONNX Runtime."""
-    from kneron_mdl.compiler._onnx import open_session
-    from kneron_mdl.compiler.export import to_onnx
-
     names = [layer.outputs[0] for layer in graph.layers]
     session = open_session(to_onnx(graph, names))
     for number, sample in enumerate(samples):
