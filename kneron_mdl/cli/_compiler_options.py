@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from kneron_mdl.cli._image_options import Integers, Reals, image_options
+from kneron_mdl.cli._image_options import Integers, Reals, image_options, with_options
 
 Shapes = dict[str, tuple[int, ...]] | tuple[int, ...] | None
 
@@ -46,9 +46,7 @@ _OPTIONS = (
 
 def source_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Add input_shapes, end_at, mean, std and preprocessing, the fields of `CompileOptions`."""
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
+    return with_options(function, *_OPTIONS)
 
 
 def is_given(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The options that say how a picture becomes a model's input, and reading such inputs."""
+"""The options that say how a picture becomes a model's input."""
 
 import functools
 import re
@@ -10,8 +10,9 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.data.inputs import Size as Size
 from kneron_mdl.dram_formats import Preprocessing
+
+Command = Callable[..., Any]
 
 
 class Integers(click.ParamType):
@@ -89,7 +90,7 @@ size_option = click.option(
 )
 
 
-def image_options(function: Callable[..., Any]) -> Callable[..., Any]:
+def image_options(function: Command) -> Command:
     """Add the image options; the command gets them as `preprocessing: Preprocessing`."""
 
     @functools.wraps(function)
@@ -98,6 +99,11 @@ def image_options(function: Callable[..., Any]) -> Callable[..., Any]:
         preprocessing = Preprocessing(**{name: options.pop(name) for name in names})
         return function(*arguments, preprocessing=preprocessing, **options)
 
-    for option in reversed(_OPTIONS):
-        option(gathered)
-    return gathered
+    return with_options(gathered, *_OPTIONS)
+
+
+def with_options(function: Command, *options: Callable[[Command], Command]) -> Command:
+    """The command with these click options, in this order."""
+    for option in reversed(options):
+        function = option(function)
+    return function

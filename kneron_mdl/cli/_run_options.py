@@ -2,19 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from kneron_mdl.cli._common import PATH
-from kneron_mdl.cli._image_options import Reals
-
-if TYPE_CHECKING:
-    from kneron_mdl.postprocess import Detector
-
-Command = Callable[..., Any]
-
-_POST = ("softmax", "ssd", "yolov3", "yolov5", "yolox", "yolov8")
+from kneron_mdl.cli._image_options import Command, Reals, with_options
+from kneron_mdl.postprocess import DETECTORS, Detector
 
 
 def _pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
@@ -27,15 +21,9 @@ def _pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
     return options
 
 
-def _apply(function: Command, *options: Callable[[Command], Command]) -> Command:
-    for option in reversed(options):
-        function = option(function)
-    return function
-
-
 def device_options(function: Command) -> Command:
     """The command gets `engine`, `device` and `device_options`."""
-    return _apply(
+    return with_options(
         function,
         click.option(
             "--engine",
@@ -59,7 +47,7 @@ def device_options(function: Command) -> Command:
 
 def label_options(function: Command) -> Command:
     """The command gets `labels_file` and `encoding`."""
-    return _apply(
+    return with_options(
         function,
         click.option("--labels", "labels_file", type=PATH, help="Class names, one a line."),
         click.option("--encoding", help="Of label files that are not Unicode, such as cp1252."),
@@ -77,11 +65,11 @@ def post_options(threshold: float, iou: float) -> Callable[[Command], Command]:
             return function(*arguments, post=post, detector=_detector(post, settings), **options)
 
         share = click.FloatRange(0, 1)
-        return _apply(
+        return with_options(
             gathered,
             click.option(
                 "--post",
-                type=click.Choice(_POST, case_sensitive=False),
+                type=click.Choice(["softmax", *DETECTORS], case_sensitive=False),
                 help="Decode the outputs as probabilities, or as this detector's boxes.",
             ),
             click.option(
@@ -113,7 +101,7 @@ def post_options(threshold: float, iou: float) -> Callable[[Command], Command]:
     return decorate
 
 
-def _detector(post: str | None, settings: dict[str, Any]) -> "Detector | None":
+def _detector(post: str | None, settings: dict[str, Any]) -> Detector | None:
     grids, variances = settings.pop("anchors"), settings.pop("variances")
     if variances and post != "ssd":
         raise click.UsageError("--variances needs --post ssd")
@@ -123,7 +111,5 @@ def _detector(post: str | None, settings: dict[str, Any]) -> "Detector | None":
         return None
     if any(len(grid) % 2 for grid in grids):
         raise click.UsageError("--anchors takes pairs of width and height")
-    from kneron_mdl.postprocess import Detector
-
     anchors = tuple(tuple(zip(grid[0::2], grid[1::2], strict=True)) for grid in grids)
     return Detector(str(post), anchors or None, variances=variances or (1.0, 1.0), **settings)

@@ -12,9 +12,10 @@ from firmware_bridge.comparison import compare_tensors, read_result
 from kneron_mdl._support.notices import printable
 from kneron_mdl.analysis.running import infer, load_input
 from kneron_mdl.cli._common import PATH, json_option, model_option
-from kneron_mdl.cli._image_options import Size, image_options, size_option
+from kneron_mdl.cli._image_options import image_options, size_option
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.inputs import Size
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.reports.agreement import describe_difference
 from kneron_mdl.reports.run_results import without_nan

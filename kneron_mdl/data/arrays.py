@@ -18,6 +18,12 @@ def looks_channels_last(shape: Sequence[int]) -> bool:
     return shape[1] < 0 or shape[3] <= 4 < shape[1]  # channels are few, and never open
 
 
+def channels_last_hint(found: Sequence[int], wanted: Sequence[int]) -> str:
+    """The end of a message about an array's shape, if a transposition would mend it."""
+    is_nhwc = len(wanted) == 4 and tuple(found[-3:]) == (*wanted[2:], wanted[1])
+    return "; it seems to be NHWC, so transpose it to NCHW" if is_nhwc else ""
+
+
 def read_array(path: PathLike) -> np.ndarray:
     """The numbers in a .npy file, mapped read-only so that a large file costs no memory."""
     if os.path.exists(path) and not os.path.isfile(path):

@@ -17,10 +17,10 @@ from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import Error, InputError
-from kneron_mdl.data.arrays import read_array, same_but_for_ones
+from kneron_mdl.data.arrays import channels_last_hint, read_array, same_but_for_ones
 from kneron_mdl.data.folders import walk_pictures
 from kneron_mdl.data.pictures import has_picture_suffix, read_picture
-from kneron_mdl.data.spool import Spool, SpooledArray
+from kneron_mdl.data.spool import LazyArray, Spool
 from kneron_mdl.dram_formats import Preprocessing, dequantize, preprocess
 from kneron_mdl.dram_formats.preprocessing import picture_tensor
 
@@ -70,14 +70,7 @@ class ModelInput(NamedTuple):
     free_axes: tuple[int, ...] = ()
 
 
-class _Stack(NamedTuple):
-    """One or more samples for one input."""
-
-    shape: tuple[int, ...]
-    load: Callable[[], np.ndarray]
-
-
-_Batch = dict[Any, _Stack]  # by the name or the position of an input
+_Batch = dict[Any, LazyArray]  # by the name or the position of an input
 
 
 class Calibration:
@@ -98,10 +91,10 @@ class Calibration:
             if not (self._path.is_dir() or has_picture_suffix(self._path)):
                 # A fresh mapping for each sample keeps the pages of earlier ones out of memory.
                 path = self._path
-                self._batches = [{0: _Stack(read_array(data).shape, lambda: read_array(path))}]
+                self._batches = [{0: LazyArray(read_array(data).shape, lambda: read_array(path))}]
         elif hasattr(data, "__array__") or _is_list_of_numbers(data):
             array = _numbers(data)
-            self._batches = [{0: _Stack(array.shape, lambda: array)}]
+            self._batches = [{0: LazyArray(array.shape, lambda: array)}]
         else:
             self._take_items([data] if isinstance(data, Mapping) else data)
         self.holds_pictures = bool(self._path or self._listed) and not self._batches
@@ -121,8 +114,8 @@ class Calibration:
             if isinstance(item, str | os.PathLike):
                 self._listed.append(Path(item).absolute())
                 continue
-            kept = {key: spool.add(_numbers(value)) for key, value in _by_input(item).items()}
-            self._batches.append({key: _Stack(x.shape, x.load) for key, x in kept.items()})
+            arrays = _by_input(item).items()
+            self._batches.append({key: spool.add(_numbers(value)) for key, value in arrays})
         if self._listed and self._batches:
             raise InputError("calibration takes picture files or arrays, not a mixture")
 
@@ -165,7 +158,7 @@ class Calibration:
             warn(
                 f"calibrating with {len(chosen)} of the {len(self.files)} pictures in {self._name}"
             )
-        spool, kept, failures = Spool(), list[SpooledArray](), list[str]()
+        spool, kept, failures = Spool(), list[LazyArray](), list[str]()
         for number, path in enumerate(chosen, 1):
             try:
                 picture = read_picture(path)
@@ -219,7 +212,7 @@ class Calibration:
 
         return Samples(range(starts[-1]), make)
 
-    def _checked_shape(self, stack: _Stack, wanted: ModelInput) -> tuple[int, ...]:
+    def _checked_shape(self, stack: LazyArray, wanted: ModelInput) -> tuple[int, ...]:
         shape = _sample_shape(stack.shape, wanted)
         if shape is None:
             each = wanted.shape[1:] if wanted.shape[:1] == (1,) else wanted.shape
@@ -227,6 +220,7 @@ class Calibration:
             raise InputError(
                 f"{self._name} has the shape {stack.shape}, but the model needs stacked inputs "
                 f"of the shape ({', '.join(['N', *map(str, each)])}){which}"
+                + channels_last_hint(stack.shape, wanted.shape)
             )
         return shape
 
@@ -268,7 +262,7 @@ def _by_input(item: Any) -> Mapping[Any, Any]:
     return {0: item}
 
 
-def _assign(batch: _Batch, inputs: Sequence[ModelInput]) -> list[_Stack]:
+def _assign(batch: _Batch, inputs: Sequence[ModelInput]) -> list[LazyArray]:
     """The stack of each input, in their order."""
     names = [wanted.name for wanted in inputs]
     if names == [""] and len(batch) == 1:
@@ -296,7 +290,7 @@ def _sample_shape(stacked: tuple[int, ...], wanted: ModelInput) -> tuple[int, ..
     return own if all(own) and math.prod(stacked) % math.prod(own) == 0 else None
 
 
-def _sample_count(batch: Sequence[_Stack], shapes: Sequence[tuple[int, ...]]) -> int:
+def _sample_count(batch: Sequence[LazyArray], shapes: Sequence[tuple[int, ...]]) -> int:
     counts = {
         math.prod(stack.shape) // max(math.prod(shape), 1)
         for stack, shape in zip(batch, shapes, strict=True)

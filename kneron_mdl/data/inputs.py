@@ -8,7 +8,7 @@ from kneron_mdl import dram_formats
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.data.arrays import NPY_MAGIC, read_array, same_but_for_ones
+from kneron_mdl.data.arrays import NPY_MAGIC, channels_last_hint, read_array, same_but_for_ones
 from kneron_mdl.data.pictures import has_picture_suffix, read_picture
 from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.dram_formats.fixed_point import Ties
@@ -85,21 +85,14 @@ def read_image(path: Path, preprocessing: Preprocessing, size: Size | None) -> n
     return Frame(path.read_bytes(), *size, preprocessing.image_format)
 
 
-def read_tensor_array(path: Path, tensor: Tensor) -> np.ndarray:
-    """A .npy file in the tensor's shape, or a batch of that; the batch axis may be left out."""
-    array, shape = read_array(path), tuple(tensor.shape)
-    if shape[0] == 1 and array.size and array.shape[1:] == shape[1:]:
-        return array
-    if same_but_for_ones(array.shape, shape):
-        return array.reshape(shape)
-    channels_last = len(shape) == 4 and array.shape[-3:] == (*shape[2:], shape[1])
-    hint = "; it seems to be NHWC, so transpose it to NCHW" if channels_last else ""
-    raise InputError(f"{path} has the shape {array.shape}, but {shape} is needed{hint}")
-
-
 def read_stored(path: Path, tensor: Tensor, ties: Ties = "even") -> np.ndarray:
     """A .npy file as stored integers: floats are quantised, integers are used as they are."""
-    array = read_tensor_array(path, tensor)
+    array, shape = read_array(path), tuple(tensor.shape)
+    is_batch = shape[0] == 1 and array.size and array.shape[1:] == shape[1:]
+    if not is_batch and not same_but_for_ones(array.shape, shape):
+        hint = channels_last_hint(array.shape, shape)
+        raise InputError(f"{path} has the shape {array.shape}, but {shape} is needed{hint}")
+    array = array if is_batch else array.reshape(shape)
     try:
         if array.dtype.kind != "f":
             return dram_formats.as_stored(array, tensor)

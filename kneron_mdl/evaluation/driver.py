@@ -33,8 +33,12 @@ from kneron_mdl.evaluation.scorer import Result, Scorer, Task
 from kneron_mdl.evaluation.workers import on_processes, usable_cores
 from kneron_mdl.postprocess import Detector
 
+# A batch is large enough to hide the cost of sending it, and small enough to keep memory flat.
 _BATCH_PICTURES = 32
 _BATCH_BYTES = 4 << 20
+_BATCHES_A_WORKER = 8  # at least, so that all end at about the same time
+_ASSUMED_CLUSTER_WORKERS = 4
+_TIMED_PICTURES = 3
 _WORTH_PROCESSES_SECONDS = 1.0  # less work is done before they have started
 # Raised only when records change their meaning; never with the version of the package.
 _RECORDS_SINCE = "0.1.0"
@@ -65,7 +69,7 @@ def evaluate(
     device_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Score a compiled model on pictures, and return the report that docs/eval.md describes.
+    """Score a compiled model on pictures, and return the report that docs/evaluating.md describes.
 
     The same call after an interruption goes on where it stopped. Unless `jobs` is 1, worker
     processes import the main module, so a script needs `if __name__ == "__main__":`.
@@ -227,23 +231,23 @@ class _Run:
         left = self._total - self._done
         if not left:
             return
+        workers = _ASSUMED_CLUSTER_WORKERS if scheduler else jobs or 1
+        batches = self._batches(min(max(left // (_BATCHES_A_WORKER * workers), 1), _BATCH_PICTURES))
         if scheduler:
             require("distributed", "cluster")
             from kneron_mdl.evaluation.cluster import on_cluster
 
-            size = min(max(left // 32, 1), _BATCH_PICTURES)
-            self._record(on_cluster(self._task, self._batches(size), scheduler))
-        elif jobs is not None and jobs > 1:
-            size = min(max(left // (8 * jobs), 1), _BATCH_PICTURES)
+            self._record(on_cluster(self._task, batches, scheduler))
+        elif workers > 1:
             scorer.close()
-            self._record(on_processes(self._task, self._batches(size), min(jobs, left)))
+            self._record(on_processes(self._task, batches, min(workers, left)))
         else:
             self._record(self._here(scorer, self._batches(1)))
 
     def _choose_jobs(self, scorer: Scorer) -> int:
         """All cores, unless the first pictures show that the rest takes no time."""
         started, done_before = time.perf_counter(), self._done
-        self._record(self._here(scorer, islice(self._batches(1), 3)))
+        self._record(self._here(scorer, islice(self._batches(1), _TIMED_PICTURES)))
         each = (time.perf_counter() - started) / max(self._done - done_before, 1)
         return usable_cores() if each * (self._total - self._done) > _WORTH_PROCESSES_SECONDS else 1
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.arrays import same_but_for_ones
 from kneron_mdl.dram_formats import Preprocessing, dequantize
+from kneron_mdl.dram_formats.preprocessing import input_radix
 from kneron_mdl.parser.model import Model
 from kneron_mdl.runtime.session import Session
 from kneron_mdl.runtime.tensor_info import TensorInfo
@@ -32,7 +34,6 @@ class FloatModel:
         self._normalization = None
         if original.mean is not None or original.std is not None:
             from kneron_mdl.compiler.pixels import Normalization
-            from kneron_mdl.dram_formats.preprocessing import input_radix
 
             self._input = replace(self._input, radix=(input_radix(preprocessing),), scale=(1.0,))
             channels = self._input.shape[1]
@@ -99,4 +100,4 @@ def _fits(declared: Sequence[int], shape: Sequence[int]) -> bool:
 
 
 def _same_data(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return found == _nhwc(shape) or [n for n in found if n != 1] == [n for n in shape if n != 1]
+    return found == _nhwc(shape) or same_but_for_ones(found, shape)
