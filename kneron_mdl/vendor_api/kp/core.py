@@ -8,6 +8,7 @@ from typing import Any
 
 from kneron_mdl import parser
 from kneron_mdl._support.files import PathLike
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.vendor_api.kp.descriptors import ModelNefDescriptor, describe_file
 from kneron_mdl.vendor_api.kp.dongles import hub
@@ -70,8 +71,8 @@ def set_npu_timeout(device_group: DeviceGroup, seconds: int) -> None:
 def reset_device(device_group: DeviceGroup, reset_mode: ResetMode, sleep_secs: float = 0) -> None:
     """Empty the queue; any mode but KP_RESET_INFERENCE also drops model and firmware."""
     connection, mode = connection_of(device_group), member(ResetMode, reset_mode)
-    if mode == ResetMode.KP_RESET_SHUTDOWN and connection.chip == "KL720":
-        raise invalid("a KL720 cannot be shut down")
+    if mode == ResetMode.KP_RESET_SHUTDOWN and not find_chip(connection.chip).shuts_down:
+        raise invalid(f"a {connection.chip} cannot be shut down")
     if mode == ResetMode.KP_RESET_INFERENCE:
         connection.fifo.clear()
     else:

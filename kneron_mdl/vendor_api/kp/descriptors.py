@@ -122,7 +122,7 @@ class TensorShapeInfo(Value):
     @property
     def v2(self) -> TensorShapeInfoV2:
         if not isinstance(self.data, TensorShapeInfoV2):
-            raise AttributeError("KL520 and KL720 shape information is version 1; use v1")
+            raise AttributeError("this chip's shape information is version 1; use v1")
         return self.data
 
 

@@ -18,7 +18,6 @@ NEWEST_VERSION = "3.2.0"
 MAX_DONGLES = 20  # also the most that the vendor's library puts in a group
 
 _VENDOR_ID = 0x3231
-_SPEEDS = {"KL520": UsbSpeed.KP_USB_SPEED_HIGH, "KL720": UsbSpeed.KP_USB_SPEED_SUPER}
 _FIRST_SERIAL_NUMBER = 0x51A00000
 
 
@@ -30,13 +29,19 @@ class Settings:
     engine: str = "auto"
     flash: str | None = None
     version: str = NEWEST_VERSION  # what `get_version` answers; the interface stays the same
-    likely_chip: str = "KL520"
+    likely_chip: str = SIMULATED_CHIPS[0]
     checks_chip: bool = False  # the script picks devices by product id, so theirs must hold
 
 
 def product_id(chip: str) -> int:
     """The USB product id of the chip's dongle."""
     return ProductId[f"KP_DEVICE_{chip}"].value
+
+
+def usb_speed(chip: str) -> UsbSpeed:
+    """The speed at which the chip's dongle connects."""
+    is_super = find_chip(chip).super_speed
+    return UsbSpeed.KP_USB_SPEED_SUPER if is_super else UsbSpeed.KP_USB_SPEED_HIGH
 
 
 @dataclass(eq=False)
@@ -61,11 +66,11 @@ class Dongle:
             self.port_id,
             _VENDOR_ID,
             product_id(self.chip),
-            _SPEEDS[self.chip],
+            usb_speed(self.chip),
             self.serial_number,
             not self.is_connected,
             f"{self.port_id & 3}-{self.port_id >> 2}",
-            firmware if self.chip == "KL520" else "KDP2 Comp/F",
+            "KDP2 Comp/F" if find_chip(self.chip).firmware_in_flash else firmware,
         )
 
 
@@ -123,7 +128,7 @@ def _plug_in(settings: Settings) -> list[Dongle]:
     # A port id holds the bus in its low two bits, and the socket above them.
     spare_ports = (port for port in range(5, 1 << 10, 4) if port not in named_ports)
     if not wanted:
-        chips = sorted([*_SPEEDS] * 2, key=lambda chip: (chip != settings.likely_chip, chip))
+        chips = sorted(SIMULATED_CHIPS * 2, key=lambda chip: (chip != settings.likely_chip, chip))
         return [Dongle(SIMULATOR, chip, next(spare_ports), False) for chip in chips]
     dongles = []
     for name, port_id in wanted:

@@ -7,19 +7,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from kneron_mdl._support.text import read_text
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.container import Container
 from kneron_mdl.core.errors import Error
-from kneron_mdl.vendor_api.kp.dongles import NEWEST_VERSION
+from kneron_mdl.npu_sim import SIMULATED_CHIPS
+from kneron_mdl.vendor_api.kp.dongles import NEWEST_VERSION, usb_speed
 
 ESCAPE = 27
 VERSION_PATTERN = r"[0-9]{1,3}\.[0-9]{1,3}\.[0-9]{1,3}"
 
 _MAX_SOURCE_BYTES = 1 << 22
-_CHIPS = ("KL520", "KL720")
 
 
 class Hints(NamedTuple):
+    """What a script seems to expect."""
+
     likely_chip: str  # listed first by a scan
     checks_chip: bool
     quit_key: int
@@ -47,21 +50,24 @@ def _chips(script: Path, text: str, command: str, files: Sequence[str]) -> Itera
     """Guesses, the best first."""
     yield from _chip_of_speed(text)
     for path in files:
-        if (chip := _chip_of_file(path)) in _CHIPS:
+        if (chip := _chip_of_file(path)) in SIMULATED_CHIPS:
             yield chip
     yield from _chip_of_speed("\n".join(map(_read, _imported_files(script, text))))
     for words in (command, text):
-        counts = [len(re.findall(f"(?i)(?:kl ?|_){chip[2:]}", words)) for chip in _CHIPS]
-        if counts[0] != counts[1]:
-            yield _CHIPS[counts.index(max(counts))]
-    yield _CHIPS[0]
+        counts = {
+            chip: len(re.findall(f"(?i)(?:kl ?|_){chip[2:]}", words)) for chip in SIMULATED_CHIPS
+        }
+        most_named = [chip for chip, count in counts.items() if count == max(counts.values())]
+        if len(most_named) == 1:
+            yield most_named[0]
+    yield SIMULATED_CHIPS[0]
 
 
 def _chip_of_speed(text: str) -> Iterator[str]:
     """Many scripts leave unless the first device has their chip's USB speed."""
-    speeds = ("KP_USB_SPEED_HIGH" in text, "KP_USB_SPEED_SUPER" in text)
-    if sum(speeds) == 1:
-        yield _CHIPS[speeds.index(True)]
+    chips = [chip for chip in SIMULATED_CHIPS if usb_speed(chip).name in text]
+    if len(set(map(usb_speed, chips))) == 1:
+        yield chips[0]
 
 
 def _imported_files(script: Path, text: str) -> Iterator[Path]:
@@ -77,7 +83,6 @@ def _chip_of_file(path: str) -> str:
 
 
 def _read(path: Path) -> str:
-    if os.path.isfile(path):
-        with suppress(OSError), path.open("rb") as stream:
-            return stream.read(_MAX_SOURCE_BYTES).decode("latin-1")  # only ASCII is searched for
+    with suppress(Error, OSError):
+        return read_text(path, _MAX_SOURCE_BYTES, errors="replace")  # only ASCII is searched for
     return ""

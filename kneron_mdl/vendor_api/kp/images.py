@@ -6,6 +6,7 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import warn
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.dram_formats import Frame, Geometry, Preprocessing
 from kneron_mdl.parser import Tensor
 from kneron_mdl.vendor_api.kp.enums import (
@@ -79,16 +80,18 @@ class Image:
         frame = Frame(self._data, self._width, self._height, self._format)
         where = dram_formats.geometry(frame, tensor, options)
         width, height = where.input_size
-        if chip == "KL520" and (self._width < width or self._height < height):
+        if (self._width < width or self._height < height) and not find_chip(chip).enlarges_pictures:
             warn(
                 f"an image is smaller than the model's {width}x{height} input; "
-                "a KL520 with the 2.x firmware refuses it with code 22"
+                f"a {chip} with the 2.x firmware refuses it with code 22"
             )
         return dram_formats.preprocess(frame, tensor, chip, options), _report(where, crop)
 
     def _check_width(self, chip: str) -> None:
-        if self._row_bytes % 4 if chip == "KL520" else self._width % 2:
-            rule = "rows of a multiple of 4 bytes" if chip == "KL520" else "an even width"
+        word_rows = find_chip(chip).word_rows
+        is_allowed = self._row_bytes % 4 == 0 if word_rows else self._width % 2 == 0
+        if not is_allowed:
+            rule = "rows of a multiple of 4 bytes" if word_rows else "an even width"
             raise Refusal(
                 ApiReturnCode.KP_ERROR_IMAGE_ODD_WIDTH_23,
                 f"the {chip} needs {rule}, but the {self._format} image is {self._width} wide",
