@@ -106,10 +106,7 @@ class OnSimulator(Compiled):
         self.shows_layers = self._simulator.graph is not None
 
     def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
-        began = time.perf_counter()
-        results = self._simulator.run(arrays, probe)
-        job.device_seconds += time.perf_counter() - began
-        return results
+        return job.on_device(self._simulator.run, arrays, probe)
 
     def close(self) -> None:
         self._simulator.close()

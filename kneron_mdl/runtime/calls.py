@@ -15,7 +15,7 @@ from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.engines import Probe
 from kneron_mdl.runtime import binding
 from kneron_mdl.runtime.backends import Arrays, Backend
-from kneron_mdl.runtime.jobs import Abandonable, Job, Timing
+from kneron_mdl.runtime.jobs import Job, Timing
 from kneron_mdl.runtime.tensor_info import TensorList
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Run(Job):
         setup = self._setup
         if setup.shapes_version != setup.backend.shapes_version:
             raise StateError("an input was resized while this run was waiting")
-        probe = Abandonable(self) if setup.watching is None else setup.watching.for_job(self)
+        probe = self if setup.watching is None else setup.watching.within(self)
         try:
             if self._count == 1:
                 return self._run_sample(0, probe)
@@ -147,6 +147,33 @@ class Change(Job):
 
     def work(self) -> Any:
         return self._action()
+
+
+class Burst:
+    """Each `run` overwrites and returns the arrays of the first. It belongs to one thread."""
+
+    def __init__(self, run: Callable[..., Arrays]) -> None:
+        self._run: Callable[..., Arrays] | None = run
+        self._outputs: Arrays | None = None
+
+    def run(self, /, *inputs: Any, **options: Any) -> Arrays:
+        """Takes what `Session.run` takes, but for `out`. Every batch must be of one size."""
+        if self._run is None:
+            raise StateError("the burst has ended")
+        if "out" in options:
+            raise InputError("a burst has its own output arrays; for `out` use the session's run")
+        self._outputs = self._run(*inputs, out=self._outputs, **options)
+        return list(self._outputs)
+
+    def close(self) -> None:
+        """Let go of the arrays. The session stays open."""
+        self._run = self._outputs = None
+
+    def __enter__(self) -> "Burst":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,8 +1,7 @@
 """The devices that a session can name."""
 
 import importlib.util
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kneron_mdl import __version__, cpu_ops
 from kneron_mdl._support.notices import warn
@@ -11,14 +10,14 @@ from kneron_mdl.core.errors import Error, InputError, UnsupportedError
 from kneron_mdl.engines import available_engines
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim import SIMULATED_CHIPS
-from kneron_mdl.parser.model import Model
+from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.backends import Compiled, OnBoard, OnSimulator
 from kneron_mdl.runtime.providers import DeviceInfo, DeviceProvider
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from kneron_mdl.parser import Nef
+    from kneron_mdl.runtime.options import Options
 
 CPU = "cpu"
 SIMULATOR = "sim"
@@ -70,23 +69,17 @@ def check_device(device: object) -> str:
 
 
 def open_compiled(
-    device: str,
-    nef: "Nef | None",
-    model: Model,
-    engine: str,
-    threads: int | None,
-    options: Mapping[str, Any],
-    lifted: Graph | None = None,
+    device: str, nef: Nef | None, model: Model, options: "Options", lifted: Graph | None = None
 ) -> Compiled:
     """`model`, ready on one device. On `cpu` the simulator's engines compute it."""
     if not is_board(device):
         if simulated_chip(device) not in (None, model.target):
             raise UnsupportedError(f"model {model.id} is for the {model.target}, not for {device}")
-        return OnSimulator(model, device, engine, threads, lifted)
+        return OnSimulator(model, device, options.engine, options.thread_count, lifted)
     if nef is None:
         raise InputError(f"{device} needs the whole file, not one Model; pass the Nef and an id")
     kind, _, address = device.partition(":")
-    return OnBoard(model, device, _provider(kind).open(address, nef, model, options))
+    return OnBoard(model, device, _provider(kind).open(address, nef, model, options.device_options))
 
 
 def _simulators() -> list[DeviceInfo]:

@@ -4,14 +4,17 @@ import math
 import numbers
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kneron_mdl.core.errors import CancelledError, DeadlineError, InputError
 from kneron_mdl.engines import Probe
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+T = TypeVar("T")
 
 _FOREVER_SECONDS = 1e6  # longer waits overflow on some systems
 
@@ -25,7 +28,7 @@ class Timing:
     total: float  # from the call until the result was ready
 
 
-class Job(ABC):
+class Job(Probe, ABC):
     """`work` runs in the job's turn. `deliver` then hands its result over, if it is still wanted.
 
     Only `deliver` may write the caller's arrays, so a job that did not succeed leaves them alone.
@@ -58,6 +61,13 @@ class Job(ABC):
             return None
         return max(self.called + self.timeout - time.perf_counter(), 0.0)
 
+    def on_device(self, compute: Callable[..., T], *arguments: Any) -> T:
+        """Call `compute`, and count its time as the device's."""
+        began = time.perf_counter()
+        result = compute(*arguments)
+        self.device_seconds += time.perf_counter() - began
+        return result
+
     def checkpoint(self) -> None:
         """Raise if the result is no longer wanted."""
         if self.seconds_left() == 0:
@@ -68,17 +78,6 @@ class Job(ABC):
     def deadline_error(self) -> DeadlineError:
         """The error for a job that is overdue."""
         return DeadlineError(f"the run did not end within its timeout of {self.timeout:g} s")
-
-
-class Abandonable(Probe):
-    """Lets a job stop the engines between one segment or knot and the next."""
-
-    def __init__(self, job: Job | None = None) -> None:
-        self.job = job
-
-    def checkpoint(self) -> None:
-        if self.job is not None:
-            self.job.checkpoint()
 
 
 def check_timeout(seconds: float | None, name: str = "timeout") -> float | None:

@@ -77,12 +77,11 @@ def _first_that_serves(
 ) -> Backend:
     if options.input_shapes is not None:
         raise UnsupportedError("a compiled model has fixed shapes; input_shapes cannot change them")
-    settings = (nef, model, options.engine, options.thread_count, options.device_options)
     *preferred, last = options.devices
     for device in preferred:
         try:
-            return open_compiled(device, *settings)
+            return open_compiled(device, nef, model, options)
         except (DeviceError, UnsupportedError) as error:
             note_error(error)
             warn(f"{device} cannot serve ({error}); trying the next device")
-    return open_compiled(last, *settings)
+    return open_compiled(last, nef, model, options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,14 +56,15 @@ class Options:
     progress: Progress | None = None
 
     @classmethod
-    def checked(cls, device: Any, **keywords: Any) -> "Options":
-        """From a session's arguments. None stands for the default."""
+    def checked(cls, arguments: Mapping[str, Any], unknown: Iterable[str]) -> "Options":
+        """From the arguments of `Session`, in which None stands for the default."""
         known = [each.name for each in dataclasses.fields(cls) if each.name != "devices"]
-        if unknown := sorted(keywords.keys() - known):
-            raise InputError(f"unknown option {unknown[0]!r}; a session takes {', '.join(known)}")
+        for name in unknown:
+            raise InputError(f"unknown option {name!r}; a session takes {', '.join(known)}")
+        device = arguments["device"]
         devices = device if isinstance(device, list | tuple) else [device]
         names = tuple(each.name if isinstance(each, DeviceInfo) else each for each in devices)
-        given = {name: value for name, value in keywords.items() if value is not None}
+        given = {name: arguments[name] for name in known if arguments[name] is not None}
         for name in given.keys() & {"auto_compile", "threads"}:
             given[name] = whole_number(given[name], name)
         for name in given.keys() & {"records_file", "cache_dir"}:

@@ -14,7 +14,7 @@ from kneron_mdl.core.errors import Error, InputError, StateError, UnsupportedErr
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.backends import Arrays
-from kneron_mdl.runtime.calls import ArrayRun, Change, History, PictureRun, Setup
+from kneron_mdl.runtime.calls import ArrayRun, Burst, Change, History, PictureRun, Setup
 from kneron_mdl.runtime.dispatcher import Dispatcher
 from kneron_mdl.runtime.jobs import Timing
 from kneron_mdl.runtime.opening import open_backend
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
     from kneron_mdl.compiler import Quantization
     from kneron_mdl.graph import Graph
-    from kneron_mdl.runtime.burst import Burst
     from kneron_mdl.runtime.futures import RunFuture
     from kneron_mdl.runtime.plan import Plan
     from kneron_mdl.runtime.source.records import Records
@@ -95,28 +94,7 @@ class Session:
         progress: Progress | None = None,
         **unknown: NoReturn,  # so that a misspelt keyword is a `km.Error` too
     ) -> None:
-        self.options = Options.checked(
-            device,
-            engine=engine,
-            threads=threads,
-            device_options=device_options,
-            preprocessing=preprocessing,
-            preference=preference,
-            calibration=calibration,
-            auto_compile=auto_compile,
-            records_file=records_file,
-            mean=mean,
-            std=std,
-            quantization=quantization,
-            input_shapes=input_shapes,
-            placement=placement,
-            cpu_fallback=cpu_fallback,
-            cache_dir=cache_dir,
-            cache_token=cache_token,
-            compile_timeout=compile_timeout,
-            progress=progress,
-            **unknown,
-        )
+        self.options = Options.checked(locals(), unknown)
         history = History()
         backend = open_backend(source, model_id, self.options, history.note_error, prepare)
         self._setup = Setup(backend, backend.inputs, backend.outputs, history)
@@ -233,10 +211,8 @@ class Session:
         job = PictureRun(self._ready(), raw, priority, timeout)
         return self._dispatcher().call(job.bind(pictures, options, out))
 
-    def burst(self, raw: bool = False) -> "Burst":
+    def burst(self, raw: bool = False) -> Burst:
         """For many runs in a row that reuse one set of output arrays."""
-        from kneron_mdl.runtime.burst import Burst
-
         self._ready()
         return Burst(self.run_raw if raw else self.run)
 

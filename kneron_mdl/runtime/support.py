@@ -41,7 +41,7 @@ def supported_operators(
     if name == CPU:
         return _on_cpu(source, input_shapes)
     from kneron_mdl import compiler
-    from kneron_mdl.compiler.partitioning.options import BuildOptions, Device
+    from kneron_mdl.compiler.partitioning.build import BuildOptions, Device
 
     options = BuildOptions((Device(name, chip),))
     refusal = options.chip_refusal(options.devices[0])

@@ -17,9 +17,9 @@ from kneron_mdl import dram_formats
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.engines import Engine
+from kneron_mdl.engines import Engine, Probe
 from kneron_mdl.graph import Layer
-from kneron_mdl.runtime.jobs import Abandonable, Job
+from kneron_mdl.runtime.jobs import Job
 
 FORMAT_VERSION = 1
 MAX_TRACE_EVENTS = 1_000_000
@@ -142,27 +142,26 @@ class Dump(Watcher):
         _save_json(Path(folder) / "index.json", {"tensors": files})
 
 
-class Watching(Abandonable):
+class Watching(Probe):
     """Runs each part of a model in the way that the watchers need, and tells them."""
 
     def __init__(
         self, watchers: Sequence[Watcher], job: Job | None = None, prefix: str = ""
     ) -> None:
-        super().__init__(job)
         if not all(isinstance(watcher, Watcher) for watcher in watchers):
             raise InputError("watch takes watchers, such as Trace() or Profile()")
         self.watchers = tuple(watchers)
         self.wants_layers = any(watcher.wants_layers for watcher in watchers)
         self.wants_values = any(watcher.wants_values for watcher in watchers)
-        self._prefix = prefix
+        self._job, self._prefix = job, prefix
 
-    def for_job(self, job: Job) -> "Watching":
-        """For one run, which `job` may stop."""
-        return Watching(self.watchers, job)
+    def within(self, job: Job, prefix: str = "") -> "Watching":
+        """For one run, or for one of its regions, whose names may repeat those of another."""
+        return Watching(self.watchers, job, prefix)
 
-    def within(self, region: str) -> "Watching":
-        """For one region among several, whose names may repeat those of another."""
-        return Watching(self.watchers, self.job, f"{region}/")
+    def checkpoint(self) -> None:
+        if self._job is not None:
+            self._job.checkpoint()
 
     def run_segment(self, engine: Engine, inputs: list[np.ndarray]) -> list[np.ndarray]:
         with self.span("segment", "NPU"):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import kneron_mdl as km
 from kneron_mdl import compiler, cpu_ops
-from kneron_mdl.compiler.partitioning.grouping import group_layers
+from kneron_mdl.compiler.partitioning.placing import group_layers
 from kneron_mdl.data.pictures import write_picture
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.graph import Layer

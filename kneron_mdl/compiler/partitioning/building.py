@@ -8,12 +8,10 @@ import numpy as np
 from kneron_mdl import npu_sim, parser
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler.compiling import quantize_region
-from kneron_mdl.compiler.partitioning.build import Build, Stage, StageLayer
-from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed
+from kneron_mdl.compiler.partitioning.build import HOST, Build, Stage, StageLayer
+from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, Ranges, widened
 from kneron_mdl.compiler.partitioning.host import HostRegion
-from kneron_mdl.compiler.partitioning.options import HOST
 from kneron_mdl.compiler.partitioning.placing import Placer, Region
-from kneron_mdl.compiler.partitioning.ranges import Ranges, widened
 from kneron_mdl.compiler.partitioning.source import SourceModel
 from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.compiler.walker import pruned

@@ -1,6 +1,6 @@
-"""Pictures and calibration data as the inputs of a source model."""
+"""Pictures as the inputs of a source model, and what calibrates it: samples, or ranges."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,17 @@ from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.dram_formats.preprocessing import picture_input
 
 _ROWS_AND_COLUMNS = {"NCHW": (2, 3), "NHWC": (1, 2), None: ()}
+
+
+Ranges = Mapping[str, tuple[np.ndarray, np.ndarray]]  # each channel's least and greatest
+
+
+def widened(ranges: Ranges, values: Mapping[str, np.ndarray]) -> Ranges:
+    """The ranges that also hold these NCHW values."""
+    seen = {name: (x.min(axis=(0, 2, 3)), x.max(axis=(0, 2, 3))) for name, x in values.items()}
+    for name, (low, high) in ranges.items():
+        seen[name] = np.minimum(low, seen[name][0]), np.maximum(high, seen[name][1])
+    return seen
 
 
 class PictureFeed:

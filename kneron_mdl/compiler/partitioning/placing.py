@@ -1,12 +1,13 @@
 """Choosing a device for each layer."""
 
+import heapq
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kneron_mdl.compiler.importing.network import Network
-from kneron_mdl.compiler.partitioning.grouping import group_layers
-from kneron_mdl.compiler.partitioning.options import HOST, BuildOptions, Device
-from kneron_mdl.compiler.partitioning.ranges import Ranges
+from kneron_mdl.compiler.partitioning.build import HOST, BuildOptions, Device
+from kneron_mdl.compiler.partitioning.feeding import Ranges
 from kneron_mdl.compiler.support import HostOperator
 from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
@@ -121,6 +122,39 @@ class Placer:
             else:
                 taken.add(region.device)
         return len(self._refused) > count
+
+
+def group_layers(
+    layers: Sequence[Layer], places: Sequence[Device]
+) -> list[tuple[Device, list[int]]]:
+    """Regions in running order: each a place and the numbers of its layers.
+
+    A region takes every layer of its place that can run by then, so parallel branches share one.
+    """
+    maker = {name: number for number, layer in enumerate(layers) for name in layer.outputs if name}
+    readers: dict[int, list[int]] = defaultdict(list)
+    missing = []
+    ready: dict[Device, list[int]] = defaultdict(list)
+    for number, layer in enumerate(layers):
+        needs = {maker[name] for name in layer.inputs if name in maker}
+        missing.append(len(needs))
+        for needed in needs:
+            readers[needed].append(number)
+        if not needs:
+            ready[places[number]].append(number)
+
+    regions = []
+    while any(ready.values()):
+        place = places[min(waiting[0] for waiting in ready.values() if waiting)]
+        members = []
+        while ready[place]:
+            members.append(heapq.heappop(ready[place]))
+            for reader in readers[members[-1]]:
+                missing[reader] -= 1
+                if not missing[reader]:
+                    heapq.heappush(ready[places[reader]], reader)
+        regions.append((place, members))
+    return regions
 
 
 def _check_placement_keys(network: Network, options: BuildOptions) -> None:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl import cpu_ops
-from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
-from kneron_mdl.compiler.partitioning.options import HOST, BuildOptions
+from kneron_mdl.compiler.partitioning.build import HOST, BuildOptions, SourceTensor, SourceTensors
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.cpu_ops.registry import is_custom
 from kneron_mdl.graph import Graph

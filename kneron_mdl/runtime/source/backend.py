@@ -11,8 +11,7 @@ from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import silent
 from kneron_mdl._support.threads import per_process
 from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
-from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, PictureFeed
-from kneron_mdl.compiler.partitioning.ranges import Ranges
+from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, PictureFeed, Ranges
 from kneron_mdl.compiler.partitioning.source import SourceModel
 from kneron_mdl.core.errors import Error, StateError
 from kneron_mdl.data.calibration import Calibration

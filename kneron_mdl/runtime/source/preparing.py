@@ -1,19 +1,23 @@
 """A source model made ready: from the cache or compiled, and opened on the devices that work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.compiler.partitioning.cache import CachingCompiler
-from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed
-from kneron_mdl.compiler.partitioning.options import BuildOptions, Device
-from kneron_mdl.compiler.partitioning.ranges import Ranges
-from kneron_mdl.compiler.partitioning.source import SourceModel
+from kneron_mdl.compiler.partitioning.build import BuildOptions, Device
+from kneron_mdl.compiler.partitioning.cache import cached
+from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, Ranges
+from kneron_mdl.compiler.partitioning.source import SourceModel, custom_operators
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.runtime.devices import is_board, simulated_chip
 from kneron_mdl.runtime.options import PREFERENCES, Options
 from kneron_mdl.runtime.source.stages import BoardFailure, OpenBuild
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler.partitioning.building import RegionCompiler
 
 
 def build_options(options: Options) -> BuildOptions:
@@ -47,12 +51,24 @@ def open_source_model(
         if options.progress is not None:
             options.progress(stage, done, total)
 
-    compiler = CachingCompiler(
-        model, data, options.thread_count, progress, options.cache_dir, options.cache_token
-    )
+    @cache
+    def compiler() -> "RegionCompiler":
+        """A hit in the cache saves even importing it."""
+        from kneron_mdl.compiler.partitioning.building import RegionCompiler
+
+        return RegionCompiler(model, data, options.thread_count, progress)
+
+    def decided_by() -> Iterator[Any]:
+        yield options.cache_token, model.options, model.shapes, custom_operators(), unavailable
+        yield from model.content()
+        yield from data.content() if isinstance(data, CalibrationFeed) else [data]
+
     unavailable: dict[str, str] = {}
     while True:
-        build = compiler.build(unavailable)
+        if options.cache_dir is None:
+            build = compiler().build(unavailable)
+        else:
+            build = cached(options.cache_dir, decided_by(), lambda: compiler().build(unavailable))
         checkpoint("Opening the devices", 0, 1)
         try:
             return OpenBuild(build, options)

@@ -11,7 +11,7 @@ import numpy as np
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.threads import per_process
 from kneron_mdl.compiler.partitioning.cache import fingerprint
-from kneron_mdl.compiler.partitioning.ranges import Ranges, widened
+from kneron_mdl.compiler.partitioning.feeding import Ranges, widened
 from kneron_mdl.compiler.partitioning.source import SourceModel
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 from kneron_mdl.graph import Graph

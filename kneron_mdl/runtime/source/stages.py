@@ -1,7 +1,7 @@
 """A build, open on its devices and ready to run."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -34,7 +34,12 @@ class OpenBuild:
     def __init__(self, build: Build, options: Options) -> None:
         self.build = build
         with ExitStack() as stack:
-            self._stages = [_open_stage(stage, options, stack) for stage in build.stages]
+            self._stages: list[_HostStage | _NpuStage] = [
+                _HostStage(stage.graph, options)
+                if stage.device == CPU
+                else _NpuStage(stage, options, stack)
+                for stage in build.stages
+            ]
             self._stack = stack.pop_all()
         self.engine = next((each.engine for each in self._stages if each.engine), None)
         self.shows_layers = all(runner.shows_layers for runner in self._stages)
@@ -53,7 +58,7 @@ class OpenBuild:
             job.checkpoint()
             began, seen_by = time.perf_counter(), probe
             if isinstance(probe, Watching) and stage.nef is not None:
-                seen_by = probe.within(f"region {number}")
+                seen_by = probe.within(job, f"region {number}/")
             inputs = [values[name] for name in stage.graph.inputs]
             results = self._stages[number].run(inputs, job, seen_by)
             values.update(zip(stage.graph.outputs, results, strict=True))
@@ -80,40 +85,16 @@ class OpenBuild:
         )
 
 
-class _OpenStage:
-    """One stage, from real values to real values."""
+class _HostStage:
+    engine, shows_layers = None, True
 
-    engine: str | None = None
-    shows_layers = True
-
-    def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
-        raise NotImplementedError
-
-    def runs_as(self, layer: StageLayer) -> str:
-        raise NotImplementedError
-
-
-def _open_stage(stage: Stage, options: Options, stack: ExitStack) -> _OpenStage:
-    if stage.device == CPU:
-        return _FloatStage(stage.graph, options)
-    if stage.nef is None:
-        return _FixedPointStage(stage.graph, options, stack)
-    return _NefStage(stage, parser.load(stage.nef, verify=False), options, stack)
-
-
-class _FloatStage(_OpenStage):
     def __init__(self, graph: Graph, options: Options) -> None:
         self._region = HostRegion(graph, options.thread_count)
-        self._executors = {
-            layer.name: piece.executor
-            for piece in self._region.pieces
-            for layer in piece.graph.layers
-        }
+        pieces = self._region.pieces
+        self._executors = {x.name: piece.executor for piece in pieces for x in piece.graph.layers}
 
     def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
-        began = time.perf_counter()
-        results = self._region.run(inputs)
-        job.device_seconds += time.perf_counter() - began
+        results = job.on_device(self._region.run, inputs)
         if isinstance(probe, Watching) and (probe.wants_layers or probe.wants_values):
             self._region.show_layers(inputs, probe)
         return results
@@ -122,60 +103,59 @@ class _FloatStage(_OpenStage):
         return self._executors[layer.name]
 
 
-class _NefStage(_OpenStage):
-    def __init__(self, stage: Stage, nef: parser.Nef, options: Options, stack: ExitStack) -> None:
-        device = stage.device
-        settings = (options.engine, options.thread_count, options.device_options, stage.lifted)
-        try:
-            self._backend = open_compiled(device, nef, nef.model(), *settings)
-        except (DeviceError, UnsupportedError) as error:
-            if is_board(device):
-                raise BoardFailure(device, error) from error
-            raise
-        stack.callback(self._backend.close)
-        self.engine, self.shows_layers = self._backend.engine, self._backend.shows_layers
+class _NpuStage:
+    """A NEF or, where no model file can describe a region's inputs, its fixed-point layers."""
+
+    engine: str | None
+    _inputs: Sequence[parser.Tensor]
+    _outputs: Sequence[parser.Tensor]
+    _run: Callable[[Arrays, Job, Probe], Arrays]
+
+    def __init__(self, stage: Stage, options: Options, stack: ExitStack) -> None:
+        self._form = "fixed-point layers" if stage.nef is None else "NEF"
+        if stage.nef is None:
+            self._open_layers(stage.graph, options, stack)
+        else:
+            self._open_nef(stage, parser.load(stage.nef, verify=False), options, stack)
 
     def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
-        model = self._backend.model
-        results = self._backend.run(_quantized(inputs, model.inputs), job, probe)
-        return list(map(dram_formats.dequantize, results, model.outputs))
+        try:
+            stored = list(map(dram_formats.quantize, inputs, self._inputs))
+        except InputError as error:
+            raise InputError(f"on the way from the host to the NPU: {error}") from error
+        return list(map(dram_formats.dequantize, self._run(stored, job, probe), self._outputs))
 
     def runs_as(self, layer: StageLayer) -> str:
-        return "CPU knot" if layer.is_knot else "NEF"
+        return "CPU knot" if layer.is_knot else self._form
 
+    def _open_nef(self, stage: Stage, nef: parser.Nef, options: Options, stack: ExitStack) -> None:
+        try:
+            backend = open_compiled(stage.device, nef, nef.model(), options, stage.lifted)
+        except (DeviceError, UnsupportedError) as error:
+            if is_board(stage.device):
+                raise BoardFailure(stage.device, error) from error
+            raise
+        stack.callback(backend.close)
+        self.engine, self.shows_layers, self._run = (
+            backend.engine,
+            backend.shows_layers,
+            backend.run,
+        )
+        self._inputs, self._outputs = backend.model.inputs, backend.model.outputs
 
-class _FixedPointStage(_OpenStage):
-    """The chip's arithmetic for a region whose inputs no model file can describe."""
-
-    def __init__(self, graph: Graph, options: Options, stack: ExitStack) -> None:
+    def _open_layers(self, graph: Graph, options: Options, stack: ExitStack) -> None:
         if options.engine == "reference":
             raise UnsupportedError(
                 f"the region that starts at {graph.layers[0].name} cannot be a NEF, which the "
                 "reference engine needs; use the engine auto"
             )
-        self._runner = stack.enter_context(open_engine(graph, options.engine, options.thread_count))
-        self.engine = self._runner.name
+        runner = stack.enter_context(open_engine(graph, options.engine, options.thread_count))
+        self.engine, self.shows_layers = runner.name, True
+        self._run = lambda stored, job, probe: job.on_device(runner.run, stored, probe)
         self._inputs = [_tensor(graph, name) for name in graph.inputs]
         self._outputs = [_tensor(graph, name) for name in graph.outputs]
-
-    def run(self, inputs: Arrays, job: Job, probe: Probe) -> Arrays:
-        stored = _quantized(inputs, self._inputs)
-        began = time.perf_counter()
-        results = self._runner.run(stored, probe)
-        job.device_seconds += time.perf_counter() - began
-        return list(map(dram_formats.dequantize, results, self._outputs))
-
-    def runs_as(self, layer: StageLayer) -> str:
-        return "CPU knot" if layer.is_knot else "fixed-point layers"
 
 
 def _tensor(graph: Graph, name: str) -> parser.Tensor:
     value = graph.values[name]
     return parser.Tensor(name, value.shape, "16W1C8B", value.radix, value.scale)
-
-
-def _quantized(arrays: Arrays, tensors: Sequence[parser.Tensor]) -> Arrays:
-    try:
-        return list(map(dram_formats.quantize, arrays, tensors))
-    except InputError as error:
-        raise InputError(f"on the way from the host to the NPU: {error}") from error

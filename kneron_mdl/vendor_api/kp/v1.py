@@ -1,5 +1,7 @@
 """`kp.v1`: where 2.x and 3.x keep the classes and calls of 1.x."""
 
+# ruff: noqa: F401
+
 from kneron_mdl.vendor_api.kp import inference
 from kneron_mdl.vendor_api.kp.requests import (
     GenericRawBypassPreProcImageHeader,
@@ -12,12 +14,5 @@ from kneron_mdl.vendor_api.kp.results import (
     GenericRawResultHeader,
 )
 
-__all__ = [
-    "GenericRawBypassPreProcImageHeader",
-    "GenericRawBypassPreProcResult",
-    "GenericRawBypassPreProcResultHeader",
-    "GenericRawImageHeader",
-    "GenericRawResult",
-    "GenericRawResultHeader",
-    "inference",
-]
+__all__ = ["inference"]
+__all__ += [name for name in dir() if name[0].isupper()]  # every class above
