@@ -43,6 +43,11 @@ class Chip:
     plain_inputs = False  # an input needs four axes and a single scale
     resizes_in_tiles = False  # which also fills the bytes that a picture leaves unused
     takes_yuv420 = True
+    enlarges_pictures = True  # otherwise it refuses one that is smaller than the model's input
+    word_rows = False  # a picture's row is a multiple of 4 bytes; otherwise its width is even
+    super_speed = True  # of USB; otherwise high speed
+    firmware_in_flash = True  # otherwise the host loads it after each reboot
+    shuts_down = True
 
     # The NPU
     nmem_bytes = 0
@@ -88,6 +93,10 @@ KL520 = Chip(
     absolute_addresses=True,
     rows_first=True,
     resizes_in_tiles=True,
+    enlarges_pictures=False,
+    word_rows=True,
+    super_speed=False,
+    firmware_in_flash=False,
     takes_yuv420=False,
     rgba_alignment=16,
     dram=(0x60000000, 0x61400000),
@@ -107,6 +116,7 @@ KL720 = Chip(
     max_inputs=5,
     max_tensors=45,
     plain_inputs=True,
+    shuts_down=False,
     nmem_bytes=1024 * 1024,
     instruction_table="kl720_instructions",
     simulator="kl720",

@@ -1,4 +1,4 @@
-from .burst import Burst as Burst
+from .calls import Burst as Burst
 from .devices import list_devices as list_devices
 from .devices import register_provider as register_provider
 from .futures import RunFuture as RunFuture
