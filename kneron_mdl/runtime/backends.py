@@ -13,14 +13,17 @@ from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.engines import Probe
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim.simulator import Simulator
+from kneron_mdl.parser import Nef
 from kneron_mdl.parser.model import Model
+from kneron_mdl.runtime.devices import find_provider, is_board, simulated_chip
 from kneron_mdl.runtime.jobs import Job
+from kneron_mdl.runtime.options import Options
 from kneron_mdl.runtime.providers import DeviceResult, LoadedModel
 from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
 
 if TYPE_CHECKING:
     from kneron_mdl.runtime.plan import Plan
-    from kneron_mdl.runtime.source.records import Records
+    from kneron_mdl.runtime.records import Records
 
 Arrays = list[np.ndarray]
 
@@ -154,3 +157,19 @@ class OnBoard(Compiled):
             return [dram_formats.unpack(data, t, self.model.target) for data, t in pairs]
         except InputError as error:
             raise DeviceError(f"{self.device} returned too little: {error}") from error
+
+
+def open_compiled(
+    device: str, nef: Nef | None, model: Model, options: Options, lifted: Graph | None = None
+) -> Compiled:
+    """`model`, ready on one device. On `cpu` the simulator's engines compute it."""
+    if not is_board(device):
+        if simulated_chip(device) not in (None, model.target):
+            raise UnsupportedError(f"model {model.id} is for the {model.target}, not for {device}")
+        return OnSimulator(model, device, options.engine, options.thread_count, lifted)
+    if nef is None:
+        raise InputError(f"{device} needs the whole file, not one Model; pass the Nef and an id")
+    kind, _, address = device.partition(":")
+    return OnBoard(
+        model, device, find_provider(kind).open(address, nef, model, options.device_options)
+    )

@@ -8,16 +8,12 @@ from kneron_mdl._support.notices import warn
 from kneron_mdl.core.chips import CHIPS, find_chip
 from kneron_mdl.core.errors import Error, InputError, UnsupportedError
 from kneron_mdl.engines import available_engines
-from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim import SIMULATED_CHIPS
-from kneron_mdl.parser import Model, Nef
-from kneron_mdl.runtime.backends import Compiled, OnBoard, OnSimulator
 from kneron_mdl.runtime.providers import DeviceInfo, DeviceProvider
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from kneron_mdl.runtime.options import Options
 
 CPU = "cpu"
 SIMULATOR = "sim"
@@ -30,7 +26,7 @@ def list_devices() -> list[DeviceInfo]:
     devices = [*_simulators(), _cpu()]
     for kind in {**_entry_points(), **_registered}:
         try:
-            devices.extend(_provider(kind).list_devices())
+            devices.extend(find_provider(kind).list_devices())
         except (Error, OSError) as error:
             warn(f"cannot list {kind} devices: {error}")
     return devices
@@ -62,24 +58,10 @@ def check_device(device: object) -> str:
     if not isinstance(device, str):
         raise InputError(f"a device is named by a string, not by {device!r}")
     if is_board(device):
-        _provider(device.partition(":")[0])
+        find_provider(device.partition(":")[0])
     else:
         simulated_chip(device)
     return device
-
-
-def open_compiled(
-    device: str, nef: Nef | None, model: Model, options: "Options", lifted: Graph | None = None
-) -> Compiled:
-    """`model`, ready on one device. On `cpu` the simulator's engines compute it."""
-    if not is_board(device):
-        if simulated_chip(device) not in (None, model.target):
-            raise UnsupportedError(f"model {model.id} is for the {model.target}, not for {device}")
-        return OnSimulator(model, device, options.engine, options.thread_count, lifted)
-    if nef is None:
-        raise InputError(f"{device} needs the whole file, not one Model; pass the Nef and an id")
-    kind, _, address = device.partition(":")
-    return OnBoard(model, device, _provider(kind).open(address, nef, model, options.device_options))
 
 
 def _simulators() -> list[DeviceInfo]:
@@ -121,7 +103,8 @@ def _entry_points() -> "dict[str, EntryPoint]":
     return {point.name: point for point in entry_points(group="kneron_mdl.devices")}
 
 
-def _provider(kind: str) -> DeviceProvider:
+def find_provider(kind: str) -> DeviceProvider:
+    """The registered or installed provider of one kind of device."""
     if kind in _registered:
         return _registered[kind]
     points = _entry_points()

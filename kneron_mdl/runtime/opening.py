@@ -9,8 +9,8 @@ from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import DeviceError, Error, FormatError, InputError, UnsupportedError
 from kneron_mdl.graph import Graph
 from kneron_mdl.parser.recognise import is_source_model
-from kneron_mdl.runtime.backends import Backend
-from kneron_mdl.runtime.devices import open_compiled, simulated_chip
+from kneron_mdl.runtime.backends import Backend, open_compiled
+from kneron_mdl.runtime.devices import simulated_chip
 from kneron_mdl.runtime.options import Options
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from kneron_mdl.graph import Graph
     from kneron_mdl.runtime.futures import RunFuture
     from kneron_mdl.runtime.plan import Plan
-    from kneron_mdl.runtime.source.records import Records
+    from kneron_mdl.runtime.records import Records
     from kneron_mdl.runtime.watching import Watcher
 
 

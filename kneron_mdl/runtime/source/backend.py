@@ -22,9 +22,9 @@ from kneron_mdl.runtime.devices import CPU
 from kneron_mdl.runtime.jobs import Job
 from kneron_mdl.runtime.options import Options
 from kneron_mdl.runtime.plan import Plan
+from kneron_mdl.runtime.records import Records
 from kneron_mdl.runtime.source.background import Background
 from kneron_mdl.runtime.source.preparing import build_options, open_source_model
-from kneron_mdl.runtime.source.records import Records
 from kneron_mdl.runtime.source.stages import OpenBuild
 from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
 

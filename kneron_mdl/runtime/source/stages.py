@@ -12,8 +12,8 @@ from kneron_mdl.compiler.partitioning.host import HostRegion
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
 from kneron_mdl.engines import Probe, open_engine
 from kneron_mdl.graph import Graph
-from kneron_mdl.runtime.backends import Arrays
-from kneron_mdl.runtime.devices import CPU, is_board, open_compiled
+from kneron_mdl.runtime.backends import Arrays, open_compiled
+from kneron_mdl.runtime.devices import CPU, is_board
 from kneron_mdl.runtime.jobs import Job
 from kneron_mdl.runtime.options import Options
 from kneron_mdl.runtime.plan import Placement, Plan
