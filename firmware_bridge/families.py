@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.core.kdp2 import END_MARK
 
+VENDOR_ID = 0x3231
+# For a ROM that boots by DFU: the types of its control requests, and two requests.
+DFU_OUT, DFU_IN = 0x21, 0xA1
+DFU_DOWNLOAD, DFU_STATUS = 1, 3
+
 
 @dataclass(frozen=True)
 class Family:

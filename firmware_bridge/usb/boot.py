@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from firmware_bridge.families import DFU_DOWNLOAD, DFU_IN, DFU_OUT, DFU_STATUS
 from firmware_bridge.images import KL520_SCPU_ADDRESSES, MAX_SCPU_BYTES, read_image
 from firmware_bridge.usb.link import UsbLink
 from kneron_mdl._support.files import PathLike
@@ -17,8 +18,6 @@ _KL720_FAST_BYTES = 128 * 1024
 _LOADER_PIECE_BYTES = 0xF0000
 _LOADER_REPLY_BYTES = 84
 
-DFU_OUT, DFU_IN = 0x21, 0xA1
-DFU_DOWNLOAD, DFU_STATUS = 1, 3
 _DFU_BLOCK_BYTES = 2048
 _DFU_BUSY_STATES = (3, 4, 6, 7)
 _DFU_WAIT_S = 10.0

@@ -9,12 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from firmware_bridge.families import FAMILIES, Family, find_family
+from firmware_bridge.families import FAMILIES, VENDOR_ID, Family, find_family
 from kneron_mdl._support.extras import require
 from kneron_mdl.core import kdp2
 from kneron_mdl.core.errors import DeadlineError, DeviceError, UnsupportedError
 
-VENDOR_ID = 0x3231
 TRANSFER_WAIT_S = 10.0
 
 _CHIPS = {id_: each.chip for each in FAMILIES for id_ in (each.product_id, each.kdp_product_id)}

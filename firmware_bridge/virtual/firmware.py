@@ -1,8 +1,7 @@
 """The firmware that a virtual board boots. It is built in, so the flash needs to hold none."""
 
-from firmware_bridge.virtual.framing import FramedBySilence
 from firmware_bridge.virtual.kdp_service import TRANSFER_FAILED, KdpService
-from firmware_bridge.virtual.machine import Machine
+from firmware_bridge.virtual.machine import FramedBySilence, Machine
 from firmware_bridge.virtual.usb_function import BulkData, Then, UsbFunction
 from kneron_mdl.core import kdp
 

@@ -47,7 +47,7 @@ class Port:
         raise NotImplementedError
 
     def close(self) -> None:
-        raise NotImplementedError
+        self.unplug()
 
     def _flush(
         self, data: bytes, channel: "int | socket.socket", write: Callable[[bytes], int]
@@ -182,6 +182,3 @@ if sys.platform != "win32":
                 self._selector.unregister(self._near)
                 os.close(self._near)
                 os.close(self._far)
-
-        def close(self) -> None:
-            self.unplug()

@@ -1,6 +1,6 @@
 """The programmer stub, and the KL520's RAM loader."""
 
-from firmware_bridge.virtual.framing import FramedBySilence
+from firmware_bridge.virtual.machine import FramedBySilence
 from kneron_mdl.core import programmer as frames
 
 _RAM_START = 0x10000000

@@ -6,17 +6,16 @@ import struct
 import threading
 import time
 from array import array
+from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firmware_bridge.usb.link import VENDOR_ID
+from firmware_bridge.families import VENDOR_ID
 from firmware_bridge.virtual import usb_wire
+from firmware_bridge.virtual.board import VirtualBoard
 from firmware_bridge.virtual.ports import LOOPBACK
 from firmware_bridge.virtual.usb_wire import HEADER, IDENTITY, SETUP, Operation, Status
 from kneron_mdl._support.extras import require
-
-if TYPE_CHECKING:
-    from firmware_bridge.virtual.board import VirtualBoard
 
 require("usb", "usb")
 from usb.backend import IBackend  # noqa: E402
@@ -27,6 +26,11 @@ _ANSWER_WAIT_S = 60.0  # the board computes before it confirms the last transfer
 _POLL_S = 0.005
 _GET_DESCRIPTOR = (0x80, 6)
 _ENGLISH = b"\x09\x04"
+
+
+class _Descriptor(SimpleNamespace):
+    def __getattr__(self, field: str) -> Any:
+        return [] if field == "extra_descriptors" else 0  # what is not stated
 
 
 class _SocketWire:
@@ -76,21 +80,19 @@ class VirtualUsbBackend(IBackend):
 
     restart_s = 0.0
 
-    def __init__(self, board: "VirtualBoard | int") -> None:
-        self._wire = _SocketWire(board) if isinstance(board, int) else None
-        self._board = None if isinstance(board, int) else board
+    def __init__(self, board: VirtualBoard | int) -> None:
+        self._wire = (
+            _SocketWire(board) if isinstance(board, int) else partial(usb_wire.answer, board)
+        )
         self._lock = threading.Lock()
 
     def _finalize_object(self) -> None:
-        if self._wire:
+        if isinstance(self._wire, _SocketWire):
             self._wire.close()
 
     def _exchange(self, request: bytes) -> tuple[int, int, bytes]:
         with self._lock:
-            if self._board is not None:
-                reply = usb_wire.answer(self._board, request)
-            elif self._wire is not None:
-                reply = self._wire(request)
+            reply = self._wire(request)
         _, status, start, _, _ = HEADER.unpack_from(reply)
         return status, start, reply[HEADER.size :]
 
@@ -108,7 +110,7 @@ class VirtualUsbBackend(IBackend):
             if status == Status.GONE:
                 raise USBError("No such device", errno=errno.ENODEV)
             # A board in this process only ever acts when it is spoken to.
-            if self._board is not None or (timeout_ms and time.monotonic() >= end):
+            if not isinstance(self._wire, _SocketWire) or (timeout_ms and time.monotonic() >= end):
                 raise USBTimeoutError("Operation timed out", errno=errno.ETIMEDOUT)
             time.sleep(_POLL_S)
 
@@ -132,13 +134,10 @@ class VirtualUsbBackend(IBackend):
 
     def get_device_descriptor(self, dev: Any) -> Any:
         super_speed = dev.packet_bytes > 512
-        return SimpleNamespace(
+        return _Descriptor(
             bLength=18,
             bDescriptorType=1,
             bcdUSB=0x300 if super_speed else 0x200,
-            bDeviceClass=0,
-            bDeviceSubClass=0,
-            bDeviceProtocol=0,
             bMaxPacketSize0=64,
             idVendor=VENDOR_ID,
             idProduct=dev.product_id,
@@ -148,7 +147,6 @@ class VirtualUsbBackend(IBackend):
             iSerialNumber=3,
             bNumConfigurations=1,
             address=dev.start % 127 + 1,
-            bus=0,
             port_number=1,
             port_numbers=(1,),
             speed=4 if super_speed else 3,
@@ -157,45 +155,33 @@ class VirtualUsbBackend(IBackend):
     def get_configuration_descriptor(self, dev: Any, config: int) -> Any:
         if config:
             raise IndexError(config)
-        return SimpleNamespace(
+        return _Descriptor(
             bLength=9,
             bDescriptorType=2,
             wTotalLength=18 + 7 * len(dev.endpoints),
             bNumInterfaces=1,
             bConfigurationValue=1,
-            iConfiguration=0,
             bmAttributes=0x80,
             bMaxPower=250,
-            extra_descriptors=[],
         )
 
     def get_interface_descriptor(self, dev: Any, intf: int, alt: int, config: int) -> Any:
         if intf or alt or config:
             raise IndexError(intf)
-        return SimpleNamespace(
+        return _Descriptor(
             bLength=9,
             bDescriptorType=4,
-            bInterfaceNumber=0,
-            bAlternateSetting=0,
             bNumEndpoints=len(dev.endpoints),
             bInterfaceClass=0xFF if dev.endpoints else 0xFE,
-            bInterfaceSubClass=0,
-            bInterfaceProtocol=0,
-            iInterface=0,
-            extra_descriptors=[],
         )
 
     def get_endpoint_descriptor(self, dev: Any, ep: int, intf: int, alt: int, config: int) -> Any:
-        return SimpleNamespace(
+        return _Descriptor(
             bLength=7,
             bDescriptorType=5,
             bEndpointAddress=dev.endpoints[ep],
             bmAttributes=2,
             wMaxPacketSize=dev.packet_bytes,
-            bInterval=0,
-            bRefresh=0,
-            bSynchAddress=0,
-            extra_descriptors=[],
         )
 
     def open_device(self, dev: Any) -> Any:

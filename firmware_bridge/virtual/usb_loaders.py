@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from firmware_bridge.usb.boot import DFU_DOWNLOAD, DFU_IN, DFU_OUT, DFU_STATUS
+from firmware_bridge.families import DFU_DOWNLOAD, DFU_IN, DFU_OUT, DFU_STATUS
 from firmware_bridge.virtual.kdp2_service import system_info
 from firmware_bridge.virtual.machine import Machine
 from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Stall, UsbFunction

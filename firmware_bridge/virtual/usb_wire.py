@@ -47,19 +47,15 @@ def answer(board: VirtualBoard, request: bytes) -> bytes:
     stale = operation != Operation.DESCRIBE and start != board.starts
     if usb is None or stale or board.injector.unplugged:
         return message(Status.GONE, board.starts)
-    outcome = [message(Status.GONE, board.starts)]  # if the power fails meanwhile
-
-    def act() -> None:
-        try:
-            payload = _transact(usb, operation, endpoint, request[HEADER.size :])
-        except (Stall, struct.error):
-            outcome[0] = message(Status.STALLED, board.starts)
-        else:
-            status = Status.NOT_READY if payload is None else Status.DONE
-            outcome[0] = message(status, board.starts, 0, payload or b"")
-
-    board.guarded(act)
-    return outcome[0]
+    try:
+        payload = _transact(usb, operation, endpoint, request[HEADER.size :])
+    except (Stall, struct.error):
+        return message(Status.STALLED, board.starts)
+    except PowerCut:
+        board.lose_power()
+        return message(Status.GONE, board.starts)
+    status = Status.NOT_READY if payload is None else Status.DONE
+    return message(status, board.starts, 0, payload or b"")
 
 
 def _transact(usb: UsbFunction, operation: int, endpoint: int, payload: bytes) -> bytes | None:

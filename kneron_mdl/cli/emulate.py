@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -41,7 +42,7 @@ _SHOWN_COMPLAINTS = 100
 @click.option("--serial-port", type=_TCP_PORT, help="The same, on this loopback port.")
 @click.option("--usb-port", type=_TCP_PORT, default=0, help="The loopback port for USB.")
 @click.option("--paced", is_flag=True, help="Take the line's real time, and mind the baud rate.")
-@click.option("--erase-time", type=SECONDS, default=0.0, help="For each unit.")
+@click.option("--erase-time", "erase_s", type=SECONDS, default=0.0, help="For each unit.")
 @click.option("--ram-loader", is_flag=True, help="The stub behaves as the KL520's minions.bin.")
 @click.option("--kn-number", type=NUMBER, default=BoardOptions.kn_number, help="Its serial number.")
 @click.option(
@@ -57,40 +58,24 @@ _SHOWN_COMPLAINTS = 100
 def command(
     chip: str,
     flash_file: Path,
-    strap: str,
-    firmware: str,
-    flash_map: str | None,
-    info_address: int | None,
-    models_address: int | None,
-    flash_bytes: int | None,
     use_socket: bool,
     serial_port: int | None,
     usb_port: int,
-    paced: bool,
-    erase_time: float,
-    ram_loader: bool,
-    kn_number: int,
     faults: tuple[str, ...],
     seed: int,
     rules: tuple[str, ...],
     console: bool,
+    **settings: Any,
 ) -> None:
     """Serve a virtual board until stopped.
 
     The first line of the output is its serial port, and the second its USB device.
     """
     chip = find_chip(chip).name
-    options = BoardOptions(
-        flash_map=find_flash_map(chip, flash_map).moved(info_address, models_address, flash_bytes),
-        strap=strap,
-        firmware=firmware,
-        paced=paced,
-        erase_s=erase_time,
-        ram_loader=ram_loader,
-        kn_number=kn_number,
-        rules=parse_rules(chip, rules) if rules else None,
-        faults=Faults.parse(faults, seed),
-    )
+    moves = [settings.pop(name) for name in ("info_address", "models_address", "flash_bytes")]
+    settings["flash_map"] = find_flash_map(chip, settings["flash_map"]).moved(*moves)
+    settings["rules"] = parse_rules(chip, rules) if rules else None
+    options = BoardOptions(faults=Faults.parse(faults, seed), **settings)
     board = VirtualBoard(chip, flash_file, options, _Complaints())
     if use_socket and serial_port is None:
         serial_port = 0  # any free one

@@ -171,10 +171,8 @@ def check(command: int, body: bytes) -> bytes:
     """`body`, unless its first word is an error code."""
     code = word(body, 0)
     if code:
-        meanings = [text for known, text in _ERRORS if known == code] or ["unknown error"]
-        raise DeviceError(
-            "the board refused KDP command %#x: %s (%d)" % (command, meanings[0], code)
-        )
+        meaning = dict(_ERRORS).get(code, "unknown error")
+        raise DeviceError("the board refused KDP command %#x: %s (%d)" % (command, meaning, code))
     return body
 
 

@@ -173,5 +173,5 @@ def parse_result(data: bytes, job: int) -> "tuple[int, int, bytes]":
 def check(code: int, what: str) -> None:
     """Raise unless the firmware's return code is 0."""
     if code:
-        meanings = [text for known, text in _ERRORS if known == code] or ["unknown error"]
-        raise DeviceError("the board refused %s: %s (%d)" % (what, meanings[0], code))
+        meaning = dict(_ERRORS).get(code, "unknown error")
+        raise DeviceError("the board refused %s: %s (%d)" % (what, meaning, code))
