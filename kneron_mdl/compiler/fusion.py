@@ -19,6 +19,7 @@ from kneron_mdl.graph import (
     Layer,
     MaxPool,
     Pass,
+    Resample,
     Slice,
 )
 
@@ -136,7 +137,7 @@ def _keeps_bounds(layer: Layer) -> bool:
     if finish := float_finish(layer):
         bare = finish.scale is None and finish.bias is None
         return _only_pads(layer) if isinstance(layer, Conv) else isinstance(layer, Pass) and bare
-    return isinstance(layer, MaxPool | Concat | Slice) or is_upsample(layer)
+    return isinstance(layer, MaxPool | Concat | Slice | Resample) or is_upsample(layer)
 
 
 def _drop_idle_limit(bounds: dict[str, float], layer: Layer, walk: Walk) -> str | None:

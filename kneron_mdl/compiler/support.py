@@ -56,10 +56,10 @@ class HostOperator(Operator):
 
     reason: str = ""
 
-    @property
-    def only_rearranges(self) -> bool:
-        """Whether it changes no number, only their order or the shape."""
-        return self.op_type in LAYOUT_OPERATORS and not self.domain
+
+def only_rearranges(layer: Layer) -> bool:
+    """Whether this is an operator that changes no number, only their order or the shape."""
+    return isinstance(layer, Operator) and not layer.domain and layer.op_type in LAYOUT_OPERATORS
 
 
 def lacking(op_type: str) -> str:

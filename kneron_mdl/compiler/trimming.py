@@ -12,11 +12,11 @@ from kneron_mdl.compiler._onnx import open_session
 from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.support import (
-    LAYOUT_OPERATORS,
     OBSTACLE,
     NodeRefused,
     Verdict,
     converts_input,
+    only_rearranges,
 )
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import pruned
@@ -74,7 +74,7 @@ class _Trimmer:
     def trim(self) -> Trimmed:
         graph, body = self.graph, self._body()
         if not body:
-            blocker = next((x for x in graph.layers if not _rearranges(x)), None)
+            blocker = next((x for x in graph.layers if not only_rearranges(x)), None)
             raise (
                 self._refusal(blocker)
                 if blocker
@@ -99,7 +99,7 @@ class _Trimmer:
         read = {x for layer in head.layers for x in layer.inputs}.union(starts)
         head = replace(head, inputs=tuple(name for name in graph.inputs if name in read))
         core = pruned(Graph(tuple(starts), tuple(feeds), tuple(body), graph.values))
-        tail = [x for x in graph.layers if x.outputs[0] in self.blame and not _rearranges(x)]
+        tail = [x for x in graph.layers if x.outputs[0] in self.blame and not only_rearranges(x)]
         cut = tuple(dict.fromkeys(self._verdict(layer) for layer in tail))
         core = _with_picture_input(core, self.network.target)
         return Trimmed(core, head, cut, tuple(map(tuple, feeds.values())))
@@ -112,7 +112,7 @@ class _Trimmer:
                 self.head.update(layer.outputs)
             elif causes or self.verdicts[layer].place == "host":
                 candidates = (*causes, layer) if self.verdicts[layer].place == "host" else causes
-                cause = next((x for x in candidates if not _rearranges(x)), candidates[0])
+                cause = next((x for x in candidates if not only_rearranges(x)), candidates[0])
                 if self._is_trained(layer):
                     raise self._refusal(cause)
                 self.blame.update(dict.fromkeys(filter(None, layer.outputs), cause))
@@ -142,7 +142,7 @@ class _Trimmer:
         verdict = self.verdicts[layer]
         if verdict.place != "host":
             verdict = replace(verdict, place="host", reason="it follows a host operator")
-        elif _rearranges(layer):
+        elif only_rearranges(layer):
             verdict = replace(verdict, reason=OBSTACLE)
         origin = self.network.origins.get(layer.name)
         return replace(verdict, name=origin.name, op_type=origin.op_type) if origin else verdict
@@ -153,10 +153,6 @@ class _Trimmer:
             f"node {verdict.name} ({verdict.op_type}) cannot run on the "
             f"{self.network.target.name}: {verdict.reason}"
         )
-
-
-def _rearranges(layer: Layer) -> bool:
-    return isinstance(layer, Operator) and not layer.domain and layer.op_type in LAYOUT_OPERATORS
 
 
 def _with_picture_input(graph: Graph, target: Target) -> Graph:

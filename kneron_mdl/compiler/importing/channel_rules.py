@@ -6,13 +6,31 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl.compiler.float_layers import PickChannels, depthwise
-from kneron_mdl.compiler.importing.lowering import REARRANGES, REARRANGES_ON_HOST, Lowering, View
+from kneron_mdl.compiler.importing.lowering import (
+    REARRANGES,
+    REARRANGES_ON_HOST,
+    Lowering,
+    TensorView,
+)
 from kneron_mdl.compiler.importing.window_rules import resampled
 from kneron_mdl.compiler.support import LAYOUT_OPERATORS, NotOnNpu
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Add, Concat, FloatFinish, Layer, Operator, Pass, Slice
 
 _NO_LIMIT = 1e30  # exporters write the largest float for an open end
+# From an operator's attributes to the fields of a finish.
+_FINISHES = {
+    "Relu": lambda a: {"low": 0},
+    "LeakyRelu": lambda a: {"slope": a.get("alpha", 0.01)},
+    "Neg": lambda a: {"scale": -1},
+    "Abs": lambda a: {"slope": -1},
+    "HardSigmoid": lambda a: {
+        "scale": a.get("alpha", 0.2),
+        "bias": a.get("beta", 0.5),
+        "low": 0,
+        "high": 1,
+    },
+}
 
 
 def _step(state: Lowering, node: Operator, name: str, **constants: Any) -> None:
@@ -28,24 +46,12 @@ def _step(state: Lowering, node: Operator, name: str, **constants: Any) -> None:
     state.put(node, Pass("", (view.value,), (), FloatFinish(**fields)), view.channels_last)
 
 
-def relu(state: Lowering, node: Operator) -> None:
-    _step(state, node, node.inputs[0], low=0)
-
-
-def leaky_relu(state: Lowering, node: Operator) -> None:
-    _step(state, node, node.inputs[0], slope=node.attributes.get("alpha", 0.01))
+def activation(state: Lowering, node: Operator) -> None:
+    _step(state, node, node.inputs[0], **_FINISHES[node.op_type](node.attributes))
 
 
 def prelu(state: Lowering, node: Operator) -> None:
     _step(state, node, node.inputs[0], slope=state.constant(node, 1))
-
-
-def negate(state: Lowering, node: Operator) -> None:
-    _step(state, node, node.inputs[0], scale=-1)
-
-
-def absolute(state: Lowering, node: Operator) -> None:
-    _step(state, node, node.inputs[0], slope=-1)
 
 
 def clip(state: Lowering, node: Operator) -> None:
@@ -59,11 +65,6 @@ def _limit(state: Lowering, node: Operator, name: str, low: Any, high: Any) -> N
         low = 0
     high = None if np.all(high > _NO_LIMIT) else high
     _step(state, node, name, low=low, high=high)
-
-
-def hard_sigmoid(state: Lowering, node: Operator) -> None:
-    line = {"scale": node.attributes.get("alpha", 0.2), "bias": node.attributes.get("beta", 0.5)}
-    _step(state, node, node.inputs[0], low=0, high=1, **line)
 
 
 def _is_rectified(state: Lowering, name: str) -> bool:
@@ -201,13 +202,13 @@ def rearrange(state: Lowering, node: Operator) -> None:
         if order != sorted(order):
             if not _moves_channel_axis(state, view, shape, order):
                 return _shuffle(state, node, view, order)
-            view = View(view.value, not view.channels_last)
+            view = TensorView(view.value, not view.channels_last)
     state.keep(node, REARRANGES)
     state.views[node.outputs[0]] = view
 
 
 def _moves_channel_axis(
-    state: Lowering, view: View, shape: tuple[int, ...], order: list[int]
+    state: Lowering, view: TensorView, shape: tuple[int, ...], order: list[int]
 ) -> bool:
     """Whether a transpose of the axes longer than 1 only takes the channels to the other end."""
     axes = sorted(order)
@@ -218,7 +219,7 @@ def _moves_channel_axis(
     return order == moved and shape[channel_axis] == state.shape(view.value)[1]
 
 
-def _shuffle(state: Lowering, node: Operator, view: View, order: list[int]) -> None:
+def _shuffle(state: Lowering, node: Operator, view: TensorView, order: list[int]) -> None:
     """A transpose of two axes that the channels were split into."""
     axes, shape = sorted(order), state.shape(node.inputs[0])
     at = len(axes) - 2 if view.channels_last else 0
@@ -316,13 +317,9 @@ RULES = {
     **dict.fromkeys(("Add", "Sub", "Sum"), add),
     **dict.fromkeys(("Mul", "Div"), multiply),
     **dict.fromkeys(("Max", "Min"), extreme),
-    "Relu": relu,
-    "LeakyRelu": leaky_relu,
+    **dict.fromkeys(_FINISHES, activation),
     "PRelu": prelu,
-    "Neg": negate,
-    "Abs": absolute,
     "Clip": clip,
-    "HardSigmoid": hard_sigmoid,
     "BatchNormalization": batch_norm,
     "DequantizeLinear": dequantize,
     "Concat": concat,

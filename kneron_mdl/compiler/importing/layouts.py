@@ -4,7 +4,10 @@ from kneron_mdl.data.arrays import looks_channels_last
 from kneron_mdl.graph import Graph, Layer, Operator
 
 _TO_NCHW, _TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
-_CHANNELS_FIRST = ("Conv", "ConvTranspose", "Pool", "BatchNormalization")  # ends of ONNX names
+_CHANNELS_FIRST = (
+    *("Conv", "ConvTranspose", "QLinearConv", "FusedConv", "BatchNormalization"),
+    *("MaxPool", "AveragePool", "LpPool", "GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"),
+)
 
 
 def channels_last(graph: Graph, by_convention: bool = False) -> frozenset[str]:
@@ -38,7 +41,7 @@ def _order(transpose: Layer) -> list[int]:
 
 
 def _is_channels_first(layer: Layer) -> bool:
-    return not isinstance(layer, Operator) or layer.op_type.endswith(_CHANNELS_FIRST)
+    return not isinstance(layer, Operator) or layer.op_type in _CHANNELS_FIRST
 
 
 def _read_as_channels_last(graph: Graph, name: str) -> bool | None:

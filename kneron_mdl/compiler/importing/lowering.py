@@ -1,9 +1,9 @@
 """The state that the rules share while they turn operators into layers.
 
-Layers work on (1, C, H, W) values, while the source has tensors of any layout. A `View` says that
-a source tensor holds the same numbers as such a value. Each layer is followed by host operators
-that rebuild the source's tensor, and those that nothing reads are dropped afterwards. That is how
-the transposes of a channels-last network vanish.
+Layers work on (1, C, H, W) values, while the source has tensors of any layout. A view says that a
+source tensor holds the same numbers as such a value. Each layer is followed by host operators that
+rebuild the source's tensor, and those that nothing reads are dropped afterwards. That is how the
+transposes of a channels-last network vanish.
 """
 
 import math
@@ -22,7 +22,7 @@ REARRANGES_ON_HOST = "it rearranges data that is on the host"
 
 
 @dataclass(frozen=True)
-class View:
+class TensorView:
     """The source tensor's elements, in order, are those of `value` as CHW or as HWC."""
 
     value: str
@@ -38,11 +38,11 @@ class Lowering:
         self.layers: list[Layer] = []
         self.values = dict(source.values)
         self.constants = dict(source.constants)
-        self.views: dict[str, View] = {}
+        self.views: dict[str, TensorView] = {}
         self.makers = {name: layer for layer in source.layers for name in layer.outputs}
         self.inputs = source.inputs
         self.names = Names.beside(source)
-        self._bridges: dict[tuple[str, tuple[int, ...], bool], View] = {}
+        self._bridges: dict[tuple[str, tuple[int, ...], bool], TensorView] = {}
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of a source tensor or of a layer's value."""
@@ -61,7 +61,7 @@ class Lowering:
             raise NotOnNpu(f"its operand {node.inputs[index]!r} is not a constant")
         return self.constants[node.inputs[index]]
 
-    def view(self, name: str) -> View:
+    def view(self, name: str) -> TensorView:
         """The view of a tensor that is on the NPU already."""
         if name not in self.views:
             self.require_float(name)
@@ -90,13 +90,13 @@ class Lowering:
             raise NotOnNpu(f"the batch is {shape[0]}; make it 1 with --input-shape")
         return self.arranged(name, (1, shape[1], *(1, *shape[2:])[-2:]), False).value
 
-    def arranged(self, name: str, shape: tuple[int, ...], channels_last: bool) -> View:
+    def arranged(self, name: str, shape: tuple[int, ...], channels_last: bool) -> TensorView:
         """A view of a source tensor with this shape and order, through the host if need be."""
         view = self.views.get(name)
         if view and self.shape(view.value) == shape and self.has_order(view, channels_last):
-            return View(view.value, channels_last)
+            return TensorView(view.value, channels_last)
         if self.shape(name) == shape and not channels_last:
-            return View(name)
+            return TensorView(name)
         key = (name, shape, channels_last)
         if key not in self._bridges:
             value = self.names.fresh(f"{name}/nchw")
@@ -105,10 +105,10 @@ class Lowering:
                 self._rearrange("Transpose", (staged,), value, shape, perm=[0, 3, 1, 2])
             else:
                 self._reshape(name, shape, value)
-            self._bridges[key] = View(value, channels_last)
+            self._bridges[key] = TensorView(value, channels_last)
         return self._bridges[key]
 
-    def has_order(self, view: View, channels_last: bool) -> bool:
+    def has_order(self, view: TensorView, channels_last: bool) -> bool:
         """Whether the viewed tensor's elements are in this order; both hold for a thin one."""
         _, channels, rows, columns = self.shape(view.value)
         return view.channels_last == channels_last or channels == 1 or rows * columns == 1
@@ -123,7 +123,7 @@ class Lowering:
                 return last
         raise NotOnNpu(f"the NPU does this along the channels only, not axis {axis} of {shape}")
 
-    def image_axes(self, name: str) -> tuple[View, tuple[int, int | None, int]]:
+    def image_axes(self, name: str) -> tuple[TensorView, tuple[int, int | None, int]]:
         """A tensor's view, and which of its axes are the channels, rows (if any) and columns."""
         view, shape = self.view(name), self.shape(name)
         _, channels, rows, columns = self.shape(view.value)
@@ -134,7 +134,7 @@ class Lowering:
                 first = 1 if last else 2
                 row_axis = first if len(spatial) == 2 else None
                 axes = (len(shape) - 1 if last else 1, row_axis, first + len(spatial) - 1)
-                return View(view.value, last), axes
+                return TensorView(view.value, last), axes
         raise NotOnNpu(f"its input {shape} is no longer laid out as channels, rows and columns")
 
     def per_channel(self, name: str, constant: np.ndarray) -> np.ndarray:
@@ -167,11 +167,11 @@ class Lowering:
         name, shape = node.outputs[output], self.shape(value)
         if math.prod(shape) != math.prod(self.shape(name)):
             raise NotOnNpu(f"the NPU's result would be {shape}, not {self.shape(name)}")
-        view = self.views[name] = View(value, channels_last)
+        view = self.views[name] = TensorView(value, channels_last)
         moved = not self.has_order(view, False)
         if shape == self.shape(name) and not moved and self._is_unread(value):
             self.layers[-1] = replace(self.layers[-1], outputs=(name,))
-            self.views[name] = View(name, channels_last)
+            self.views[name] = TensorView(name, channels_last)
             return
         hwc = (1, *shape[2:], shape[1])
         if moved:

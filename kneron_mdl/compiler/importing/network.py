@@ -10,7 +10,7 @@ from kneron_mdl.compiler.importing.lowering import REARRANGES_ON_HOST
 from kneron_mdl.compiler.importing.rules import BY_REQUEST, lower
 from kneron_mdl.compiler.importing.tracer import Node, Tracer
 from kneron_mdl.compiler.rewrites import REWRITES, Fitting
-from kneron_mdl.compiler.support import OBSTACLE, HostOperator, Verdict
+from kneron_mdl.compiler.support import OBSTACLE, HostOperator, Verdict, only_rearranges
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.graph import Graph, Operator
@@ -81,36 +81,34 @@ def _verdicts(
     """For each source node, the worst outcome among the operators that do its work."""
     kept = {layer.name for layer in graph.layers}
     obstacles = _rearranged_between_layers(graph)
-    found: dict[Node, list[tuple[int, str, str]]] = {}
+    found: dict[Node, list[Verdict]] = {}
     for name, (place, reason) in outcomes.items():
         if name in obstacles and (place == "npu" or reason == REARRANGES_ON_HOST):
             place, reason = "host", OBSTACLE
         elif place != "npu" and name not in kept:
             place, reason = "npu", _NO_WORK
-        works = reason not in (_NO_WORK, REARRANGES_ON_HOST)
-        found.setdefault(origins[name], []).append(
-            (3 * works + _PLACES.index(place), place, reason)
-        )
-    return tuple(
-        Verdict(node.name, node.op_type, *max(results, key=lambda result: result[0])[1:])
-        for node, results in found.items()
-    )
+        node = origins[name]
+        found.setdefault(node, []).append(Verdict(node.name, node.op_type, place, reason))
+    return tuple(max(verdicts, key=_weight) for verdicts in found.values())
+
+
+def _weight(verdict: Verdict) -> tuple[bool, int]:
+    return verdict.reason not in (_NO_WORK, REARRANGES_ON_HOST), _PLACES.index(verdict.place)
 
 
 def _rearranged_between_layers(graph: Graph) -> set[str]:
     """The host operators that stand between layers with nothing but layout changes around them."""
     from_layer: set[str] = set()
     for layer in graph.layers:
-        if not isinstance(layer, HostOperator) or (
-            layer.only_rearranges and layer.inputs[0] in from_layer
-        ):
+        passes_on = only_rearranges(layer) and layer.inputs[0] in from_layer
+        if passes_on or not isinstance(layer, HostOperator):
             from_layer.update(layer.outputs)
     to_layer: set[str] = set()
     names = set()
     for layer in reversed(graph.layers):
         if not isinstance(layer, HostOperator):
             to_layer.update(layer.inputs)
-        elif layer.only_rearranges and layer.outputs[0] in to_layer:
+        elif only_rearranges(layer) and layer.outputs[0] in to_layer:
             to_layer.add(layer.inputs[0])
             if layer.inputs[0] in from_layer:
                 names.add(layer.name)

@@ -18,11 +18,13 @@ Options = Mapping[str, Any]
 Translation = Callable[[Tracer, Sequence[str], Options], str | list[str]]
 
 _LIMITS = {"relu6": (0, 6), "relu_n1_to_1": (-1, 1), "relu_0_to_1": (0, 1)}
-_SAME_NAME_IN_ONNX = "Add Sub Mul Div Pow PRelu Tanh Elu Exp Log Sqrt Abs Neg Floor Ceil Round Sin"
+_SAME_NAME_IN_ONNX = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "PRelu", "Tanh", "Elu", "Exp", "Log", "Sqrt", "Abs"),
+    *("Neg", "Floor", "Ceil", "Round", "Sin", "Cos", "Less", "Greater", "Equal"),
+)
 _SAME_AS_IN_ONNX = {
-    **{name.upper(): name for name in (*_SAME_NAME_IN_ONNX.split(), "Cos", "Less", "Greater")},
+    **{name.upper(): name for name in _SAME_NAME_IN_ONNX},
     **dict.fromkeys(("QUANTIZE", "DEQUANTIZE", "DENSIFY"), "Identity"),
-    "EQUAL": "Equal",
     "MAXIMUM": "Max",
     "MINIMUM": "Min",
     "ADD_N": "Sum",

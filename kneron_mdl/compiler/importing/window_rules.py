@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kneron_mdl import cpu_ops
 from kneron_mdl.compiler.float_layers import DilatedConv, depthwise
 from kneron_mdl.compiler.importing.lowering import Lowering
 from kneron_mdl.compiler.support import NotOnNpu
@@ -157,7 +159,7 @@ def average_pool(state: Lowering, node: Operator) -> None:
     counted = node.attributes.get("count_include_pad")
     covers = all(kernel[i] - pads[i] >= size[i] for i in (0, 1)) and not (any(pads) and counted)
     if covers and math.prod(state.shape(node.outputs[0])[2:]) == 1:
-        return global_average_pool(state, node)
+        return global_pool(state, node)
     if any(pads) and (not counted or _overhangs(node, pads)):
         raise NotOnNpu("it divides by less at the border; the NPU counts the padding as zeros")
     taps = np.full(kernel, 1 / math.prod(kernel))
@@ -171,12 +173,8 @@ def _overhangs(node: Operator, pads: Pads) -> bool:
     return bool(node.attributes.get("ceil_mode")) and (pads[2] > bottom or pads[3] > right)
 
 
-def global_average_pool(state: Lowering, node: Operator) -> None:
-    _reduce(state, node, state.image(node.inputs[0]), "ReduceMean")
-
-
-def global_max_pool(state: Lowering, node: Operator) -> None:
-    _reduce(state, node, state.image(node.inputs[0]), "ReduceMax")
+def global_pool(state: Lowering, node: Operator) -> None:
+    _reduce(state, node, state.image(node.inputs[0]))
 
 
 def reduce(state: Lowering, node: Operator) -> None:
@@ -195,39 +193,51 @@ def reduce(state: Lowering, node: Operator) -> None:
             raise NotOnNpu("the NPU reduces over all rows and columns of each channel only")
         if kept:
             state.channel_order(name, kept[0])
-    _reduce(state, node, x, node.op_type)
+    _reduce(state, node, x)
 
 
-def _reduce(state: Lowering, node: Operator, x: str, how: str) -> None:
+def _reduce(state: Lowering, node: Operator, x: str) -> None:
     _, channels, rows, columns = state.shape(x)
     if rows * columns == 1:
         state.finish(node, x, False)
-    elif how == "ReduceMax":
+    elif node.op_type in ("ReduceMax", "GlobalMaxPool"):
         state.put(node, MaxPool("", (x,), (), (rows, columns), (1, 1)))
     else:
-        count = np.full(channels, rows * columns, np.float32) if how == "ReduceSum" else None
+        count = (
+            np.full(channels, rows * columns, np.float32) if node.op_type == "ReduceSum" else None
+        )
         state.put(node, Pass("", (x,), (), FloatFinish(scale=count, global_average=True)))
 
 
 def resize(state: Lowering, node: Operator) -> None:
-    name = node.inputs[0]
-    mode = node.attributes.get("mode", "nearest")
-    if mode != "nearest":
-        raise NotOnNpu(f"the firmware upsamples by nearest neighbour only, not {mode}")
+    name, mode = node.inputs[0], node.attributes.get("mode", "nearest")
     source, result = state.shape(name), state.shape(node.outputs[0])
+    cropping = node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if mode != "nearest" or cropping:
+        raise NotOnNpu(f"the NPU resizes whole images by nearest neighbour only, not {mode}")
     if len(source) != 4 or min(result) < 1:
-        raise NotOnNpu("the firmware resizes images to a fixed size only")
+        raise NotOnNpu("the NPU resizes images to a fixed size only")
     if name in state.views:
         view, (channel_axis, *_) = state.image_axes(name)
         x, last = view.value, view.channels_last
     else:
         x, last, channel_axis = state.image(name), False, 1
-    spatial = [axis for axis in (1, 2, 3) if axis != channel_axis]
     if (result[0], result[channel_axis]) != state.shape(x)[:2]:
-        raise NotOnNpu("the firmware resizes rows and columns only")
-    scales = _resize_scales(state, node)
-    rows, columns = (_nearest(node, source[axis], result[axis], scales[axis]) for axis in spatial)
-    state.finish(node, resampled(state, node, x, rows, columns), last)
+        raise NotOnNpu("the NPU resizes rows and columns only")
+    rows, columns = (_resized_ramp(state, node, axis) for axis in (1, 2, 3) if axis != channel_axis)
+    state.finish(node, resampled(state, node, x, rows.astype(int), columns.astype(int)), last)
+
+
+def _resized_ramp(state: Lowering, node: Operator, axis: int) -> np.ndarray:
+    """Where along an axis each sample of the result comes from: the node's result for 0, 1, 2..."""
+    source, result = state.shape(node.inputs[0]), state.shape(node.outputs[0])
+    scales, given = np.divide(result, source, dtype=np.float32), state.constant(node, 2, ())
+    if len(given):
+        scales[node.attributes.get("axes", slice(None))] = given
+    operands = (scales[[axis]],) if len(given) else (None, np.array([result[axis]]))
+    along_one = replace(node, attributes={**node.attributes, "axes": None})
+    ramp = np.arange(source[axis], dtype=np.float32)
+    return cpu_ops.run_operator(along_one, [ramp, None, *operands])[0]
 
 
 def resampled(
@@ -241,47 +251,13 @@ def resampled(
     return state.emit(node, Resample("", (x,), (), *picks))
 
 
-def _resize_scales(state: Lowering, node: Operator) -> np.ndarray:
-    source, result = state.shape(node.inputs[0]), state.shape(node.outputs[0])
-    scales, given = np.divide(result, source, dtype=np.float32), state.constant(node, 2, ())
-    if len(given):
-        scales[node.attributes.get("axes", slice(None))] = given
-    return scales
-
-
-def _nearest(node: Operator, size: int, count: int, scale: np.float32) -> np.ndarray:
-    """The source samples that a Resize picks along one axis."""
-    steps = np.arange(count, dtype=np.float32)
-    transform = node.attributes.get("coordinate_transformation_mode", "half_pixel")
-    centred = (steps + 0.5) / scale - 0.5
-    positions = {
-        "asymmetric": steps / scale,
-        "half_pixel": centred,
-        "half_pixel_symmetric": centred + size / 2 * (1 - count / (scale * size)),
-        "pytorch_half_pixel": centred if count > 1 else steps,
-        "tf_half_pixel_for_nn": centred + 0.5,
-        "align_corners": steps * (size - 1) / max(count - 1, 1),
-    }.get(transform)
-    if positions is None:
-        raise NotOnNpu(f"the NPU does not resize by {transform}")
-    picks = {
-        "floor": np.floor(positions),
-        "ceil": np.ceil(positions),
-        "round_prefer_ceil": np.floor(positions + 0.5),
-    }.get(node.attributes.get("nearest_mode", ""), np.ceil(positions - 0.5))
-    return np.clip(picks, 0, size - 1).astype(np.int64)
-
-
 RULES = {
     "Conv": conv,
     "Gemm": gemm,
     "MatMul": matmul,
     "MaxPool": max_pool,
     "AveragePool": average_pool,
-    "GlobalAveragePool": global_average_pool,
-    "GlobalMaxPool": global_max_pool,
-    "ReduceMean": reduce,
-    "ReduceMax": reduce,
-    "ReduceSum": reduce,
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), global_pool),
+    **dict.fromkeys(("ReduceMean", "ReduceMax", "ReduceSum"), reduce),
     "Resize": resize,
 }

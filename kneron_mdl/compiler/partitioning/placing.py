@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.partitioning.build import HOST, BuildOptions, Device
 from kneron_mdl.compiler.partitioning.feeding import Ranges
-from kneron_mdl.compiler.support import HostOperator
+from kneron_mdl.compiler.support import only_rearranges
 from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.cpu_ops.registry import is_custom
@@ -24,10 +24,6 @@ class Region:
     device: Device
     graph: Graph
     reasons: tuple[str, ...]
-
-
-def _only_rearranges(layer: Layer) -> bool:
-    return isinstance(layer, HostOperator) and layer.only_rearranges
 
 
 class Placer:
@@ -63,7 +59,7 @@ class Placer:
             f"\n  {layer.name} ({layer.kind}): {reason}"
             for region in regions
             for layer, reason in zip(region.graph.layers, region.reasons, strict=True)
-            if region.device == HOST and reason and not _only_rearranges(layer)
+            if region.device == HOST and reason and not only_rearranges(layer)
         ]
         if fallen:
             listed = "".join(fallen[:_LISTED])

@@ -78,8 +78,7 @@ class Fitting(Walk):
             self.add(layer)
             return Verdict(layer.name, layer.kind, "host", str(reason))
         self.origins.update({piece.name: layer for piece in self._pieces})
-        methods = [self.target.method(piece) for piece in self._pieces]
-        place, text = next((method for method in methods if method[0] == "knot"), methods[-1])
-        if self._used and methods != [("knot", text)]:
-            text = self._used[0].summary
+        methods = dict(map(self.target.method, self._pieces))  # the last one for each place
+        place = "knot" if "knot" in methods else "npu"
+        text = self._used[0].summary if self._used else methods[place]
         return Verdict(layer.name, layer.kind, place, text)

@@ -6,12 +6,8 @@ from kneron_mdl.compiler.float_layers import depthwise
 from kneron_mdl.compiler.rewrites.fitting import Fitting
 from kneron_mdl.compiler.support import NotOnNpu
 from kneron_mdl.compiler.walker import in_place_of
+from kneron_mdl.cpu_ops.upsampling import NEAREST, upsampling
 from kneron_mdl.graph import Layer, Operator, Resample
-
-
-def nearest_picks(size: int, count: int) -> np.ndarray:
-    """The samples that the upsampling knot takes, in its float32 arithmetic."""
-    return (np.arange(count, dtype=np.float32) / np.float32(count / size)).astype(np.int64)
 
 
 def skip_pixels(layer: Resample, walk: Fitting) -> Layer | None:
@@ -30,9 +26,8 @@ def skip_pixels(layer: Resample, walk: Fitting) -> Layer | None:
 
 
 def upsample(layer: Resample, walk: Fitting) -> Layer:
-    """The nearest upsampling that the chip has."""
-    sizes = walk.shape(layer.inputs[0])[2:]
-    for picks, size in zip((layer.rows, layer.columns), sizes, strict=True):
-        if not np.array_equal(picks, nearest_picks(size, len(picks))):
-            raise NotOnNpu("it crops, or picks other pixels than the chip's upsampling")
+    """Nearest upsampling."""
+    own = upsampling(NEAREST, walk.shape(layer.inputs[0]), (len(layer.rows), len(layer.columns)))
+    if not (np.array_equal(layer.rows, own.rows) and np.array_equal(layer.columns, own.columns)):
+        raise NotOnNpu("it crops, or picks other pixels than the chip's upsampling")
     return Operator(layer.name, layer.inputs, layer.outputs, "Upsample", {"mode": "nearest"})
