@@ -4,7 +4,6 @@ import dataclasses
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.threads import per_process
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph
-
-AnyEngine = TypeVar("AnyEngine", bound="Engine")
 
 
 class Engine(ABC):
@@ -54,12 +51,6 @@ class Engine(ABC):
         """End the worker threads now rather than when the engine is collected."""
         if self._unfused:
             self._unfused.close()
-
-    def __enter__(self: "AnyEngine") -> "AnyEngine":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _like(self, graph: Graph) -> "Engine":
         """An engine with the same settings for another graph."""

@@ -7,7 +7,6 @@ from kneron_mdl.native.plan import (
     ALIGNMENT,
     SLACK_BYTES,
     BufferTensor,
-    address,
     aligned_bytes,
     aligned_copy,
 )
@@ -25,7 +24,7 @@ class Buffers:
 
     def constant(self, array: np.ndarray) -> int:
         """Keep an array as it is, if it starts on a cache line, or else a copy that does."""
-        usable = array.flags.c_contiguous and address(array) % ALIGNMENT == 0
+        usable = array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0
         self._buffers.append(array if usable else aligned_copy(array))
         return len(self._buffers) - 1
 

@@ -98,7 +98,20 @@ class NumpyEngine(Engine):
         self._tape.call(np.concatenate, [self._arrays[name] for name in node.inputs], 2, out)
 
     def _record_pool(self, node: FusedNode, layer: MaxPool, x: np.ndarray, out: np.ndarray) -> None:
-        _record_pool(self._tape, layer, x, out, np.iinfo(node.value.dtype).min)
+        """Along the columns first, where the pieces are longest."""
+        tape, fill = self._tape, 0 if layer.zero_padding else np.iinfo(node.value.dtype).min
+        padded = tape.padded(x, layer.pads, fill) if any(layer.pads) else x
+        rows = tape.take((len(out), *padded.shape[1:]))
+        for axis, source, target in ((0, padded, rows), (1, rows, out)):
+            source, target = source.swapaxes(0, axis), target.swapaxes(0, axis)
+            stride = layer.strides[axis]
+            taps = [source[i::stride][: len(target)] for i in range(layer.kernel[axis])]
+            tape.call(np.maximum, taps[0], taps[-1], out=target)
+            for tap in taps[1:-1]:
+                tape.call(np.maximum, target, tap, out=target)
+        tape.give(rows)
+        if padded is not x:
+            tape.give(padded)
 
     def _record_products(
         self, node: FusedNode, head: WeightedSums, x: np.ndarray, out: np.ndarray
@@ -164,20 +177,3 @@ def _bands(out: np.ndarray, elements_a_pixel: int) -> Iterator[slice]:
 def _global_total(head: GlobalSum, x: np.ndarray, out: np.ndarray) -> None:
     total = rnd(x.sum(axis=(0, 1), dtype=np.float64).astype(np.int64), head.shift)
     out[...] = sat16(rnd(total * head.multiplier.factor, head.multiplier.shift))
-
-
-def _record_pool(tape: Tape, layer: MaxPool, x: np.ndarray, out: np.ndarray, lowest: int) -> None:
-    """Along the columns first, where the pieces are longest."""
-    padded = (
-        tape.padded(x, layer.pads, 0 if layer.zero_padding else lowest) if any(layer.pads) else x
-    )
-    rows = tape.take((len(out), *padded.shape[1:]))
-    for axis, source, target in ((0, padded, rows), (1, rows, out)):
-        source, target = source.swapaxes(0, axis), target.swapaxes(0, axis)
-        taps = [source[i :: layer.strides[axis]][: len(target)] for i in range(layer.kernel[axis])]
-        tape.call(np.maximum, taps[0], taps[-1], out=target)
-        for tap in taps[1:-1]:
-            tape.call(np.maximum, target, tap, out=target)
-    tape.give(rows)
-    if padded is not x:
-        tape.give(padded)

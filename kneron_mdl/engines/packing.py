@@ -122,17 +122,10 @@ def _taps(
     # Sorting by block and then by address numbers the taps.
     span = int(starts[-1]) + 1
     block_of = np.tile(head.block_of, len(starts) // len(head.block_of))
-    taps, tap_of = _distinct(block_of.astype(np.int64) * span + starts)
+    taps, tap_of = np.unique(block_of.astype(np.int64) * span + starts, return_inverse=True)
     block_ends = np.searchsorted(taps, span * np.arange(1, head.blocks + 1, dtype=np.int64))
     places = (4 * tap_of + (within_row.ravel() & 3)) // size
     return (taps % span).astype(np.int32), block_ends.astype(np.int32), places
-
-
-def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys in order, and each key's place among them."""
-    ordered = np.sort(keys)
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    return distinct, np.searchsorted(distinct, keys)
 
 
 def _join_groups(weights: np.ndarray, groups: int, lanes: int) -> tuple[np.ndarray, int]:

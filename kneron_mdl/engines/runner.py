@@ -21,13 +21,13 @@ class Runner(Engine):
         super().__init__(graph, threads)
         check_graph(graph)
         self.name, self._fast = fast.name, fast
-        self._parts: list[_FastLayers | _PlainLayer] = []
+        self._parts: list[Engine | _PlainLayer] = []
         for is_fast, layers in groupby(graph.layers, has_kernel):
             if is_fast:
-                self._parts.append(_FastLayers(fast(subgraph(graph, layers), self.threads)))
+                self._parts.append(fast(subgraph(graph, layers), self.threads))
             else:
                 self._parts += [_PlainLayer(layer, graph) for layer in layers]
-        self._segments = [part.engine for part in self._parts if isinstance(part, _FastLayers)]
+        self._segments = [part for part in self._parts if isinstance(part, Engine)]
         # A segment's results are new arrays. Any other output may be shared, and is copied.
         fresh = {name for engine in self._segments for name in engine.graph.outputs}
         self._copied = [
@@ -44,6 +44,12 @@ class Runner(Engine):
         for engine in self._segments:
             engine.close()
 
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
     def _like(self, graph: Graph) -> Engine:
         return Runner(graph, self._fast, self.threads)
 
@@ -55,31 +61,23 @@ class Runner(Engine):
         times: list[float] = []
         for part in self._parts:
             probe.checkpoint()
-            operands = [values[name] for name in part.inputs]
-            values.update(zip(part.outputs, part.run(operands, probe), strict=True))
+            operands = [values[name] for name in part.graph.inputs]
+            if isinstance(part, Engine):
+                results = probe.run_segment(part, operands)
+            else:
+                results = part.run(operands, probe)
+            values.update(zip(part.graph.outputs, results, strict=True))
             if seconds is not None:
-                times += part.profile(operands)
+                times += part.profile(operands, repeats=1)
         if seconds is not None:
             seconds[:] = times
         outputs = zip(graph.outputs, self._copied, strict=True)
         return [values[name].copy() if copied else values[name] for name, copied in outputs]
 
 
-class _FastLayers:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.inputs, self.outputs = engine.graph.inputs, engine.graph.outputs
-
-    def run(self, operands: list[np.ndarray], probe: Probe) -> Sequence[np.ndarray]:
-        return probe.run_segment(self.engine, operands)
-
-    def profile(self, operands: list[np.ndarray]) -> list[float]:
-        return self.engine.profile(operands, repeats=1)
-
-
 class _PlainLayer:
     def __init__(self, layer: Layer, graph: Graph) -> None:
-        self.inputs, self.outputs = tuple(filter(None, layer.inputs)), layer.outputs
+        self.graph = Graph(tuple(filter(None, layer.inputs)), layer.outputs, (layer,), graph.values)
         self._layer, self._results = layer, [graph.values[name] for name in layer.outputs]
         self._meaning = cpu_ops.as_resample(layer, graph) or layer
         if isinstance(self._meaning, Operator) and self._meaning.routine is None:
@@ -87,19 +85,19 @@ class _PlainLayer:
                 f"layer {layer.name}: {layer.kind} does not run on the NPU, and has no routine"
             )
 
-    def run(self, operands: list[np.ndarray], probe: Probe) -> Sequence[np.ndarray]:
+    def run(self, operands: list[np.ndarray], probe: Probe) -> list[np.ndarray]:
         with probe.operator(self._layer):
-            results = self._meaning.evaluate_all(operands)
+            results = list(self._meaning.evaluate_all(operands))
         for result, value in zip(results, self._results, strict=True):
             if (result.shape, result.dtype) != (value.shape, value.dtype):
                 raise InputError(
                     f"layer {self._layer.name}: expected to make {value.dtype} {value.shape}, "
                     f"but it made {result.dtype} {result.shape}"
                 )
-        probe.saw(dict(zip(self.outputs, results, strict=True)))
+        probe.saw(dict(zip(self.graph.outputs, results, strict=True)))
         return results
 
-    def profile(self, operands: list[np.ndarray]) -> list[float]:
+    def profile(self, operands: list[np.ndarray], repeats: int) -> list[float]:
         began = time.perf_counter()
         self._meaning.evaluate_all(operands)
         return [time.perf_counter() - began]

@@ -117,7 +117,7 @@ def encode(records: Sequence[KernelStep] | Sequence[TileOp]) -> np.ndarray:
 def aligned_bytes(size: int, zeroed: bool = True) -> np.ndarray:
     """Bytes that start on a cache line."""
     raw = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
-    skip = -address(raw) % ALIGNMENT
+    skip = -raw.ctypes.data % ALIGNMENT
     return raw[skip : skip + size]
 
 
@@ -125,11 +125,6 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_bytes(array.nbytes, zeroed=False).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def address(array: np.ndarray) -> int:
-    """Of a writable, contiguous array. Several times quicker than `array.ctypes.data`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 def flag_taps(weights: np.ndarray, block_ends: np.ndarray, largest_input: int) -> np.ndarray:
@@ -159,7 +154,7 @@ class NativePlan:
             _check(step, buffers, kernels.lanes)
         self._kernels, self._count, self._threads = kernels, len(steps), threads
         self._steps, self._buffers = encode(steps), list(buffers)
-        self._memory = (ctypes.c_void_p * len(buffers))(*map(address, buffers))
+        self._memory = (ctypes.c_void_p * len(buffers))(*(each.ctypes.data for each in buffers))
         self._steps_address = self._steps.ctypes.data
         self._pool: _Pool | None = None
 

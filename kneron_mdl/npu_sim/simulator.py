@@ -12,8 +12,7 @@ from kneron_mdl._support.notices import warn
 from kneron_mdl._support.threads import per_process
 from kneron_mdl.core.errors import FormatError, InputError, StateError, UnsupportedError
 from kneron_mdl.core.scheduler import Npu, Program, Request, Scheduler
-from kneron_mdl.engines import NO_PROBE, Runner, open_engine
-from kneron_mdl.engines import Probe as Probe
+from kneron_mdl.engines import NO_PROBE, Probe, Runner, open_engine
 from kneron_mdl.engines.base import each_sample
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim.reference import ReferenceEngine
