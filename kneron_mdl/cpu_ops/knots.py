@@ -9,18 +9,18 @@ import numpy as np
 from kneron_mdl import dram_formats
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.errors import FormatError, InputError
-from kneron_mdl.core.records import KL520_OPERATORS
 from kneron_mdl.cpu_ops.firmware import kl520_shapes
 from kneron_mdl.cpu_ops.operators._common import check_size
 from kneron_mdl.cpu_ops.registry import run_operator
 from kneron_mdl.cpu_ops.translation import KnotOperator, knot_operator, label
+from kneron_mdl.cpu_ops.upsampling import NEAREST, ZERO_FILL, upsampling
 from kneron_mdl.cpu_ops.views import long_axes
 from kneron_mdl.graph import Graph, Layer, Operator, Resample
 from kneron_mdl.parser.model import Knot
 
 Buffer = bytes | bytearray | memoryview | np.ndarray
 
-_UPSAMPLINGS = {dict(KL520_OPERATORS)[n]: n for n in (kl520_knots.NEAREST, kl520_knots.ZERO_FILL)}
+_OPERATORS: dict[int | None, str] = {kl520_knots.NEAREST: NEAREST, kl520_knots.ZERO_FILL: ZERO_FILL}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class KnotRoutine:
 
 def as_resample(layer: Layer, graph: Graph) -> Resample | None:
     """An upsampling knot, lifted or compiled, as the layer that it equals. None for any other."""
-    if not isinstance(layer, Operator) or layer.op_type not in _UPSAMPLINGS:
+    if not isinstance(layer, Operator) or layer.op_type not in (NEAREST, ZERO_FILL):
         return None
     if isinstance(layer.routine, KnotRoutine):
         moves_bytes = knot_operator(layer.routine.knot, layer.routine.target).moves_bytes
@@ -46,7 +46,7 @@ def as_resample(layer: Layer, graph: Graph) -> Resample | None:
     if not moves_bytes:
         return None
     before, after = (graph.values[names[0]].shape for names in (layer.inputs, layer.outputs))
-    nameless = _upsampling(_UPSAMPLINGS[layer.op_type], before, after)
+    nameless = upsampling(layer.op_type, before, after)
     return replace(nameless, name=layer.name, inputs=layer.inputs, outputs=layer.outputs)
 
 
@@ -72,7 +72,7 @@ def run_knot_arrays(knot: Knot, target: str, arrays: Sequence[np.ndarray]) -> li
         if array.shape != tensor.shape:
             raise InputError(f"{label(knot)} reads {tensor.shape}, not {array.shape}")
     if form.moves_bytes:
-        return [_upsampling(knot.op_type, *kl520_shapes(knot)).evaluate(arrays)]
+        return [upsampling(_OPERATORS[knot.op_type], *kl520_shapes(knot)).evaluate(arrays)]
     return _compute(knot, form, arrays)
 
 
@@ -111,18 +111,6 @@ def _compute(knot: Knot, form: KnotOperator, arrays: Sequence[np.ndarray]) -> li
     return stored
 
 
-def _upsampling(number: int | None, before: Sequence[int], after: Sequence[int]) -> Resample:
-    """A routine of the firmware, without its limits, between shapes that end in rows, columns."""
-
-    def picks(size: int, count: int) -> np.ndarray:
-        places = np.arange(count, dtype=np.int32)
-        if number == kl520_knots.ZERO_FILL:
-            return np.where(places % 2, -1, places // 2)
-        return (places.astype(np.float32) / np.float32(count / size)).astype(np.int32)
-
-    return Resample("", (), (), picks(before[-2], after[-2]), picks(before[-1], after[-1]))
-
-
 def _move_bytes(knot: Knot, buffer: Buffer) -> bytearray:
     """The firmware's picks reach into the padding columns, so these count as data here."""
     before, after = kl520_shapes(knot)
@@ -131,9 +119,9 @@ def _move_bytes(knot: Knot, buffer: Buffer) -> bytearray:
     source = np.frombuffer(buffer, np.uint8)
     if source.size < math.prod(shape):
         raise InputError(f"{label(knot)} reads {math.prod(shape)} bytes, not {source.size}")
-    down, across = map(np.array, kl520_knots.sources(knot.op_type or 0, before, after))
+    picks = map(np.array, kl520_knots.sources(knot.op_type or 0, before, after))
     planes = source[: math.prod(shape)].reshape(shape).swapaxes(1, 2)
-    moved = Resample("", (), (), down, across).evaluate([planes])[0].swapaxes(0, 1)
+    moved = Resample("", (), (), *picks).evaluate([planes])[0].swapaxes(0, 1)
     result = np.zeros((after[1], channels, kl520_knots.row_bytes(after[2])), np.uint8)
     result[..., : moved.shape[2]] = moved
     return bytearray(result.data)
