@@ -119,9 +119,9 @@ def _move_bytes(knot: Knot, buffer: Buffer) -> bytearray:
     source = np.frombuffer(buffer, np.uint8)
     if source.size < math.prod(shape):
         raise InputError(f"{label(knot)} reads {math.prod(shape)} bytes, not {source.size}")
-    picks = map(np.array, kl520_knots.sources(knot.op_type or 0, before, after))
+    down, across = map(np.array, kl520_knots.sources(knot.op_type or 0, before, after))
     planes = source[: math.prod(shape)].reshape(shape).swapaxes(1, 2)
-    moved = Resample("", (), (), *picks).evaluate([planes])[0].swapaxes(0, 1)
+    moved = Resample("", (), (), down, across).evaluate([planes])[0].swapaxes(0, 1)
     result = np.zeros((after[1], channels, kl520_knots.row_bytes(after[2])), np.uint8)
     result[..., : moved.shape[2]] = moved
     return bytearray(result.data)

@@ -34,7 +34,12 @@ _requirements: LayerTable[Requirements] = LayerTable("the fast engine")
 
 def has_kernel(layer: Layer) -> bool:
     """Whether the fast engines compute this kind of layer themselves."""
-    return layer in _requirements
+    finish = getattr(layer, "finish", None)
+    if isinstance(finish, FixedFinish):
+        usual = finish.width == 16 and finish.store_shift is None and finish.bits != 15
+        if not usual or (finish.gain is not None and finish.gain.min() < 0):
+            return False
+    return layer in _requirements and getattr(layer, "factors", None) is None
 
 
 def check_graph(graph: Graph) -> None:

@@ -18,6 +18,16 @@ def sat16(x: np.ndarray) -> np.ndarray:
     return np.clip(x, INT16_MIN, INT16_MAX)
 
 
+def signed_range(bits: int) -> tuple[int, int]:
+    """The lowest and the highest signed number of that many bits."""
+    return -1 << bits - 1, (1 << bits - 1) - 1
+
+
+def saturate(x: np.ndarray, bits: int) -> np.ndarray:
+    """Saturate to a signed number of that many bits."""
+    return np.clip(x, *signed_range(bits))
+
+
 def rnd(x: np.ndarray, shift: np.ndarray | int) -> np.ndarray:
     """Shift right, rounding ties towards plus infinity; a negative shift goes left."""
     shift = np.asarray(shift, np.int64)

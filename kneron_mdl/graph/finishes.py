@@ -4,11 +4,11 @@ Every per-channel array has one entry for each output channel, and is int32 in f
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from kneron_mdl.graph.arithmetic import TIES_UP, Shift, Shifts, rnd, sat8, sat16
+from kneron_mdl.graph.arithmetic import TIES_UP, Shift, Shifts, rnd, saturate
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class FloatFinish:
 
 @dataclass(frozen=True, eq=False)
 class Multiplier:
-    """`sat16(rnd(v * factor, shift))`, for each channel."""
+    """`sat(rnd(v * factor, shift))`, for each channel."""
 
     factor: np.ndarray
     shift: np.ndarray
@@ -71,20 +71,23 @@ class FixedFinish:
     """From exact block sums `s` to a stored integer, by the steps that the chips have between them.
 
     The steps run in the order of the fields; None skips one. `rnd(v, n)` shifts right with ties
-    up, or left for a negative `n`. Values are int16 throughout, and 256 is one step of an int8.
+    up, or left for a negative `n`. `sat` saturates to `width` bits, of which an int8 result
+    keeps the top eight.
     """
 
-    sum_shift: np.ndarray  # for each block in turn: v = sat16(v + rnd(s, sum_shift)), from 0
-    sum_gain: np.ndarray  # sat16(v << sum_gain)
+    sum_shift: np.ndarray  # for each block in turn: v = sat(v + rnd(s, sum_shift)), from 0
+    sum_gain: np.ndarray  # sat(v << sum_gain)
     bias: np.ndarray
-    bias_shift: np.ndarray  # sat16(rnd(v + bias, bias_shift))
+    bias_shift: np.ndarray  # sat(rnd(v + bias, bias_shift))
     scale: Multiplier | None = None
     slope: Multiplier | None = None  # where v < 0
     low: np.ndarray | None = None  # max(v, low)
     high: np.ndarray | None = None  # min(v, high)
-    gain: np.ndarray | None = None  # sat16(v << gain)
+    gain: np.ndarray | None = None  # sat(rnd(v, -gain))
     global_sum: GlobalSum | None = None
-    bits: int = 8  # 8 stores sat8(rnd(v, 8)); 16 stores v
+    store_shift: int | None = field(default=None, kw_only=True)  # None: see `dropped_bits`
+    bits: int = 8  # 8 stores an int8, 16 an int16, and 15 an int16 with bit 0 cleared
+    width: int = 16  # or 24
 
     @classmethod
     def neutral(cls, channels: int) -> "FixedFinish":
@@ -95,7 +98,17 @@ class FixedFinish:
     @property
     def dtype(self) -> str:
         """The type of the result."""
-        return f"int{self.bits}"
+        return "int8" if self.bits == 8 else "int16"
+
+    @property
+    def stored_bits(self) -> int:
+        """The size of `dtype`, to which the result saturates."""
+        return 8 if self.bits == 8 else 16
+
+    @property
+    def dropped_bits(self) -> int:
+        """The last rounding shift: by default, the bits of `width` that the result lacks."""
+        return self.width - self.stored_bits if self.store_shift is None else self.store_shift
 
     @property
     def pools(self) -> bool:
@@ -108,24 +121,29 @@ class FixedFinish:
         """The running total after the last block, as int64."""
         total = np.asarray(start, np.int64)
         for block in sums:
-            total = sat16(total + shifts.block(block.astype(np.int64), _each(self.sum_shift)))
+            narrowed = shifts.block(block.astype(np.int64), _each(self.sum_shift))
+            total = saturate(total + narrowed, self.width)
         return total
 
     def apply(self, v: np.ndarray, shifts: Shifts = TIES_UP) -> np.ndarray:
         """The stored result for a total: every step after `accumulate`."""
-        v = sat16(v << _each(self.sum_gain))
-        v = sat16(rnd(v + _each(self.bias), _each(self.bias_shift)))
+        v = saturate(v << _each(self.sum_gain), self.width)
+        v = saturate(rnd(v + _each(self.bias), _each(self.bias_shift)), self.width)
         if self.scale:
-            v = _multiply(v, self.scale, shifts.scale)
+            v = self._multiply(v, self.scale, shifts.scale)
         if self.slope:
-            v = np.where(v < 0, _multiply(v, self.slope, shifts.slope), v)
+            v = np.where(v < 0, self._multiply(v, self.slope, shifts.slope), v)
         v = _limit(v, self.low, self.high)
         if self.gain is not None:
-            v = sat16(v << _each(self.gain))
+            v = saturate(rnd(v, -_each(self.gain)), self.width)
         if self.global_sum:
             total = shifts.total(v.sum(axis=(-2, -1), keepdims=True), _each(self.global_sum.shift))
-            v = _multiply(total, self.global_sum.multiplier, shifts.average)
-        return (v if self.bits == 16 else sat8(shifts.store(v, 8))).astype(self.dtype)
+            v = self._multiply(total, self.global_sum.multiplier, shifts.average)
+        stored = saturate(shifts.store(v, self.dropped_bits), self.stored_bits).astype(self.dtype)
+        return stored & ~1 if self.bits == 15 else stored
+
+    def _multiply(self, v: np.ndarray, by: Multiplier, shift: Shift) -> np.ndarray:
+        return saturate(shift(v * _each(by.factor), _each(by.shift)), self.width)
 
 
 Finish = FloatFinish | FixedFinish
@@ -134,10 +152,6 @@ Finish = FloatFinish | FixedFinish
 def _each(per_channel: np.ndarray) -> np.ndarray:
     wide = np.float64 if per_channel.dtype.kind == "f" else np.int64
     return per_channel.astype(wide)[:, None, None]
-
-
-def _multiply(v: np.ndarray, by: Multiplier, shift: Shift) -> np.ndarray:
-    return sat16(shift(v * _each(by.factor), _each(by.shift)))
 
 
 def _limit(v: np.ndarray, low: np.ndarray | None, high: np.ndarray | None) -> np.ndarray:

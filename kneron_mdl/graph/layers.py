@@ -168,18 +168,22 @@ class Dense(SummingLayer):
 
 @dataclass(frozen=True, eq=False)
 class Add(SummingLayer):
-    """The sum of two tensors of one shape. Fixed point has the one block `256 * (a + b)`."""
+    """The sum of two tensors of one shape. Fixed point has one block, as for `Pass`."""
 
     finish: Finish
     saturate: bool = False  # fixed point: limit a + b to int8 first
+    factors: np.ndarray | None = None  # fixed point, (2, C): the block is a * f[0] + b * f[1]
 
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         self.expect(len(shapes) == 2 and shapes[0] == shapes[1], "two inputs of one shape", shapes)
         return shapes[0][1:]
 
     def block_sums(self, operands: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-        total = operands[0].astype(np.float64) + operands[1]
-        yield widening(operands[0].dtype.name) * (sat8(total) if self.saturate else total)
+        a, b = (x.astype(np.float64) for x in operands)
+        if self.factors is not None:
+            yield a * self.factors[0, :, None, None] + b * self.factors[1, :, None, None]
+        else:
+            yield widening(operands[0].dtype.name) * (sat8(a + b) if self.saturate else a + b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,11 +252,47 @@ class Slice(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Resample(Layer):
-    """Whole rows and columns of the input, repeated, left out or spaced with zeros."""
+class PadChannels(Layer):
+    """The input, followed by `count` channels of zeros."""
 
-    rows: np.ndarray  # for each row of the result, the input's row, or -1 for zeros
+    count: int
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        self.expect(self.count >= 0, "a count from 0", shapes)
+        return shapes[0][1] + self.count, *shapes[0][2:]
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        return np.pad(operands[0], ((0, 0), (0, self.count), (0, 0), (0, 0)))
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Layer):
+    """Any elements of the inputs, in any shape: transposes, reshapes and joins in one."""
+
+    # In the result's shape: places among all inputs' elements, laid end to end; -1 for a zero.
+    indices: np.ndarray
+
+    def infer(self, operands: Sequence[Value]) -> Value:
+        shapes = [operand.shape for operand in operands]
+        inside = (self.indices >= -1) & (self.indices < sum(map(math.prod, shapes)))
+        self.expect(bool(inside.all()), "inputs with all the elements that it picks", shapes)
+        self.expect(len({x.dtype for x in operands}) == 1, "inputs of one type", shapes)
+        return Value(self.indices.shape, operands[0].dtype)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        count = len(operands[0])
+        zeros = np.zeros((count, 1), operands[0].dtype)
+        joined = np.concatenate([*(x.reshape(count, -1) for x in operands), zeros], axis=1)
+        return joined.take(self.indices, axis=1).reshape(-1, *self.indices.shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(Layer):
+    """Whole rows and columns of the input, repeated, left out or spaced with a constant."""
+
+    rows: np.ndarray  # for each row of the result, the input's row, or -1 for `fill`
     columns: np.ndarray
+    fill: int = 0
 
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         for picks, size in zip((self.rows, self.columns), shapes[0][2:], strict=True):
@@ -261,7 +301,7 @@ class Resample(Layer):
         return shapes[0][1], len(self.rows), len(self.columns)
 
     def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
-        bordered = pad(operands[0], (0, 0, 1, 1))  # index -1 is now a zero
+        bordered = pad(operands[0], (0, 0, 1, 1), self.fill)  # which index -1 now finds
         return bordered.take(self.columns, axis=3).take(self.rows, axis=2)
 
 
