@@ -22,8 +22,9 @@ from kneron_mdl.compiler.quantization.noise import LayerNoise, measure_noise
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.statistics import Sample
 from kneron_mdl.compiler.support import NodeRefused, Verdict
-from kneron_mdl.compiler.targets import DEFAULT_TARGET, ModelReport, Target, find_target
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.compiler.targets.base import check_preference
+from kneron_mdl.compiler.targets.emitting import ModelReport
 from kneron_mdl.compiler.trimming import Trimmed, trim
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples, evenly

@@ -6,7 +6,7 @@ from kneron_mdl.compiler.planning.memory import WorkBuffer, plan_work_buffer
 from kneron_mdl.compiler.planning.ops import AnyOp
 from kneron_mdl.compiler.planning.tiling import (
     Chain,
-    Draft,
+    ChainDraft,
     Effort,
     cheapest,
     find_cuts,
@@ -25,7 +25,7 @@ _MEMORY_SLACK = (1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
 
 
 def plan(
-    ops: Sequence[AnyOp], draft: type[Draft[AnyOp]], preference: str
+    ops: Sequence[AnyOp], draft: type[ChainDraft[AnyOp]], preference: str
 ) -> tuple[list[Chain[AnyOp]], WorkBuffer]:
     """Cut operations, in running order, into chains for the chip that `draft` describes."""
     cuts = find_cuts(ops, draft, _EFFORTS[preference])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from kneron_mdl.compiler.planning.ops import Tensor
+from kneron_mdl.compiler.planning.ops import PlannedTensor
 from kneron_mdl.compiler.planning.tiling import Chain, tallest
 
 
@@ -26,7 +26,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class WorkBuffer:
-    buffers: dict[Tensor[Any], Buffer]
+    buffers: dict[PlannedTensor[Any], Buffer]
     size: int
 
 
@@ -42,7 +42,7 @@ _ORDERS: tuple[Callable[[Buffer], float], ...] = (
 
 def plan_work_buffer(chains: Sequence[Chain[Any]], rows_first: bool) -> WorkBuffer:
     """With `rows_first` a row is one piece of DRAM, so a result can overwrite used-up rows."""
-    buffers: dict[Tensor[Any], Buffer] = {}
+    buffers: dict[PlannedTensor[Any], Buffer] = {}
     starts = [0]
     for chain in chains:
         starts.append(_note_lifetimes(chain, starts[-1], buffers))
@@ -57,7 +57,7 @@ def pack(buffers: Collection[Buffer]) -> int:
     return _place(min((sorted(buffers, key=key) for key in _ORDERS), key=_place))
 
 
-def _note_lifetimes(chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buffer]) -> int:
+def _note_lifetimes(chain: Chain[Any], now: int, buffers: dict[PlannedTensor[Any], Buffer]) -> int:
     """Returns the first moment after the chain."""
     # The bands of a chain take turns, and a knot reads while it writes: all is in use at once.
     together = len(chain[0].output_rows) > 1 or chain[0].op.is_knot
@@ -80,7 +80,7 @@ def _note_lifetimes(chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buff
     return now + together
 
 
-def _note_leads(chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buffer]) -> None:
+def _note_leads(chain: Chain[Any], now: int, buffers: dict[PlannedTensor[Any], Buffer]) -> None:
     """Let each result of a banded chain overwrite the rows of an input that are done with."""
     for position, stage in enumerate(chain):
         result = stage.op.output
@@ -98,8 +98,8 @@ def _note_leads(chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buffer])
 
 
 def _used_up(
-    chain: Chain[Any], now: int, buffers: dict[Tensor[Any], Buffer]
-) -> Iterator[tuple[Tensor[Any], Buffer]]:
+    chain: Chain[Any], now: int, buffers: dict[PlannedTensor[Any], Buffer]
+) -> Iterator[tuple[PlannedTensor[Any], Buffer]]:
     """The tensors that were complete before the chain, and that nothing reads after it."""
     written = {whole for stage in chain for whole, _ in stage.op.output.sinks}
     for tensor in dict.fromkeys(t.owner for stage in chain for t in stage.op.inputs):
@@ -108,7 +108,7 @@ def _used_up(
             yield tensor, buffer
 
 
-def _first_needed(chain: Chain[Any], source: Tensor[Any], position: int) -> list[int]:
+def _first_needed(chain: Chain[Any], source: PlannedTensor[Any], position: int) -> list[int]:
     """For each band: the top row of `source` that is still to be read after that stage has run."""
     bands = len(chain[0].output_rows)
     needed = [source.rows] * bands

@@ -6,10 +6,19 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Generic, Protocol, TypeVar
 
-from kneron_mdl.graph import Concat, Conv, FixedFinish, Layer, MaxPool, Operator, Slice
+from kneron_mdl.graph import (
+    Concat,
+    Conv,
+    FixedFinish,
+    Layer,
+    MaxPool,
+    Operator,
+    Slice,
+    SummingLayer,
+)
 from kneron_mdl.graph.shapes import Pads
+from kneron_mdl.npu_sim.steps import Shape
 
-Shape = tuple[int, int, int]  # channels, rows, columns
 Rows = tuple[int, int]  # the first, and the one after the last
 
 
@@ -25,7 +34,7 @@ AnyLayout = TypeVar("AnyLayout", bound=HasRows)
 
 
 @dataclass(eq=False)
-class Tensor(Generic[AnyLayout]):
+class PlannedTensor(Generic[AnyLayout]):
     """A value in one format."""
 
     name: str
@@ -35,11 +44,13 @@ class Tensor(Generic[AnyLayout]):
     never_negative: bool = False
     pinned: bool = False  # needs a buffer of its own even if every reader finds it on the chip
     is_edge: bool = False  # that buffer is the model's input, or among its outputs
-    sinks: list[tuple["Tensor[AnyLayout]", int]] = field(
+    sinks: list[tuple["PlannedTensor[AnyLayout]", int]] = field(
         default_factory=list
     )  # concats, and channels there
-    parts: tuple["Tensor[AnyLayout]", ...] = ()  # of a concat
-    parent: "Tensor[AnyLayout] | None" = None  # of a slice, or of a concat within a larger one
+    parts: tuple["PlannedTensor[AnyLayout]", ...] = ()  # of a concat
+    parent: "PlannedTensor[AnyLayout] | None" = (
+        None  # of a slice, or of a concat within a larger one
+    )
     first_channel: int = 0  # within the parent
 
     @property
@@ -55,12 +66,12 @@ class Tensor(Generic[AnyLayout]):
         return self.rows * self.row_bytes
 
     @property
-    def owner(self) -> "Tensor[AnyLayout]":
+    def owner(self) -> "PlannedTensor[AnyLayout]":
         """The tensor in whose buffer this one lies."""
         return self.parent or self
 
     @property
-    def sources(self) -> tuple["Tensor[AnyLayout]", ...]:
+    def sources(self) -> tuple["PlannedTensor[AnyLayout]", ...]:
         """The results that must be there before this can be read."""
         return self.parts or self.owner.parts or (self.owner,)
 
@@ -71,8 +82,8 @@ class Op(Generic[AnyLayout]):
 
     name: str
     layer: Layer | None  # None for a change of format
-    inputs: tuple[Tensor[AnyLayout], ...]
-    output: Tensor[AnyLayout]
+    inputs: tuple[PlannedTensor[AnyLayout], ...]
+    output: PlannedTensor[AnyLayout]
     pool: MaxPool | None = None  # the layer itself, or a 2x2 pool that follows it at once
 
     @cached_property
@@ -92,7 +103,9 @@ class Op(Generic[AnyLayout]):
 
     @cached_property
     def finish(self) -> FixedFinish | None:
-        return getattr(self.layer, "finish", None)
+        """What happens to the sums, if it makes any."""
+        finish = self.layer.finish if isinstance(self.layer, SummingLayer) else None
+        return finish if isinstance(finish, FixedFinish) else None
 
     @cached_property
     def is_global(self) -> bool:

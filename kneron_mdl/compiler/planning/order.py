@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from kneron_mdl.compiler.planning.ops import AnyOp, Op, Tensor
+from kneron_mdl.compiler.planning.ops import AnyOp, Op, PlannedTensor
 
 
 def running_order(ops: Sequence[AnyOp]) -> list[AnyOp]:
@@ -15,7 +15,7 @@ def running_order(ops: Sequence[AnyOp]) -> list[AnyOp]:
     Knots wait until the NPU has nothing else to do, since a stop empties the chip.
     """
     position = {op: index for index, op in enumerate(ops)}
-    readers: dict[Tensor[Any], list[AnyOp]] = defaultdict(list)
+    readers: dict[PlannedTensor[Any], list[AnyOp]] = defaultdict(list)
     for op in ops:
         for tensor in dict.fromkeys(op.inputs):
             readers[tensor].append(op)
@@ -37,7 +37,7 @@ def running_order(ops: Sequence[AnyOp]) -> list[AnyOp]:
     def leads_on(op: AnyOp) -> bool:
         return any(missing[reader] == 1 and _computes(reader) for reader in readers[op.output])
 
-    def open_readers(tensor: Tensor[Any]) -> list[AnyOp]:
+    def open_readers(tensor: PlannedTensor[Any]) -> list[AnyOp]:
         return [
             op for op in readers[tensor] if not missing[op] and _computes(op) and op not in done
         ]

@@ -2,7 +2,7 @@
 
 Within a chain a tensor may stay on the chip; between chains it goes through DRAM. A longer chain
 saves such transfers, but needs more bands, and each band fetches the weights again. The cheapest
-cuts are found by dynamic programming. What fits on a chip is for its `Draft` to say.
+cuts are found by dynamic programming. What fits on a chip is for its `ChainDraft` to say.
 """
 
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple
 
-from kneron_mdl.compiler.planning.ops import AnyOp, Op, Rows, Tensor
+from kneron_mdl.compiler.planning.ops import AnyOp, Op, PlannedTensor, Rows
 from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Conv
@@ -42,7 +42,7 @@ class Cut(NamedTuple):
 
 
 @dataclass
-class Stage(Generic[AnyOp]):
+class ChainStage(Generic[AnyOp]):
     """An operation within a chain."""
 
     op: AnyOp
@@ -61,34 +61,34 @@ class Stage(Generic[AnyOp]):
                 yield kind[0], rows
 
 
-Chain = list[Stage[AnyOp]]
+Chain = list[ChainStage[AnyOp]]
 
 
-class Draft(ABC, Generic[AnyOp]):
+class ChainDraft(ABC, Generic[AnyOp]):
     """A chain that grows backwards, as the rows of a layer follow from those of its readers."""
 
     chip: ClassVar[Chip]
 
     def __init__(self, bands: int) -> None:
         self.bands = bands
-        self.stages: list[Stage[AnyOp]] = []  # the last one first
+        self.stages: list[ChainStage[AnyOp]] = []  # the last one first
         self.cost = 0
         self.local_bytes = 0
-        self._wanted: dict[Tensor[Any], Bands] = {}
-        self._reads: Counter[Tensor[Any]] = Counter()
-        self._reads_on_chip: Counter[Tensor[Any]] = Counter()
+        self._wanted: dict[PlannedTensor[Any], Bands] = {}
+        self._reads: Counter[PlannedTensor[Any]] = Counter()
+        self._reads_on_chip: Counter[PlannedTensor[Any]] = Counter()
         self._untransferable = 0
 
     @abstractmethod
-    def fits(self, stage: Stage[AnyOp]) -> bool:
+    def fits(self, stage: ChainStage[AnyOp]) -> bool:
         """Whether every band of an operation fits on the chip, if nothing else is there."""
 
     @abstractmethod
-    def can_transfer(self, tensor: Tensor[Any], rows: int) -> bool:
+    def can_transfer(self, tensor: PlannedTensor[Any], rows: int) -> bool:
         """Whether this many rows of a tensor can move between DRAM and the chip."""
 
     @abstractmethod
-    def hand_over(self, stage: Stage[AnyOp]) -> None:
+    def hand_over(self, stage: ChainStage[AnyOp]) -> None:
         """Call `cancel_load` for what a stage that is about to be prepended leaves on the chip."""
 
     @classmethod
@@ -97,25 +97,25 @@ class Draft(ABC, Generic[AnyOp]):
         first = ops[0]
         if first.is_knot:
             read, made = ((0, first.inputs[0].rows),), ((0, first.output.rows),)
-            return [Stage(first, read, made, [True], True)]
+            return [ChainStage(first, read, made, [True], True)]
         draft = cls(bands)
         for op in reversed(ops):
             draft.prepend(op)
         return draft.stages[::-1]
 
-    def cancel_load(self, stage: Stage[AnyOp], index: int) -> None:
+    def cancel_load(self, stage: ChainStage[AnyOp], index: int) -> None:
         """Let a later stage find one of its inputs on the chip."""
         stage.loads[index] = False
         self._move(stage.op.inputs[index], stage.input_rows, -1)
         self._reads_on_chip[stage.op.inputs[index]] += 1
 
     def prepend(self, op: AnyOp) -> bool:
-        """Put an operation at the start, unless it does not fit. The draft is then spoilt."""
+        """Put an operation at the start, unless it does not fit. The draft is then of no use."""
         result = op.output
         if op.is_knot or result.rows < self.bands:
             return False
         made = self._wanted.get(result) or _even_bands(result.rows, self.bands)
-        stage = Stage(op, _input_rows(op, made), made, [True] * len(op.inputs), False)
+        stage = ChainStage(op, _input_rows(op, made), made, [True] * len(op.inputs), False)
         if not self.fits(stage):
             return False
         self.hand_over(stage)
@@ -140,7 +140,7 @@ class Draft(ABC, Generic[AnyOp]):
         return not self._untransferable
 
     def bytes_after_first(
-        self, live: dict[Tensor[Any], int], at_end: dict[Tensor[Any], int]
+        self, live: dict[PlannedTensor[Any], int], at_end: dict[PlannedTensor[Any], int]
     ) -> int:
         """Of the `live` bytes, those that are in DRAM after the first stage of a one-band chain."""
         first = self.stages[-1].op.inputs
@@ -150,13 +150,15 @@ class Draft(ABC, Generic[AnyOp]):
             if t.pinned or t in at_end or self._reads[t] > self._reads_on_chip[t] + first.count(t)
         )
 
-    def _move(self, tensor: Tensor[Any], bands: Bands, times: int) -> None:
+    def _move(self, tensor: PlannedTensor[Any], bands: Bands, times: int) -> None:
         if times:
             self.cost += times * _total(bands) * tensor.row_bytes
             self._untransferable += times * (not self.can_transfer(tensor, tallest(bands)))
 
 
-def find_cuts(ops: Sequence[AnyOp], draft: type[Draft[AnyOp]], effort: Effort) -> list[list[Cut]]:
+def find_cuts(
+    ops: Sequence[AnyOp], draft: type[ChainDraft[AnyOp]], effort: Effort
+) -> list[list[Cut]]:
     """For each operation, the chains that are worth considering among those that end with it."""
     live = _live_buffers(ops)
     return [list(_cuts_before(ops, draft, stop, effort, live)) for stop in range(1, len(ops) + 1)]
@@ -185,10 +187,10 @@ def cheapest(cuts: Sequence[Sequence[Cut]], memory_limit: float = float("inf")) 
     return path[::-1]
 
 
-def _live_buffers(ops: Sequence[Op[Any]]) -> list[dict[Tensor[Any], int]]:
+def _live_buffers(ops: Sequence[Op[Any]]) -> list[dict[PlannedTensor[Any], int]]:
     """Before each operation and after the last: what would be in the work buffer at a cut there."""
     last_use = {tensor.owner: index for index, op in enumerate(ops) for tensor in op.inputs}
-    live: list[dict[Tensor[Any], int]] = [{}]
+    live: list[dict[PlannedTensor[Any], int]] = [{}]
     for index, op in enumerate(ops):
         made = [op.output, *(whole for whole, _ in op.output.sinks)]
         tensors = [*live[-1], *(tensor for tensor in made if not tensor.is_edge)]
@@ -198,10 +200,10 @@ def _live_buffers(ops: Sequence[Op[Any]]) -> list[dict[Tensor[Any], int]]:
 
 def _cuts_before(
     ops: Sequence[AnyOp],
-    new_draft: type[Draft[AnyOp]],
+    new_draft: type[ChainDraft[AnyOp]],
     stop: int,
     effort: Effort,
-    live: Sequence[dict[Tensor[Any], int]],
+    live: Sequence[dict[PlannedTensor[Any], int]],
 ) -> Iterator[Cut]:
     last = ops[stop - 1]
     if last.is_knot:
@@ -238,7 +240,7 @@ def _cuts_before(
 
 
 def _banded_memory(
-    before: dict[Tensor[Any], int], after: dict[Tensor[Any], int], bands: int
+    before: dict[PlannedTensor[Any], int], after: dict[PlannedTensor[Any], int], bands: int
 ) -> int:
     """The results overwrite the inputs, about a band behind."""
     smaller, larger = sorted((sum(before.values()), sum(after.values())))

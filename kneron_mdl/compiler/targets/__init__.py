@@ -3,27 +3,11 @@
 from importlib import import_module
 
 from kneron_mdl.compiler.planning import PREFERENCES
-from kneron_mdl.compiler.targets.base import (
-    Compiled,
-    InferredUse,
-    ModelReport,
-    NumberFormat,
-    Target,
-)
+from kneron_mdl.compiler.targets.base import NumberFormat, Target
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import UnsupportedError
 
-__all__ = [
-    "DEFAULT_TARGET",
-    "PREFERENCES",
-    "TARGETS",
-    "Compiled",
-    "InferredUse",
-    "ModelReport",
-    "NumberFormat",
-    "Target",
-    "find_target",
-]
+__all__ = ["DEFAULT_TARGET", "PREFERENCES", "TARGETS", "NumberFormat", "Target", "find_target"]
 
 TARGETS = ("KL520",)
 DEFAULT_TARGET = TARGETS[0]

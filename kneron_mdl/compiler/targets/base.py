@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kneron_mdl import parser
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.planning import PREFERENCES
 from kneron_mdl.compiler.support import HostOperator, Verdict, is_upsample, lacking
+from kneron_mdl.compiler.targets.emitting import Emitter, ModelReport
+from kneron_mdl.compiler.targets.restating import MAX_INPUT_CHANNELS
 from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph, Layer, Operator
@@ -27,36 +30,6 @@ class NumberFormat:
     max_average_shift: int | None  # of `global_sum`; None if the chip has no such step
     clamps: bool  # whether there is `high`, one for a layer; otherwise only saturation limits
     add_saturates: bool  # `Add.saturate`
-
-
-@dataclass(frozen=True)
-class InferredUse:
-    """A layer, and a form in its commands that the vendor's streams do not prove."""
-
-    layer: str
-    form: str
-
-    def __str__(self) -> str:
-        return f"{self.layer}: {self.form}"
-
-
-@dataclass(frozen=True)
-class ModelReport:
-    """Sizes in bytes, and the DRAM traffic of one inference."""
-
-    id: int
-    read_bytes: int
-    written_bytes: int
-    weight_traffic_bytes: int
-    work_bytes: int
-    weight_bytes: int
-    command_bytes: int
-    inferred: tuple[InferredUse, ...]
-
-    @property
-    def traffic_bytes(self) -> int:
-        """All that one inference moves between DRAM and the NPU."""
-        return self.read_bytes + self.written_bytes + self.weight_traffic_bytes
 
 
 @dataclass(frozen=True)
@@ -81,7 +54,7 @@ class Target(ABC):
     numbers: NumberFormat
     max_kernel: int  # rows or columns of a convolution
     max_channels: int  # of any tensor
-    max_input_channels: int  # of the model's one input
+    max_input_channels = MAX_INPUT_CHANNELS
 
     @property
     def name(self) -> str:
@@ -106,10 +79,8 @@ class Target(ABC):
         """
 
     @abstractmethod
-    def build_model(
-        self, model_id: int, graph: Graph, preference: str, progress: Progress
-    ) -> tuple[parser.Model, ModelReport]:
-        """The commands and weights of one fixed-point graph, at the placeholder addresses."""
+    def emitter(self, graph: Graph, preference: str) -> Emitter[Any]:
+        """A fixed-point graph, lowered and planned, and ready to be written."""
 
     def generate(
         self,
@@ -125,10 +96,13 @@ class Target(ABC):
         "compile-time". It never changes a result.
         """
         check_preference(preference)
-        built = [self.build_model(*job, preference, progress or silent) for job in graphs.items()]
+        built = [
+            self.emitter(graph, preference).build(key, progress or silent)
+            for key, graph in graphs.items()
+        ]
         nef = parser.build_nef([replace(model, version=version) for model, _ in built])
         setup = parser.load(nef, verify=False).models[-1].segments["setup"]
-        first, end = self.chip.dram or (0, 0)
+        first, end = self.chip.dram or (0, 1 << 32)
         needed = setup.address + setup.size - first
         if needed > end - first:
             warn(

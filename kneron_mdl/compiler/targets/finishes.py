@@ -1,13 +1,12 @@
 """What every target asks of a fixed-point finish."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Add, FixedFinish, GlobalSum, Layer, Multiplier, Pass
+from kneron_mdl.graph import Add, FixedFinish, Layer, Pass, SummingLayer
+from kneron_mdl.npu_sim.lifting.channels import per_channel
 
 
 def every(channels: int, value: int) -> np.ndarray:
@@ -27,19 +26,12 @@ def has_neutral_sums(finish: FixedFinish) -> bool:
 
 def channels_of(finish: FixedFinish, part: slice) -> FixedFinish:
     """The finish of some of the channels."""
-
-    def cut(item: Any) -> Any:
-        if isinstance(item, FixedFinish | Multiplier | GlobalSum):
-            return replace(item, **{name: cut(field) for name, field in vars(item).items()})
-        return item[part] if isinstance(item, np.ndarray) else item
-
-    return cut(finish)
+    return per_channel([finish], lambda arrays: arrays[0][part])
 
 
 def is_never_negative(layer: Layer, inputs_never_are: bool) -> bool:
-    """For a layer with a legal finish, or with none."""
-    finish = getattr(layer, "finish", None)
-    if finish is None:
+    """For a layer that a target has accepted: one with a legal finish, or one that moves bytes."""
+    if not isinstance(layer, SummingLayer) or not isinstance(finish := layer.finish, FixedFinish):
         return inputs_never_are
     mirrors = finish.scale is not None and bool((finish.scale.factor < 0).any())
     keeps_sign = isinstance(layer, Add | Pass) and not mirrors

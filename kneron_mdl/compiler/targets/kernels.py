@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl.compiler.planning.ops import Shape
 from kneron_mdl.compiler.targets.finishes import every
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Conv, FixedFinish, MaxPool
 from kneron_mdl.graph.shapes import Pads, window_count, window_counts
-from kneron_mdl.npu_sim.steps import ceil_div
+from kneron_mdl.npu_sim.steps import Shape, ceil_div
 
 # A weight of 16 and a left shift by 4 turn x into 256 * x, which is stored as x.
 UNIT_WEIGHT, UNIT_SHIFT = 16, -4

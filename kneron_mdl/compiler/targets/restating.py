@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler.planning.ops import Shape
 from kneron_mdl.compiler.targets.finishes import every, is_never_negative
 from kneron_mdl.compiler.targets.kernels import UNIT_WEIGHT, depthwise_copy
 from kneron_mdl.compiler.walker import Walk, pruned
@@ -27,6 +26,7 @@ from kneron_mdl.graph import (
 )
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 from kneron_mdl.graph.shapes import Pads
+from kneron_mdl.npu_sim.steps import Shape
 
 MAX_INPUT_CHANNELS = 4  # a model's input is a picture in 4W4C8B
 

@@ -1,47 +1,48 @@
 """Planned chains to a command stream and its weights."""
 
-from collections.abc import Mapping
-
-from kneron_mdl.compiler.planning.memory import WorkBuffer
-from kneron_mdl.compiler.planning.ops import Rows, Tensor
-from kneron_mdl.compiler.planning.tiling import Chain, Stage
-from kneron_mdl.compiler.targets.base import InferredUse
+from kneron_mdl import parser
+from kneron_mdl.compiler.planning.ops import PlannedTensor, Rows
+from kneron_mdl.compiler.planning.tiling import Chain, ChainStage
+from kneron_mdl.compiler.targets.emitting import Emitter, Lowered
 from kneron_mdl.compiler.targets.kl520 import inferred
-from kneron_mdl.compiler.targets.kl520.banks import fits
 from kneron_mdl.compiler.targets.kl520.commands import Band, Stream, other_bank
 from kneron_mdl.compiler.targets.kl520.geometry import ENTRY_BYTES, Layout, View
-from kneron_mdl.compiler.targets.kl520.ops import KL520Op
+from kneron_mdl.compiler.targets.kl520.ops import BankDraft, KL520Op, fits
+from kneron_mdl.compiler.targets.kl520.support import knot_number
 from kneron_mdl.compiler.targets.kl520.weights import records_of
+from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.core.records import KL520_OPERATORS
+from kneron_mdl.graph import Operator
 from kneron_mdl.npu_sim.kl520.records import ADD, CONV_RGBA
 from kneron_mdl.parser import PLACEHOLDERS
 
+_MAX_COMMAND_BYTES = (1 << 20) - 1  # what the NPU's length register holds
 
-class Emitter:
-    """Writes chains in turn, against the placeholder addresses, and counts what they move."""
 
-    def __init__(self, work: WorkBuffer, edges: Mapping[Tensor[Layout], int]) -> None:
+class KL520Emitter(Emitter[KL520Op]):
+    draft = BankDraft
+
+    def __init__(self, lowered: Lowered[KL520Op], preference: str) -> None:
+        super().__init__(lowered, preference)
         self.stream = Stream()
-        self.weights = bytearray()
-        self.read_bytes = self.written_bytes = self.fetched_bytes = 0
-        self.inferred: dict[InferredUse, None] = {}
-        self._work = work
-        self._edges = edges
-        self._band_starts: dict[Tensor[Layout], int] = {}
-        self._banks: dict[Tensor[Layout], int] = {}
+        self._knots: list[parser.Knot] = []
+        self._band_starts: dict[PlannedTensor[Layout], int] = {}
+        self._banks: dict[PlannedTensor[Layout], int] = {}
         self._last_bank = 2
 
-    def address(self, tensor: Tensor[Layout]) -> int:
+    def address(self, tensor: PlannedTensor[Layout]) -> int:
         """Of row 0, even if the buffer holds only the current band."""
         if tensor.is_edge:
-            return self._edges[tensor]
-        buffer = self._work.buffers[tensor]
+            return self.edges[tensor]
+        buffer = self.work.buffers[tensor]
         skipped = self._band_starts[tensor] if buffer.one_band else 0
         return int(PLACEHOLDERS["work"] + buffer.offset - skipped * tensor.row_bytes)
 
     def add(self, chain: Chain[KL520Op]) -> None:
         for stage in chain:
-            self._note(stage.op, *inferred.forms_of(stage.op))
-        if chain[0].op.is_knot:
+            self.note(stage.op, *inferred.forms_of(stage.op))
+        if isinstance(layer := chain[0].op.layer, Operator):
+            self._knots.append(self._knot(chain[0].op, layer))
             self.stream.interrupt(wait=True)
             return
         groups = [next(n for n in stage.op.group_sizes if fits(stage, n)) for stage in chain]
@@ -58,8 +59,25 @@ class Emitter:
                 band = Band(stage.op, stop - start, stage.output_rows[number], bank, groups[index])
                 self._run(stage, band, addresses[index])
 
+    def end(self) -> tuple[bytes, list[parser.Knot]]:
+        self.stream.interrupt(wait=False)
+        commands = self.stream.to_bytes()
+        if len(commands) > _MAX_COMMAND_BYTES:
+            raise UnsupportedError(
+                f"the model needs {len(commands)} bytes of commands, and the NPU can run "
+                f"{_MAX_COMMAND_BYTES}; use a smaller input, or smaller kernels"
+            )
+        return commands, self._knots
+
+    def _knot(self, op: KL520Op, layer: Operator) -> parser.Knot:
+        x, y = (self.described(t, address=self.address(t)) for t in (*op.inputs, op.output))
+        number = knot_number(layer, x.shape, y.shape)
+        return parser.Knot(
+            op.name, dict(KL520_OPERATORS)[number], number, (x,), (y,), op_type=number
+        )
+
     def _gather(
-        self, stage: Stage[KL520Op], number: int, following: tuple[Tensor[Layout], ...]
+        self, stage: ChainStage[KL520Op], number: int, following: tuple[PlannedTensor[Layout], ...]
     ) -> int:
         """Load what is not on the chip. The result is the bank for `Band`."""
         op = stage.op
@@ -77,7 +95,7 @@ class Emitter:
         self._banks = {op.inputs[kept]: banks[kept]}
         return other_bank(banks[kept])
 
-    def _run(self, stage: Stage[KL520Op], band: Band, weights_address: int) -> None:
+    def _run(self, stage: ChainStage[KL520Op], band: Band, weights_address: int) -> None:
         op, result = stage.op, stage.op.output
         if op.weight_bytes:
             self.stream.fetch(weights_address, op.weight_bytes)
@@ -90,7 +108,7 @@ class Emitter:
             self.stream.store(address, pitch, view, band.result_bank)
             self.written_bytes += view.lines * view.line_bytes
 
-    def _load(self, op: KL520Op, tensor: Tensor[Layout], rows: Rows, bank: int) -> None:
+    def _load(self, op: KL520Op, tensor: PlannedTensor[Layout], rows: Rows, bank: int) -> None:
         if op.reads_column:
             address, pitch, view = self.address(tensor), ENTRY_BYTES, op.input_view(tensor.rows)
         else:
@@ -104,7 +122,12 @@ class Emitter:
         self.read_bytes += view.lines * view.line_bytes
 
     def _transfer(
-        self, op: KL520Op, tensor: Tensor[Layout], rows: Rows, whole: Tensor[Layout], channel: int
+        self,
+        op: KL520Op,
+        tensor: PlannedTensor[Layout],
+        rows: Rows,
+        whole: PlannedTensor[Layout],
+        channel: int,
     ) -> tuple[int, int, View]:
         """The address, pitch and view for rows of a tensor that starts at `channel` of `whole`."""
         count = rows[1] - rows[0]
@@ -114,8 +137,5 @@ class Emitter:
         address = self.address(whole) + rows[0] * whole.row_bytes
         address += channel * ENTRY_BYTES * whole.layout.width
         pitch = view.line_bytes if whole is tensor or count == 1 else whole.row_bytes
-        self._note(op, *inferred.transfer_forms(view, pitch))
+        self.note(op, *inferred.transfer_forms(view, pitch))
         return address, pitch, view
-
-    def _note(self, op: KL520Op, *forms: str) -> None:
-        self.inferred |= dict.fromkeys(InferredUse(op.name, form) for form in forms)

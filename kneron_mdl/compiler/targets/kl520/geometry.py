@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
-from kneron_mdl.compiler.planning.ops import Shape
 from kneron_mdl.engines.packing import round_up
-from kneron_mdl.npu_sim.steps import ceil_div
+from kneron_mdl.npu_sim.steps import Shape, ceil_div
 
 ENTRY_BYTES = 16
 BANK_ROWS, BANK_COLUMNS = 32, 512

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl.compiler.planning.ops import Shape
 from kneron_mdl.compiler.targets.kernels import (
     REQUANTISE,
     UNIT_WEIGHT,
@@ -20,6 +19,7 @@ from kneron_mdl.compiler.targets.kl520 import support
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool
 from kneron_mdl.graph.layers import Pads
+from kneron_mdl.npu_sim.steps import Shape
 
 Window = tuple[int, int, Pads]  # of a square pool: size, stride, pads
 

@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from kneron_mdl.compiler.planning.ops import Tensor, nest_concats
+from kneron_mdl.compiler.planning.ops import PlannedTensor, nest_concats
 from kneron_mdl.compiler.planning.order import running_order
+from kneron_mdl.compiler.targets.emitting import Lowered
 from kneron_mdl.compiler.targets.finishes import is_never_negative
 from kneron_mdl.compiler.targets.kernels import depthwise_copy, padded_to_3x3
 from kneron_mdl.compiler.targets.kl520 import kernels
 from kneron_mdl.compiler.targets.kl520.finishes import has_activation
 from kneron_mdl.compiler.targets.kl520.geometry import Format, Layout, layout_of
 from kneron_mdl.compiler.targets.kl520.ops import NO_COMMAND, KL520Op
-from kneron_mdl.compiler.targets.kl520.rewrite import rewrite
+from kneron_mdl.compiler.targets.kl520.rewrite import restated
 from kneron_mdl.compiler.targets.kl520.support import POINTWISE_BLOCK, SPATIAL_BLOCK
 from kneron_mdl.graph import (
     Add,
@@ -50,16 +51,6 @@ _READS = {
 WIDEST_FOR_CHNL8 = {CONV3: 14, CONV1: 7}
 
 
-@dataclass(frozen=True)
-class Lowered:
-    """The operations in the order in which they run, and the graph that they amount to."""
-
-    graph: Graph
-    ops: tuple[KL520Op, ...]
-    input: Tensor[Layout]
-    outputs: tuple[Tensor[Layout], ...]
-
-
 def legalise(graph: Graph) -> Graph:
     """The graph in the layers that the KL520 will run, in their order. No output changes.
 
@@ -68,9 +59,9 @@ def legalise(graph: Graph) -> Graph:
     return lower(graph).graph
 
 
-def lower(graph: Graph) -> Lowered:
+def lower(graph: Graph) -> Lowered[KL520Op]:
     """A fixed-point graph as the operations of the KL520."""
-    return _Lowering(rewrite(graph)).run()
+    return _Lowering(restated(graph)).run()
 
 
 class _Lowering:
@@ -78,7 +69,7 @@ class _Lowering:
         self.graph = graph
         self.values = dict(graph.values)
         self.ops: list[KL520Op] = []
-        self.tensors: dict[str, dict[Format, Tensor[Layout]]] = defaultdict(dict)
+        self.tensors: dict[str, dict[Format, PlannedTensor[Layout]]] = defaultdict(dict)
         self.readers: dict[str, list[Layer]] = defaultdict(list)
         self._never_negative: set[str] = set()
         for layer in graph.layers:
@@ -91,7 +82,7 @@ class _Lowering:
         # For a value: a 1x1 convolution that makes it, and is no dearer to run again than a copy.
         self._repeatable: dict[str, KL520Op] = {}
 
-    def run(self) -> Lowered:
+    def run(self) -> Lowered[KL520Op]:
         picture = self._new_tensor(self.graph.inputs[0], Format.RGBA8)
         for layer in self.graph.layers:
             if layer not in self._fused:
@@ -163,16 +154,18 @@ class _Lowering:
         self.ops.append(op)
         op.connect()
 
-    def _new_tensor(self, value: str, format: Format, name: str | None = None) -> Tensor[Layout]:
+    def _new_tensor(
+        self, value: str, format: Format, name: str | None = None
+    ) -> PlannedTensor[Layout]:
         _, channels, rows, columns = self.values[value].shape
         uncut = any(isinstance(layer, Dense) for layer in self.readers[value])
         shape = (channels, rows, columns)
-        tensor = Tensor(name or value, shape, layout_of(format, shape, uncut))
+        tensor = PlannedTensor(name or value, shape, layout_of(format, shape, uncut))
         tensor.never_negative = value in self._never_negative
         self.tensors[value][format] = tensor
         return tensor
 
-    def _tensor(self, value: str, format: Format) -> Tensor[Layout]:
+    def _tensor(self, value: str, format: Format) -> PlannedTensor[Layout]:
         """The value in a format, converted if need be.
 
         Real streams convert only from seq8 to chnl8. From there, a 1x1 convolution that copies can
@@ -203,14 +196,14 @@ def _only_activates(layer: Layer) -> bool:
     return finish is not None and has_activation(finish) and not finish.scale and finish.bits == 8
 
 
-def _as_depthwise(layer: Layer, source: Tensor[Layout]) -> Conv:
+def _as_depthwise(layer: Layer, source: PlannedTensor[Layout]) -> Conv:
     """A real pass-through with an activation stores chnl8 only; a depthwise layer stores seq8."""
     conv = depthwise_copy(source.shape[0], getattr(layer, "finish", None))
     conv = replace(conv, name=layer.name, inputs=layer.inputs, outputs=layer.outputs)
     return padded_to_3x3(conv)
 
 
-def _stores(layer: Layer, mode: int, source: Tensor[Layout]) -> list[Format]:
+def _stores(layer: Layer, mode: int, source: PlannedTensor[Layout]) -> list[Format]:
     """The formats in which real streams store the result of such a layer."""
     finish = getattr(layer, "finish", None)
     if finish and finish.bits == 16:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from kneron_mdl.compiler.planning.ops import Op, Rows
+from kneron_mdl.compiler.planning.ops import Op, PlannedTensor, Rows
+from kneron_mdl.compiler.planning.tiling import ChainDraft, ChainStage
 from kneron_mdl.compiler.targets.kernels import pass_count
 from kneron_mdl.compiler.targets.kl520 import geometry
 from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, Layout, View
 from kneron_mdl.compiler.targets.kl520.support import dense_lines, dense_needs_column
+from kneron_mdl.core.chips import KL520
 from kneron_mdl.graph import Conv
 from kneron_mdl.npu_sim.kl520.records import CONV1, CONV3, DENSE, DEPTHWISE, record_size
 
@@ -86,3 +88,34 @@ class KL520Op(Op[Layout]):
         scratch = self.scratch(input_rows, rows, group)
         result = self.output.layout.compute_view(made).columns + (scratch.columns if scratch else 0)
         return max(result, self.input_view(input_rows).columns) <= BANK_COLUMNS
+
+
+def fits(stage: ChainStage[KL520Op], group: int) -> bool:
+    """Whether every band fits, with `group` output channels at a time."""
+    return all(stage.op.fits(read, rows, group) for read, rows in stage.distinct_bands())
+
+
+class BankDraft(ChainDraft[KL520Op]):
+    """Each bank holds one tensor, so an operation finds on the chip only the result and the input
+    of the one before it, and only if it wants exactly those rows."""
+
+    chip = KL520
+
+    def fits(self, stage: ChainStage[KL520Op]) -> bool:
+        return fits(stage, stage.op.group_sizes[-1])
+
+    def can_transfer(self, tensor: PlannedTensor[Layout], rows: int) -> bool:
+        return tensor.layout.transfer_view(rows) is not None
+
+    def hand_over(self, stage: ChainStage[KL520Op]) -> None:
+        if not self.stages or self.stages[-1].op.reads_column:
+            return
+        op, after = stage.op, self.stages[-1]
+        left = {op.output: stage.output_rows}
+        if not op.reads_column:
+            # An add overwrites one operand, which is never the one that is read next.
+            kept = next((t for t in op.inputs if t in after.op.inputs), op.inputs[0])
+            left[kept] = stage.input_rows
+        for index, tensor in enumerate(after.op.inputs):
+            if left.pop(tensor, None) == after.input_rows:
+                self.cancel_load(after, index)

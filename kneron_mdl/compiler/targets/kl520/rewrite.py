@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from kneron_mdl.compiler.planning.ops import Shape
 from kneron_mdl.compiler.targets.finishes import channels_of, has_neutral_sums
 from kneron_mdl.compiler.targets.kernels import depthwise_copy, pass_count, used_pads
 from kneron_mdl.compiler.targets.kl520 import geometry, kernels
@@ -13,8 +12,7 @@ from kneron_mdl.compiler.targets.kl520.finishes import (
     unit_scale,
 )
 from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, BANK_ROWS
-from kneron_mdl.compiler.targets.kl520.knots import knot_number
-from kneron_mdl.compiler.targets.kl520.support import unsupported_reason
+from kneron_mdl.compiler.targets.kl520.support import knot_number, unsupported_reason
 from kneron_mdl.compiler.targets.restating import Restating, fixed_finish
 from kneron_mdl.compiler.walker import in_place_of
 from kneron_mdl.core.chips import KL520
@@ -33,13 +31,15 @@ from kneron_mdl.graph import (
     Slice,
 )
 from kneron_mdl.graph.dispatch import LayerTable
-from kneron_mdl.npu_sim.steps import ceil_div
+from kneron_mdl.npu_sim.steps import Shape, ceil_div
 
-_PIECE_ROWS = 7  # a depthwise layer is cut into pieces that can make this many rows at a time
+# A depthwise layer is cut into pieces that can make this many rows at a time, the height of the
+# last maps of an ImageNet network.
+_PIECE_ROWS = 7
 _RESTATE: LayerTable[Layer | str] = LayerTable("the KL520's code generator")
 
 
-def rewrite(graph: Graph) -> Graph:
+def restated(graph: Graph) -> Graph:
     """The graph in the chip's layers, but as yet without regard to on-chip formats."""
     return Restating(graph, KL520.name, _check, _global_sum_apart, _RESTATE).run()
 

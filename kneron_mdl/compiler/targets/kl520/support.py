@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl.compiler.planning.ops import Shape
 from kneron_mdl.compiler.targets.kernels import (
     crops,
     groups_align,
@@ -16,9 +15,23 @@ from kneron_mdl.compiler.targets.kernels import (
 )
 from kneron_mdl.compiler.targets.kl520 import geometry
 from kneron_mdl.compiler.targets.kl520.geometry import Format, layout_of
-from kneron_mdl.graph import Add, Concat, Conv, Dense, FloatFinish, Layer, MaxPool, Pass, Slice
+from kneron_mdl.core import kl520_knots
+from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.cpu_ops.upsampling import ZERO_FILL
+from kneron_mdl.graph import (
+    Add,
+    Concat,
+    Conv,
+    Dense,
+    FloatFinish,
+    Layer,
+    MaxPool,
+    Operator,
+    Pass,
+    Slice,
+)
 from kneron_mdl.graph.dispatch import LayerTable
-from kneron_mdl.npu_sim.steps import ceil_div
+from kneron_mdl.npu_sim.steps import Shape, ceil_div
 
 MAX_KERNEL = 9
 MAX_PAD = 8
@@ -169,3 +182,21 @@ def _pool_reason(layer: MaxPool, shape: Shape) -> str | None:
     if step != column_step or step & (step - 1):
         return f"its strides are {tuple(layer.strides)}; the NPU needs one power of two for both"
     return None
+
+
+def knot_number(layer: Operator, before: Sequence[int], after: Sequence[int]) -> int:
+    """The firmware's routine for an operator, which the shapes of its data then define."""
+    if layer.op_type == ZERO_FILL:
+        number = kl520_knots.ZERO_FILL
+    elif (
+        layer.op_type in ("Upsample", "Resize")
+        and layer.attributes.get("mode", "nearest") == "nearest"
+    ):
+        number = kl520_knots.NEAREST
+    else:
+        raise UnsupportedError(f"neither the NPU nor the firmware can run this {layer.op_type}")
+    if len(before) != 4 or len(after) != 4:
+        raise UnsupportedError(f"a knot takes tensors of shape (1, C, H, W), not {tuple(before)}")
+    if reason := kl520_knots.refusal(number, tuple(before[1:]), tuple(after[1:])):
+        raise UnsupportedError(reason)
+    return number

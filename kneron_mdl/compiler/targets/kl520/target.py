@@ -6,12 +6,13 @@ import numpy as np
 
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets.base import NumberFormat, Target
-from kneron_mdl.compiler.targets.kl520 import build, finishes, geometry, support
+from kneron_mdl.compiler.targets.kl520 import finishes, geometry, support
+from kneron_mdl.compiler.targets.kl520.emit import KL520Emitter
+from kneron_mdl.compiler.targets.kl520.lower import lower
 from kneron_mdl.compiler.targets.methods import describe
-from kneron_mdl.compiler.targets.restating import MAX_INPUT_CHANNELS
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.chips import KL520
-from kneron_mdl.graph import FloatFinish, Layer, Operator
+from kneron_mdl.graph import FloatFinish, Graph, Layer, Operator
 from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SLOPE_SHIFT
 
 MAX_SLOPE = 32767 / 2**SLOPE_SHIFT
@@ -32,10 +33,11 @@ class KL520Target(Target):
     )
     max_kernel = support.MAX_KERNEL
     max_channels = geometry.MAX_SIDE
-    max_input_channels = MAX_INPUT_CHANNELS
 
     fit = staticmethod(support.fit_layer)
-    build_model = staticmethod(build.build_model)
+
+    def emitter(self, graph: Graph, preference: str) -> KL520Emitter:
+        return KL520Emitter(lower(graph), preference)
 
     def refusal(
         self, layer: Layer, sources: Sequence[tuple[int, ...]], result: tuple[int, ...]
