@@ -18,7 +18,7 @@ from kneron_mdl.npu_sim.lifting.naming import GraphWriter
 from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, Runs, TracedTensor, Traffic
 from kneron_mdl.npu_sim.lifting.tracer import Tracer
 from kneron_mdl.npu_sim.program import decode
-from kneron_mdl.npu_sim.steps import Stop
+from kneron_mdl.npu_sim.steps import Step, Stop
 from kneron_mdl.parser import Knot, Model, Tensor, load
 
 __all__ = ["Traffic", "dram_traffic", "lift"]
@@ -39,14 +39,13 @@ def lift(source: Any, model_id: int | None = None) -> Graph:
 
     Its k-th `Operator` is the model's k-th CPU knot, and runs without the model.
     """
-    return _lift(source if isinstance(source, Model) else load(source).model(model_id))[0]
+    model = source if isinstance(source, Model) else load(source).model(model_id)
+    return lift_steps(model, decode(model).steps)[0]
 
 
 def dram_traffic(model: Model) -> dict[str, Traffic]:
     """What each layer of `lift(model)` moves between the NPU and DRAM, by layer name."""
-    graph, nodes = _lift(model)
-    moved = {node.name: node.traffic for node in nodes}
-    return {layer.name: moved.get(layer.name, Traffic()) for layer in graph.layers}
+    return lift_steps(model, decode(model).steps)[1]
 
 
 @contextmanager
@@ -61,8 +60,8 @@ def _value(tensor: Tensor) -> Value:
     return Value(tensor.shape, dram_formats.stored_dtype(tensor).name, tensor.scale, tensor.radix)
 
 
-def _lift(model: Model) -> tuple[Graph, list[TracedTensor]]:
-    steps = decode(model).steps
+def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Traffic]]:
+    """The graph of a model's decoded steps, and the traffic of each of its layers by name."""
     tracer, writer = Tracer(model), GraphWriter()
 
     def place(tensors: Sequence[Tensor], stem: str) -> list[TracedTensor]:
@@ -121,7 +120,8 @@ def _lift(model: Model) -> tuple[Graph, list[TracedTensor]]:
         writer.values,
         writer.constants,
     )
-    return graph, nodes
+    moved = {node.name: node.traffic for node in nodes}
+    return graph, {layer.name: moved.get(layer.name, Traffic()) for layer in graph.layers}
 
 
 def _live(nodes: Sequence[TracedTensor], needed: Sequence[Runs]) -> list[TracedTensor]:

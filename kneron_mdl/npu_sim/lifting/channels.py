@@ -74,9 +74,7 @@ class ChunkJoiner:
             home.operands = tuple(join(mine + following) for mine, following in pairs)
             home.channels += chunk.channels
             home.height.share(chunk.height)
-            home.traffic.read += chunk.traffic.read
-            home.traffic.written += chunk.traffic.written
-            home.traffic.weights += chunk.traffic.weights
+            home.traffic.add(chunk.traffic)
 
 
 def _by_depth(nodes: Sequence[TracedTensor]) -> Iterable[list[TracedTensor]]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kneron_mdl.graph import Layer
+from kneron_mdl.npu_sim.steps import Compute
 
 
 class NotLiftable(Exception):
@@ -81,6 +82,15 @@ class Traffic:
     read: int = 0
     written: int = 0
     weights: int = 0
+    # The parts in which the chip computes the layer.
+    steps: list[Compute] = field(default_factory=list, compare=False, repr=False)
+
+    def add(self, other: "Traffic") -> None:
+        """Count another part of the same layer."""
+        self.read += other.read
+        self.written += other.written
+        self.weights += other.weights
+        self.steps += other.steps
 
 
 @dataclass(eq=False)

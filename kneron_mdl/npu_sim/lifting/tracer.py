@@ -94,6 +94,7 @@ class Tracer:
         if not step.resumes and not self._continues_chunks(step):
             self.flush()
         self._fetched.weights += step.weight_bytes
+        self._fetched.steps.append(step)
         if isinstance(step.layer, Dense):
             self._store([step], self._dense(step, step.layer))
         elif isinstance(step.layer, Conv) or self._changes_size(step):
@@ -182,8 +183,7 @@ class Tracer:
 
     def _band(self, node: TracedTensor, row: int, rows: int) -> Window:
         node.height.extend_to(row + rows)
-        node.traffic.read += self._fetched.read
-        node.traffic.weights += self._fetched.weights
+        node.traffic.add(self._fetched)
         self._fetched = Traffic()
         return Window(node.whole, (row, 0), (rows, node.width))
 

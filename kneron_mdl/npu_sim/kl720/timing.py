@@ -1,0 +1,14 @@
+"""The KL720's speed. benchmarks/estimates.py fits the rates to the vendor's published times."""
+
+from kneron_mdl.npu_sim.timing import Timing
+
+TIMING = Timing(
+    clock_hz=700e6,
+    dram_bytes_per_second=8e9,
+    rows_at_once=1,
+    window_channels=16,
+    point_channels=16,
+    window_products=730,
+    point_products=450,
+    values=32,
+)
