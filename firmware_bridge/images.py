@@ -8,6 +8,7 @@ from pathlib import Path
 
 from firmware_bridge.families import FAMILIES, find_family
 from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.guard import note_input
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.sniffing import sniff
 from kneron_mdl.core.errors import InputError
@@ -33,6 +34,7 @@ def read_image(source: Image, what: str, limit_bytes: int) -> bytes:
     if isinstance(source, bytes):
         data = source
     else:
+        note_input(source)
         try:
             with open(source, "rb") as file:
                 data = file.read(limit_bytes + 1)

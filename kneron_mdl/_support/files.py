@@ -1,26 +1,18 @@
 """Writing files so that nothing is lost."""
 
+import hashlib
 import os
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from kneron_mdl._support.guard import PathLike as PathLike
+from kneron_mdl._support.guard import refuse_overwrite as refuse_overwrite
 from kneron_mdl.core.errors import InputError
 
-PathLike = str | os.PathLike[str]
-_LOOSE_FILES = ("fw_info.bin", "all_models.bin")  # naming one, or their folder, reads both
-
-
-def refuse_overwrite(target: PathLike, inputs: Iterable[PathLike]) -> None:
-    """Raise if `target` is one of `inputs`, under any name, or is read together with one."""
-    if not os.path.exists(target):
-        return
-    for source in map(Path, inputs):
-        folder = source.parent if source.name.lower() in _LOOSE_FILES else source
-        for path in (source, *(folder / name for name in _LOOSE_FILES)):
-            if os.path.exists(path) and os.path.samefile(target, path):
-                raise InputError(f"{target} is also an input; choose another name for the output")
+_MAX_NAME_BYTES = 255
 
 
 @contextmanager
@@ -28,26 +20,40 @@ def atomic_writer(target: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator
     """A file that takes the place of `target` only once the block has ended without an error."""
     refuse_overwrite(target, inputs)
     path = Path(os.path.realpath(target))
-    if path.exists() and not path.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"cannot write {target}: it exists and is not a regular file")
-    partial = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.partial")
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        stream = partial.open("xb")
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}") from error
-    try:
-        with stream:
+        with partial.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
+        with suppress(OSError):  # a new file, or a file system without modes
+            shutil.copymode(path, partial)
+        refuse_overwrite(target)  # the block may have read it
         os.replace(partial, path)
+    except OSError as error:
+        if error.filename and Path(error.filename) not in (partial, *path.parents):
+            raise  # about some other file
+        raise InputError(f"cannot write {target}: {error.strerror or error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_atomically(
     target: PathLike, data: bytes | bytearray | memoryview, inputs: Iterable[PathLike] = ()
 ) -> None:
+    """Write a whole file, or leave what was there."""
     with atomic_writer(target, inputs) as stream:
         stream.write(data)
+
+
+def fitting_name(stem: str, suffix: str = "") -> str:
+    """`stem + suffix`, or a shorter name that stands for it if a file system would refuse it."""
+    whole = (stem + suffix).encode(errors="backslashreplace")
+    if len(whole) <= _MAX_NAME_BYTES:
+        return stem + suffix
+    start = stem[:50]  # a character takes four bytes at most
+    return f"{start}-{hashlib.sha256(whole).hexdigest()[:16]}{suffix}"

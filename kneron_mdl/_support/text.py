@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import starmap
 
 from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.guard import note_input
 from kneron_mdl._support.notices import printable
 from kneron_mdl.core.errors import FormatError, InputError
 
@@ -22,6 +23,7 @@ def read_text(
         raise InputError(f"{path}: no such file")
     if os.path.getsize(path) > limit_bytes:
         raise InputError(f"{path} is larger than the limit of {limit_bytes >> 20} MB")
+    note_input(path)
     with open(path, "rb") as stream:
         data = stream.read()
     try:

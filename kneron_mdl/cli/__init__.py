@@ -4,11 +4,14 @@ import gc
 import importlib
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from kneron_mdl import __version__
+from kneron_mdl._support.guard import one_job
 from kneron_mdl._support.notices import KneronWarning, printable
 from kneron_mdl.core.errors import Error
 
@@ -70,8 +73,12 @@ class _LazyGroup(click.Group):
             with formatter.section(title):
                 formatter.write_dl(list(section.items()))
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _printable_usage_errors():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), one_job(), _printable_usage_errors():
             warnings.simplefilter("default", KneronWarning)
             warnings.showwarning = _show_warning
             try:
@@ -84,11 +91,25 @@ class _LazyGroup(click.Group):
                 raise click.ClickException(_message(error)) from error
 
 
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """click quotes a user's arguments as they are."""
+    try:
+        yield
+    except click.UsageError as error:
+        error.message = _printable_lines(error.message)  # type: ignore[misc]
+        raise
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def _message(error: Exception) -> str:
     text = "out of memory" if isinstance(error, MemoryError) else str(error)
     if isinstance(error, OSError) and error.filename and error.strerror:
         text = f"{error.filename}: {error.strerror}"
-    return "\n".join(printable(line) for line in text.split("\n"))
+    return _printable_lines(text)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

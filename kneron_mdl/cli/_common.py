@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from kneron_mdl._support.guard import note_input, note_output, read_with
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.progress import Progress
 
@@ -23,9 +24,26 @@ class _Number(click.ParamType):
             self.fail(f"{value!r} is not a decimal or 0x number", param, ctx)
 
 
+class _GuardedPath(click.Path):
+    """Tells the guard for outputs of each path, so that a clash stops a command at its start."""
+
+    def __init__(self, is_output: bool) -> None:
+        # Existence is the library's to check: a missing file is a failure (1), not wrong usage (2).
+        super().__init__(path_type=Path, readable=False)
+        self.is_output = is_output
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if self.is_output:
+            note_output(value)
+        else:
+            for path in read_with(value):
+                note_input(path)
+        return super().convert(value, param, ctx)
+
+
 NUMBER = _Number()
-# Existence is the library's to check: a missing file is a failure (1), not wrong usage (2).
-PATH = click.Path(path_type=Path, readable=False)
+PATH = _GuardedPath(is_output=False)  # a file or folder that the command reads
+OUTPUT = _GuardedPath(is_output=True)  # one that it writes, and perhaps reads too
 
 model_option = click.option(
     "--model", "model_id", type=NUMBER, help="Model id; needed when the file holds several."
@@ -35,7 +53,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON f
 
 def output_option(name: str, help: str, **settings: Any) -> Callable[[Any], Any]:
     """Where a command writes, under every spelling. `name` is the function's parameter."""
-    return click.option("-o", "--out", "--output", name, type=PATH, help=help, **settings)
+    return click.option("-o", "--out", "--output", name, type=OUTPUT, help=help, **settings)
 
 
 def chip_option(name: str, help: str, **settings: Any) -> Callable[[Any], Any]:

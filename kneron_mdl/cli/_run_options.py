@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from kneron_mdl._support.guard import note_input
 from kneron_mdl.cli._common import PATH
 from kneron_mdl.cli._image_options import Command, Reals, with_options
 from kneron_mdl.postprocess import DETECTORS, Detector
@@ -17,6 +18,7 @@ def _pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
         key, separator, value = text.partition("=")
         if not separator:
             raise click.BadParameter(f"{text!r} does not have the form KEY=VALUE")
+        note_input(value)  # it may be a firmware file
         options[key] = int(value) if value.isdecimal() and len(value) < 20 else value
     return options
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl.cli._common import (
     NUMBER,
     PATH,
@@ -95,7 +94,6 @@ def command(
         raise click.UsageError(f"give {len(models)} different --model-id, or none")
     if len(data) not in (1, len(models)):
         raise click.UsageError("give --calibration once, or once for each model")
-    refuse_overwrite(output, (*models, *data))
     options = compiling.CompileOptions(**_fields(choices))
     sources = zip(ids, models, data * (len(models) // len(data)), strict=True)
     jobs = {key: (model, samples, options) for key, model, samples in sources}

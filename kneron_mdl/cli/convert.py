@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from kneron_mdl import dram_formats
-from kneron_mdl._support.files import refuse_overwrite, write_atomically
+from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, chip_option, model_option, output_option
 from kneron_mdl.cli._image_options import Integers, Reals, image_options, size_option
@@ -71,8 +71,6 @@ def command(
     is pre-processed as on the device) or DRAM bytes. Describe the tensor with --like, or with
     --chip, --layout and --shape. With neither, a picture becomes a headerless image file.
     """
-    inputs = [source, *filter(None, [model_file])]
-    refuse_overwrite(output, inputs)
     is_image, is_array = is_image_file(source, size), is_array_file(source)
     is_dram = not (is_image or is_array)
     fields = {name: value for name, value in fields.items() if value is not None}

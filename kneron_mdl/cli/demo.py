@@ -12,7 +12,7 @@ from PIL import Image
 from kneron_mdl import dram_formats
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH
+from kneron_mdl.cli._common import OUTPUT
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.class_names import read_labels
 from kneron_mdl.postprocess.classes import softmax, top_classes
@@ -31,7 +31,7 @@ _SIDE = 28
 @click.option(
     "--save",
     "folder",
-    type=PATH,
+    type=OUTPUT,
     metavar="DIR",
     help="Copy the model here, with pictures to calibrate and score on.",
 )

@@ -15,7 +15,7 @@ from firmware_bridge.virtual.options import FIRMWARES, STRAPS, parse_rules
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.text import decode_text
 from kneron_mdl.cli._board_options import SECONDS, map_options
-from kneron_mdl.cli._common import NUMBER, PATH, chip_option
+from kneron_mdl.cli._common import NUMBER, OUTPUT, chip_option
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.flash_maps import find_flash_map
 
@@ -26,7 +26,7 @@ _SHOWN_COMPLAINTS = 100
 
 @click.command("emulate")
 @chip_option("chip", "KL520 or KL720.", required=True)
-@click.option("--flash-file", type=PATH, required=True, help="A flat image; created if absent.")
+@click.option("--flash-file", type=OUTPUT, required=True, help="A flat image; created if absent.")
 @click.option(
     "--strap",
     type=click.Choice(STRAPS),

@@ -8,14 +8,15 @@ from typing import Any
 
 import click
 
-from kneron_mdl._support.files import refuse_overwrite, write_atomically
+from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH, json_option, model_option, progress_display
+from kneron_mdl.cli._common import OUTPUT, PATH, json_option, model_option, progress_display
 from kneron_mdl.cli._image_options import Reals, image_options
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
-from kneron_mdl.evaluation import evaluate, open_dataset
-from kneron_mdl.postprocess import Detector, read_labels
+from kneron_mdl.data.cells import as_number
+from kneron_mdl.data.yolo import LONG_LINES
+from kneron_mdl.evaluation.driver import IOU_THRESHOLD, SCORE_THRESHOLD, evaluate
 from kneron_mdl.reports.eval_text import LISTED, report_text
 
 
@@ -25,16 +26,26 @@ from kneron_mdl.reports.eval_text import LISTED, report_text
 @model_option
 @click.option("--annotations", type=PATH, help="A CSV or COCO file, or a folder of YOLO labels.")
 @click.option("--label-column", metavar="NAME", help="The CSV column that holds the labels.")
+@click.option("--picture-column", metavar="NAME", help="The CSV column that names the pictures.")
+@click.option(
+    "--yolo-lines",
+    type=click.Choice(LONG_LINES),
+    help="What YOLO lines with more than five numbers hold.",
+)
+@click.option(
+    "--skip-class", "skip_classes", multiple=True, metavar="NAME", help="Leave a COCO category out."
+)
+@click.option("--unlabelled", is_flag=True, help="Take the pictures in DATA, and no labels.")
 @label_options
 @click.option("--output", metavar="NAME", help="The output with the class scores, or its index.")
 @image_options
-@post_options(threshold=0.001, iou=0.6)
+@post_options(SCORE_THRESHOLD, IOU_THRESHOLD)
 @click.option("--against", type=PATH, help="Compare with this float ONNX or TFLite model.")
 @click.option("--mean", type=Reals("R,G,B"), help="That model takes (pixel - mean) / std.")
 @click.option("--std", type=Reals("R,G,B"), help="Give both as they were given to compile.")
-@click.option("-o", "--out", type=PATH, help="Keep the report and all results in this folder.")
+@click.option("-o", "--out", type=OUTPUT, help="Keep the report and all results in this folder.")
 @click.option("--save-outputs", is_flag=True, help="Keep every raw output in --out too.")
-@click.option("--html", "page", type=PATH, help="Write a page with plots to this file.")
+@click.option("--html", "page", type=OUTPUT, help="Write a page with plots to this file.")
 @json_option
 @click.option("--jobs", type=click.IntRange(1, 1024), help="Processes.  [default: all cores]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
@@ -43,13 +54,8 @@ from kneron_mdl.reports.eval_text import LISTED, report_text
 def command(
     file: Path,
     data: Path,
-    annotations: Path | None,
-    label_column: str | None,
     labels_file: Path | None,
-    encoding: str | None,
     output: str | None,
-    post: str | None,
-    detector: Detector | None,
     page: Path | None,
     as_json: bool,
     **options: Any,
@@ -57,30 +63,14 @@ def command(
     """Score a model on a data set.
 
     DATA is a folder of class subfolders, a folder of pictures with a CSV of labels, or that CSV.
-    With --post, it is a folder with COCO or YOLO labels. After an interruption, the same command
-    goes on where it stopped.
+    With --post, it is a folder with COCO or YOLO labels. With --against, it needs no labels. After
+    an interruption, the same command goes on where it stopped.
     """
-    dataset = open_dataset(
-        data, annotations, boxes=bool(detector), label_column=label_column, encoding=encoding
-    )
-    if page:
-        refuse_overwrite(
-            page, [file, *dataset.files, *filter(None, [labels_file, options["against"]])]
-        )
-        if page.suffix.lower() not in (".html", ".htm"):
-            raise click.UsageError("the name for --html must end in .html")
-    labels = read_labels(labels_file, encoding) if labels_file else []
-    key = int(output) if output and output.isdecimal() and len(output) < 9 else output
+    if page and page.suffix.lower() not in (".html", ".htm"):
+        raise click.UsageError("the name for --html must end in .html")
+    key = output if (index := as_number(output)) is None else index
     with _resume_hint(), progress_display() as progress:
-        report = evaluate(
-            file,
-            dataset,
-            labels=labels,
-            detector=detector,
-            output=key,
-            progress=progress,
-            **options,
-        )
+        report = evaluate(file, data, labels=labels_file, output=key, progress=progress, **options)
 
     for entry in report["unreadable"][:LISTED]:
         click.echo(printable(f"Unreadable: {entry['picture']}: {entry['error']}"), err=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from kneron_mdl._support.files import refuse_overwrite, write_atomically
+from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, model_option, output_option
 from kneron_mdl.parser import load
@@ -23,13 +23,12 @@ def command(file: Path, output: Path, model_id: int | None, exact: bool, plain: 
     """
     if exact and plain:
         raise click.UsageError("--exact and --plain exclude each other")
-    refuse_overwrite(output, [file])
     model = load(file).model(model_id)
     from kneron_mdl.compiler.export import export_onnx
 
     mode = "exact" if exact else "plain" if plain else "float"
     exported = export_onnx(model, mode)
-    write_atomically(output, exported.SerializeToString(), [file])
+    write_atomically(output, exported.SerializeToString())
     click.echo(
         f"Wrote {printable(output)}: model {model.id}, {mode}, {len(exported.graph.node)} nodes."
     )

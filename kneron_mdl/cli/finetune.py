@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kneron_mdl._support.files import refuse_overwrite
+from kneron_mdl._support.guard import note_output
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import PATH, model_option, output_option, progress_display
+from kneron_mdl.cli._common import OUTPUT, PATH, model_option, output_option, progress_display
 from kneron_mdl.cli._image_options import image_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.compiler.training.options import LOSSES, OPTIMIZERS, REDUCTIONS, TrainingOptions
@@ -60,9 +60,9 @@ def _setting(name: str, kind: Any, help: str) -> Any:
 @_setting("reduction", click.Choice(REDUCTIONS), "Of the loss over a batch.")
 @_setting("seed", click.IntRange(0), "For the new head, the split and the order of pictures.")
 @click.option(
-    "--checkpoint", type=PATH, help="Keep the state here, and go on from it if it exists."
+    "--checkpoint", type=OUTPUT, help="Keep the state here, and go on from it if it exists."
 )
-@click.option("--onnx", type=PATH, help="Also export the result to this ONNX file.")
+@click.option("--onnx", type=OUTPUT, help="Also export the result to this ONNX file.")
 @image_options
 @sigterm_as_ctrl_c()
 def command(
@@ -79,13 +79,12 @@ def command(
 ) -> None:
     """Teach a classifier new classes. PICTURES has one subfolder for each."""
     options = TrainingOptions(**settings)
-    written = [path for path in (output, checkpoint, onnx) if path]
-    if len({path.resolve() for path in written}) < len(written):
-        raise InputError("the NEF, the checkpoint and the ONNX file need different names")
-    for path in written:
-        refuse_overwrite(path, [file])
-    from kneron_mdl.compiler.training.finetuning import finetune
+    from kneron_mdl.compiler.training.finetuning import finetune, labels_path
 
+    note_output(labels_path(output))
+    written = [path for path in (output, labels_path(output), checkpoint, onnx) if path]
+    if len({path.resolve() for path in written}) < len(written):
+        raise InputError("the NEF, labels, checkpoint and ONNX file need different names")
     with progress_display() as progress:
         result = finetune(
             file,

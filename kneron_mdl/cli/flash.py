@@ -12,10 +12,9 @@ from firmware_bridge.uart.flash_plan import FlashPlan, plan_flash
 from firmware_bridge.uart.flasher import flash
 from firmware_bridge.uart.ram_boot import start_from_ram
 from kneron_mdl import parser
-from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._board_options import PORT_HELP, SECONDS, map_options, wait_option
-from kneron_mdl.cli._common import NUMBER, PATH, progress_display
+from kneron_mdl.cli._common import NUMBER, OUTPUT, PATH, progress_display
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.reports import boards
@@ -34,7 +33,7 @@ _STUB_PLACE = "the programmer .bin in firmware/utils/flash_programmer of the ven
 @click.option("--device", help="Write through the firmware of a USB device instead: usb[:KN].")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @click.option("--dry-run", is_flag=True, help="Check and show the plan; touch no board.")
-@click.option("--backup", type=PATH, help="First save the board's present model as this NEF.")
+@click.option("--backup", type=OUTPUT, help="First save the board's present model as this NEF.")
 @click.option("--run", "inputs", type=PATH, multiple=True, help="Then run this input from flash.")
 @map_options
 @click.option("--chunk-bytes", type=NUMBER, help="Data in a frame.  [KL520: 256; KL720: 4096]")
@@ -79,8 +78,6 @@ def command(
         raise click.UsageError(f"unexpected argument {run_options[0]!r}; it would need --run")
     if port and not stub and not dry_run:
         raise click.UsageError(f"--port needs --stub: {_STUB_PLACE}")
-    if backup:
-        refuse_overwrite(backup, filter(None, (file, stub, *inputs)))
     nef = parser.load(file)
     run_arguments = _run_arguments(file, nef, inputs, run_options) if inputs else []
 

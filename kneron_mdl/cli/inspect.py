@@ -9,7 +9,7 @@ from kneron_mdl import parser
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.analysis.inspection import describe, stored_fields
-from kneron_mdl.cli._common import NUMBER, PATH, json_option
+from kneron_mdl.cli._common import NUMBER, OUTPUT, PATH, json_option
 from kneron_mdl.reports.inspection import terminal
 
 
@@ -17,7 +17,7 @@ from kneron_mdl.reports.inspection import terminal
 @click.argument("file", type=PATH)
 @click.option("--model", "model_id", type=NUMBER, help="Show only the model with this id.")
 @click.option("--layers", is_flag=True, help="Add the network's layers.")
-@click.option("--html", "page", type=PATH, help="Write a self-contained page with everything.")
+@click.option("--html", "page", type=OUTPUT, help="Write a self-contained page with everything.")
 @click.option("--fields", is_flag=True, help="Print only the raw stored fields, as JSON.")
 @click.option("--ignore-checksums", is_flag=True, help="Show a damaged file as far as it parses.")
 @json_option

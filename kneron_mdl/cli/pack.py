@@ -19,6 +19,5 @@ def command(folder: Path, out: Path) -> None:
     With nothing changed, the result has the bytes of the original.
     """
     data = parser.pack(folder)
-    patterns = ("*.bin", "manifest.json", "models.kne", "model_*/*.bin")
-    write_atomically(out, data, [path for pattern in patterns for path in folder.glob(pattern)])
+    write_atomically(out, data)
     click.echo(f"Wrote {printable(out)}: {len(data)} bytes")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from kneron_mdl.cli._common import PATH
+from kneron_mdl.cli._common import OUTPUT, PATH
 from kneron_mdl.cli._scripts import run_users_script
 from kneron_mdl.vendor_api.kp import launcher, opencv
 from kneron_mdl.vendor_api.kp.hints import VERSION_PATTERN, read_hints
@@ -40,7 +40,7 @@ from kneron_mdl.vendor_api.kp.hints import VERSION_PATTERN, read_hints
 )
 @click.option(
     "--save-windows",
-    type=PATH,
+    type=OUTPUT,
     metavar="DIR",
     help="Open no window, and write the last picture of each to this folder.",
 )

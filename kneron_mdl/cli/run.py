@@ -13,11 +13,11 @@ import numpy as np
 from click.core import ParameterSource
 
 from kneron_mdl import postprocess
-from kneron_mdl._support.files import refuse_overwrite
+from kneron_mdl._support.files import fitting_name
 from kneron_mdl._support.notices import printable
 from kneron_mdl.analysis import running
 from kneron_mdl.analysis.running import RunInput
-from kneron_mdl.cli._common import PATH, json_option, model_option, output_option
+from kneron_mdl.cli._common import OUTPUT, PATH, json_option, model_option, output_option
 from kneron_mdl.cli._compiler_options import input_shape_option
 from kneron_mdl.cli._image_options import image_options, size_option
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
@@ -46,7 +46,6 @@ class _Runs(NamedTuple):
     detector: "Detector | None"
     shown: ResultFormat
     as_json: bool
-    sources: tuple[Path, ...]  # never to be overwritten
     hints: set[str]  # shown already
 
     def detect(self, first: RunInput, outputs: Sequence[np.ndarray]) -> "Detections | None":
@@ -61,7 +60,7 @@ class _Runs(NamedTuple):
 
     def save(self, folder: Path, outputs: Sequence[np.ndarray]) -> None:
         real = map(running.real_values, self.session.outputs, outputs)
-        running.save_outputs(folder, outputs if self.shown.raw else list(real), self.sources)
+        running.save_outputs(folder, outputs if self.shown.raw else list(real))
 
     def announce(self, path: Path, given: RunInput, info: TensorInfo) -> dict[str, str]:
         """Say what is done with an input, and what may be wrong with that."""
@@ -98,7 +97,7 @@ class _Runs(NamedTuple):
 @click.option("--softmax32", is_flag=True, help="The same in float32, as the vendor's C examples.")
 @click.option("--top", type=click.IntRange(1), help="How many classes to show.  [default: 5]")
 @post_options(threshold=0.5, iou=0.45)
-@click.option("--draw", type=PATH, help="Write the picture or video with its boxes to this file.")
+@click.option("--draw", type=OUTPUT, help="Write the picture or video with its boxes to this file.")
 @click.option("--frames", type=click.IntRange(1), help="Stop a video after this many frames.")
 @click.option("--every-frame", is_flag=True, help="Drop no frame when falling behind a video.")
 @json_option
@@ -136,14 +135,11 @@ def command(
     labels = read_labels(labels_file, encoding) if labels_file else []
     labels = detector.class_names(labels) if detector else labels
     shown = ResultFormat(raw, softmax or softmax32 or post == "softmax", softmax32, top, labels)
-    sources = (file, *inputs, *filter(None, [labels_file]))
-    if draw:
-        refuse_overwrite(draw, sources)
 
     if session_options["calibration"]:
         session_options["preprocessing"] = preprocessing
     with Session(file, model_id, **session_options) as session:
-        runs = _Runs(session, preprocessing, detector, shown, as_json, sources, set())
+        runs = _Runs(session, preprocessing, detector, shown, as_json, set())
         _check(runs, len(inputs), is_video, draw)
         runs.say(_heading(session))
         if is_video:
@@ -152,8 +148,8 @@ def command(
         count = len(session.inputs)
         for start in range(0, len(inputs), count):
             paths = inputs[start : start + count]
-            several = len(inputs) > count
-            folder = out / f"{start // count:04}_{paths[0].stem[:100]}" if out and several else out
+            name = fitting_name(f"{start // count:04}_{paths[0].stem[:100]}")
+            folder = out / name if out and len(inputs) > count else out
             _run_files(runs, paths, size, folder, draw)
 
 

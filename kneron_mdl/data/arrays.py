@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from kneron_mdl._support.files import PathLike, atomic_writer
+from kneron_mdl._support.guard import note_input
 from kneron_mdl.core.errors import FormatError, InputError
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -26,6 +27,7 @@ def channels_last_hint(found: Sequence[int], wanted: Sequence[int]) -> str:
 
 def read_array(path: PathLike) -> np.ndarray:
     """The numbers in a .npy file, mapped read-only so that a large file costs no memory."""
+    note_input(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{path} is not a regular file")
     try:

@@ -1,15 +1,21 @@
 """Which of a model's classes each label or category of a data set stands for."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.cells import as_number, folded
+
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "images"}
+_PLACEHOLDERS = {"", "???", "n/a", "-", "background", "unused"}  # fill gaps in lists of names
+_SHOWN = 8
 
 
-def number_classes(found: Iterable[str], count: int, labels: Sequence[str]) -> dict[str, int]:
-    """The model's class for each label in a data set.
+def number_classes(
+    found: Iterable[str], count: int, labels: Sequence[str], places: Mapping[str, str] | None = None
+) -> dict[str, int]:
+    """The model's class for each label in a data set. `places` says where each first stands.
 
     Labels are looked up in `labels`, or are class numbers, or else stand for all the model's
     classes in sorted order, as training libraries number class folders.
@@ -17,19 +23,25 @@ def number_classes(found: Iterable[str], count: int, labels: Sequence[str]) -> d
     names = sorted(found)
     look_up = name_finder(labels)
     known = {name: look_up(name) for name in names}
-    if None in known.values() and all(_as_number(name) is not None for name in names):
-        known = {name: _as_number(name) for name in names}
+    written = {name: as_number(name) for name in names}
+    if None in known.values() and None not in written.values():
+        own_numbers = {number: index for index, number in enumerate(getattr(labels, "numbers", ()))}
+        known = {name: own_numbers.get(n) if own_numbers else n for name, n in written.items()}
         if not labels:
             _warn_if_sorting_differs(known, count)
     elif not labels:
         return _number_in_order(names, count)
     numbers = {}
-    for name, number in known.items():
-        if number is None:
-            raise InputError(f"the label {name!r} does not match exactly one of the class names")
+    # Among numbers, one word is the stranger.
+    for name in sorted(names, key=lambda name: written[name] is not None):
+        place = f" ({places[name]})" if places and name in places else ""
+        if (number := known[name]) is None:
+            raise InputError(
+                f"the label {name!r}{place} does not match exactly one of the class names"
+            )
         if number >= count:
             raise InputError(
-                f"the label {name!r} is class {number}, but the model's classes are 0 to "
+                f"the label {name!r}{place} is class {number}, but the model's classes are 0 to "
                 f"{count - 1}; classes count from 0, unless --labels names them"
             )
         numbers[name] = number
@@ -37,38 +49,97 @@ def number_classes(found: Iterable[str], count: int, labels: Sequence[str]) -> d
 
 
 def pair_categories(
-    categories: Sequence[tuple[int, str]], classes: range, labels: Sequence[str]
+    categories: Sequence[tuple[int, str]],
+    classes: range,
+    labels: Sequence[str],
+    boxes: Mapping[int, int],
+    skipped: Collection[int] = (),
 ) -> dict[int, int]:
-    """For each of a model's `classes`, its position in a COCO file's categories."""
-    if labels:
-        look_up = name_finder(labels)
-        found = ((look_up(name), position) for position, (_, name) in enumerate(categories))
-        pairs = {index: position for index, position in found if index in classes}
-        if not pairs:
-            raise InputError("none of the class names is a category of the COCO file")
-        return {int(index or 0): position for index, position in pairs.items()}
-    if len(categories) != len(classes):
+    """For each of a model's `classes`, its position in a COCO file's categories.
+
+    `boxes` counts the boxes at each position. Those at the positions in `skipped` need no class.
+    """
+    wanted = [position for position in range(len(categories)) if position not in skipped]
+    if not labels:
+        for positions in (range(len(categories)), wanted):
+            if len(positions) == len(classes):
+                pairs = zip(classes, positions, strict=True)
+                return {index: position for index, position in pairs if position not in skipped}
         raise InputError(
             f"the COCO file has {len(categories)} categories and the model {len(classes)} "
             "classes; give the model's class names with --labels"
         )
-    return {index: position for position, index in enumerate(classes)}
+    look_up, paired, unknown = name_finder(labels), dict[int, int](), []
+    for position in sorted(wanted, key=lambda position: not boxes.get(position)):
+        index, name = look_up(categories[position][1]), categories[position][1]
+        if index is None or index not in classes:
+            unknown += [f"{name!r} ({boxes[position]} boxes)"] if boxes.get(position) else []
+        elif paired.setdefault(index, position) != position and boxes.get(position):
+            ids = categories[paired[index]][0], categories[position][0]
+            raise InputError(f"the categories {ids[0]} and {ids[1]} are both {labels[index]!r}")
+    if not paired:
+        raise InputError("none of the class names is a category of the COCO file")
+    left_out = {look_up(categories[position][1]) for position in skipped}
+    absent = [
+        repr(label)
+        for index, label in enumerate(labels)
+        if index in classes
+        and index not in {*paired, *left_out}
+        and folded(label) not in _PLACEHOLDERS
+    ]
+    if unknown and absent:
+        raise InputError(
+            f"the COCO file has {_some(unknown)}, which the class names lack, and they have "
+            f"{_some(absent)}, which it lacks; spell a class alike in both, or leave a category "
+            "out with --skip-class"
+        )
+    if unknown:
+        warn(f"the model has no class for {_some(unknown)}; these boxes are left out")
+    if absent:
+        warn(f"the COCO file has no category for {_some(absent)}; these classes are not scored")
+    return paired
+
+
+def category_positions(categories: Sequence[tuple[int, str]], names: Collection[str]) -> set[int]:
+    """Where the categories of these names stand."""
+    wanted = {folded(name) for name in ([names] if isinstance(names, str) else names)}
+    if unknown := wanted - {folded(name) for _, name in categories}:
+        raise InputError(f"the data has no COCO category {min(unknown)!r} to skip")
+    return {position for position, (_, name) in enumerate(categories) if folded(name) in wanted}
+
+
+def warn_if_order_differs(theirs: Sequence[str], ours: Sequence[str]) -> None:
+    """For a data set that labels by number, and has a list of class names of its own."""
+    look_up = name_finder(ours)
+    for number, name in enumerate(theirs):
+        if (index := look_up(name)) not in (None, number):
+            warn(
+                f"the data set calls class {number} {name!r}, but that is the model's class "
+                f"{index}; its boxes are matched by number"
+            )
+            return
 
 
 def name_finder(labels: Sequence[str]) -> Callable[[str], int | None]:
     """Look a class up by its whole name, then loosely: "n01440764 tench, Tinca" has three."""
     whole: dict[str, set[int]] = {}
     loose: dict[str, set[int]] = {}
+    numbers = getattr(labels, "numbers", ())
     for index, label in enumerate(labels):
         whole.setdefault(label, set()).add(index)
-        for part in [label, *re.split(r",|(?<=^n\d{8})\s", label)]:
-            loose.setdefault(_folded(part), set()).add(index)
+        numbered = [f"{numbers[index]} {label}"] if index < len(numbers) else []
+        for part in [label, *numbered, *re.split(r",|(?<=^n\d{8})\s", label)]:
+            loose.setdefault(_loosely(part), set()).add(index)
 
     def find(name: str) -> int | None:
-        matches = whole.get(name) or loose.get(_folded(name), set())
+        matches = whole.get(name) or loose.get(_loosely(name), set())
         return min(matches) if len(matches) == 1 else None
 
     return find
+
+
+def _loosely(name: str) -> str:
+    return folded(name.removeprefix("'"))  # which keeps a spreadsheet from computing it
 
 
 def _warn_if_sorting_differs(numbers: dict[str, int | None], count: int) -> None:
@@ -82,21 +153,16 @@ def _warn_if_sorting_differs(numbers: dict[str, int | None], count: int) -> None
 
 
 def _number_in_order(names: list[str], count: int) -> dict[str, int]:
-    if len(names) != count:
-        shown = ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
+    shown = _some(list(map(repr, names)))
+    if _SPLITS.issuperset(map(folded, names)):
+        raise InputError(f"{shown} are parts of a data set, not classes; name one of those folders")
+    if len(names) != count or len(set(map(folded, names))) != count:
         raise InputError(
-            f"the data has {len(names)} labels ({shown}) and the model {count} classes; "
-            "give the model's class names with --labels, or label with class numbers"
+            f"the data has {len(set(map(folded, names)))} labels ({shown}) and the model {count} "
+            "classes; give the model's class names with --labels, or label with class numbers"
         )
     return {name: index for index, name in enumerate(names)}
 
 
-def _folded(name: str) -> str:
-    # macOS stores an accent apart from its letter.
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
-def _as_number(name: str) -> int | None:
-    """A whole number, perhaps as a spreadsheet writes it: 3, 3.0 or 3,00."""
-    match = re.fullmatch(r"'?\+?(\d{1,9})(?:[.,]0{1,2})?", name)
-    return int(match[1]) if match else None
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")

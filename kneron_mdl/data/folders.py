@@ -2,17 +2,31 @@
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from kneron_mdl._support.notices import warn
+from kneron_mdl._support.guard import note_input
+from kneron_mdl._support.notices import Findings, warn
+from kneron_mdl._support.sniffing import HEAD_BYTES, sniff
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.pictures import PICTURE_SUFFIXES
 
 MAX_DEPTH = 32
 
+_OTHER_PICTURES = {".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".arw", ".tga", ".exr", ".dcm"}
+_COMPANIONS = {".txt", ".xml", ".json", ".npy", ".npz"}  # may be as many as the pictures
+
 
 def walk_files(folder: Path, suffixes: Collection[str]) -> Iterator[tuple[str, Path]]:
-    """(relative name, path) of each file in a tree with one of these endings, in any case.
+    """(relative name, path) of each file in a tree with one of these endings, in any case."""
+    for name, path in _walk(folder):
+        if path.suffix.lower() in suffixes:
+            note_input(path)
+            yield name, path
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, Path]]:
+    """(relative name, path) of each file in a tree.
 
     The order is that of the names. Links are followed and hidden files are passed over. A
     subfolder that cannot be listed gives a warning.
@@ -34,15 +48,38 @@ def walk_files(folder: Path, suffixes: Collection[str]) -> Iterator[tuple[str, P
                 real = os.path.realpath(path)
                 if real not in ancestors:
                     yield from walk(path, f"{prefix}{name}/", (*ancestors, real))
-            elif path.suffix.lower() in suffixes:
+            else:
                 yield prefix + name, path
 
     return walk(folder, "", (os.path.realpath(folder),))
 
 
 def walk_pictures(folder: Path) -> Iterator[tuple[str, Path]]:
-    """(relative name, path) of each picture in a tree."""
-    return walk_files(folder, PICTURE_SUFFIXES)
+    """(relative name, path) of each picture in a tree. Warns of what only seems to be one."""
+    findings = Findings()
+    for name, path in _walk(folder):
+        suffix = path.suffix.lower()
+        if suffix in PICTURE_SUFFIXES:
+            note_input(path)
+            yield name, path
+        elif suffix in _OTHER_PICTURES:
+            findings.note("picture(s) are left out, as their format cannot be read", name)
+        elif suffix not in _COMPANIONS:
+            if not os.path.exists(path):
+                findings.note("link(s) lead nowhere and are left out", name)
+            elif _begins_like_a_picture(path):
+                findings.note(
+                    "picture(s) are left out, as their names lack an ending like .jpg", name
+                )
+    findings.warn()
+
+
+def _begins_like_a_picture(path: Path) -> bool:
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as stream:
+            kind = sniff(stream.read(HEAD_BYTES))
+            return kind is not None and kind.name in ("picture", "tiff", "heic")
+    return False
 
 
 def visible_names(folder: Path) -> list[str]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from kneron_mdl._support.files import PathLike, atomic_writer
+from kneron_mdl._support.guard import note_input
+from kneron_mdl._support.notices import warn
 from kneron_mdl._support.sniffing import HEAD_BYTES, sniff
 from kneron_mdl.core.errors import Error, FormatError, InputError, UnsupportedError
 
@@ -33,8 +35,11 @@ def has_picture_suffix(name: PathLike) -> bool:
 def read_picture(source: PathLike | bytes) -> np.ndarray:
     """A picture file, or its bytes, as upright uint8 RGB of shape (height, width, 3).
 
-    Alpha is dropped and 16-bit samples keep their top byte, as in the vendor's host code.
+    Alpha is dropped and 16-bit samples keep their top byte, as in the vendor's host code, unless
+    none is above 255.
     """
+    if isinstance(source, str | os.PathLike):
+        note_input(source)
     try:
         return decode_picture(source)
     except Error as error:
@@ -76,7 +81,12 @@ def _read(stream: BinaryIO) -> np.ndarray:
                 raise Image.DecompressionBombError
             if image.mode == "F":
                 raise UnsupportedError("has floating-point pixels; save it with 8 or 16 bits")
-            image.load()
+            try:
+                image.load()
+            except OSError:
+                if image.format not in ("JPEG", "MPO") or not (whole := _with_end_marker(stream)):
+                    raise
+                return _upright_rgb(whole)
             return _upright_rgb(image)
     except Image.DecompressionBombError:
         raise InputError(f"has more than {MAX_PIXELS:,} pixels") from None
@@ -100,19 +110,48 @@ def _open(stream: BinaryIO) -> "Image":
     )
 
 
+def _with_end_marker(stream: BinaryIO) -> "Image | None":
+    """A JPEG that lacks only its last two bytes, as some cameras write it.
+
+    The decoder makes up what is missing before the marker. So the picture is whole only if more
+    bytes at that place change nothing.
+    """
+    from PIL import Image
+
+    stream.seek(0)
+    data = stream.read().removesuffix(b"\xff")
+    plain, padded = (
+        Image.open(io.BytesIO(data + padding + b"\xff\xd9"), formats=["JPEG"])
+        for padding in (b"", bytes(range(0x80, 0xFF)))
+    )
+    return plain if plain.tobytes() == padded.tobytes() else None
+
+
+def _bits_to_drop(image: "Image") -> int:
+    """Of each sample of a grey picture with more than eight."""
+    values = np.asarray(image)
+    low, high = int(values.min()), int(values.max())
+    if low < 0 or high > 0xFFFF:
+        raise UnsupportedError(f"has values from {low} to {high}; save it with 8 or 16 bits")
+    if 0 < high <= 0xFF and image.mode != "I":
+        warn("a 16-bit picture has no value above 255, so it is read as an 8-bit one")
+    return 8 if high > 0xFF else 0
+
+
 def _upright_rgb(image: "Image") -> np.ndarray:
     from PIL import ImageOps
 
     with suppress(Exception):  # viewers show a photo whose metadata is damaged, too
         ImageOps.exif_transpose(image, in_place=True)
     image.info.pop("transparency", None)
+    shift = _bits_to_drop(image) if image.mode.startswith("I") else None
     # Band by band, a large photo is not held several times over.
     rgb = np.empty((image.height, image.width, 3), np.uint8)
     step = max(_BAND_PIXELS // image.width, 1)
     for top in range(0, image.height, step):
         band = image.crop((0, top, image.width, min(top + step, image.height)))
-        if band.mode.startswith("I"):
-            rgb[top : top + step] = np.clip(np.asarray(band) >> 8, 0, 255)[..., None]
+        if shift is not None:
+            rgb[top : top + step] = (np.asarray(band) >> shift)[..., None]
         else:
             rgb[top : top + step] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
     return rgb

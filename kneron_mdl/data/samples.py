@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+MAX_BOXES = 10_000  # in one picture
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -15,6 +17,8 @@ class Sample:
     boxes: Sequence[Sequence[float]] | None = None  # class, x, y, width, height, area, crowd
     relative: bool = False  # the boxes are in fractions of the picture, and lack their area
     id: int | str | None = None  # in a COCO file
+    size: Sequence[int] | None = None  # the width and height that the boxes were drawn on
+    place: str | None = None  # where the label stands, for messages
 
 
 @dataclass(frozen=True)
@@ -25,3 +29,4 @@ class Dataset:
     samples: Iterable[Sample]
     categories: Sequence[tuple[int, str]] = ()  # detection: id and name of each class of `boxes`
     files: tuple[Path, ...] = ()  # the folder and the list that it was read from
+    class_names: Sequence[str] = ()  # its own, where it labels boxes by number

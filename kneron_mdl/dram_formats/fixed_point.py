@@ -38,6 +38,11 @@ def factor(tensor: Scaled) -> np.ndarray:
     return _factor(tuple(tensor.radix), tuple(tensor.scale), tuple(tensor.shape), axis)
 
 
+def step_size(tensor: Tensor) -> float:
+    """The largest gap between two real values that the tensor can hold side by side."""
+    return 0.0 if tensor.layout == "RAW_FLOAT" else float(1 / np.abs(factor(tensor)).min())
+
+
 def quantize(x: ArrayLike, tensor: Tensor, ties: Ties = "even") -> np.ndarray:
     """Round and saturate real values, in float32 as the vendor's host code does.
 

@@ -1,15 +1,19 @@
 """The float network that a compiled model is compared with."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
+from kneron_mdl._support.files import PathLike
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.arrays import same_but_for_ones
 from kneron_mdl.dram_formats import Preprocessing, dequantize
 from kneron_mdl.dram_formats.preprocessing import input_radix
 from kneron_mdl.parser.model import Model
+from kneron_mdl.parser.storage import read_file
 from kneron_mdl.runtime.session import Session
 from kneron_mdl.runtime.tensor_info import TensorInfo
 
@@ -21,13 +25,32 @@ class Original:
     data: bytes = field(repr=False)
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    path: Path | None = field(default=None, repr=False)  # if its weights lie in other files
+    weights_digest: str = ""  # of those
+
+
+def read_original(
+    path: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Original | None:
+    """The model to compare against, if there is one."""
+    if path is None:
+        if mean is not None or std is not None:
+            raise InputError("mean and std describe the float model; give it with --against")
+        return None
+    from kneron_mdl.compiler.partitioning.source import weight_files
+
+    data, path = read_file(Path(path)), Path(path).absolute()
+    if not (files := weight_files(data, path.parent)):
+        return Original(bytes(data), mean, std)
+    digests = b"".join(hashlib.sha256(read_file(file)).digest() for file in files)
+    return Original(bytes(data), mean, std, path, hashlib.sha256(digests).hexdigest())
 
 
 class FloatModel:
     """Runs on the host, taking and giving arrays in the compiled model's shapes and order."""
 
     def __init__(self, original: Original, compiled: Model, preprocessing: Preprocessing) -> None:
-        self._session = Session(original.data, device="cpu", threads=1)
+        self._session = Session(original.path or original.data, device="cpu", threads=1)
         if self._session.model is not None:
             raise InputError("the model to compare against must be ONNX or TFLite, not compiled")
         self._compiled, self._input = compiled, compiled.inputs[0]

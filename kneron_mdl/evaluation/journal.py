@@ -1,15 +1,23 @@
 """What has been run so far, on disk: memory stays flat, and an interrupted run can go on."""
 
+import hashlib
 import json
 import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
-from kneron_mdl.core.errors import FormatError, InputError, StateError, UnsupportedError
+import platformdirs
+
+from kneron_mdl._support.guard import note_output
+from kneron_mdl._support.notices import warn
+from kneron_mdl.core.errors import Error, FormatError, InputError, StateError, UnsupportedError
 from kneron_mdl.data.samples import Sample
-from kneron_mdl.evaluation.scorer import Record
+from kneron_mdl.evaluation.scorer import Record, Task
 
 VERSION = 1
 
@@ -20,6 +28,12 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS records (path TEXT PRIMARY KEY, stamp TEXT, record TEXT);
     CREATE TEMP TABLE samples (path TEXT UNIQUE, stamp TEXT, sample TEXT, done INTEGER);
 """
+# Raised only when records change their meaning; never with the version of the package.
+_RECORDS_SINCE = "0.1.0"
+_FIRST_FIELDS = {
+    *("image_format", "resize", "normalize", "crop", "mean", "std", "kind", "anchors"),
+    *("score_threshold", "iou_threshold", "max_boxes", "variances", "activated"),
+}
 
 
 class Journal:
@@ -78,20 +92,22 @@ class Journal:
         finally:
             self._db.close()
 
-    def enlist(self, sample: Sample, can_reuse: bool = True) -> None:
-        """Add a picture to this run. One that is listed twice counts once."""
+    def enlist(self, sample: Sample, can_reuse: bool = True) -> bool:
+        """Add a picture to this run. False if it is listed already, for it counts once."""
         path, stamp = _key(sample.path), _stamp(sample.path)
         listed = self._db.execute("SELECT sample FROM samples WHERE path = ?", (path,)).fetchone()
         if listed:
             earlier = _sample(path, listed[0])
             if (earlier.label, earlier.id) != (sample.label, sample.id):
-                raise FormatError(f"{sample.name} is listed twice, with different labels")
-            return
+                places = f" ({earlier.place}; {sample.place})" if sample.place else ""
+                raise FormatError(f"{sample.name} is listed twice, with different labels{places}")
+            return False
         query = "SELECT record FROM records WHERE path = ? AND stamp = ?"
         known = self._db.execute(query, (path, stamp)).fetchone()
         done = can_reuse and known is not None and not known[0].startswith('{"error"')
-        fields = json.dumps(vars(sample) | {"path": None})
-        self._db.execute("INSERT INTO samples VALUES (?, ?, ?, ?)", (path, stamp, fields, done))
+        stored = json.dumps(vars(sample) | {"path": None})
+        self._db.execute("INSERT INTO samples VALUES (?, ?, ?, ?)", (path, stamp, stored, done))
+        return True
 
     def is_empty(self) -> bool:
         """Whether no picture has a record."""
@@ -134,6 +150,67 @@ class Journal:
             yield from (row[1:] for row in rows)
 
 
+@contextmanager
+def open_journal(task: Task, folder: Path | None, origin: str) -> Iterator[Journal]:
+    """Without an output folder, the journal lies in the user's cache until the run is complete."""
+    fingerprint = _fingerprint(task)
+    path: Path | None
+    if folder:
+        path = folder / "progress.sqlite"
+        note_output(path)
+        folder.mkdir(parents=True, exist_ok=True)
+        journal = Journal(path, fingerprint)
+    else:
+        name = hashlib.sha256(f"{fingerprint} {origin!a}".encode()).hexdigest()[:32]
+        try:
+            cache = platformdirs.user_cache_path("kneron_mdl", appauthor=False, opinion=False)
+            path = cache / "eval" / f"{name}.sqlite"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            journal = Journal(path, fingerprint)
+        except (Error, OSError, RuntimeError) as error:
+            warn(f"this run cannot be resumed if it is interrupted: {error}")
+            path, journal = None, Journal(None, fingerprint)
+    worthless = False
+    try:
+        with closing(journal):
+            try:
+                yield journal
+                worthless = not folder
+            finally:
+                worthless = worthless or journal.is_empty()
+    except sqlite3.Error as error:
+        raise StateError(f"cannot keep the results in {path or 'a file'}: {error}") from error
+    finally:
+        if worthless and path:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _fingerprint(task: Task) -> str:
+    """Of all that a picture's record depends on. The engines agree, so they do not count.
+
+    Journals store it, so the text that is hashed must stay the same for the same task.
+    """
+    models = (task.nef, task.against.data if task.against else b"")
+    files = [hashlib.sha256(data).hexdigest() for data in models]
+    options = task.model_id, task.preprocessing, task.detector, task.output, task.device
+    spelled = ", ".join(map(_spelled, (*options, task.against)))
+    return hashlib.sha256(f"({_RECORDS_SINCE!r}, {files}, ({spelled}))".encode()).hexdigest()
+
+
+def _spelled(option: Any) -> str:
+    """As `repr`, without the later fields of a dataclass while they have their defaults."""
+    if not is_dataclass(option):
+        return repr(option)
+    values = ((field, getattr(option, field.name)) for field in fields(option) if field.repr)
+    shown = [
+        f"{field.name}={value!r}"
+        for field, value in values
+        if field.name in _FIRST_FIELDS or value != field.default
+    ]
+    return f"{type(option).__name__}({', '.join(shown)})"
+
+
 def _key(path: Path) -> str:
     return json.dumps(os.path.abspath(path))  # a file's name need not be valid Unicode
 
@@ -146,5 +223,5 @@ def _stamp(path: Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def _sample(path: str, fields: str) -> Sample:
-    return Sample(**json.loads(fields) | {"path": Path(json.loads(path))})
+def _sample(path: str, stored: str) -> Sample:
+    return Sample(**json.loads(stored) | {"path": Path(json.loads(path))})

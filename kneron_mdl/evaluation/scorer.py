@@ -1,6 +1,7 @@
 """Running one picture after another, in whichever process that happens."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,20 +10,22 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl import dram_formats
+from kneron_mdl._support.notices import KneronWarning
 from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.data.pictures import decode_picture
 from kneron_mdl.dram_formats import Geometry, Preprocessing
+from kneron_mdl.dram_formats.fixed_point import step_size
 from kneron_mdl.dram_formats.preprocessing import preprocess_quietly
 from kneron_mdl.evaluation.float_model import FloatModel, Original
 from kneron_mdl.postprocess import Detector, top_classes
-from kneron_mdl.postprocess.classes import is_vector, probabilities
+from kneron_mdl.postprocess.classes import is_distribution, is_vector, probabilities, softmax
 from kneron_mdl.runtime.session import Session
 
 Record = dict[str, Any]  # what one picture gave, as JSON
 Picture = Path | bytes | Error  # bytes for a remote worker, or why they could not be read
 Result = tuple[Record, bytes | None]  # and the raw outputs, as a .npz file
 
-CAVEAT = "doubt"  # the key, in stored records, of the reason why a board may give other pixels
+CAVEAT = "doubt"  # the key, in stored records, of a warning about the picture
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Scorer:
         shapes = [tensor.shape for tensor in model.outputs]
         if task.detector:
             self.class_count = task.detector.class_count(shapes)
+        elif task.against and task.output is None and sum(map(is_vector, shapes)) != 1:
+            self.class_count = 0  # only the outputs are compared
         else:
             self._scores = self._score_output(task.output)
             self.class_count = int(np.prod(shapes[self._scores]))
@@ -87,7 +92,8 @@ class Scorer:
             shapes = ", ".join(f"{i} {tensor.shape}" for i, tensor in enumerate(self._outputs))
             raise InputError(
                 f"a classifier has one vector of scores, but the outputs are {shapes}; "
-                "choose one with --output, or decode a detector with --post"
+                "choose one with --output, decode a detector with --post, or compare them all "
+                "with --against"
             )
         return chosen[0]
 
@@ -95,7 +101,10 @@ class Scorer:
         if isinstance(picture, Error):
             return {"error": str(picture)}, None
         try:
-            rgb = decode_picture(picture)
+            with warnings.catch_warnings(record=True) as remarks:
+                warnings.simplefilter("ignore")  # Pillow's are about a picture's metadata
+                warnings.simplefilter("always", KneronWarning)
+                rgb = decode_picture(picture)
             q, geometry, caveat = preprocess_quietly(
                 rgb, self._input, self._target, self._task.preprocessing
             )
@@ -104,8 +113,8 @@ class Scorer:
         stored = self._session.run_raw(q)
         outputs = list(map(dram_formats.dequantize, stored, self._outputs))
         record: Record = {"size": geometry.picture_size, "found": self._decode(outputs, geometry)}
-        if caveat:
-            record[CAVEAT] = caveat
+        if remarks or caveat:
+            record[CAVEAT] = str(remarks[0].message) if remarks else caveat
         if self._float_model:
             expected = self._float_model.run(q)
             record["float"] = self._decode(expected, geometry)
@@ -117,14 +126,18 @@ class Scorer:
         if self._task.detector:
             found = self._task.detector(outputs, geometry)
             return [[index, score, *box] for box, score, index in found]
+        if not self.class_count:
+            return []
         scores = outputs[self._scores].ravel()
-        chances = probabilities(scores)
+        chances = probabilities(scores, step=step_size(self._outputs[self._scores]))
         return [[index, float(chances[index])] for index, _ in top_classes(scores, 5)]
 
 
 def _noise(expected: np.ndarray, got: np.ndarray) -> list[float]:
     """The energies of the signal and of the error, and the largest error."""
     signal = expected.astype(np.float64)
+    if is_vector(signal.shape) and is_distribution(signal) and got.min() < 0:
+        got = softmax(got.ravel()).reshape(got.shape)  # the compiler left it to the host
     error = np.abs(signal - got)
     return [float(np.square(signal).sum()), float(np.square(error).sum()), float(error.max())]
 

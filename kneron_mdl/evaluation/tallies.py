@@ -11,6 +11,7 @@ import numpy as np
 
 from kneron_mdl.data.samples import Sample
 from kneron_mdl.evaluation.average_precision import AveragePrecision
+from kneron_mdl.evaluation.ground_truth import in_stated_size, truth_boxes
 from kneron_mdl.evaluation.scorer import Record
 from kneron_mdl.postprocess import Detections, iou
 
@@ -92,20 +93,19 @@ class BoxTally(Tally):
 
     def __init__(self, to_dataset: Mapping[int, int], key: str = "found") -> None:
         self._to_dataset, self._key = to_dataset, key
-        self._precision = AveragePrecision(max(to_dataset.values()) + 1)
+        self._precision = AveragePrecision(max(to_dataset.values(), default=0) + 1)
+        self._labelled = 0
 
     def close(self) -> None:
         self._precision.close()
 
     def add(self, sample: Sample, record: Record) -> None:
-        truth = np.array(sample.boxes, np.float64).reshape(-1, 7)
+        self._labelled += sample.boxes is not None
+        truth = truth_boxes(sample, record["size"])
         truth = truth[np.isin(truth[:, 0], list(self._to_dataset.values()))]
-        if sample.relative:
-            truth[:, 1:5] *= record["size"] * 2
-            truth[:, 5] = truth[:, 3] * truth[:, 4]
         rows = [
             [self._to_dataset[index], *rest]
-            for index, *rest in record[self._key]
+            for index, *rest in in_stated_size(record[self._key], sample, record["size"])
             if index in self._to_dataset
         ]
         self._precision.add(_detections(rows), truth)
@@ -115,7 +115,7 @@ class BoxTally(Tally):
         to_model = {theirs: ours for ours, theirs in self._to_dataset.items()}
         for row in summary["classes"]:
             row["class"] = to_model[row["class"]]
-        return summary
+        return {"labelled": self._labelled, **summary}
 
 
 class AgreementTally(Tally):
@@ -131,8 +131,9 @@ class AgreementTally(Tally):
         self._noise[:, :2] += noise[:, :2]
         self._noise[:, 2] = np.maximum(self._noise[:, 2], noise[:, 2])
         if not self._boxes:
-            self._agreed += record["found"][0][0] == record["float"][0][0]
-            self._compared += 1
+            if record["found"]:
+                self._agreed += record["found"][0][0] == record["float"][0][0]
+                self._compared += 1
             return
         found, expected = _detections(record["found"]), _detections(record["float"])
         for own, other in ((found, expected), (expected, found)):

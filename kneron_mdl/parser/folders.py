@@ -44,7 +44,7 @@ def extract(source: Source, folder: PathLike, overwrite: bool = False) -> list[P
     pending = {}
     for name, data in files.items():
         path = Path(folder, name)
-        if os.path.isfile(path) and path.stat().st_size == len(data) and read_file(path) == data:
+        if os.path.isfile(path) and path.stat().st_size == len(data) and path.read_bytes() == data:
             continue
         refuse_overwrite(path, inputs)
         if os.path.lexists(path) and not overwrite:

@@ -5,6 +5,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from kneron_mdl._support.guard import note_input
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.parser.recognise import recognise
 
@@ -14,6 +15,7 @@ _LARGE_FILE_BYTES = 2**24
 
 def read_file(path: Path, recognised: bool = False) -> memoryview:
     """A file's bytes. With `recognised`, a large file of another kind is refused unread."""
+    note_input(path)
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

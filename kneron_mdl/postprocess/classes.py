@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _SAFE_LOGIT = 100  # up to here, exp() needs no shift to stay in range
+_SUM_TOLERANCE, _MOST_LOST, _MOST_GAINED = 0.02, 0.5, 0.1
 
 
 def softmax(logits: ArrayLike, axis: int = -1, float32: bool = False) -> np.ndarray:
@@ -19,11 +20,20 @@ def softmax(logits: ArrayLike, axis: int = -1, float32: bool = False) -> np.ndar
     return powers / powers.sum(axis, keepdims=True)
 
 
-def probabilities(scores: np.ndarray, float32: bool = False) -> np.ndarray:
-    """The softmax of a vector, unless the model already ends in one."""
-    # Rounding many small probabilities to zero loses part of their sum.
-    is_distribution = scores.min() >= 0 and scores.max() <= 1.02 and 0.5 < scores.sum() < 1.1
-    return scores.astype(np.float64) if is_distribution else softmax(scores, float32=float32)
+def probabilities(scores: ArrayLike, float32: bool = False, step: float = 0.0) -> np.ndarray:
+    """The softmax of a vector, unless it sums to 1 already. `step` is that of its fixed point."""
+    values = np.asarray(scores)
+    if is_distribution(values, step):
+        return values.astype(np.float64)
+    return softmax(values, float32=float32)
+
+
+def is_distribution(values: np.ndarray, step: float = 0.0) -> bool:
+    """Whether values from 0 sum to 1, but for their rounding to multiples of `step`."""
+    # Many small probabilities all round down to zero, while the others round either way.
+    gained = min(_SUM_TOLERANCE + np.count_nonzero(values) * step / 2, _MOST_GAINED)
+    lost = min(_SUM_TOLERANCE + values.size * step / 2, _MOST_LOST)
+    return bool(values.min() >= 0 and 1 - lost <= values.sum(dtype=np.float64) <= 1 + gained)
 
 
 def top_classes(scores: ArrayLike, count: int = 5) -> list[tuple[int, float]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.class_names import names_for
 from kneron_mdl.dram_formats import Geometry
 from kneron_mdl.postprocess.boxes import Detections, areas, nms
 from kneron_mdl.postprocess.classes import softmax
@@ -50,11 +51,20 @@ class Detector:
         """The number of the first real class: an SSD's class 0 is the background."""
         return int(self.kind == "ssd")
 
-    def class_names(self, labels: Sequence[str]) -> list[str]:
-        """`labels` indexed as `Detections.classes` is, whether or not they name a background."""
-        if self.first_class and labels and labels[0].strip("_").lower() != "background":
-            return ["background", *labels]
-        return list(labels)
+    def class_names(self, labels: Sequence[str], count: int | None = None) -> list[str]:
+        """`labels` indexed as `Detections.classes` is, whether or not they name a background.
+
+        With the model's `count` of real classes, it warns if they do not fit.
+        """
+        if not len(labels):
+            return []
+        has_background = labels[0].strip("_").lower() in ("background", "???")
+        if has_background and (self.first_class or len(labels) - 1 == count):
+            background, labels = labels[0], labels[1:]
+        else:
+            background = "background"
+        names = list(labels) if count is None else names_for(labels, count)
+        return [background, *names] if self.first_class else names
 
     def class_count(self, shapes: Sequence[Sequence[int]]) -> int:
         """The real classes of a model with these outputs; raises if they do not suit."""

@@ -28,6 +28,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for output in report.get("float", {}).get("outputs", ()):
         ratio = "none" if output["snr_db"] is None else f"{output['snr_db']:.1f} dB"
         yield f"{output['name']}: signal to noise {ratio}, largest error {output['max_error']:.3g}"
+    if not report["classes"]:
+        return
     yield ""
     if report["task"] == "detection":
         rows = [

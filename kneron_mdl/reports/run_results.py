@@ -10,6 +10,7 @@ from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import printable
 from kneron_mdl.analysis.running import real_values
 from kneron_mdl.data.class_names import label_of
+from kneron_mdl.dram_formats.fixed_point import step_size
 from kneron_mdl.postprocess.classes import is_vector, probabilities, top_classes
 from kneron_mdl.runtime.tensor_info import TensorInfo
 
@@ -42,11 +43,12 @@ class ResultFormat(NamedTuple):
             if shown.size <= WHOLE_IN_JSON:
                 entry["values"] = shown.ravel().tolist()
             if is_vector(shown.shape):
-                entry["top"] = self._top(_exact_values(info, stored).ravel(), shown.ravel())
+                entry["top"] = self._top(info, _exact_values(info, stored).ravel(), shown.ravel())
         return entry
 
-    def _top(self, real: np.ndarray, shown: np.ndarray) -> list[dict[str, Any]]:
-        chances = probabilities(real, self.float32_softmax) if self.softmax else None
+    def _top(self, info: TensorInfo, real: np.ndarray, shown: np.ndarray) -> list[dict[str, Any]]:
+        step = step_size(info.stored) if info.stored else 0.0
+        chances = probabilities(real, self.float32_softmax, step) if self.softmax else None
         rows = []
         for index, _ in top_classes(real, self.top or 5):
             row = {"class": index, "value": shown[index].item(), **self._label(index)}

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.cli import _run_options
 from kneron_mdl.dram_formats import Frame, read_picture
 from kneron_mdl.parser import build_nef, new_model
 from kneron_mdl.postprocess import DETECTORS
@@ -110,8 +109,8 @@ def test_boxes_are_in_picture_pixels_and_drawn(kneron, detector, tmp_path):
     assert (read_picture(tmp_path / "out.png") != read_picture(picture)).any()
 
 
-def test_every_detector_is_offered():
-    assert set(_run_options._POST) == {"softmax", *DETECTORS}
+def test_every_detector_is_offered(kneron):
+    assert "|".join(["softmax", *DETECTORS]) in kneron("run", "--help").stdout
 
 
 def test_hints_from_the_radix(kneron, classifier, blue):

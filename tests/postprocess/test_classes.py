@@ -51,7 +51,7 @@ def test_names_that_begin_with_numbers(tmp_path):
         ("a.txt", b"\n", "no class names"),
         ("a.txt", b"cat\n\ndog", "empty line follows 'cat'"),
         ("a.txt", b"caf\xe9\ndog", "--encoding"),
-        ("a.json", b'{"1": "dog"}', "neither"),
+        ("a.json", b'{"pet": "dog"}', "neither"),
         ("a.json", b"[" * 100_000, "neither"),
     ],
     ids=range(5),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.guard import note_input
 from kneron_mdl._support.sniffing import sniff
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.importing.builder import Builder
@@ -102,6 +103,8 @@ def _trace(source: Source, shapes: Shapes) -> tuple[Tracer, list[str], tuple[Pat
             what = "a damaged ONNX model; was the download cut short?"
         raise FormatError(f"{path or 'the model'} is {what}")
     files = (path, *external_files(model, path.parent)) if path else ()
+    for file in files:
+        note_input(file)
     return *trace_onnx(model, path and path.parent, shapes), files
 
 

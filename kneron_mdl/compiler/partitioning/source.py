@@ -36,7 +36,7 @@ class SourceModel:
             return cls(source, options, shapes)
         path = Path(source).absolute()
         data = read_file(Path(source))
-        return cls(data, options, shapes, path, _weight_files(data, path.parent))
+        return cls(data, options, shapes, path, weight_files(data, path.parent))
 
     @cached_property
     def network(self) -> "Network":
@@ -95,7 +95,8 @@ class SourceModel:
         return is_custom(op_type) or self.options.devices_for(name, op_type)[0] == HOST
 
 
-def _weight_files(data: memoryview, folder: Path) -> tuple[Path, ...] | None:
+def weight_files(data: memoryview, folder: Path) -> tuple[Path, ...] | None:
+    """The files in `folder` that hold an ONNX model's weights; None if it names no other file."""
     if not re.search(b"\n\x08location", data):  # the key with which ONNX points to another file
         return None
     from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx

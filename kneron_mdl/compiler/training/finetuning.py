@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kneron_mdl import compiler, dram_formats
-from kneron_mdl._support.files import PathLike, write_atomically
-from kneron_mdl._support.notices import printable, warn
+from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler import TrainingOptions
 from kneron_mdl.core.errors import FormatError, InputError
+from kneron_mdl.data.class_names import write_labels
 from kneron_mdl.data.folders import class_folders
 from kneron_mdl.data.pictures import read_picture
 from kneron_mdl.dram_formats import Preprocessing
@@ -36,8 +37,7 @@ class FineTuned:
     def save(self, path: PathLike) -> Path:
         """Write the NEF and, beside it, its class names. Returns the name of that second file."""
         self.trainer.save(path)
-        lines = "".join(f"{printable(label)}\n" for label in self.labels)
-        write_atomically(labels_path(path), lines.encode())
+        write_labels(labels_path(path), self.labels)
         return labels_path(path)
 
 

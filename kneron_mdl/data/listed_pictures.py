@@ -1,0 +1,60 @@
+"""Finding the pictures that a table or a COCO file lists, and those that it does not."""
+
+import os
+import unicodedata
+from collections.abc import Hashable, Sequence
+from itertools import product
+from pathlib import Path
+
+from kneron_mdl._support.guard import file_identity, note_input
+from kneron_mdl._support.notices import Findings
+from kneron_mdl.data.folders import walk_pictures
+from kneron_mdl.data.pictures import has_picture_suffix
+
+_OMITTED_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".PNG", ".bmp", ".tif", ".webp")
+
+
+class ListedPictures:
+    """Looks for each name in `folders`, in their order."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self._listed: set[Hashable] = set()
+        self._parents: set[str] = set()
+
+    def find(self, name: str) -> Path | None:
+        """The file that a name stands for, with or without its ending."""
+        name = name.replace("\\", "/")
+        if not name or "\0" in name:
+            return None
+        # macOS stores an accent apart from its letter, and a list may come from another system.
+        spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+        spellings.append(name.removeprefix("'"))  # which keeps a spreadsheet from computing it
+        suffixes = ("",) if has_picture_suffix(name) else _OMITTED_SUFFIXES
+        for spelling, folder, suffix in product(dict.fromkeys(spellings), self._folders, suffixes):
+            if os.path.isfile(path := os.path.join(folder, spelling + suffix)):
+                return Path(path)
+        return None
+
+    def take(self, name: str) -> Path:
+        """The file of a listed picture, or where it should be."""
+        paths = [folder / name.replace("\\", "/") for folder in self._folders]
+        path = self.find(name) or next(filter(os.path.isfile, paths), paths[0])
+        if identity := file_identity(path):
+            note_input(path)
+            self._listed.add(identity)
+            self._parents.add(os.path.abspath(path.parent))
+        return path
+
+    def note_unlisted(self, findings: Findings, listing: Path, root: Path | None = None) -> None:
+        """Note the other pictures in `root`, or else in the folders that hold listed ones."""
+        roots = [root] if root else _outermost(self._parents)
+        for folder in roots:
+            for name, path in walk_pictures(folder):
+                if file_identity(path) not in self._listed:
+                    findings.note(f"picture(s) are not in {listing.name} and are left out", name)
+
+
+def _outermost(folders: set[str]) -> list[Path]:
+    paths = set(map(Path, folders))
+    return sorted(path for path in paths if paths.isdisjoint(path.parents))
