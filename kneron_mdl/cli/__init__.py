@@ -30,6 +30,7 @@ _COMMANDS = {
         "run": "Run a model on pictures, arrays or video.",
         "eval": "Score a model on a data set.",
         "bench": "Time each engine and each layer.",
+        "estimate": "Say how fast a model will run on the chip.",
         "compare": "Find where two devices or saved results differ.",
         "plus": "Run a Kneron PLUS script on simulated devices.",
     },

@@ -26,14 +26,15 @@ input_shape_option = click.option(
     metavar="[NAME=]SHAPE",
     help="Resize an input, in the model's own layout: 1x3x224x224.",
 )
+end_at_option = click.option(
+    "--end-at",
+    multiple=True,
+    metavar="TENSOR",
+    help="Make this tensor an output and drop what follows.",
+)
 _OPTIONS = (
     input_shape_option,
-    click.option(
-        "--end-at",
-        multiple=True,
-        metavar="TENSOR",
-        help="Make this tensor an output and drop what follows.",
-    ),
+    end_at_option,
     click.option("--mean", type=Reals("R,G,B"), help="The model takes (pixel - mean) / std."),
     click.option(
         "--std",

@@ -45,8 +45,8 @@ def estimate_model(model: Model, layers: bool = True, timing: Timing | None = No
     """The time of a compiled model. `timing` takes the place of its chip's constants."""
     timing = timing or find_timing(model.target)
     steps = decode(model).steps
-    whole = _traffic(steps)
-    arithmetic, dram = _milliseconds(whole, timing)
+    whole = total_traffic(steps)
+    arithmetic, dram = (1000 * part for part in timing.seconds(whole))
     shares: tuple[LayerEstimate, ...] = ()
     if layers:
         try:
@@ -67,7 +67,8 @@ def estimate_model(model: Model, layers: bool = True, timing: Timing | None = No
     )
 
 
-def _traffic(steps: Sequence[Step]) -> Traffic:
+def total_traffic(steps: Sequence[Step]) -> Traffic:
+    """The work of a whole stream."""
     computed = [step for step in steps if isinstance(step, Compute)]
     transfers = [step for step in steps if isinstance(step, Transfer)]
     return Traffic(
@@ -78,13 +79,8 @@ def _traffic(steps: Sequence[Step]) -> Traffic:
     )
 
 
-def _milliseconds(traffic: Traffic, timing: Timing) -> tuple[float, float]:
-    busy, waiting = timing.step_seconds(traffic.steps)
-    return 1000 * busy, 1000 * (waiting + timing.dram_seconds(traffic.read + traffic.written))
-
-
 def _share(layer: Layer, graph: Graph, traffic: Traffic, timing: Timing) -> LayerEstimate:
-    arithmetic, dram = _milliseconds(traffic, timing)
+    arithmetic, dram = (1000 * part for part in timing.seconds(traffic))
     moving = 1000 * timing.dram_seconds(traffic.read + traffic.written + traffic.weights)
     return LayerEstimate(
         name=layer.name,

@@ -5,14 +5,14 @@ may have a module `timing` with its constants as `TIMING`.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, Pass
 from kneron_mdl.graph.dispatch import LayerTable
+from kneron_mdl.npu_sim.lifting import Traffic
 from kneron_mdl.npu_sim.program import chip_module
-from kneron_mdl.npu_sim.steps import RGBA, Compute, Shape, ceil_div
+from kneron_mdl.npu_sim.steps import RGBA, Shape, ceil_div
 
 _WINDOW = 3  # rows and columns of the multiplier array; a larger kernel takes several passes
 
@@ -45,10 +45,10 @@ class Timing:
         """For moving this many bytes between DRAM and the chip."""
         return size_bytes / self.dram_bytes_per_second
 
-    def step_seconds(self, steps: Iterable[Compute]) -> tuple[float, float]:
-        """The time that these steps compute, and the time that they wait for their weights."""
-        busy = waiting = 0.0
-        for step in steps:
+    def seconds(self, traffic: Traffic) -> tuple[float, float]:
+        """The time that some work computes, and the time that it waits for DRAM."""
+        busy, waiting = 0.0, self.dram_seconds(traffic.read + traffic.written)
+        for step in traffic.steps:
             seconds = self.arithmetic_seconds(step.layer, step.operands[0].shape)
             busy += seconds
             waiting += max(self.dram_seconds(step.weight_bytes) - seconds, 0)

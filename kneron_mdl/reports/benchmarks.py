@@ -6,6 +6,7 @@ from kneron_mdl._support.text import shape_text
 from kneron_mdl.analysis.benchmarking import EngineFigures, Figures, LayerFigures
 from kneron_mdl.engines import describe_engines
 from kneron_mdl.parser import Model
+from kneron_mdl.reports import estimates
 from kneron_mdl.reports.tables import Table
 
 FORMAT_VERSION = 1
@@ -13,11 +14,13 @@ FORMAT_VERSION = 1
 
 def describe(model: Model, threads: int | None, figures: Figures) -> dict[str, Any]:
     """What `kneron-mdl bench --json` prints for a result of `measure`."""
+    on_chip = estimates.if_possible(model)
     return {
         "version": FORMAT_VERSION,
         "target": model.target,
         "model": model.id,
         "threads": threads,
+        "chip_milliseconds": on_chip and on_chip.milliseconds,
         "lift_seconds": figures.lift_seconds,
         "engines": [engine._asdict() for engine in figures.engines],
         "layers": [layer._asdict() for layer in figures.layers],
@@ -30,7 +33,10 @@ def text(model: Model, figures: Figures) -> str:
     blocks = [f"{model.target} model {model.id}{lifted}; default {describe_engines()}"]
     if figures.layers:
         blocks.append(_layer_table(figures.layers).text())
-    return "\n\n".join([*blocks, _engine_table(figures.engines).text()])
+    blocks.append(_engine_table(figures.engines).text())
+    if on_chip := estimates.if_possible(model):
+        blocks.append(f"On the {model.target} itself: {estimates.summary(on_chip)}")
+    return "\n\n".join(blocks)
 
 
 def _engine_table(engines: list[EngineFigures]) -> Table:

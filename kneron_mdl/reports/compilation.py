@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.text import table
 from kneron_mdl.graph import Value
+from kneron_mdl.npu_sim.estimate import estimate_model
+from kneron_mdl.parser import Model, load
+from kneron_mdl.reports.estimates import speed
 
 if TYPE_CHECKING:
     from kneron_mdl.compiler.compiling import Compilation, ModelCheck
@@ -51,16 +54,17 @@ def describe(result: "Compilation", path: Path) -> Report:
         "target": result.target,
         "file_bytes": len(result.nef),
         "dram_bytes": result.dram_bytes,
-        "models": [_model(result, key) for key in result.models],
+        "models": [_model(result, each) for each in load(result.nef, verify=False).models],
     }
 
 
-def _model(result: "Compilation", key: int) -> Report:
-    model, code = result.models[key], result.code[key]
+def _model(result: "Compilation", compiled: Model) -> Report:
+    model, code = result.models[compiled.id], result.code[compiled.id]
     graph = model.graph
     return {
         **dataclasses.asdict(code),
         "traffic_bytes": code.traffic_bytes,
+        "milliseconds": estimate_model(compiled, layers=False).milliseconds,
         "input": _tensor(graph.inputs[0], graph.values[graph.inputs[0]]),
         "outputs": [
             {
@@ -127,6 +131,7 @@ def _facts(model: Report) -> Iterator[tuple[str, str]]:
     parts = (("weights", "weight"), ("commands", "command"), ("work buffer", "work"))
     yield "Memory", ", ".join(f"{name} {_size(model[f'{key}_bytes'])}" for name, key in parts)
     yield "DRAM traffic", f"{_size(model['traffic_bytes'])} an inference"
+    yield "Time on the NPU", speed(model["milliseconds"])
 
 
 def _inferred_lines(uses: list[Report], every_layer: bool) -> Iterator[str]:

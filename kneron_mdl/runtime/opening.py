@@ -51,17 +51,23 @@ def load_compiled(
             raise UnsupportedError(
                 f"the graph does not compile for the {target.name}: {error}"
             ) from error
-    if not is_source_model(source):
-        try:
-            nef = parser.load(source)
-        except FormatError:
-            if not _is_named_like_source(source):
-                raise
-        else:
-            return nef, nef.model(model_id)
+    if nef := load_file(source):
+        return nef, nef.model(model_id)
     if model_id is not None:
         raise InputError("model_id picks a model of a NEF; a source model has none")
     return None
+
+
+def load_file(source: Any) -> parser.Nef | None:
+    """A compiled file, or None for a source model."""
+    if is_source_model(source):
+        return None
+    try:
+        return parser.load(source)
+    except FormatError:
+        if _is_named_like_source(source):
+            return None
+        raise
 
 
 def _is_named_like_source(source: Any) -> bool:

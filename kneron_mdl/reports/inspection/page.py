@@ -8,9 +8,10 @@ from kneron_mdl import dram_formats
 from kneron_mdl.analysis.inspection import Description
 from kneron_mdl.analysis.layer_table import histogram
 from kneron_mdl.core.errors import Error
+from kneron_mdl.npu_sim.estimate import Estimate
 from kneron_mdl.parser import Model, Nef, Tensor
 from kneron_mdl.parser.kne import all_cores
-from kneron_mdl.reports import html
+from kneron_mdl.reports import estimates, html
 from kneron_mdl.reports.inspection import tables
 from kneron_mdl.reports.inspection.drawings import draw_graph, histogram_path
 from kneron_mdl.reports.tables import Table
@@ -40,10 +41,13 @@ def _model(description: Description, model: Model) -> Description:
     segments = tables.segment_table(description)
     scales = [_scales(*pair) for pair in tables.labelled_tensors(description)]
     whole = [row for table in scales if len(table.rows) == 1 for row in table.rows]
+    facts = tables.model_facts(description)
+    if estimate := estimates.if_possible(model, layers=description["layers"] is not None):
+        facts.append(("Time on the NPU", f"{estimates.summary(estimate)}. {estimates.CAVEAT}"))
     return {
         "id": model.id,
         "title": tables.model_title(description),
-        "facts": tables.model_facts(description),
+        "facts": facts,
         "tensors": tables.tensor_table(description),
         "whole_scales": Table("", _SCALE_COLUMNS, whole),
         "channel_scales": [table for table in scales if len(table.rows) > 1],
@@ -52,7 +56,7 @@ def _model(description: Description, model: Model) -> Description:
         "segments": segments,
         "bars": list(_bars(description, [row[0] for row in segments.rows])),
         "weights": _weights(description, model),
-        "graph": _graph(description) if description["inputs"] else None,
+        "graph": _graph(description, estimate) if description["inputs"] else None,
     }
 
 
@@ -133,7 +137,7 @@ def _node_class(node: Description) -> str:
     return "commands" if node["type"].endswith("(CPU)") else _NODE_CLASSES.get(node["type"], "work")
 
 
-def _graph(model: Description) -> Description:
+def _graph(model: Description, estimate: Estimate | None) -> Description:
     sources = [
         _node(f"{role}_{tensor['index']}", role.title(), [], tensor["shape"])
         for role in ("input", "constant")
@@ -147,9 +151,14 @@ def _graph(model: Description) -> Description:
         remark = tables.layer_table(model["layers"]).title + "."
     row_of = {name: row for row, node in enumerate(nodes) for name in node["outputs"]}
     edges = [[row_of[name] for name in node["inputs"] if name in row_of] for node in nodes]
+    table = tables.layer_table(nodes)
+    if estimate and estimate.layers:
+        times = {x.name: (f"{x.milliseconds:.3f}", x.bound or "") for x in estimate.layers}
+        rows = [(*row, *times.get(row[0], ("", ""))) for row in table.rows]
+        table = Table(table.title, (*table.columns, ">ms", "Bound by"), rows)
     return {
         "remark": remark,
-        "table": tables.layer_table(nodes),
+        "table": table,
         "drawing": draw_graph(edges),
         "kinds": list(map(_node_class, nodes)),
         "histograms": [node["weight_histogram"] if node["weights"] else None for node in nodes],

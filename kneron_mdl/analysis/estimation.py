@@ -1,0 +1,68 @@
+"""The time on the chip of a compiled file or a source network."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kneron_mdl import parser
+from kneron_mdl._support.notices import KneronWarning
+from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl.core.chips import find_chip
+from kneron_mdl.core.errors import InputError
+from kneron_mdl.npu_sim.estimate import Estimate, estimate_model
+from kneron_mdl.runtime.opening import load_file
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler import CompileOptions
+    from kneron_mdl.data.calibration import CalibrationData
+
+_NOISE_SAMPLES = 4
+
+
+def estimate(
+    source: Any,
+    model_id: int | None = None,
+    *,
+    target: str | None = None,
+    calibration: "CalibrationData | None" = None,
+    options: "CompileOptions | None" = None,
+    progress: Progress | None = None,
+) -> list[Estimate]:
+    """How long each model of a NEF, or the one with `model_id`, takes on its chip.
+
+    An ONNX, TFLite or built model is first compiled for `target` with `options`. It is calibrated
+    on noise unless `calibration` is given, which matters only for the size of composed curves.
+    """
+    nef = load_file(source)
+    if nef is None:
+        nef = parser.load(_compiled(source, target, calibration, options, progress or silent))
+    elif target and find_chip(target).name != nef.target:
+        raise InputError(f"the file is for the {nef.target}; compile it for the {target} first")
+    elif calibration is not None or options is not None:
+        raise InputError("the file is compiled already, so it takes no options of the compiler")
+    models = nef.models if model_id is None else (nef.model(model_id),)
+    return [estimate_model(model) for model in models]
+
+
+def _compiled(
+    source: Any,
+    chip: str | None,
+    calibration: "CalibrationData | None",
+    options: "CompileOptions | None",
+    progress: Progress,
+) -> bytes:
+    from kneron_mdl.compiler import compiling
+    from kneron_mdl.compiler.importing import read_for_chip
+    from kneron_mdl.compiler.targets import DEFAULT_TARGET, find_target
+    from kneron_mdl.compiler.trimming import trim
+
+    target, options = find_target(chip or DEFAULT_TARGET), options or compiling.CompileOptions()
+    with warnings.catch_warnings():
+        if calibration is None:
+            warnings.simplefilter("ignore", KneronWarning)  # about accuracy on noise
+            graph = trim(read_for_chip(source, options.input_shapes, options.end_at, target)).graph
+            shape = (_NOISE_SAMPLES, *graph.values[graph.inputs[0]].shape[1:])
+            calibration = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32)
+        model = compiling.quantize_model(source, calibration, options, target, progress)
+    return target.generate({compiling.DEFAULT_MODEL_ID: model.graph}, progress=progress).nef
