@@ -22,7 +22,7 @@ from kneron_mdl.compiler.quantization.noise import LayerNoise, measure_noise
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.statistics import Sample
 from kneron_mdl.compiler.support import NodeRefused, Verdict
-from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES, Target, find_target
 from kneron_mdl.compiler.targets.base import check_preference
 from kneron_mdl.compiler.targets.emitting import ModelReport
 from kneron_mdl.compiler.trimming import Trimmed, trim
@@ -124,8 +124,9 @@ def compile_models(
     """Compile several models, given by model id, into one NEF."""
     target = find_target(target)
     check_preference(preference)
-    if not jobs or not all(0 <= key < 1 << 31 for key in jobs):
-        raise InputError(f"expected models with ids from 0 to 2**31 - 1, got {list(jobs)}")
+    if not jobs or not all(0 < key < 1 << 31 for key in jobs):
+        hint = "; the firmware returns no results for the id 0" if 0 in jobs else ""
+        raise InputError(f"expected models with ids from 1 to 2**31 - 1, got {list(jobs)}{hint}")
     models = {key: quantize_model(*job, target, progress or silent) for key, job in jobs.items()}
     graphs = {key: model.graph for key, model in models.items()}
     compiled = target.generate(graphs, preference, progress=progress)
@@ -136,14 +137,21 @@ def compile_models(
 def check_model(
     source: Source, options: CompileOptions | None = None, *, target: str | Target = DEFAULT_TARGET
 ) -> ModelCheck:
-    """Say where each node of a model can run, and whether the model compiles as a whole."""
+    """Say where each node of a model can run, and whether the model compiles as a whole.
+
+    To be sure of the latter, it compiles the model with made-up ranges and drops the result.
+    """
     options, target = options or CompileOptions(), find_target(target)
     network = read_for_chip(source, options.input_shapes, options.end_at, target)
     try:
-        return ModelCheck(network.verdicts, trim(network).cut, None)
+        trimmed = trim(network)
+        graph = with_device_input(trimmed.graph, options, target)[0]
+        fixed = quantize_region(graph, target, ranges=dict.fromkeys(graph.values, (-1.0, 1.0)))
+        target.emitter(fixed, PREFERENCES[0]).build(DEFAULT_MODEL_ID, silent)
     except UnsupportedError as error:
         problem = error.problem if isinstance(error, NodeRefused) else str(error)
         return ModelCheck(network.verdicts, (), problem)
+    return ModelCheck(network.verdicts, trimmed.cut, None)
 
 
 def quantize_model(

@@ -23,7 +23,6 @@ from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Conv, Dense, Graph, Layer, Operator, Value
 
-_WIDEST_VECTOR = 28  # columns: the widest strip in any stream that has run on a board
 _TRAINED = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Gemm", "LSTM", "GRU", "RNN")
 _PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul")
 
@@ -156,7 +155,7 @@ class _Trimmer:
 
 
 def _with_picture_input(graph: Graph, target: Target) -> Graph:
-    """The chip's input is a picture. A vector for dense layers is folded into a grey one."""
+    """The chip's input is a picture. A vector for dense layers is cut up into one."""
     name = graph.inputs[0]
     shape = graph.values[name].shape
     if shape[1] <= target.max_input_channels:
@@ -167,6 +166,5 @@ def _with_picture_input(graph: Graph, target: Target) -> Graph:
             f"node {readers[0].name} reads an input of {shape[1]} channels; the "
             f"{target.name}'s input has at most {target.max_input_channels}"
         )
-    count = math.prod(shape)
-    columns = max(n for n in range(1, _WIDEST_VECTOR + 1) if count % n == 0)
-    return replace(graph, values={**graph.values, name: Value((1, 1, count // columns, columns))})
+    picture = Value((1, *target.picture_shape(math.prod(shape))))
+    return replace(graph, values={**graph.values, name: picture})

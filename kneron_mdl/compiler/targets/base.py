@@ -1,5 +1,6 @@
 """What the compiler needs to know about a chip, and what code generation gives back."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +10,13 @@ from kneron_mdl import parser
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.planning import PREFERENCES
-from kneron_mdl.compiler.support import HostOperator, Verdict, is_upsample, lacking
+from kneron_mdl.compiler.support import HostOperator, Verdict, float_finish, is_upsample, lacking
 from kneron_mdl.compiler.targets.emitting import Emitter, ModelReport
 from kneron_mdl.compiler.targets.restating import MAX_INPUT_CHANNELS
 from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Graph, Layer, Operator
+from kneron_mdl.npu_sim.steps import Shape
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Target(ABC):
     chip: Chip
     numbers: NumberFormat
     max_kernel: int  # rows or columns of a convolution
+    max_pad: int  # of a convolution
+    strides: tuple[int, ...]  # of a convolution
+    max_average: int  # the values of one channel in a global average
     max_channels: int  # of any tensor
     max_input_channels = MAX_INPUT_CHANNELS
 
@@ -77,6 +82,10 @@ class Target(ABC):
 
         The chip rounds a sum after each block, so this grouping is part of the layer's value.
         """
+
+    @abstractmethod
+    def dense_bytes(self, shape: Shape) -> int:
+        """The weight bytes for each output of a large dense layer on a picture of this shape."""
 
     @abstractmethod
     def emitter(self, graph: Graph, preference: str) -> Emitter[Any]:
@@ -116,6 +125,24 @@ class Target(ABC):
         """Whether a NEF for this chip can describe the graph's inputs."""
         shapes = [graph.values[name].shape for name in graph.inputs]
         return len(shapes) == 1 and shapes[0][1] <= self.max_input_channels
+
+    def picture_shape(self, count: int) -> Shape:
+        """The picture as which a vector of `count` values costs a dense layer the least."""
+        shapes = (
+            (channels, rows, count // channels // rows)
+            for channels in range(1, self.max_input_channels + 1)
+            for rows in range(1, count // channels + 1)
+            if count % (channels * rows) == 0
+        )
+        return min(shapes, key=lambda shape: (self.dense_bytes(shape), max(shape), shape[1]))
+
+    def average_refusal(self, layer: Layer, sources: Sequence[tuple[int, ...]]) -> str | None:
+        """The part of `refusal` for a float layer that may end in a global average."""
+        finish = float_finish(layer)
+        count = math.prod(layer.result_shape(sources)[1:]) if finish and finish.pools else 0
+        if count > self.max_average:
+            return f"it averages {count} values; the NPU's limit is {self.max_average}"
+        return None
 
     def judge(self, layer: Layer, graph: Graph) -> Verdict:
         """Where one layer of a graph runs on this chip, and why."""

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from kneron_mdl.compiler.targets.kl520 import geometry
+from kneron_mdl.compiler.targets.kl520.dense import DENSE_BLOCK
 from kneron_mdl.compiler.targets.kl520.finishes import has_activation
 from kneron_mdl.compiler.targets.kl520.geometry import Format, View
 from kneron_mdl.compiler.targets.kl520.ops import KL520Op
-from kneron_mdl.compiler.targets.kl520.support import DENSE_BLOCK
 from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool
 from kneron_mdl.npu_sim.kl520.records import ADD, CONV1, CONV_RGBA, DENSE, PASS8
 from kneron_mdl.npu_sim.steps import ceil_div

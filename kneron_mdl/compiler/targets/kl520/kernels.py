@@ -17,7 +17,7 @@ from kneron_mdl.compiler.targets.kernels import (
 )
 from kneron_mdl.compiler.targets.kl520 import support
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool
+from kneron_mdl.graph import Conv, FixedFinish, MaxPool
 from kneron_mdl.graph.layers import Pads
 from kneron_mdl.npu_sim.steps import Shape
 
@@ -69,22 +69,6 @@ def _without_blank_edges(layer: Conv) -> Conv:
     while right > 0 and weights.shape[3] > 3 and not weights[..., -1].any():
         weights, right = weights[..., :-1], right - 1
     return replace(layer, weights=weights, pads=(top, left, bottom, right))
-
-
-def legal_dense(layer: Dense, finish: FixedFinish, shape: Shape) -> Dense:
-    """The layer with its parts numbered as the chip meets them, which changes no value."""
-    parts, count = support.dense_parts(shape)
-    given = np.zeros_like(parts) if layer.parts is None else layer.parts
-    pairs = np.unique(given.astype(np.int64) * count + parts)
-    same_groups = len(pairs) == len(np.unique(given)) == len(np.unique(parts))
-    if layer.part_count != count or not same_groups:
-        raise UnsupportedError(f"its parts are not the chip's {count} entries; {REQUANTISE}")
-    if finish.scale or finish.gain is not None or not finish.global_sum:
-        raise UnsupportedError(
-            "a dense layer on the chip ends in a global sum and has no scale or activation; "
-            "store 16 bits and give those to a following Pass"
-        )
-    return replace(layer, finish=finish, parts=parts)
 
 
 def pool_windows(layer: MaxPool, shape: Shape) -> list[Window]:

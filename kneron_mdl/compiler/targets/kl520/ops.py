@@ -7,8 +7,8 @@ from kneron_mdl.compiler.planning.ops import Op, PlannedTensor, Rows
 from kneron_mdl.compiler.planning.tiling import ChainDraft, ChainStage
 from kneron_mdl.compiler.targets.kernels import pass_count
 from kneron_mdl.compiler.targets.kl520 import geometry
+from kneron_mdl.compiler.targets.kl520.dense import dense_entries, dense_needs_column
 from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, Layout, View
-from kneron_mdl.compiler.targets.kl520.support import dense_lines, dense_needs_column
 from kneron_mdl.core.chips import KL520
 from kneron_mdl.graph import Conv
 from kneron_mdl.npu_sim.kl520.records import CONV1, CONV3, DENSE, DEPTHWISE, record_size
@@ -42,7 +42,7 @@ class KL520Op(Op[Layout]):
         """The input channels of a record, or its bytes in a dense layer."""
         shape = self.inputs[0].shape
         if self.mode == DENSE:
-            return geometry.ENTRY_BYTES * dense_lines(shape) * shape[2]
+            return geometry.ENTRY_BYTES * dense_entries(shape)
         return 1 if self.mode == DEPTHWISE else shape[0]
 
     @cached_property

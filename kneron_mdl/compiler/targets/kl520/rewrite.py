@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kneron_mdl.compiler.targets.finishes import channels_of, has_neutral_sums
 from kneron_mdl.compiler.targets.kernels import depthwise_copy, pass_count, used_pads
-from kneron_mdl.compiler.targets.kl520 import geometry, kernels
+from kneron_mdl.compiler.targets.kl520 import dense, geometry, kernels
 from kneron_mdl.compiler.targets.kl520.finishes import (
     has_activation,
     legal_finish,
@@ -12,7 +12,7 @@ from kneron_mdl.compiler.targets.kl520.finishes import (
     unit_scale,
 )
 from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, BANK_ROWS
-from kneron_mdl.compiler.targets.kl520.support import knot_number, unsupported_reason
+from kneron_mdl.compiler.targets.kl520.support import as_knot, knot_number, unsupported_reason
 from kneron_mdl.compiler.targets.restating import Restating, fixed_finish
 from kneron_mdl.compiler.walker import in_place_of
 from kneron_mdl.core.chips import KL520
@@ -28,6 +28,7 @@ from kneron_mdl.graph import (
     MaxPool,
     Operator,
     Pass,
+    Resample,
     Slice,
 )
 from kneron_mdl.graph.dispatch import LayerTable
@@ -81,8 +82,16 @@ def _conv(layer: Conv, walk: Restating) -> Layer | str:
 
 @_RESTATE.register(Dense)
 def _dense(layer: Dense, walk: Restating) -> str:
-    finish, source = legal_finish(fixed_finish(layer)), walk.planar(layer.inputs[0])
-    return walk.add(kernels.legal_dense(replace(layer, inputs=(source,)), finish, walk.chw(source)))
+    finish, source = legal_finish(fixed_finish(layer)), layer.inputs[0]
+    layer, folds = dense.as_read(layer, walk.chw(source))
+    if finish.scale or finish.gain is not None or not finish.global_sum:
+        raise UnsupportedError(
+            "a dense layer on the chip ends in a global sum and has no scale or activation; "
+            "store 16 bits and give those to a following Pass"
+        )
+    for shape in folds:
+        source = walk.insert(dense.fold(shape), f"{layer.name}/folded", source)
+    return walk.add(replace(layer, inputs=(walk.planar(source),), finish=finish))
 
 
 @_RESTATE.register(Add)
@@ -141,6 +150,11 @@ def _concat(layer: Concat, walk: Restating) -> str:
 @_RESTATE.register(Slice)
 def _slice(layer: Slice, walk: Restating) -> str:
     return walk.add(replace(layer, inputs=(walk.planar(layer.inputs[0]),)))
+
+
+@_RESTATE.register(Resample)
+def _resample(layer: Resample, walk: Restating) -> Layer:
+    return as_knot(layer, walk.chw(layer.inputs[0]))
 
 
 @_RESTATE.register(Operator)

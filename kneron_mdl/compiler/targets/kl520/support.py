@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from kneron_mdl.compiler.targets.kernels import (
     crops,
     groups_align,
@@ -14,10 +12,17 @@ from kneron_mdl.compiler.targets.kernels import (
     ungrouped,
 )
 from kneron_mdl.compiler.targets.kl520 import geometry
+from kneron_mdl.compiler.targets.kl520.dense import (
+    DENSE_BLOCK,
+    dense_entries,
+    dense_needs_column,
+    read_shape,
+    with_parts,
+)
 from kneron_mdl.compiler.targets.kl520.geometry import Format, layout_of
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.cpu_ops.upsampling import ZERO_FILL
+from kneron_mdl.cpu_ops.upsampling import NEAREST, ZERO_FILL
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -28,16 +33,16 @@ from kneron_mdl.graph import (
     MaxPool,
     Operator,
     Pass,
+    Resample,
     Slice,
 )
 from kneron_mdl.graph.dispatch import LayerTable
-from kneron_mdl.npu_sim.steps import Shape, ceil_div
+from kneron_mdl.npu_sim.steps import Shape
 
 MAX_KERNEL = 9
 MAX_PAD = 8
 STRIDES = (1, 2, 4)
 POINTWISE_BLOCK, SPATIAL_BLOCK = 64, 8  # input channels between two roundings of the sum
-DENSE_BLOCK = 16  # entries
 
 _REASONS: LayerTable[str | None] = LayerTable("the KL520")
 
@@ -49,10 +54,10 @@ def fit_layer(layer: Layer, input_shape: Sequence[int]) -> Layer:
     """
     if isinstance(layer, Dense):
         _, channels, rows, columns = input_shape
-        parts, count = dense_parts((channels, rows, columns))
-        proven = count % DENSE_BLOCK == 0 and not dense_needs_column((channels, rows, columns))
+        shape = (channels, rows, columns)
+        proven = dense_entries(shape) % DENSE_BLOCK == 0 and not dense_needs_column(shape)
         if proven or max(rows, columns) > 3 or not isinstance(layer.finish, FloatFinish):
-            return replace(layer, parts=parts, part_count=count)
+            return with_parts(layer, shape)
         weights = layer.weights.reshape(-1, channels, rows, columns)
         layer = Conv(layer.name, layer.inputs, layer.outputs, weights, layer.finish)
     if not isinstance(layer, Conv):
@@ -68,27 +73,6 @@ def fit_layer(layer: Layer, input_shape: Sequence[int]) -> Layer:
 
 def is_pointwise(layer: Conv) -> bool:
     return layer.weights.shape[2:] == (1, 1) and max(layer.pads) <= 0
-
-
-def dense_lines(shape: Shape) -> int:
-    return 4 * ceil_div(shape[0], 64) * shape[1]
-
-
-def dense_needs_column(shape: Shape) -> bool:
-    """The order of the entries is unknown for such an input, unless it is made one column."""
-    return shape[2] > 1 and dense_lines(shape) > DENSE_BLOCK
-
-
-def dense_parts(shape: Shape) -> tuple[np.ndarray, int]:
-    """The number of the 16-channel entry that holds each input, and the count of entries."""
-    channels, rows, columns = shape
-    channel, y, x = np.ogrid[:channels, :rows, :columns]
-    group, quarter = channel // 64, channel // 16 % 4
-    if dense_needs_column(shape):
-        entry = ((4 * y + quarter) * ceil_div(channels, 64) + group) * columns + x
-    else:
-        entry = x * dense_lines(shape) + 4 * (group * rows + y) + quarter
-    return entry.astype(np.int32).ravel(), dense_lines(shape) * columns
 
 
 def unsupported_reason(layer: Layer, input_shapes: Sequence[Sequence[int]]) -> str | None:
@@ -156,10 +140,11 @@ def _conv_reason(layer: Conv, shape: Shape) -> str | None:
 
 @_REASONS.register(Dense)
 def _dense_reason(layer: Dense, shape: Shape) -> str | None:
-    entries = dense_lines(shape) * shape[2]
+    inputs, shape = math.prod(shape), read_shape(shape, len(layer.weights))
+    entries = dense_entries(shape)
     if entries > geometry.MAX_SIDE:
         return (
-            f"its {math.prod(shape)} inputs take {entries} entries of on-chip memory; "
+            f"its {inputs} inputs take {entries} entries of on-chip memory; "
             f"a dense layer can read {geometry.MAX_SIDE}"
         )
     row = layout_of(Format.CHNL8, shape, uncut=True).compute_view(1)
@@ -200,3 +185,28 @@ def knot_number(layer: Operator, before: Sequence[int], after: Sequence[int]) ->
     if reason := kl520_knots.refusal(number, tuple(before[1:]), tuple(after[1:])):
         raise UnsupportedError(reason)
     return number
+
+
+@_REASONS.register(Resample)
+def _resample_reason(layer: Resample, shape: Shape) -> str | None:
+    try:
+        as_knot(layer, shape)
+    except UnsupportedError as error:
+        return str(error)
+    return _size_reason((shape[0], len(layer.rows), len(layer.columns)))
+
+
+def as_knot(layer: Resample, shape: Shape) -> Operator:
+    """The firmware's routine that picks these rows and columns."""
+    after = (shape[0], len(layer.rows), len(layer.columns))
+    spaces = min(layer.rows.min(), layer.columns.min()) < 0
+    number, op_type = (
+        (kl520_knots.ZERO_FILL, ZERO_FILL) if spaces else (kl520_knots.NEAREST, NEAREST)
+    )
+    rows, columns = kl520_knots.sources(number, shape, after)
+    if layer.rows.tolist() != rows or layer.columns.tolist() != columns[: after[2]]:
+        raise UnsupportedError("it crops, or picks other pixels than the firmware's upsampling")
+    if spaces and layer.fill:
+        raise UnsupportedError("the firmware spaces pixels with zeros only")
+    options = {} if spaces else {"mode": "nearest"}
+    return Operator(layer.name, layer.inputs, layer.outputs, op_type, options)

@@ -6,14 +6,15 @@ import numpy as np
 
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets.base import NumberFormat, Target
-from kneron_mdl.compiler.targets.kl520 import finishes, geometry, support
+from kneron_mdl.compiler.targets.kl520 import dense, finishes, geometry, support
 from kneron_mdl.compiler.targets.kl520.emit import KL520Emitter
 from kneron_mdl.compiler.targets.kl520.lower import lower
 from kneron_mdl.compiler.targets.methods import describe
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.chips import KL520
-from kneron_mdl.graph import FloatFinish, Graph, Layer, Operator
+from kneron_mdl.graph import FloatFinish, Graph, Layer, Operator, Resample
 from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SLOPE_SHIFT
+from kneron_mdl.npu_sim.steps import Shape
 
 MAX_SLOPE = 32767 / 2**SLOPE_SHIFT
 
@@ -32,6 +33,9 @@ class KL520Target(Target):
         add_saturates=True,
     )
     max_kernel = support.MAX_KERNEL
+    max_pad = support.MAX_PAD
+    strides = support.STRIDES
+    max_average = 256  # by the vendor's list of operators
     max_channels = geometry.MAX_SIDE
 
     fit = staticmethod(support.fit_layer)
@@ -45,13 +49,17 @@ class KL520Target(Target):
         if isinstance(layer, Operator):
             return kl520_knots.refusal(kl520_knots.NEAREST, sources[0][1:], result[1:])
         finish = float_finish(layer)
-        return support.unsupported_reason(layer, sources) or (
-            _finish_refusal(finish) if finish else None
-        )
+        reason = support.unsupported_reason(layer, sources)
+        if reason or not finish:
+            return reason
+        return self.average_refusal(layer, sources) or _finish_refusal(finish)
+
+    def dense_bytes(self, shape: Shape) -> int:
+        return geometry.ENTRY_BYTES * dense.dense_entries(dense.fold_shapes(shape)[-1])
 
     def method(self, layer: Layer) -> tuple[str, str]:
-        if isinstance(layer, Operator):
-            return "knot", "the firmware's nearest upsampling; the NPU waits meanwhile"
+        if isinstance(layer, Operator | Resample):
+            return "knot", "the firmware's upsampling; the NPU waits meanwhile"
         return "npu", describe(layer)
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from kneron_mdl.compiler.targets.kl520.dense import dense_parts
 from kneron_mdl.compiler.targets.kl520.geometry import ENTRY_BYTES
 from kneron_mdl.compiler.targets.kl520.ops import KL520Op
-from kneron_mdl.compiler.targets.kl520.support import dense_parts
 from kneron_mdl.graph import Conv, Dense, FixedFinish
 from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SUM_SHIFTS, pack_records
 from kneron_mdl.npu_sim.steps import Shape

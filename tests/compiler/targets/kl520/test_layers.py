@@ -16,6 +16,7 @@ from kneron_mdl.graph import (
     MaxPool,
     Multiplier,
     Operator,
+    Resample,
     Value,
     evaluate_layer,
 )
@@ -253,3 +254,26 @@ def test_what_the_file_cannot_describe_is_refused():
         codegen.generate({1: net.graph(tanh)})
     with pytest.raises(Error, match="unknown preference"):
         codegen.generate({1: net.graph("x")}, "speed")
+
+
+@pytest.mark.parametrize("shape", [(4, 16, 12), (1, 301, 1), (3, 15, 11), (1, 128, 24)])
+def test_a_dense_layer_on_few_channels_reads_them_folded(shape):
+    net = Network(shape)
+    graph = net.graph(net.dense("x", 200))
+    assert _checked(graph).weight_bytes < 2 * 200 * np.prod(shape) + 30000
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "number"),
+    [
+        ([0, 0, 1, 1, 2, 2], [0, 0, 1, 1], 100),
+        ([0, -1, 1, -1, 2], [0, -1, 1], 102),
+        ([0, -1, 1, -1, 2, -1], [0, -1, 1], 102),
+    ],
+)
+def test_resampling_becomes_a_knot(rows, columns, number):
+    net = Network((3, 3, 2))
+    graph = net.graph(net.put(Resample, [net.conv("x", 5)], np.array(rows), np.array(columns)))
+    model, _ = checks.compile_graph(graph)
+    checks.assert_runs_like(model, graph)
+    assert [knot.op_type for knot in model.cpu_knots] == [number]

@@ -1,0 +1,39 @@
+"""The pipeline as a whole, on every target."""
+
+import pytest
+
+import kneron_mdl as km
+from kneron_mdl import compiler
+from kneron_mdl.compiler.targets import TARGETS
+from tests.compiler.networks import Net, classifier, run_onnx, snr
+
+# A KL720 record for 16 weights of a 1x1 convolution has a header of 16 bytes.
+BYTES_A_WEIGHT = {"KL520": 1.05, "KL720": 2.1}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("count", [640, 3072])
+def test_a_vector_input_takes_little_room(count, target):
+    net = Net((1, count))
+    net.dense(count, 128)
+    model, inputs = net.model(), net.samples(4)
+    result = compiler.compile_model(model, net.samples(16), target=target)
+    assert len(result.nef) < BYTES_A_WEIGHT[target] * count * 128 + 32768
+    with km.Session(result.nef, threads=1) as session:
+        (got,) = session.run(inputs.reshape(-1, *session.inputs[0].shape[1:]))
+    assert snr(got, run_onnx(model, inputs)[0]) > 30
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_check_finds_what_only_code_generation_refuses(target):
+    net = Net((1, 4, 4000, 32))
+    net.conv(4, 1024, 9)
+    result = compiler.check_model(net.model(), target=target)
+    assert [verdict.place for verdict in result.verdicts] == ["npu"]
+    assert result.problem
+
+
+def test_the_id_0_is_refused():
+    net = classifier()
+    with pytest.raises(km.Error, match="no results for the id 0"):
+        compiler.compile_model(net.model(), net.samples(2), model_id=0)
