@@ -52,13 +52,13 @@ def layer_details(layer: Layer) -> str:
     return ", ".join(_details(layer))
 
 
-@_details.register(g.Conv)
+@_details.register(g.Conv, g.BytewiseConv)
 def _convolution(layer: g.Conv) -> list[str]:
     groups = [f"{layer.groups} groups"] if 1 < layer.groups < len(layer.weights) else []
     return [*_window(layer), *groups, *_sums(layer)]
 
 
-@_details.register(g.MaxPool)
+@_details.register(g.MaxPool, g.MinPool)
 def _window(layer: g.Conv | g.MaxPool) -> list[str]:
     words = [shape_text(layer.kernel)]
     if layer.strides != (1, 1):
@@ -84,7 +84,7 @@ def _slice(layer: g.Slice) -> list[str]:
     return [f"channels {layer.start} to {layer.stop - 1}"]
 
 
-@_details.register(g.Concat, g.Resample, g.Operator)
+@_details.register(g.Concat, g.PadChannels, g.Rearrange, g.Resample, g.Operator)
 def _shapes_say_it_all(layer: Layer) -> list[str]:
     return []
 
@@ -104,7 +104,7 @@ def _finish_steps(finish: FixedFinish) -> list[str]:
         "clipped ReLU" if is_clamped else "ReLU": has_floor,
         "clip": is_clamped and not has_floor,
         "global average": finish.global_sum is not None,
-        "16-bit": finish.bits == 16,
+        "16-bit": finish.bits > 8,
     }
     return [name for name, is_used in steps.items() if is_used]
 

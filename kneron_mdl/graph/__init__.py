@@ -13,11 +13,13 @@ from kneron_mdl.graph.graph import (
 )
 from kneron_mdl.graph.layers import (
     Add,
+    BytewiseConv,
     Concat,
     Conv,
     Dense,
     Layer,
     MaxPool,
+    MinPool,
     Operator,
     PadChannels,
     Pass,
@@ -30,6 +32,7 @@ from kneron_mdl.graph.shapes import Value
 
 __all__ = [
     "Add",
+    "BytewiseConv",
     "Concat",
     "Conv",
     "Dense",
@@ -39,6 +42,7 @@ __all__ = [
     "Graph",
     "Layer",
     "MaxPool",
+    "MinPool",
     "Multiplier",
     "Operator",
     "PadChannels",

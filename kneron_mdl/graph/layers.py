@@ -6,14 +6,15 @@ every engine must equal.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.graph.arithmetic import sat8
-from kneron_mdl.graph.finishes import Finish
+from kneron_mdl.graph.finishes import Finish, FixedFinish
 from kneron_mdl.graph.shapes import Pads as Pads
 from kneron_mdl.graph.shapes import Value, pad, window_counts, windows
 
@@ -138,6 +139,32 @@ class Conv(SummingLayer):
                 yield sums.reshape(batch, channels, rows, columns)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BytewiseConv(Conv):
+    """A convolution of 15-bit values as several of their low and high bytes, added up as they come.
+
+    Each pass is made once for each of these terms. `weights` repeats the first term's.
+    """
+
+    term_weights: np.ndarray  # (out, terms, in / groups, rows, columns)
+    term_shifts: np.ndarray  # (out, terms), in place of the finish's `sum_shift`
+    high: tuple[bool, ...]  # for each term: it reads bits 15 to 8, or else bits 7 to 1
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        x, finish, total = operands[0], self.finish, np.zeros((), np.int64)
+        assert isinstance(finish, FixedFinish)
+        passes = np.zeros(self.kernel, np.int32) if self.passes is None else self.passes
+        for number, (term, high) in product(range(passes.max() + 1), enumerate(self.high)):
+            weights = self.term_weights[:, term] * (passes == number)
+            sums = replace(self, weights=weights, passes=None).block_sums(
+                [x >> 8 if high else x >> 1 & 0x7F]
+            )
+            total = replace(finish, sum_shift=self.term_shifts[:, term]).accumulate(
+                sums, start=total
+            )
+        return finish.apply(total)
+
+
 @dataclass(frozen=True, eq=False)
 class Dense(SummingLayer):
     """A matrix product with the input flattened in (C, H, W) order; the result is (1, out, 1, 1).
@@ -221,6 +248,16 @@ class MaxPool(Layer):
         lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
         padded = pad(x, self.pads, 0 if self.zero_padding else lowest)
         return windows(padded, self.kernel, self.strides).max(axis=(-2, -1))
+
+
+@dataclass(frozen=True, eq=False)
+class MinPool(MaxPool):
+    """Like `MaxPool`, but the minimum, and for integers only."""
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        x = operands[0]
+        padded = pad(x, self.pads, 0 if self.zero_padding else np.iinfo(x.dtype).max)
+        return windows(padded, self.kernel, self.strides).min(axis=(-2, -1))
 
 
 @dataclass(frozen=True, eq=False)

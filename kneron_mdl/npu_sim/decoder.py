@@ -35,6 +35,7 @@ class DecodedStream:
     steps: list[Step] = field(default_factory=list)
     missing: dict[str, list[Use]] = field(default_factory=dict)
     unconfirmed: dict[str, list[Use]] = field(default_factory=dict)
+    inferred: set[str] = field(default_factory=set)  # those of `unconfirmed` that no file shows
 
 
 class Decoder(ABC):
@@ -114,6 +115,12 @@ class Decoder(ABC):
         if when:
             self._note(self.decoded.unconfirmed, behaviour)
 
+    def inferred(self, mode: str, when: object = True) -> None:
+        """Note a mode that no real file uses. It runs, with a warning."""
+        if when:
+            self.unconfirmed(mode)
+            self.decoded.inferred.add(mode)
+
     def _note(self, notes: dict[str, list[Use]], what: str) -> None:
         uses = notes.setdefault(what, [])
         if not uses or uses[-1].layer != self.layer:
@@ -157,6 +164,8 @@ class Decoder(ABC):
         sizes = [
             len(range(n)[cut]) for n, cut in zip(step.operands[0].shape[1:], step.crop, strict=True)
         ]
+        if step.resample:
+            sizes = [len(step.resample.rows), len(step.resample.columns)]
         if isinstance(step.layer, Conv):
             sizes = _windows(sizes, step.layer.weights.shape[2:], (1, 1), step.layer.pads)
         sums = (channels, sizes[0], sizes[1])

@@ -48,5 +48,10 @@ class Dram:
         check_range(self._range, address, size, "a tensor")
         return self._bytes[address - self._range.start :][:size]
 
+    def copy(self, sources: np.ndarray, targets: np.ndarray, length: int) -> None:
+        """Copy `length` bytes from each address to another, reading all of them first."""
+        places = np.arange(length) - self._range.start
+        self._bytes[targets[:, None] + places] = self._bytes[sources[:, None] + places]
+
     def entries_from(self, address: int) -> np.ndarray:
         return self.view(address, self._range.stop - address).reshape(-1, ENTRY)

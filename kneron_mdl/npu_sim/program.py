@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
+from kneron_mdl._support.notices import warn
 from kneron_mdl.core.chips import CHIPS, find_chip
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.npu_sim.decoder import DecodedStream, Decoder, Use
@@ -71,6 +72,11 @@ def decode(model: Model, rules: Rules | None = None) -> DecodedStream:
         raise UnsupportedError(
             f"model {model.id} cannot be simulated, because what the {model.target} does for "
             f"these is unknown:{''.join(lines)}"
+        )
+    if modes := [mode for mode in decoded.unconfirmed if mode in decoded.inferred]:
+        warn(
+            f"model {model.id} relies on what no real {model.target} file shows, so its results "
+            f"are unverified: {'; '.join(modes)}"
         )
     return decoded
 

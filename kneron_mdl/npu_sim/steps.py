@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass, Resample
 
 ENTRY = 16
 Shape = tuple[int, int, int]
@@ -39,16 +39,19 @@ class Packing:
     channels: int
     columns: int
     dtype: str = "int8"
+    span: int = 1  # 2 for 15-bit values: an entry of bits 7 to 1, then one of bits 15 to 8
 
     def grid(self, shape: Shape) -> Shape:
         """The entries of a (C, H, W) tensor: channel groups, rows, entries in a row."""
-        return ceil_div(shape[0], self.channels), shape[1], ceil_div(shape[2], self.columns)
+        count = ceil_div(shape[2], self.columns) * self.span
+        return ceil_div(shape[0], self.channels), shape[1], count
 
 
 BY_COLUMN = Packing(1, 16)
 BY_COLUMN_16 = Packing(1, 8, "int16")
 BY_EIGHT = Packing(8, 2)
 BY_CHANNEL = Packing(16, 1)
+BY_CHANNEL_15 = Packing(16, 1, "int16", span=2)
 RGBA = Packing(4, 4)
 
 
@@ -87,6 +90,16 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class DramCopy:
+    """Runs of `length` bytes, copied within DRAM."""
+
+    offset: int
+    sources: np.ndarray  # each run's address
+    targets: np.ndarray
+    length: int
+
+
+@dataclass(frozen=True)
 class Compute:
     """One layer, or a part of one. The fields are in the order of the work."""
 
@@ -96,9 +109,11 @@ class Compute:
     operands: tuple[NmemTensor, ...]
     layer: Conv | Dense | Add | Pass  # stride 1; its inputs and outputs have no names
     crop: tuple[slice, slice] = EVERYTHING  # of the operands, before any padding
+    resample: Resample | None = None  # of the operand; only a step without a `crop` has one
     resumes: bool = False  # goes on from the partial sums of the step before
     finishes: bool = True  # otherwise it only leaves partial sums
     keep: tuple[slice, slice] = EVERYTHING  # of the sums: the only form of stride
+    activation: Pass | None = None  # where it follows a global sum
     pool: MaxPool | None = None
     result: NmemTensor | None = None
     first_channel: int = 0  # of the whole layer, which may take several steps
@@ -118,11 +133,11 @@ class Stop:
     offset: int
 
 
-Step = Transfer | Compute | Stop
+Step = Transfer | DramCopy | Compute | Stop
 
 
-def as_conv(finish: FixedFinish) -> Conv:
-    """An int8 pass-through as a depthwise 1x1 kernel, which can have stride and padding."""
+def as_conv(finish: FixedFinish, dtype: str = "int8") -> Conv:
+    """A pass-through of such values as a depthwise 1x1 kernel, which can stride and pad."""
     channels = len(finish.bias)
-    finish = replace(finish, sum_shift=finish.sum_shift - 8)
+    finish = replace(finish, sum_shift=finish.sum_shift - (8 if dtype == "int8" else 0))
     return Conv("", (), (), np.ones((channels, 1, 1, 1), np.int8), finish, groups=channels)

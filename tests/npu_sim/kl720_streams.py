@@ -62,10 +62,10 @@ def compress(plain):
     return _block(["", "".join(rows), ""]), _block(streams, [-len(s) % 256 for s in streams[1:]])
 
 
-def view(name, x, w, s=1, offset_s=0):
+def view(name, x, w, s=1, offset_s=0, h=32, y=0):
     return f"""
-        CONF NMEM_{name}0 offset_x={x}
-        CONF NMEM_{name}1 w={w}
+        CONF NMEM_{name}0 offset_x={x} offset_y={y}
+        CONF NMEM_{name}1 w={w} h={h}
         CONF NMEM_{name}2 s={s} offset_s={offset_s}
     """
 
@@ -140,7 +140,7 @@ def every_mode(edit=lambda listing: listing):
         ]
     )
     table, block = compress(plain)
-    loop = "DO\nCONV\nINC NEXT0 ch_start=4 ch_end=4\nLOOP repeats=7"
+    loop = "CONV\nDO\nINC NEXT0 ch_start=4 ch_end=4\nCONV inc=1\nLOOP repeats=6"
     listing = f"""
         CONF GETW flush=1 decompress=1
         CONF GETW1 len={len(table)}
@@ -168,7 +168,7 @@ def every_mode(edit=lambda listing: listing):
         {view("FM", 90, 3)} {view("ST", 110, 1)}
         CONF TRIM w=1 hm=1
         CONF GAP mul=16000
-        {conv(5, (24, 3, 3), 24, 1, pad=1, stages="en=1 trim=1 gap=1")}
+        {conv(5, (24, 3, 3), 24, 1, pad=1, stages="en=1 trim=1 gap=1", flags="vstride2=1")}
         {view("FM", 110, 1)} {view("ST", 120, 1)}
         {conv(9, (16, 8, 1), 16, 1, stages="en=1 gap=1", flags="pformat=1 acc=1")}
         {view("PI", 120, 1)} {view("PO", 130, 1)} {pfunc(1, (10, 1, 1), 1)}

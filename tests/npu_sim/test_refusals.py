@@ -62,7 +62,7 @@ def test_every_missing_feature_is_listed_with_its_layers():
         listing = listing.replace("CONV mode=15", "CONV mode=11").replace(
             "RELU mode=1", "RELU mode=4"
         )
-        return listing.replace("PFUNC mode=5", "PFUNC mode=7")
+        return listing.replace("PFUNC mode=5", "PFUNC mode=2")
 
     model, _ = kl720_streams.every_mode(edit)
     found = {
@@ -70,10 +70,10 @@ def test_every_missing_feature_is_listed_with_its_layers():
     }
     assert found == {
         "RELU.mode = 4 (sigmoid)": [0],
-        "PFUNC.mode = 7 (3x3 pooling, stride 2)": [0],
+        "PFUNC.mode = 2 (pattern)": [0],
         "CONV.mode = 11 (product)": [3, 4],
     }
-    with pytest.raises(km.UnsupportedError, match=r"(?s)sigmoid.*pooling.*product\): layers 3, 4"):
+    with pytest.raises(km.UnsupportedError, match=r"(?s)sigmoid.*pattern.*product\): layers 3, 4"):
         km.Session(model)
     assert "CONV ch_resume=0" in npu_sim.disassemble("KL720", model.commands)
 
@@ -81,9 +81,9 @@ def test_every_missing_feature_is_listed_with_its_layers():
 @pytest.mark.parametrize(("old", "new", "message"), [
     ("DO\n", "DO\nDO\n", "nested loops"),
     ("DO\n", "", "LOOP has no DO"),
-    ("LOOP repeats=7", "", "DO has no LOOP"),
-    ("LOOP repeats=7", "CONV\n" * 3000 + "LOOP repeats=1023", "the limit is 2000000"),
-    ("LOOP repeats=7", "LOOP repeats=8", "needs 4 more weight records of mode 6"),
+    ("LOOP repeats=6", "", "DO has no LOOP"),
+    ("LOOP repeats=6", "CONV\n" * 3000 + "LOOP repeats=1023", "the limit is 2000000"),
+    ("LOOP repeats=6", "LOOP repeats=7", "needs 4 more weight records of mode 6"),
     ("WDMA1_DST0 da=1152", "WDMA1_DST0 da=1168", "outside the model's buffers"),
     ("row=12 col=12", "row=60000 col=60000", "on-chip memory has 65536"),
 ], ids=range(7))  # fmt: skip

@@ -248,7 +248,7 @@ def resampled(
     picks = [every[i] if p is None else np.asarray(p) for i, p in enumerate((rows, columns))]
     if all(map(np.array_equal, picks, every)):
         return x
-    return state.emit(node, Resample("", (x,), (), *picks))
+    return state.emit(node, Resample("", (x,), (), picks[0], picks[1]))
 
 
 RULES = {

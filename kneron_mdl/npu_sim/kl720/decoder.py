@@ -8,21 +8,24 @@ from dataclasses import replace
 import numpy as np
 
 from kneron_mdl.core.errors import FormatError
-from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, GlobalSum, Multiplier, Pass
-from kneron_mdl.npu_sim.decoder import Decoder, copy_layer, max_pool, pads_of
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, GlobalSum, Multiplier, Pass, Resample
+from kneron_mdl.graph.arithmetic import INT16_MAX
+from kneron_mdl.npu_sim.decoder import Decoder, copy_layer, pads_of
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import features, records
 from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES, TABLE_BYTES, CodeTable
+from kneron_mdl.npu_sim.kl720.moves import pooled, resampling
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, LineView, tensor_entries
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
     BY_CHANNEL,
-    BY_COLUMN,
+    BY_CHANNEL_15,
     ENTRY,
     RGBA,
     Compute,
     Deferred,
+    DramCopy,
     NmemTensor,
     Packing,
     Shape,
@@ -35,6 +38,7 @@ from kneron_mdl.parser.model import Model
 _END, _STOP = 0x81, 0x20
 _BANKS = ("work", "output", "input")
 _DENSE_ROWS = 8
+_ROW_STRIDES = (1, 2, 2, 3, 4)  # by TRIM.hm; compilers differ in what they write for 2
 
 
 class Kl720Decoder(Decoder):
@@ -52,6 +56,8 @@ class Kl720Decoder(Decoder):
         self._last_fetch = (0, np.zeros(0, np.uint8))  # its stored size and its plain bytes
         self._queued = 0
         self._stored_share = 1.0  # of the plain bytes that the latest fetch read from DRAM
+        self._first_line = self._first_group = 0  # of the latest CONV without `inc`
+        self._copying: tuple[np.ndarray, int] | None = None  # what an RDMA has read for a WDMA
 
     def check(self, command: Command) -> None:
         features.check(self, command)
@@ -62,6 +68,7 @@ class Kl720Decoder(Decoder):
         if code == _END and not self.decoded.missing:
             with self._naming_the_place():
                 self._queue.check_used_up()
+            self.unknown("a copy within DRAM that nothing writes", self._copying is not None)
         return code == _END
 
     def ends_layer(self, command: Command) -> bool:
@@ -106,19 +113,24 @@ class Kl720Decoder(Decoder):
         if not 0 < entries <= ROWS * COLUMNS:
             raise self.damaged(f"it uses {entries} entries; on-chip memory has {ROWS * COLUMNS}")
 
-    def _transfer(self, command: Command) -> Transfer:
+    def _transfer(self, command: Command) -> Transfer | DramCopy | None:
         outside, inside, block = features.transfer_registers(command)
         start, line_pitch, plane_pitch, length = (command[f"{outside}{n}"] for n in range(4))
         planes, lines = command[f"{block}0.ch"], command[f"{block}1.line"]
         plane_lines, first_line = command[f"{block}0.line_c"], command[inside]
         view, count = LineView.of(command, command.name), length // ENTRY
-        self._check_fit(planes * lines * count)
         name = _BANKS[command.arguments["bank"]]
         bank = self.model.segments[name]
         self.check_alignment(bank.address)
         end = bank.address + bank.size + (self.model.spare_bytes if name == "work" else 0)
         span = (planes - 1) * plane_pitch + (lines - 1) * line_pitch + length
         check_range(range(bank.address, end), bank.address + start, span, self.place)
+        if command["DMAFT.en"]:
+            if not 0 < planes * lines * length <= end - bank.address:
+                raise self.damaged(f"it copies {planes * lines * length} bytes within DRAM")
+            starts = np.add.outer(np.arange(planes) * plane_pitch, np.arange(lines) * line_pitch)
+            return self._copy(command, bank.address + start + starts.ravel(), length)
+        self._check_fit(planes * lines * count)
 
         def entries() -> tuple[np.ndarray, np.ndarray]:
             plane, line = np.arange(planes)[:, None], np.arange(lines)
@@ -129,81 +141,94 @@ class Kl720Decoder(Decoder):
         size = planes * lines * length
         return Transfer(command.offset, command.name == "WDMA", bank.address + start, size, entries)
 
-    def _source(
-        self, view: LineView, packing: Packing, shape: Shape, line: int, skip: int = 0
-    ) -> NmemTensor:
-        grid = packing.grid(shape)
-        self._check_fit(math.prod(grid))
-        entries = Deferred(tensor_entries, (view, grid, line, shape[1] * (1 + skip), 1 + skip))
-        return NmemTensor(packing, shape, entries, steps=(1 + skip, view.s))
+    def _copy(self, command: Command, addresses: np.ndarray, length: int) -> DramCopy | None:
+        """An RDMA only reads; the WDMA after it writes those bytes."""
+        read, self._copying = self._copying, None
+        if command.name == "RDMA" and read is None:
+            self._copying = addresses, length
+        elif (
+            command.name == "WDMA" and read and (len(read[0]), read[1]) == (len(addresses), length)
+        ):
+            return DramCopy(command.offset, read[0], addresses, length)
+        else:
+            self.unknown("a copy within DRAM whose RDMA and WDMA do not match")
+        return None
 
-    def _destination(self, view_name: str, stem: str, packing: Packing, shape: Shape) -> NmemTensor:
-        command, view = self.command, LineView.of(self.command, view_name)
-        group, lane = divmod(command[f"{stem}0.ch_start"], packing.channels)
+    def _source(
+        self,
+        view: LineView,
+        packing: Packing,
+        shape: Shape,
+        line: int,
+        skip: int = 0,
+        lane: int = 0,
+    ) -> NmemTensor:
         grid = packing.grid((lane + shape[0], *shape[1:]))
         self._check_fit(math.prod(grid))
-        group_lines = command[f"{stem}2.line_cg"]
-        line = command[f"{stem}1.line"] + group * group_lines
-        entries = Deferred(tensor_entries, (view, grid, line, group_lines, 1))
+        step = 1 + skip
+        entries = Deferred(tensor_entries, (view, grid, line * step, shape[1] * step, step))
+        return NmemTensor(
+            packing, shape, entries, lane, steps=(step, view.s if packing.span == 1 else 1)
+        )
+
+    def _destination(self, stem: str, packing: Packing, shape: Shape, line: int) -> NmemTensor:
+        command = self.command
+        view = LineView.of(command, "ST" if stem == "NEXT" else "PO")
+        lane = command[f"{stem}0.ch_start"] % packing.channels
+        grid = packing.grid((lane + shape[0], *shape[1:]))
+        self._check_fit(math.prod(grid))
+        entries = Deferred(tensor_entries, (view, grid, line, command[f"{stem}2.line_cg"], 1))
         return NmemTensor(packing, shape, entries, lane, shares_entries=packing.channels > 1)
 
     def _operands(self, command: Command, mode: int) -> tuple[NmemTensor, ...]:
         view, line = LineView.of(command, "FM"), command["FMAP2.line"]
         shape = (command["FMAP1.ch"], command["FMAP0.row"], command["FMAP0.col"])
+        packing = BY_CHANNEL_15 if command["CONV.16b"] else BY_CHANNEL
         if mode == records.DENSE:
-            return (self._source(view, BY_CHANNEL, (shape[0] * _DENSE_ROWS, 1, 1), line),)
+            return (self._source(view, packing, (shape[0] * _DENSE_ROWS, 1, 1), line),)
         if mode == records.ADD:  # the operands take turns along each line
             views = (replace(view, s=2, offset_s=turn) for turn in (0, 1))
             return tuple(
-                replace(self._source(v, BY_CHANNEL, shape, line), steps=(1, 1)) for v in views
+                replace(self._source(v, packing, shape, line), steps=(1, 1)) for v in views
             )
         if mode == records.CONV_RGBA:
-            return (self._source(view, RGBA, (4, *shape[1:]), line, command["NMEM_FM2.l"]),)
-        return (self._source(view, BY_CHANNEL, shape, line, command["NMEM_FM2.l"]),)
+            packing, shape = RGBA, (4, *shape[1:])
+        return (self._source(view, packing, shape, line, command["NMEM_FM2.l"]),)
 
     def _conv(self, command: Command) -> Compute | None:
         mode, first = command["CONV.mode"], command["NEXT0.ch_start"]
         count = command["NEXT0.ch_end"] - first + 1
         if count < 1:
             raise self.damaged("its last channel comes before its first")
+        if not command.arguments["inc"]:
+            self._first_line, self._first_group = command["NEXT1.line"], first // 16
         operands = self._operands(command, mode)
-        finishes = bool(command["CONV.full_ch"])
-        with self._naming_the_place():
-            rows = self._queue.take(
-                mode, count * records.records_per_channel(mode, command["FMAP1.ch"])
-            )
-        taken = records.by_channel(mode, rows, count)
-        headers = np.ascontiguousarray(taken[:, :, 0, :ENTRY]).view(records.HEADER).ravel()
-        self._check_headers(headers)
-        if self.decoded.missing:
-            return None
-        copies = mode == records.BYPASS and not command["PCONV.en"]
-        finish = FixedFinish.neutral(count) if copies else _finish(command, headers, self.rules)
-        layer = _layer(command, operands[0].shape[0], taken, finish)
-        if mode == records.BYPASS and command["ZPAD"]:
-            layer = replace(as_conv(finish), pads=pads_of(command, "ZPAD."))
-        stride = slice(
-            None, None, 2 if finishes and command["PCONV.en"] and command["PCONV.trim"] else 1
-        )
         step = Compute(
-            command.offset,
-            "CONV",
-            mode,
-            operands,
-            layer,
-            crop=(_crop(command, "row"), _crop(command, "col")),
-            resumes=bool(command["CONV.ch_resume"]),
-            finishes=finishes,
-            keep=(stride, stride),
-            first_channel=first,
-            weight_bytes=round(rows.size * self._stored_share),
+            command.offset, "CONV", mode, operands, copy_layer(count), first_channel=first
         )
-        shape = self.result_shape(step)
-        return (
-            replace(step, result=self._destination("ST", "NEXT", BY_CHANNEL, shape))
-            if finishes
-            else step
-        )
+        if mode in records.RESIZING:
+            record_bytes = self._queue.drop(mode)
+            step = replace(step, resample=self._resampling(command, operands[0].shape))
+        else:
+            per_channel = records.records_per_channel(mode, command["FMAP1.ch"])
+            with self._naming_the_place():
+                rows = self._queue.take(mode, count * per_channel)
+            taken, record_bytes = records.by_channel(mode, rows, count), rows.size
+            headers = np.ascontiguousarray(taken[:, :, 0, :ENTRY]).view(records.HEADER).ravel()
+            self._check_headers(headers)
+            if self.decoded.missing:
+                return None
+            step = _computing(step, command, taken, _finish(command, headers, self.rules))
+        shape, result = self.result_shape(step), None
+        if step.finishes:
+            packing = BY_CHANNEL_15 if command["CONV.oformat"] else BY_CHANNEL
+            line = self._first_line + (first // 16 - self._first_group) * command["NEXT2.line_cg"]
+            result = self._destination("NEXT", packing, shape, line)
+        return replace(step, result=result, weight_bytes=round(record_bytes * self._stored_share))
+
+    def _resampling(self, command: Command, shape: Shape) -> Resample:
+        with self._naming_the_place():
+            return resampling(command, shape, _crop(command, "FM"))
 
     def _check_headers(self, headers: np.ndarray) -> None:
         self.unknown("reserved bytes in a weight record", headers["reserved"].any())
@@ -215,39 +240,78 @@ class Kl720Decoder(Decoder):
         )
 
     def _pfunc(self, command: Command) -> Compute:
-        mode = command["PFUNC.mode"]
+        mode, read = command["PFUNC.mode"], features.PACKINGS[command["PFUNC.iformat"]]
+        written = features.PACKINGS[command["PFUNC.oformat"]]
         shape = (command["PFMAP1.ch"], command["PFMAP0.row"], command["PFMAP0.col"])
-        source = self._source(LineView.of(command, "PI"), BY_CHANNEL, shape, command["PFMAP2.line"])
-        step = Compute(command.offset, "PFUNC", mode, (source,), copy_layer(shape[0]))
-        packing = BY_COLUMN
-        if mode == features.POOL_2X2:
+        view, lane = LineView.of(command, "PI"), command["PFMAP2.ch_st"] % read.channels
+        source = self._source(view, read, shape, command["PFMAP2.line"], lane=lane)
+        bits = 8 if written.dtype == "int8" else 15 if written.span == 2 else 16
+        layer = copy_layer(shape[0], bits)
+        step = Compute(command.offset, "PFUNC", mode, (source,), layer, _crop(command, "PFM"))
+        if mode != features.CONVERT:
             self._queue.take_pool_records(shape[0])
-            step, packing = replace(step, pool=max_pool(2, 2, (0, 0, 0, 0), self.rules)), BY_CHANNEL
-        return replace(
-            step, result=self._destination("PO", "PNEXT", packing, self.result_shape(step))
+            with self._naming_the_place():
+                step = pooled(step, command)
+        result = self._destination(
+            "PNEXT", written, self.result_shape(step), command["PNEXT1.line"]
         )
+        return replace(step, result=result)
 
 
-def _crop(command: Command, axis: str) -> slice:
-    start, count = command[f"FMCROP.{axis}_st"], command[f"FMOUT.{axis}_out"]
-    return slice(start, start + count if count else None)
+def _crop(command: Command, stem: str) -> tuple[slice, slice]:
+    def along(axis: str) -> slice:
+        start, count = command[f"{stem}CROP.{axis}_st"], command[f"{stem}OUT.{axis}_out"]
+        return slice(start, start + count if count else None)
+
+    return along("row"), along("col")
+
+
+def _computing(step: Compute, command: Command, taken: np.ndarray, finish: FixedFinish) -> Compute:
+    """The step with the arithmetic of its records and of the PCONV stages."""
+    finishes, activation = bool(command["CONV.full_ch"]), None
+    if finish.global_sum and command["PCONV.relu"]:  # this chip sums first
+        steps = {name: getattr(finish, name) for name in ("slope", "low", "high", "gain", "bits")}
+        activation = Pass("", (), (), replace(FixedFinish.neutral(len(finish.bias)), **steps))
+        finish = replace(finish, slope=None, low=None, high=None, gain=None, bits=16)
+    layer = _layer(command, step.operands[0].shape[0], taken, finish)
+    if step.mode == records.BYPASS and command["ZPAD"]:
+        layer = replace(
+            as_conv(finish, step.operands[0].packing.dtype), pads=pads_of(command, "ZPAD.")
+        )
+    strides = (1, 1)
+    if finishes and command["PCONV.en"] and command["PCONV.trim"]:
+        strides = _ROW_STRIDES[command["TRIM.hm"]], command["TRIM.w"] + 1
+    return replace(
+        step,
+        layer=layer,
+        crop=_crop(command, "FM"),
+        resumes=bool(command["CONV.ch_resume"]),
+        finishes=finishes,
+        keep=(slice(None, None, strides[0]), slice(None, None, strides[1])),
+        activation=activation,
+    )
 
 
 def _finish(command: Command, headers: np.ndarray, rules: Rules) -> FixedFinish:
     def column(name: str) -> np.ndarray:
         return headers[name].astype(np.int32)
 
-    zeros = np.zeros(len(headers), np.int32)
+    zeros, bits = np.zeros(len(headers), np.int32), 15 if command["CONV.oformat"] else 8
+    if command["CONV.mode"] == records.BYPASS and not command["PCONV.en"]:
+        return replace(FixedFinish.neutral(len(headers)), bits=bits)
     wide = 16 if command["CONV.pformat"] else 0  # 32-bit sums lose their low half
-    finish = FixedFinish(column("sum_shift") + wide, zeros, column("bias"), column("fine_shift"))
+    shifts = column("sum_shift") + wide
+    finish = FixedFinish(shifts, zeros, column("bias"), column("fine_shift"), bits=bits)
     if command["PCONV.relu"]:
         gain, exponent = column("relu") >> 4, column("relu") & 15
         finish = replace(finish, gain=gain)
-        if command["RELU.mode"]:
+        if command["RELU.mode"] in (features.LEAKY, features.PRELU):
             shift = np.where(exponent == 6, int(rules.slope_exp_6), 24 - exponent).astype(np.int32)
             finish = replace(finish, slope=Multiplier(column("slope"), shift))
         else:
-            finish = replace(finish, low=zeros)
+            limited = command["RELU.mode"] == features.RELU6
+            high = zeros + min(command["RELU6.clamp"], INT16_MAX) if limited else None
+            finish = replace(finish, low=zeros, high=high)
     if command["PCONV.gap"]:
         product = Multiplier(zeros + command["GAP.mul"], column("gap") & 15)
         finish = replace(finish, global_sum=GlobalSum(2 * (column("gap") >> 4), product))
@@ -264,8 +328,8 @@ def _layer(
     if mode == records.DENSE:
         parts = np.arange(inputs, dtype=np.int32) // ENTRY % _DENSE_ROWS
         return Dense("", (), (), weights[:, :, 0, 0], finish, parts, _DENSE_ROWS)
-    if mode in (records.DEPTHWISE, records.SCALE):
-        return Conv("", (), (), weights, finish, pads=pads, groups=inputs)
+    if mode in (records.DEPTHWISE, records.SCALE, *records.GROUPED):
+        return Conv("", (), (), weights, finish, pads=pads, groups=len(weights))
     block = None if mode == records.CONV_RGBA else 16
     return Conv("", (), (), weights[:, :inputs], finish, pads=pads, block_channels=block)
 

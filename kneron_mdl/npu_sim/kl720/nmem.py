@@ -6,31 +6,32 @@ from functools import lru_cache
 import numpy as np
 
 from kneron_mdl.npu_sim.isa import Command
-from kneron_mdl.npu_sim.steps import Shape, ceil_div, consecutive
+from kneron_mdl.npu_sim.steps import Shape, consecutive
 
 ROWS, COLUMNS = 32, 2048
 
 
 @dataclass(frozen=True)
 class LineView:
-    """Lines of elements. A line is folded into strips of `w` entries, which are stacked 32 deep."""
+    """`h` lines of elements, folded into strips of `w` entries, which are stacked 32 deep."""
 
     offset_x: int
+    offset_y: int
+    h: int
     w: int
     s: int  # entries from one element to the next
     offset_s: int
 
     @classmethod
     def of(cls, command: Command, name: str) -> "LineView":
-        return cls(
-            *(command[f"NMEM_{name}{f}"] for f in ("0.offset_x", "1.w", "2.s", "2.offset_s"))
-        )
+        """The view of that name, as a command finds it."""
+        fields = ("0.offset_x", "0.offset_y", "1.h", "1.w", "2.s", "2.offset_s")
+        return cls(*(command[f"NMEM_{name}{field}"] for field in fields))
 
     def entries(self, lines: np.ndarray, count: int) -> np.ndarray:
         """The numbers of the entries of lines of `count` elements, along a new last axis."""
-        folds = ceil_div(count * self.s, self.w)
         last = (count - 1) * self.s + self.offset_s
-        strips = lines[..., None] * folds + np.arange(last // self.w + 1)
+        strips = consecutive(lines + self.offset_y, last // self.w + 1, max(self.h, 1))
         columns = consecutive(strips // ROWS * self.w + self.offset_x, min(self.w, last + 1))
         numbers = columns & COLUMNS - 1
         numbers += ((strips & ROWS - 1) * COLUMNS)[..., None]

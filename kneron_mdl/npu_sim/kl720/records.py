@@ -6,6 +6,9 @@ from kneron_mdl.core.errors import FormatError
 from kneron_mdl.npu_sim.steps import ENTRY, ceil_div
 
 BYPASS, CONV3, DEPTHWISE, CONV_RGBA, CONV1, DENSE, SCALE, ADD = 0, 1, 5, 6, 7, 9, 15, 16
+GROUPED = {2: 8, 3: 4, 4: 2}  # the 3x3 modes with few inputs for each channel, and how many
+ZERO_FILL, UPSAMPLE_COLUMNS, UPSAMPLE_ROWS = 8, 13, 14
+RESIZING = (ZERO_FILL, UPSAMPLE_COLUMNS, UPSAMPLE_ROWS)  # their records are not understood
 
 HEADER = np.dtype(
     [
@@ -24,6 +27,7 @@ HEADER = np.dtype(
     ]
 )
 POOL_FLAG = 0x20
+_KIND_BITS = 0xFF_00_00_FF_FFFF | POOL_FLAG << 24  # of a header: length, mode, marker, pool flag
 BODY_ENTRIES = {
     BYPASS: 0,
     ADD: 0,
@@ -33,6 +37,7 @@ BODY_ENTRIES = {
     CONV3: 9,
     CONV1: 1,
     DENSE: 8,
+    **{mode: ceil_div(9 * inputs, ENTRY) for mode, inputs in GROUPED.items()},
 }
 BATCH = 8  # the output channels whose records take turns, in 1x1 and dense layers
 
@@ -60,7 +65,7 @@ def unpack_weights(mode: int, records: np.ndarray) -> np.ndarray:
     if mode in (CONV1, DENSE):
         whole = bodies.view(f"V{bodies.shape[-1]}")  # moving whole bodies is far quicker
         return np.ascontiguousarray(whole).view(np.int8).reshape(channels, -1, 1, 1)
-    taps = {DEPTHWISE: 9, CONV_RGBA: 36, CONV3: 144}[mode]
+    taps = 9 * {DEPTHWISE: 1, CONV_RGBA: 4, CONV3: 16, **GROUPED}[mode]
     return bodies[..., :taps].reshape(channels, -1, 9)[:, :, TAP_BYTES]
 
 
@@ -88,7 +93,7 @@ class RecordQueue:
         while count:
             self._skip_pool_records()
             rows = self._data[: min(count, len(self._data) // size) * size].reshape(-1, size)
-            run = _leading(rows, 0xFF_00_00_FF_FFFF | POOL_FLAG << 24, wanted)
+            run = _leading(rows, _KIND_BITS, wanted)
             if not run:
                 found = f"one of mode {self._data[2]}" if len(self._data) >= ENTRY else "none"
                 raise FormatError(
@@ -98,7 +103,23 @@ class RecordQueue:
             self._data, count = self._data[run * size :], count - run
         return np.concatenate(runs) if runs[1:] else runs[0]
 
+    def drop(self, mode: int) -> int:
+        """Pass over the next records while they are of this mode, and return their bytes."""
+        self._skip_pool_records()
+        before = len(self._data)
+        while len(self._data) >= ENTRY:
+            entries = int(self._data[5])
+            size = ENTRY * (1 + entries)
+            rows = self._data[: len(self._data) // size * size].reshape(-1, size)
+            run = _leading(rows, _KIND_BITS, entries << 40 | mode << 16 | 0xFFFF)
+            if not run:
+                break
+            self._data = self._data[run * size :]
+            self._skip_pool_records()
+        return before - len(self._data)
+
     def check_used_up(self) -> None:
+        """Raise if records are left."""
         self._skip_pool_records()
         if len(self._data) or self._pool_records:
             raise FormatError(

@@ -66,7 +66,7 @@ def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Tr
 
     def place(tensors: Sequence[Tensor], stem: str) -> list[TracedTensor]:
         with _lifting(model, stem):
-            nodes = [tracer.dram.place(t, f"{stem}_{i}") for i, t in enumerate(tensors)]
+            nodes = [tracer.place(t, f"{stem}_{i}") for i, t in enumerate(tensors)]
         writer.values.update((node.name, _value(t)) for node, t in zip(nodes, tensors, strict=True))
         return nodes
 
@@ -113,13 +113,8 @@ def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Tr
             names = list(map(leaving, run.operands, run.knot.inputs))
             results = tuple(node.name for node in run.results)
             writer.layers.append(_operator(run.knot, model.target, f"knot_{index}", names, results))
-    graph = Graph(
-        tuple(node.name for node in inputs),
-        tuple(map(leaving, outputs, model.outputs)),
-        tuple(writer.layers),
-        writer.values,
-        writer.constants,
-    )
+    results = tuple(map(leaving, outputs, model.outputs))
+    graph = writer.graph(tuple(node.name for node in inputs), results)
     moved = {node.name: node.traffic for node in nodes}
     return graph, {layer.name: moved.get(layer.name, Traffic()) for layer in graph.layers}
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from kneron_mdl.graph import Conv, Dense, Layer
+from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, Pass
 from kneron_mdl.npu_sim.lifting.nodes import Run, Runs, TracedTensor, join
 
 # The arrays of a layer that do not run along its output channels.
 _SHARED = ("passes", "parts")
+
+AnyLayer = TypeVar("AnyLayer")
 
 
 def outline(item: Any, name: str = "") -> Any:
@@ -89,7 +91,9 @@ def _by_depth(nodes: Sequence[TracedTensor]) -> Iterable[list[TracedTensor]]:
 def _chunk_kind(node: TracedTensor) -> Hashable:
     """What the other chunks of a node's layer share with it; None if it cannot be a chunk."""
     layer = node.layer
-    if isinstance(layer, Dense) or any(r[1:] or r == r[0].node.whole for r in node.operands):
+    if not isinstance(layer, Conv | Add | Pass | MaxPool):
+        return None
+    if any(r[1:] or r == r[0].node.whole for r in node.operands):
         return None
     per_group = node.channels // layer.groups if isinstance(layer, Conv) else 1
     first = node.operands[0][0].start
@@ -112,8 +116,16 @@ def _mixes_channels(layer: Layer | None) -> bool:
     return isinstance(layer, Dense) or (isinstance(layer, Conv) and layer.groups == 1)
 
 
+def first_channels(layer: AnyLayer, count: int) -> AnyLayer:
+    """A layer that makes only the first `count` channels; a grouped one loses whole groups."""
+    shorter = per_channel([layer], lambda arrays: arrays[0][:count])
+    if isinstance(layer, Conv) and layer.groups > 1:
+        return replace(shorter, groups=layer.groups * count // len(layer.weights))
+    return shorter
+
+
 def drop_unused_channels(node: TracedTensor, used: int) -> None:
     """Cut a layer whose outputs were padded to a batch size back to those that are read."""
     if used < node.channels and _mixes_channels(node.layer):
-        node.layer = per_channel([node.layer], lambda arrays: arrays[0][:used])
+        node.layer = first_channels(node.layer, used)
         node.channels = used

@@ -3,13 +3,32 @@
 import numpy as np
 
 from kneron_mdl.core.chips import find_chip
+from kneron_mdl.npu_sim.decoder import copy_layer
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
+from kneron_mdl.npu_sim.lifting.lanes import copy_lanes
 from kneron_mdl.npu_sim.lifting.memory import Tags, Window
 from kneron_mdl.npu_sim.lifting.nodes import Height, NotLiftable, Runs, TracedTensor
-from kneron_mdl.npu_sim.steps import BY_CHANNEL, BY_COLUMN, ENTRY, RGBA, Packing, Shape, ceil_div
+from kneron_mdl.npu_sim.steps import (
+    BY_CHANNEL,
+    BY_CHANNEL_15,
+    BY_COLUMN,
+    BY_COLUMN_16,
+    ENTRY,
+    RGBA,
+    DramCopy,
+    Packing,
+    Shape,
+    ceil_div,
+)
 from kneron_mdl.parser.model import Model, Tensor
 
-_PACKINGS = {"4W4C8B": RGBA, "16W1C8B": BY_COLUMN, "1W16C8B": BY_CHANNEL}
+_PACKINGS = {
+    "4W4C8B": RGBA,
+    "16W1C8B": BY_COLUMN,
+    "1W16C8B": BY_CHANNEL,
+    "8W1C16B": BY_COLUMN_16,
+    "1W16C8BHL": BY_CHANNEL_15,
+}
 
 
 class TaggedDram:
@@ -24,8 +43,25 @@ class TaggedDram:
     def entries_from(self, address: int) -> np.ndarray:
         return self._entries[(address - self._range.start) // ENTRY :]
 
-    def place(self, tensor: Tensor, name: str) -> TracedTensor:
-        """Note that the CPU has written a tensor."""
+    def copy(self, step: DramCopy) -> None:
+        """Follow a copy of whole entries, or of the same bytes of each entry."""
+        sources, start = np.divmod(step.sources - self._range.start, ENTRY)
+        targets, to = np.divmod(step.targets - self._range.start, ENTRY)
+        entries = self._entries
+        if not (start.any() or to.any() or step.length % ENTRY):
+            along = np.arange(step.length // ENTRY)
+            entries[targets[:, None] + along] = entries[sources[:, None] + along]
+            return
+        lanes = int(start[0]), int(to[0])
+        scattered = np.ptp(start) or np.ptp(to) or len(np.unique(targets)) < len(targets)
+        if scattered or max(lanes) + step.length > ENTRY:
+            raise NotLiftable("it copies bytes from one column to another")
+        entries[targets] = copy_lanes(
+            self._tags, entries[targets], entries[sources], *lanes, step.length
+        )
+
+    def place(self, tensor: Tensor, name: str, nodes: list[TracedTensor]) -> TracedTensor:
+        """Note that the CPU has written a tensor. A layer for what that does joins `nodes`."""
         if not self._is_packed(tensor):
             node = TracedTensor(None, (), 1, 1, Height(1), name=name)
             tag = self._tags.make(
@@ -36,8 +72,14 @@ class TaggedDram:
             return node
         packing, (channels, rows, columns), entries = self._grid(tensor)
         node = TracedTensor(None, (), channels, columns, Height(rows), name=name)
+        stored = node
+        if packing == BY_CHANNEL_15:  # bit 0 is lost
+            stored = TracedTensor(
+                copy_layer(channels, 15), (node.whole,), channels, columns, node.height
+            )
+            nodes.append(stored)
         entries[:] = self._tags.make(
-            packing, Window(node.whole, (0, 0), (rows, columns)), entries.shape
+            packing, Window(stored.whole, (0, 0), (rows, columns)), entries.shape
         )
         return node
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
-from kneron_mdl.graph import Conv
+from kneron_mdl.graph import BytewiseConv, Conv
 from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.lifting.memory import Window
 from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, channel_count
 from kneron_mdl.npu_sim.steps import Compute
+
+KernelPass = tuple[Compute, Conv, Window]  # a step, its kernel and what it reads
 
 
 @dataclass(frozen=True)
@@ -71,14 +74,16 @@ def _known_inputs(layer: Conv, window: Window) -> np.ndarray:
     return layer.weights[:, :known]
 
 
-def join_passes(passes: Sequence[tuple[Compute, Conv, Window]]) -> tuple[Conv, list[Sweep]]:
+def join_passes(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
     """One unpadded convolution that does the work of all the passes, and where it sweeps."""
+    if passes[-1][2].high_byte is not None:
+        return _join_terms(passes)
     last, final, window = passes[-1]
     tiles, used, places = [], [], []
     for step, layer, own in passes:
         if (
             own.runs != window.runs
-            or own.steps != window.steps
+            or (own.steps, own.high_byte) != (window.steps, None)
             or (step.mode, layer.weights.shape) != (last.mode, final.weights.shape)
             or not np.array_equal(step.finish.sum_shift, last.finish.sum_shift)
         ):
@@ -94,6 +99,36 @@ def join_passes(passes: Sequence[tuple[Compute, Conv, Window]]) -> tuple[Conv, l
         joined = replace(final, weights=weights, passes=numbers)
         sweeps = [replace(sweep, start=int(at)) for sweep, at in zip(sweeps, corner, strict=True)]
     return replace(joined, strides=(sweeps[0].stride, sweeps[1].stride), pads=(0, 0, 0, 0)), sweeps
+
+
+def _join_terms(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
+    """For 15-bit values, where each pass is made several times, on one of their bytes each."""
+
+    def place(each: KernelPass) -> object:
+        step, layer, window = each
+        return step.crop, layer.pads, layer.weights.shape, replace(window, high_byte=None)
+
+    def role(each: KernelPass) -> object:
+        return each[2].high_byte, each[0].finish.sum_shift.tobytes()
+
+    groups = [list(terms) for _, terms in groupby(passes, place)]
+    roles = {tuple(map(role, terms)) for terms in groups}
+    if len(roles) > 1 or any(window.high_byte is None for *_, window in passes):
+        raise NotLiftable("the passes of one layer differ in their input or their shift")
+    stacked = []  # the terms as further output channels, so that all get one plan of passes
+    for terms in groups:
+        step, layer, window = terms[-1]
+        weights = np.concatenate([own.weights for _, own, _ in terms])
+        stacked.append((step, replace(layer, weights=weights), replace(window, high_byte=None)))
+    joined, sweeps = join_passes(stacked)
+    weights = np.stack(np.split(joined.weights, len(groups[0])), axis=1)
+    layer = BytewiseConv(
+        **{**vars(joined), "weights": weights[:, 0]},
+        term_weights=weights,
+        term_shifts=np.stack([step.finish.sum_shift for step, *_ in groups[0]], axis=1),
+        high=tuple(bool(window.high_byte) for *_, window in groups[0]),
+    )
+    return layer, sweeps
 
 
 def _used_taps(weights: np.ndarray) -> np.ndarray:
@@ -123,7 +158,7 @@ def _lay_out(
 
 def without_filling(layer: Conv) -> Conv:
     """A kernel without the last rows and columns of zeros that filled it up to whole passes."""
-    if layer.passes is None:
+    if layer.passes is None or isinstance(layer, BytewiseConv):
         return layer
     taps = _used_taps(layer.weights)
     rows, columns = (max(_span(taps, axis).stop, taps.shape[axis] - 2) for axis in (0, 1))

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, Runs, channel_count, cut, join
-from kneron_mdl.npu_sim.steps import Packing, Shape, ceil_div
+from kneron_mdl.npu_sim.steps import BY_CHANNEL, BY_CHANNEL_15, Packing, Shape, ceil_div
 
 # A tag is a source number, a channel group, a row and a column of entries. 0 is "unknown".
 _BITS = 14
 _MASK = (1 << _BITS) - 1
 _ROW, _GROUP, _SOURCE = _BITS, 2 * _BITS, 3 * _BITS
+PLACE_BITS = _GROUP  # the row and the column
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Source:
     packing: Packing
     runs: Runs
     columns: int
+    lanes: tuple[Runs, ...] = ()  # of an entry filled byte by byte; `runs` end at its first gap
+    fill: int | None = None  # without runs: the value of every element
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Window:
     origin: tuple[int, int]
     size: tuple[int, int]
     steps: tuple[int, int] = (1, 1)
+    high_byte: bool | None = None  # which byte of 15-bit values is read, if only one is
 
     @property
     def width(self) -> int:
@@ -39,7 +43,7 @@ class Window:
         """Itself, after checking that it has that many channels and all columns."""
         if channel_count(self.runs) < channels:
             raise NotLiftable("its result depends on padding channels or on stale memory")
-        if self.origin[1] or self.size[1] != self.width:
+        if self.origin[1] or self.size[1] != self.width or self.high_byte is not None:
             raise NotLiftable("it takes only some columns of a tensor")
         return self
 
@@ -55,8 +59,8 @@ class Tags:
         self.sources = [Source(Packing(1, 1), (), 0)]
         self._numbers: dict[Source, int] = {}
 
-    def make(self, packing: Packing, window: Window, grid: Shape) -> np.ndarray:
-        """The tags of a (groups, rows, entries) array that holds `window`."""
+    def make(self, packing: Packing, window: Window, grid: Shape, skip: int = 0) -> np.ndarray:
+        """The tags of a (groups, rows, entries) array that holds `window`, less `skip` groups."""
         row = window.origin[0]
         if window.origin[1] or window.steps != (1, 1):
             raise NotLiftable("it copies only some columns or rows of a tensor")
@@ -69,15 +73,28 @@ class Tags:
         ):
             # The same entry must get the same tag, whatever chunk of channels it is stored in.
             runs, group = node.whole, start // packing.channels
+        group += skip
         if max(group + grid[0], row + grid[1], grid[2]) > _MASK:
             raise NotLiftable(f"a tensor has more than {_MASK} rows, columns or channel groups")
-        source = Source(packing, runs, window.size[1])
+        first = self.first_tag(Source(packing, runs, window.size[1]))
+        tags = _pattern(first | group << _GROUP | row << _ROW, grid, (1, 1))
+        tags[ceil_div(channel_count(window.runs), packing.channels) - skip :] = 0
+        return tags
+
+    def first_tag(self, source: Source) -> int:
+        """The tag of a source's first entry."""
         number = self._numbers.setdefault(source, len(self.sources))
         if number == len(self.sources):
             self.sources.append(source)
-        tags = _pattern(number << _SOURCE | group << _GROUP | row << _ROW, grid, (1, 1))
-        tags[ceil_div(channel_count(window.runs), packing.channels) :] = 0
-        return tags
+        return number << _SOURCE
+
+    def filled(self, packing: Packing, value: int) -> int:
+        """The tag of entries in which every element is `value`."""
+        return self.first_tag(Source(packing, (), 0, fill=value))
+
+    @staticmethod
+    def group_of(tag: int) -> int:
+        return tag >> _GROUP & _MASK
 
     def source_of(self, tag: int) -> Source:
         return self.sources[tag >> _SOURCE]
@@ -89,8 +106,17 @@ class Tags:
         corners = tags[:, 0, 0]
         starts = [0, *(np.flatnonzero(corners[1:] - corners[:-1] != 1 << _GROUP) + 1).tolist()]
         corner = int(corners[0]) & (1 << _GROUP) - 1
-        origin = (corner >> _ROW, (corner & _MASK) * packing.columns)
-        last_column = origin[1] + (shape[2] - 1) * steps[1]
+        stored = self.source_of(int(corners[0])).packing
+        one_byte = (packing, stored) == (BY_CHANNEL, BY_CHANNEL_15)
+        span = 2 if one_byte else packing.span
+        if packing == BY_CHANNEL and shape[2] > 1:  # a view may skip another tensor's entries
+            steps = steps[0], min(max(int(tags[0, 0, 1] - tags[0, 0, 0]), 1), _MASK)
+        elif one_byte:
+            steps = steps[0], 2
+        column, byte = divmod(corner & _MASK, span)
+        across, uneven = divmod(steps[1], 2) if one_byte else (steps[1], byte)
+        origin = (corner >> _ROW, column * packing.columns)
+        last_column = origin[1] + (shape[2] - 1) * across
         runs: Runs = ()
         for start, stop in zip(starts, [*starts[1:], len(corners)], strict=True):
             tag = int(corners[start])
@@ -103,7 +129,8 @@ class Tags:
             known = tags[start : start + ceil_div(channel_count(found), packing.channels)]
             if not (
                 found
-                and source.packing == packing
+                and not uneven
+                and source.packing == (stored if one_byte else packing)
                 and last_column < source.columns
                 and tag & (1 << _GROUP) - 1 == corner
                 and found[0].node.width == (runs or found)[0].node.width
@@ -115,7 +142,10 @@ class Tags:
                 break
         if not runs:
             raise NotLiftable("it reads memory that holds no tensor of that shape and layout")
-        return Window(join(cut(runs, 0, shape[0])), origin, shape[1:], steps)
+        high_byte = bool(byte) if one_byte else None
+        return Window(
+            join(cut(runs, 0, shape[0])), origin, shape[1:], (steps[0], across), high_byte
+        )
 
     def elements(
         self, tags: np.ndarray, needed: np.ndarray
@@ -143,6 +173,11 @@ class Tags:
             channel[chosen], column[chosen] = np.where(known, c + channel_count(runs), -1), x
             runs += source.runs
         return join(runs), (channel.ravel(), row.ravel(), column.ravel())
+
+
+def split_tags(tags: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each tag's source number, channel group, row and column."""
+    return tags >> _SOURCE, tags >> _GROUP & _MASK, tags >> _ROW & _MASK, tags & _MASK
 
 
 def _pattern(corner: int, grid: tuple[int, ...], steps: tuple[int, int]) -> np.ndarray:

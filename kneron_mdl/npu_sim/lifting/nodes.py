@@ -93,6 +93,19 @@ class Traffic:
         self.steps += other.steps
 
 
+class RowRule(NamedTuple):
+    """The rows of a resampled tensor, however many it turns out to have."""
+
+    factor: int
+    spaced: bool  # each source row stands once, with filled rows after it; else it is repeated
+    top: int  # filled rows before the first
+
+    def sources(self, rows: np.ndarray) -> np.ndarray:
+        """The source row of each of these, or -1."""
+        source, copy = np.divmod(rows - self.top, self.factor)
+        return np.where((source < 0) | (copy > 0) & self.spaced, -1, source)
+
+
 @dataclass(eq=False)
 class TracedTensor:
     """A tensor and the layer that makes it. The layer's names and bottom padding come last."""
@@ -104,6 +117,7 @@ class TracedTensor:
     height: Height
     summed_rows: int | None = None  # the rows that a convolution adds up into one
     name: str = ""
+    row_rule: RowRule | None = None  # of a `Resample`
     traffic: Traffic = field(default_factory=Traffic)
 
     @property

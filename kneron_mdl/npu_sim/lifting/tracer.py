@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kneron_mdl.core.chips import find_chip
-from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass, Rearrange, Resample
 from kneron_mdl.graph.shapes import window_count
-from kneron_mdl.npu_sim.lifting.channels import outline, per_channel
+from kneron_mdl.npu_sim.decoder import copy_layer
+from kneron_mdl.npu_sim.lifting.channels import first_channels, outline, per_channel
 from kneron_mdl.npu_sim.lifting.dram import TaggedDram
 from kneron_mdl.npu_sim.lifting.kernels import Sweep, check_edges, join_passes, without_filling
-from kneron_mdl.npu_sim.lifting.memory import Tags, Window
+from kneron_mdl.npu_sim.lifting.lanes import copy_lanes
+from kneron_mdl.npu_sim.lifting.memory import PLACE_BITS, Tags, Window
 from kneron_mdl.npu_sim.lifting.nodes import (
     Height,
     NotLiftable,
@@ -23,14 +25,19 @@ from kneron_mdl.npu_sim.lifting.nodes import (
     join,
     same,
 )
+from kneron_mdl.npu_sim.lifting.resampling import Resampler, constant_result
 from kneron_mdl.npu_sim.steps import (
+    BY_CHANNEL,
     ENTRY,
     Compute,
+    DramCopy,
     NmemTensor,
+    Packing,
     Transfer,
     as_conv,
+    ceil_div,
 )
-from kneron_mdl.parser.model import Model
+from kneron_mdl.parser.model import Model, Tensor
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class _Chunk:
             and self.layer.groups == 1
             and outline(self.layer) == outline(other.layer)
             and same(self.step.pool, other.step.pool)
+            and outline(self.step.activation) == outline(other.step.activation)
         )
 
 
@@ -56,6 +64,7 @@ class Tracer:
         self._nodes: list[TracedTensor] = []
         self._tags = Tags()
         self.dram = TaggedDram(model, self._tags)
+        self._resampler = Resampler(self._tags, self._nodes)
         self._nmem = np.zeros(find_chip(model.target).nmem_bytes // ENTRY, np.int64)
         self._readers: dict[tuple[Runs, ...], list[TracedTensor]] = {}
         self._passes: list[tuple[Compute, Conv, Window]] = []
@@ -68,12 +77,19 @@ class Tracer:
     def take_nodes(self) -> list[TracedTensor]:
         """The layers that have begun since the last call."""
         self.flush()
-        nodes, self._nodes = self._nodes, []
+        nodes = self._nodes.copy()
+        self._nodes.clear()
         return nodes
 
-    def follow(self, step: Transfer | Compute) -> None:
+    def place(self, tensor: Tensor, name: str) -> TracedTensor:
+        """Note that the CPU has written a tensor."""
+        return self.dram.place(tensor, name, self._nodes)
+
+    def follow(self, step: Transfer | DramCopy | Compute) -> None:
         if isinstance(step, Transfer):
             self._transfer(step)
+        elif isinstance(step, DramCopy):
+            self.dram.copy(step)
         else:
             self._compute(step)
 
@@ -105,7 +121,17 @@ class Tracer:
     def _convolve(self, step: Compute, layer: Conv) -> None:
         if self._chunks and self._reads_held_result(step.operands[0]):
             self.flush()
-        window = self._read(step.operands[0])
+        try:
+            window = self._flattened(step, layer) or self._read(step.operands[0], step.resample)
+        except NotLiftable:
+            if not self._fill(step):
+                raise
+            return
+        if layer.groups > 1:  # groups of unknown channels give unknown ones
+            known = channel_count(window.runs) // layer.weights.shape[1]
+            if 0 < known < layer.groups:
+                layer = first_channels(layer, known * len(layer.weights) // layer.groups)
+                window = replace(window, runs=cut(window.runs, 0, known * layer.weights.shape[1]))
         self._passes = [*(self._passes if step.resumes else ()), (step, layer, window)]
         if not step.finishes:
             return
@@ -113,6 +139,17 @@ class Tracer:
         if self._chunks and not (self._continues_chunks(step) and chunk.fits(self._chunks[-1])):
             self.flush()
         self._chunks.append(chunk)
+
+    def _fill(self, step: Compute) -> bool:
+        """Follow a step whose result is one constant, whatever it reads. False for any other."""
+        value, result = constant_result(step.layer), step.result
+        if value is None or step.resumes or step.pool or step.activation or not result:
+            return False
+        self.flush()
+        self._windows.clear()
+        whole = not (result.first_lane or result.shape[0] % result.packing.channels)
+        self._nmem[result.entries()] = self._tags.filled(result.packing, value) if whole else 0
+        return True
 
     def _reads_held_result(self, place: NmemTensor) -> bool:
         for chunk in self._chunks[self._marked :]:
@@ -139,6 +176,9 @@ class Tracer:
             self._store([chunk.step for chunk in chunks], window)
 
     def _store(self, steps: Sequence[Compute], window: Window) -> None:
+        if steps[0].activation:
+            activation = per_channel([step.activation for step in steps], np.concatenate)
+            window = self._applied(activation, [window])
         if steps[0].pool:
             window = self._pooled(steps[0].pool, window)
         for step in steps:
@@ -147,24 +187,55 @@ class Tracer:
                 runs = cut(window.runs, start, start + step.result.shape[0])
                 self._write(step.result, replace(window, runs=runs))
 
-    def _read(self, place: NmemTensor) -> Window:
-        if place not in self._windows:
+    def _read(self, place: NmemTensor, resample: Resample | None = None) -> Window:
+        if resample:
             tags = self._nmem[place.entries()]
-            self._windows[place] = self._tags.window(tags, place.packing, place.shape, place.steps)
+            fill, span = self._tags.filled(place.packing, resample.fill), place.packing.span
+            planes = np.moveaxis(tags.reshape(*tags.shape[:2], -1, span), 3, 0)
+            moved = np.moveaxis(replace(resample, fill=fill).evaluate([planes]), 0, 3)
+            shape = (place.shape[0], len(resample.rows), len(resample.columns))
+            return self._window(moved.reshape(*moved.shape[:2], -1), replace(place, shape=shape))
+        if place not in self._windows:
+            self._windows[place] = self._window(self._nmem[place.entries()], place)
         return self._windows[place]
+
+    def _window(self, tags: np.ndarray, place: NmemTensor) -> Window:
+        lane, (channels, *size) = place.first_lane, place.shape
+        view = place.packing, (lane + channels, size[0], size[1])
+        try:
+            window = self._tags.window(tags, *view, place.steps)
+            is_whole = ceil_div(channel_count(window.runs), place.packing.channels) == len(tags)
+        except NotLiftable:
+            is_whole = False
+        if not is_whole:
+            window = self._tags.window(
+                self._resampler.regular(tags, place.packing), *view, place.steps
+            )
+        if channel_count(window.runs) <= lane:
+            raise NotLiftable("its result depends on padding channels or on stale memory")
+        return replace(window, runs=cut(window.runs, lane, lane + channels)) if lane else window
 
     def _write(self, place: NmemTensor, window: Window) -> None:
         self._windows.clear()
-        entries = place.entries()
-        if place.first_lane:
-            shape = (place.first_lane, *place.shape[1:])
-            before = self._tags.window(self._nmem[entries[:1]], place.packing, shape)
-            if channel_count(before.runs) < place.first_lane or before.origin != window.origin:
-                raise NotLiftable("it fills the channels of an entry out of order")
-            if before.width != window.width:
-                raise NotLiftable("it stores tensors of two widths in the same entries")
-            window = replace(window, runs=join(before.runs + window.runs))
-        self._nmem[entries] = self._tags.make(place.packing, window, entries.shape)
+        entries, lane = place.entries(), place.first_lane
+        if not window.runs:
+            self._nmem[entries] = 0
+        elif place.packing == BY_CHANNEL and place.shape[0] == 1:  # these come in any order
+            tags = self._tags.make(BY_CHANNEL, window, entries.shape)
+            self._nmem[entries] = copy_lanes(self._tags, self._nmem[entries], tags, 0, lane, 1)
+        else:
+            if lane:
+                window = self._after_earlier_lanes(place, window)
+            self._nmem[entries] = self._tags.make(place.packing, window, entries.shape)
+
+    def _after_earlier_lanes(self, place: NmemTensor, window: Window) -> Window:
+        shape = (place.first_lane, *place.shape[1:])
+        before = self._tags.window(self._nmem[place.entries()[:1]], place.packing, shape)
+        if channel_count(before.runs) < place.first_lane or before.origin != window.origin:
+            raise NotLiftable("it fills the channels of an entry out of order")
+        if before.width != window.width:
+            raise NotLiftable("it stores tensors of two widths in the same entries")
+        return replace(window, runs=join(before.runs + window.runs))
 
     @staticmethod
     def _changes_size(step: Compute) -> bool:
@@ -197,7 +268,7 @@ class Tracer:
         right = end_padding(window.width, kernel_columns, columns)
         placed = replace(layer, pads=(-rows.start, -columns.start, 0, right))
         operands = (window.runs,)
-        if isinstance(layer, Conv) and _sums_all(layer):
+        if isinstance(layer, Conv) and layer.finish.pools:
             node = TracedTensor(placed, operands, channels, 1, Height(1), rows.count)
             return self._band(self._add(node), 0, 1)
         for node in self._readers.get(operands, ()):
@@ -219,19 +290,24 @@ class Tracer:
         return self._swept(pool, sweeps, window)
 
     def _pointwise(self, step: Compute, layer: Add | Pass) -> Window:
-        windows = [self._read(place).complete(place.shape[0]) for place in step.operands]
-        window, channels = windows[0], step.operands[0].shape[0]
-        bits = 16 if step.operands[0].packing.dtype == "int16" else 8
-        if isinstance(layer, Pass) and same(
-            layer.finish, replace(FixedFinish.neutral(channels), bits=bits)
-        ):
-            return window
+        windows = [self._read(place, step.resample) for place in step.operands]
+        if isinstance(layer, Pass) and _only_copies(layer, step.operands[0].packing):
+            return windows[0].complete(1)
+        return self._applied(layer, windows)
+
+    def _applied(self, layer: Add | Pass, windows: Sequence[Window]) -> Window:
+        """The band that a layer makes element by element, as far as its channels are known."""
+        channels = min(channel_count(own.complete(1).runs) for own in windows)
+        if channels < len(_fixed(layer).bias):
+            layer = first_channels(layer, channels)
+            windows = [replace(own, runs=cut(own.runs, 0, channels)) for own in windows]
+        window = windows[0]
         if window.origin != windows[-1].origin:
             raise NotLiftable("it adds different rows of two tensors")
         operands = tuple(own.runs for own in windows)
         height = window.runs[0].node.height
         height.share(windows[-1].runs[0].node.height)
-        if _sums_all(layer):
+        if layer.finish.pools:
             if window.origin[0]:
                 raise NotLiftable("it adds up only the lower rows of a tensor")
             height.close(window.size[0])
@@ -243,20 +319,43 @@ class Tracer:
         )
         return self._band(node, window.origin[0], window.size[0])
 
-    def _dense(self, step: Compute, layer: Dense) -> Window:
-        weighted = np.asarray(layer.weights.any(axis=0))
-        tags = self._nmem[step.operands[0].entries()].ravel()
-        runs, (c, y, x) = self._tags.elements(tags, weighted)
-        known = c >= 0
-        if not runs or layer.parts is None or weighted[~known].any():
+    def _elements(self, place: NmemTensor, weighted: np.ndarray) -> tuple[Runs, np.ndarray]:
+        """The tensor that some entries come from, and each byte's place in it, or -1."""
+        runs, (c, y, x) = self._tags.elements(self._nmem[place.entries()].ravel(), weighted)
+        if not runs or weighted[c < 0].any() or c.max() < 0:
             raise NotLiftable("its result depends on padding channels or on stale memory")
         runs = cut(runs, 0, int(c.max()) + 1)
         rows, width = runs[0].node.height.seen, runs[0].node.width
         for run in runs:
             run.node.height.close(rows)
-        flat = ((c * rows + y) * width + x)[known]
-        if any(run.node.width != width for run in runs) or np.bincount(flat).max() > 1:
-            raise NotLiftable("a dense layer reads tensors of two sizes, or an element twice")
+        if any(run.node.width != width for run in runs):
+            raise NotLiftable("a dense layer reads tensors of two sizes")
+        return runs, np.where(c < 0, -1, (c * rows + y) * width + x)
+
+    def _flattened(self, step: Compute, layer: Conv) -> Window | None:
+        """For a 1x1 kernel that takes the pixels of a tensor for more channels of one pixel."""
+        place = step.operands[0]
+        if (place.packing, place.shape[1:], layer.groups) != (BY_CHANNEL, (1, 1), 1):
+            return None
+        weighted = np.zeros(ceil_div(place.shape[0], ENTRY) * ENTRY, bool)
+        weighted[: place.shape[0]] = layer.weights.any(axis=(0, 2, 3))
+        tags = self._nmem[place.entries()].ravel()[weighted.reshape(-1, ENTRY).any(axis=1)]
+        if len(np.unique(tags % (1 << PLACE_BITS))) < 2:
+            return None
+        runs, places = self._elements(place, weighted)
+        flatten = Rearrange("", (), (), places[: place.shape[0]].reshape(1, -1, 1, 1))
+        earlier = (n for n in self._readers.get((runs,), ()) if same(n.layer, flatten))
+        node = next(earlier, None) or self._add(
+            TracedTensor(flatten, (runs,), place.shape[0], 1, Height(1))
+        )
+        return Window(node.whole, (0, 0), (1, 1))
+
+    def _dense(self, step: Compute, layer: Dense) -> Window:
+        runs, places = self._elements(step.operands[0], np.asarray(layer.weights.any(axis=0)))
+        known = places >= 0
+        flat, rows, width = places[known], runs[0].node.height.seen, runs[0].node.width
+        if layer.parts is None or np.bincount(flat).max() > 1:
+            raise NotLiftable("a dense layer reads an element twice")
         size = channel_count(runs) * rows * width
         if np.array_equal(flat, np.arange(size)) and known[:size].all():
             weights, parts = layer.weights[:, :size], layer.parts[:size]
@@ -274,11 +373,18 @@ def end_padding(size: int, kernel: int, sweep: Sweep) -> int:
     return 0 if -sweep.stride < needed < 0 else needed
 
 
-def _sums_all(layer: Conv | Add | Pass) -> bool:
-    return isinstance(layer.finish, FixedFinish) and layer.finish.global_sum is not None
+def _fixed(layer: Add | Pass) -> FixedFinish:
+    assert isinstance(layer.finish, FixedFinish)
+    return layer.finish
+
+
+def _only_copies(layer: Pass, packing: Packing) -> bool:
+    channels = len(_fixed(layer).bias)
+    lossless = (8,) if packing.dtype == "int8" else (15, 16) if packing.span == 2 else (16,)
+    return any(same(layer, copy_layer(channels, bits)) for bits in lossless)
 
 
 def _as_conv(step: Compute) -> Conv:
-    if isinstance(step.layer, Add) or step.operands[0].packing.dtype != "int8":
-        raise NotLiftable("it drops rows or columns of a sum, or of a 16-bit tensor")
-    return as_conv(step.finish)
+    if isinstance(step.layer, Add):
+        raise NotLiftable("it drops rows or columns of a sum")
+    return as_conv(step.finish, step.operands[0].packing.dtype)

@@ -11,7 +11,7 @@ from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.lint.flow import Flow
 from kneron_mdl.npu_sim.lint.races import Races
 from kneron_mdl.npu_sim.program import check_readable, chip_module, decode
-from kneron_mdl.npu_sim.steps import Stop
+from kneron_mdl.npu_sim.steps import DramCopy, Stop
 from kneron_mdl.parser import Finding, Model
 
 __all__ = ["lint"]
@@ -48,6 +48,8 @@ def _follow_data(model: Model, faults: Faults, rules: ModuleType | None) -> None
             flow.stop(command)
             step = next(steps, None)
         elif step and not isinstance(step, Stop) and step.offset == command.offset:
+            if isinstance(step, DramCopy):
+                raise UnsupportedError("copies within DRAM are not followed")
             races.start(command, flow.run(command, step))
             step = next(steps, None)
 
