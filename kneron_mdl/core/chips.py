@@ -38,6 +38,8 @@ class Chip:
     # The stock firmware
     dram: "tuple[int, int] | None" = None  # its model space: first address, end
     legacy_knots = False  # it runs the CPU nodes of a legacy setup.bin
+    knot_operators = ""  # those that it runs otherwise, with spaces between; "" if not known
+    softmax_on_one_axis = False  # otherwise on all from that axis on, as before opset 13
     max_inputs = 0  # 0 if no limit is known
     max_tensors = 0  # inputs and outputs together
     plain_inputs = False  # an input needs four axes and a single scale
@@ -113,6 +115,8 @@ KL720 = Chip(
     input_nodes=True,
     takes_yuv420=False,
     dram=(0x80220000, 0x85900000),
+    knot_operators="Add Sub Mul Div Exp Sqrt Cast Reshape Expand Softmax Gather Transpose "
+    "InstanceNormalization LpNormalization",
     max_inputs=5,
     max_tensors=45,
     plain_inputs=True,
@@ -139,6 +143,7 @@ KL730 = Chip(
     + _NEWER,
     uses_kne=True,
     strided=True,
+    softmax_on_one_axis=True,
     even_layouts=("8W1C16B", "RAW16B"),
 )
 KL630 = Chip("KL630", 5, _KL530)

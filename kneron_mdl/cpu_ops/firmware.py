@@ -1,48 +1,44 @@
 """Which knots the stock firmware can run, as read from the libraries of SDK 2.3.0."""
 
 from kneron_mdl.core import kl520_knots
-from kneron_mdl.core.chips import KL520, KL720, find_chip
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.parser.model import Knot
-
-KL720_OPERATORS = (
-    *("Add", "Sub", "Mul", "Div", "Exp", "Sqrt", "Cast", "Reshape", "Expand"),
-    *("Softmax", "Gather", "Transpose", "InstanceNormalization", "LpNormalization"),
-)
 
 
 def firmware_refusal(target: str, knot: Knot) -> str | None:
     """Why the chip's stock firmware cannot run a knot, or None if no reason is known."""
     chip = find_chip(target)
-    if chip is KL520:
-        return _kl520_refusal(knot)
-    if chip is not KL720:
+    if chip.legacy_knots:
+        return _legacy_refusal(chip.name, knot)
+    if not chip.knot_operators:
         return None
     if knot.op_type is not None:
-        return "the KL720 firmware refuses CPU nodes in a legacy setup.bin"
-    if knot.operator not in KL720_OPERATORS:
-        return f"the KL720 firmware has no routine for {knot.operator}"
+        return f"the {chip.name} firmware refuses CPU nodes in a legacy setup.bin"
+    if knot.operator not in chip.knot_operators.split():
+        return f"the {chip.name} firmware has no routine for {knot.operator}"
     if knot.operator == "LpNormalization" and knot.options.get("p") not in (1, 2):
-        return "the KL720 firmware runs LpNormalization only with p = 1 or 2"
+        return f"the {chip.name} firmware runs LpNormalization only with p = 1 or 2"
     return None
 
 
 def firmware_supports(target: str, knot: Knot) -> bool | None:
     """Whether the stock firmware runs a knot; None for a chip whose routines are not known."""
-    if find_chip(target) not in (KL520, KL720):
+    chip = find_chip(target)
+    if not chip.legacy_knots and not chip.knot_operators:
         return None
     return firmware_refusal(target, knot) is None
 
 
 def kl520_shapes(knot: Knot) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The (channels, rows, columns) of a KL520 knot's input and output."""
+    """The (channels, rows, columns) of a legacy knot's input and output."""
     return knot.inputs[0].shape[1:], knot.outputs[0].shape[1:]
 
 
-def _kl520_refusal(knot: Knot) -> str | None:
+def _legacy_refusal(chip: str, knot: Knot) -> str | None:
     if knot.op_type is None:
-        return "the KL520 firmware reads only the legacy setup.bin"
+        return f"the {chip} firmware reads only the legacy setup.bin"
     if len(knot.inputs) != 1 or len(knot.outputs) != 1:
-        return "the KL520 firmware runs only knots with one input and one output"
+        return f"the {chip} firmware runs only knots with one input and one output"
     before, after = kl520_shapes(knot)
     if reason := kl520_knots.refusal(knot.op_type, before, after):
         return reason
@@ -53,5 +49,5 @@ def _kl520_refusal(knot: Knot) -> str | None:
             return f"the CPU node gives {name} as {knot.options[name]}, but its tensor has {size}"
     for tensor in knot.inputs + knot.outputs:
         if tensor.layout != "16W1C8B":
-            return f"the KL520 firmware runs knots only on 16W1C8B, not on {tensor.layout}"
+            return f"the {chip} firmware runs knots only on 16W1C8B, not on {tensor.layout}"
     return None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl.core import kl520_knots
-from kneron_mdl.core.chips import KL730, find_chip
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import Error, FormatError, UnsupportedError
 from kneron_mdl.cpu_ops import registry
 from kneron_mdl.cpu_ops.firmware import firmware_refusal, kl520_shapes
@@ -88,7 +88,7 @@ def _translate(knot: Knot, target: str) -> KnotOperator:
         raise UnsupportedError(f"its arithmetic is not known here; {advice}")
     form = replace(form, attributes=_attributes(knot.options), opset=_OPSETS.get(form.op_type, 13))
     if form.op_type in ("Softmax", "LogSoftmax", "Hardmax"):
-        return _softmax(form, split_as_matrix=find_chip(target) is not KL730)
+        return _softmax(form, split_as_matrix=not find_chip(target).softmax_on_one_axis)
     if form.op_type.startswith("Reduce"):
         return _reduce(form)
     return _ADAPTERS[form.op_type](form) if form.op_type in _ADAPTERS else form

@@ -10,7 +10,7 @@ from kneron_mdl.graph import Graph, multiply_accumulates
 from kneron_mdl.native.library import instruction_set
 from kneron_mdl.native.plan import BufferTensor, NativePlan
 
-MAX_THREADS = 64
+MAX_THREADS = 64  # the pool keeps counters for each thread and step
 DEFAULT_THREADS = 4  # layers of edge networks are too small to feed more
 PRODUCTS_PER_THREAD = 10_000_000  # for less, waking a thread costs what it saves
 

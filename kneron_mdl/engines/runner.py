@@ -15,7 +15,10 @@ from kneron_mdl.graph import Graph, Layer, Operator, subgraph
 
 
 class Runner(Engine):
-    """A graph as segments for a fast engine, and the single layers between them."""
+    """A graph as segments for a fast engine, and the single layers between them.
+
+    It keeps no state of a run, so only the segments take turns.
+    """
 
     def __init__(self, graph: Graph, fast: type[Engine], threads: int | None) -> None:
         super().__init__(graph, threads)

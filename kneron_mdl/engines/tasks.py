@@ -4,7 +4,7 @@ from kneron_mdl.native.library import KernelSet
 from kneron_mdl.native.plan import MAX_CHUNK, KernelStep, StepKind
 
 TASKS_PER_THREAD = 12  # enough for a thread that started late to be relieved of some
-ROW_TASK_BYTES = 4096
+ROW_TASK_BYTES = 4096  # a smaller copy takes less time than claiming it
 
 
 def _divide_up(a: int, b: int) -> int:

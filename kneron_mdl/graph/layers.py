@@ -353,7 +353,7 @@ class Operator(Layer):
     attributes: Mapping[str, Any] = field(default_factory=dict)
     domain: str = ""
     opset: int = 13
-    # From the operands to the results. Lifting gives each CPU knot its own.
+    # From the operands that are not omitted to the results. Lifting gives each CPU knot its own.
     routine: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]] | None = None
 
     @property

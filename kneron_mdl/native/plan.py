@@ -12,7 +12,7 @@ import numpy as np
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.native.library import KernelSet, functions
 
-MAX_CHUNK = 112
+MAX_CHUNK = 112  # pixels of a task: whole tiles of 4 or 7, whose sums stay in the first cache
 TAP_FITS = 1
 ALIGNMENT = 64
 SLACK_BYTES = 64  # whole vectors are read, so every tensor needs room after its last element

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kneron_mdl as km
 from kneron_mdl import cpu_ops, dram_formats
-from kneron_mdl.cpu_ops.firmware import KL720_OPERATORS
+from kneron_mdl.core.chips import KL720
 from tests.cpu_ops.knots import knot, tensor
 from tests.cpu_ops.runtimes import onnx_runtime
 
@@ -115,13 +115,13 @@ def test_a_knot_computes_its_operator_and_so_does_its_onnx_form(case):
     for buffer, other, wanted in zip(buffers, exported, expected, strict=True):
         np.testing.assert_allclose(np.frombuffer(buffer, "<f4"), wanted.ravel(), 1e-5, 1e-6)
         np.testing.assert_allclose(other, wanted, 1e-5, 1e-6)
-    assert cpu_ops.firmware_supports("KL720", made) == (case[0] in KL720_OPERATORS)
+    assert cpu_ops.firmware_supports("KL720", made) == (case[0] in KL720.knot_operators.split())
     assert cpu_ops.firmware_supports("KL630", made) is None
 
 
 def test_the_cases_cover_the_kl720_firmware():
-    assert len(KL720_OPERATORS) == 14
-    assert set(KL720_OPERATORS) <= {case[0] for case in CASES}
+    assert len(KL720.knot_operators.split()) == 14
+    assert set(KL720.knot_operators.split()) <= {case[0] for case in CASES}
 
 
 def row(*values, dtype=np.int8):
