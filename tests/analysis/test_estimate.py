@@ -48,10 +48,10 @@ def test_the_layers_add_up_and_name_their_bound(nef):
     (found,) = analysis.estimate(nef)
     assert sum(layer.milliseconds for layer in found.layers) == pytest.approx(found.milliseconds)
     assert found.frames_per_second * found.milliseconds == pytest.approx(1000)
-    convolutions = [layer for layer in found.layers if layer.kind == "Conv"]
-    assert max(convolutions, key=lambda layer: layer.milliseconds).bound == "arithmetic"
-    bounds = {layer.kind: layer.bound for layer in found.layers}
-    assert (bounds["Dense"], bounds["Upsample (CPU)"], found.cpu_knots) == ("DRAM", None, 1)
+    *_, strided, knot, _, dense = found.layers
+    assert (strided.shape, strided.bound) == ((1, 64, 16, 16), "arithmetic")
+    assert (knot.kind, knot.bound, found.cpu_knots) == ("Upsample (CPU)", None, 1)
+    assert (dense.shape, dense.bound) == ((1, 4000, 1, 1), "DRAM")
 
 
 def test_weights_load_beside_the_arithmetic_and_tensors_do_not(nef):
