@@ -124,7 +124,7 @@ class Container:
         return session
 
     def verify(self) -> bool:
-        """Stream the CRC of a NEF, or of a loose image. False if the file stores none.
+        """Stream the CRC of a NEF, or of a loose image. False if it has none to check.
 
         Raises FormatError if it is wrong. A NEF must be given at its exact length.
         """
@@ -144,5 +144,7 @@ class Container:
         else:
             found = checksums.crc32(data)
         if found != stored:
+            if self.nef is None and any(self.open(at).encryption for at in range(self.count)):
+                return False  # fw_info.bin keeps the CRC from before encryption
             raise FormatError("the CRC is %#x, but the file says %#x" % (found, stored))
         return True

@@ -26,7 +26,7 @@ class Legacy(Description):
         self.target_id = chip.target_id
         self.addressing = 1 if chip.absolute_addresses else 2  # ADDR_MODE_ABS, ADDR_MODE_REL
         if self.word(0, "key_offset") > record_size(self.header):
-            self.encryption = -1
+            self.encryption = 1 if self.word(0, "key_offset") == records.BOUND_TO_DEVICE else -1
         inputs, outputs, knots = self._find_nodes()
         inputs = self._by_index(inputs, "input_num") if self.chip.input_nodes else [0]
         outputs = self._by_index(outputs, "output_num")

@@ -19,6 +19,7 @@ FW_RECORD = (
 )
 
 LEGACY_MAGIC = 0x8EB5A462
+BOUND_TO_DEVICE = 0xFFFF0000  # the `key_offset` of a model that only one device can decrypt
 KL520_HEADER = (
     "magic version key_offset model_type app_type dram_start dram_size input_row input_col "
     "input_channel cmd_start cmd_size weight_start weight_size input_start input_size "

@@ -34,7 +34,7 @@ class Checksum:
 
 
 def checksums(nef: Nef) -> list[Checksum]:
-    """Every CRC that the file stores, outermost first, with its true value."""
+    """Every CRC of the file that can be checked, outermost first, with its true value."""
     size = len(nef.all_models)
     wanted = []  # what is covered, its range in all_models.bin, the stored CRC
     found = []
@@ -50,12 +50,17 @@ def checksums(nef: Nef) -> list[Checksum]:
                 info.entries, info.spans(size), info.model_checksums, strict=False
             ):
                 wanted.append((f"model {entry.id}", *span, crc))
+    # Encrypting a file leaves its fw_info.bin as it was.
+    of_plain_bytes = {f"model {model.id}" for model in nef.models if model.encrypted}
+    of_plain_bytes |= {"all_models.bin"} if of_plain_bytes else set()
     in_nef = nef.kind == "NEF"
     data, shift = (nef.data, nef.all_models_offset) if in_nef else (nef.all_models, 0)
     ranges = [(shift + start, shift + end) for _, start, end, _ in wanted]
     crcs = _RangeCrcs(data, [*ranges, (0, len(data) - 4)] if in_nef else ranges)
     for (covers, _, _, stored), (start, end) in zip(wanted, ranges, strict=True):
-        found.append(Checksum(covers, stored, crcs.between(start, end)))
+        checksum = Checksum(covers, stored, crcs.between(start, end))
+        if checksum.matches or covers not in of_plain_bytes:
+            found.append(checksum)
     if in_nef:
         found.insert(0, _of_whole_file(data, crcs.between(0, len(data) - 4)))
     return found

@@ -61,6 +61,7 @@ def parse_legacy(setup: memoryview, chip: Chip, segments: Mapping[str, Segment] 
         end = max((tensor.address + tensor.size for tensor in outputs), default=0)
         segments = {**reader.segments, "output": checked_segment("output", start, end - start)}
     encrypted = header["key_offset"] > record_size(chip.legacy_header)
+    mode = "efuse" if header["key_offset"] == records.BOUND_TO_DEVICE else "unknown"
     return Model(
         id=0,
         target=chip.name,
@@ -71,7 +72,7 @@ def parse_legacy(setup: memoryview, chip: Chip, segments: Mapping[str, Segment] 
         weights=EMPTY,
         cpu_knots=tuple(reader.knots),
         encrypted=encrypted,
-        encryption="unknown" if encrypted else "none",
+        encryption=mode if encrypted else "none",
         addressing="absolute" if chip.absolute_addresses else "relative",
         setup=setup,
         obstacles=tuple(dict.fromkeys(reader.obstacles)),

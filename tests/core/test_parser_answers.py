@@ -93,7 +93,6 @@ def paths(request, own_files):
         return list(own_files.values())
     shared = request.getfixturevalue("shared")
     found = [path for end in (".nef", ".kne", "setup.bin") for path in shared.rglob("*" + end)]
-    found = [path for path in found if path.parent.name != "encrypted"]
     assert len(found) >= 14
     return sorted(found)
 
