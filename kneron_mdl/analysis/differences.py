@@ -13,7 +13,7 @@ from kneron_mdl.analysis.layer_differences import array_change, layer_changes
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import Error
 from kneron_mdl.graph import Graph
-from kneron_mdl.parser import Knot, Model, Tensor
+from kneron_mdl.parser import Knot, Model, Segment, Tensor
 from kneron_mdl.parser.kne import all_cores
 from kneron_mdl.parser.reader import Source
 from kneron_mdl.parser.relocation import portable_commands
@@ -24,7 +24,10 @@ _HEADER_FIELDS = (
     *("toolchain_version", "compiler_version", "platform", "schema_version"),
     *("encryption_mode", "kn_number", "solution_id", "solution_tag"),
 )
-_MODEL_FIELDS = ("id", "name", "version", "generation", "addressing", "encryption")
+_MODEL_FIELDS = (
+    *("id", "name", "version", "generation", "addressing", "encryption"),
+    *("core_order", "run_value"),
+)
 _TENSOR_FIELDS = ("name", "shape", "layout", "onnx_shape", "onnx_to_npu_axes", "strides")
 
 
@@ -41,13 +44,20 @@ def diff(first: Source, second: Source) -> list[Difference]:
     changes = list(_fields("file", a, b, ("target",)))
     if a.kind == b.kind:
         changes += _fields("file", a.header, b.header, _HEADER_FIELDS)
+    if a.buffers and b.buffers:
+        changes += _buffer_changes(a.buffers, b.buffers)
     found = [Difference(None, *change) for change in changes]
     others = {model.id: model for model in b.models}
     if len(a.models) == len(b.models) == 1:
         others = {a.models[0].id: b.models[0]}
     for model in a.models:
         if other := others.pop(model.id, None):
-            found += (Difference(model.id, *change) for change in _model_changes(model, other))
+            changes = list(_model_changes(model, other))
+            # Only a NEF has this label, which usually repeats the number.
+            has_label = any(m.version_text not in ("", str(m.version)) for m in (model, other))
+            if a.kind == b.kind and has_label:
+                changes += _fields("model", model, other, ("version_text",))
+            found += (Difference(model.id, *change) for change in changes)
         else:
             found.append(Difference(model.id, "model", "only in the first file"))
     return found + [Difference(key, "model", "only in the second file") for key in others]
@@ -60,6 +70,17 @@ def _fields(subject: str, a: object, b: object, names: Sequence[str]) -> Iterato
             yield subject, f"{name.replace('_', ' ')} {_shown(before)} -> {_shown(after)}"
 
 
+def _buffer_changes(a: Mapping[str, Segment], b: Mapping[str, Segment]) -> Iterator[Change]:
+    """The buffers in a KNE's header, which nothing else shows."""
+    for name in {**a, **b}:
+        before, after = (
+            f"{side[name].size} bytes at {side[name].address:#x}" if name in side else "none"
+            for side in (a, b)
+        )
+        if before != after:
+            yield "file", f"{name} buffer {before} -> {after}"
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, list):
         return "(" + ", ".join(map(_shown, value)) + ")"
@@ -68,6 +89,8 @@ def _shown(value: Any) -> str:
 
 def _model_changes(a: Model, b: Model) -> Iterator[Change]:
     yield from _fields("model", a, b, _MODEL_FIELDS)
+    if a.generation == b.generation == "kne":
+        yield from _fields("model", a, b, ("schema_version",))
     graph_a, graph_b = _graph(a), _graph(b)
     origins = (_origins(graph_a), _origins(graph_b))
     yield from _tensor_list_changes("input", a.inputs, b.inputs)

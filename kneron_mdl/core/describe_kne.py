@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CONSTANT_LOCATION = 5
-_CPU_PARAMETERS = 2
+_NPU_PARAMETERS, _CPU_PARAMETERS = 1, 2
 _BFLOAT16 = 10
 _MAX_DEPTH = 16
 _MAX_VISITS = 20000  # offsets may share a target, so a small file can describe a huge tree
@@ -76,7 +76,7 @@ class Kne(FlatBuffers):
         knots = _Tables(self.model, "Operator")
         constants = _Tables(self.model, "Tensor")
         seen: "set[tuple[str, int]]" = set()
-        for core in self._cores(self.model, "cores", 0):
+        for core in self._cores(self._schedule(), 0):
             self._note_constants(field(core, "header", "inputs"), constants, seen)
             for knot in self._operators(core):
                 knots.starts.append(knot.start)
@@ -92,12 +92,34 @@ class Kne(FlatBuffers):
             raise FormatError("a model has more than %d cores, knots and tensors" % _MAX_VISITS)
         return vector or ()
 
-    def _cores(self, parent: Table, name: str, depth: int) -> "Iterator[Table]":
+    def _schedule(self) -> "list[Table]":
+        """The outermost cores, in the order that they run if there is one."""
+        cores = list(entries(self.model, "cores"))
+        headers = [core.get("header") for core in cores]
+        order = kne_schema.run_order(
+            [(h.get("id"), list(entries(h, "dependency"))) if h else (0, []) for h in headers]
+        )
+        return [cores[position] for position in order] if order else cores
+
+    def streams(self, segment: int) -> "list[tuple[Any, Any]]":
+        """The commands and weights, unread, of each NPU core that runs after that many knots."""
+        self.visits = 0
+        found = []
+        for core in self._schedule():
+            if core.get("exe_unit") or core.get("eu_params_type") > _CPU_PARAMETERS:
+                raise UnsupportedError("how cores inside of other cores run is not known")
+            if segment == 0 and core.get("eu_params_type") == _NPU_PARAMETERS:
+                stream = core.union("eu_params", find_table(core.schema, "NPUEUParams"))
+                found += [(in_place(stream, "cmd"), in_place(stream, "weight"))] if stream else []
+            segment -= len(self._operators(core))
+        return found
+
+    def _cores(self, cores: "Any", depth: int) -> "Iterator[Table]":
         if depth > _MAX_DEPTH:
             raise FormatError("cores are nested more than %d deep" % _MAX_DEPTH)
-        for core in self._visit(parent.get(name)):
+        for core in self._visit(cores):
             yield core
-            yield from self._cores(core, "exe_unit", depth + 1)
+            yield from self._cores(core.get("exe_unit"), depth + 1)
 
     def _operators(self, core: Table) -> "Sequence[Table]":
         if core.get("eu_params_type") != _CPU_PARAMETERS:
@@ -123,6 +145,7 @@ class Kne(FlatBuffers):
         if item.get("location") == _CONSTANT_LOCATION:
             tensor.data = part(in_place(self.model, "const_input"), start, tensor.size_bytes())
             tensor.data_address = start
+            tensor.in_memory = False
         return tensor
 
 

@@ -26,6 +26,7 @@ class StoredTensor:
     radix = 0
     data: "Any" = b""  # a constant's bytes, in place
     data_address = 0
+    in_memory = True  # at `address`; a constant of a KNE has only its `data`
 
     def __init__(self, chip: "Chip", number: int, shape: "tuple[int, ...]", size: int = 0) -> None:
         if size < 0 or (shape and min(shape) < 0):

@@ -30,3 +30,27 @@ OLDEST_VERSION = (3, 0, 4)  # earlier schemas number the slots of a tensor diffe
 EU_PARAMS = ("", "NPUEUParams", "CPUEUParams", "LoopEUParams")  # by union tag
 LOCATIONS = ("", "input", "output", "work", "weights", "constants", "cpu")  # by number
 DATA_TYPES = " bhiqBHIQf d"  # struct letter by number; bfloat16 (10) has none
+
+
+def run_order(cores: "list[tuple[int, list[int]]]") -> "list[int] | None":
+    """For each core's (id, ids that it waits for): their positions in the order that they run.
+
+    That is the file's order, but for a core that stands before one it waits for. None if some can
+    never start.
+    """
+    order: "list[int]" = []
+    done = set()
+    waiting: "dict[int, list[int]]" = {}  # by the id of a core that is not done
+    for first in range(len(cores)):
+        ready = [first]
+        while ready:
+            position = ready.pop(0)
+            own, needs = cores[position]
+            missing = [other for other in needs if other not in done]
+            if missing:
+                waiting.setdefault(missing[-1], []).append(position)
+            else:
+                order.append(position)
+                done.add(own)
+                ready += waiting.pop(own, ())
+    return order if len(order) == len(cores) else None

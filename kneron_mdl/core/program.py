@@ -76,7 +76,7 @@ class StoredProgram(Program):
     def place_constants(self, request: "Request") -> None:
         for item in self.session.items(CONSTANTS):
             tensor = self._moved(self.session.tensor(item), request)
-            for at in range(0, len(tensor.data), _CHUNK_BYTES):
+            for at in range(0, len(tensor.data) if tensor.in_memory else 0, _CHUNK_BYTES):
                 self.memory.write(tensor.address + at, tensor.data[at : at + _CHUNK_BYTES])
         if self.spare_input is None:
             self._write_inputs(request)

@@ -1,8 +1,8 @@
 """What can be checked about a file without looking into its commands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.flash_maps import FLASH_MAPS, INFO_BYTES, MAX_MODELS
@@ -10,7 +10,7 @@ from kneron_mdl.core.records import CPU, START
 from kneron_mdl.parser import legacy
 from kneron_mdl.parser.checksums import checksums
 from kneron_mdl.parser.fw_info import BUFFERS, STORED, parse_fw_info
-from kneron_mdl.parser.model import Model
+from kneron_mdl.parser.model import Model, Segment
 from kneron_mdl.parser.nef import Nef
 from kneron_mdl.parser.soundness import labelled_tensors, tensor_faults
 
@@ -33,6 +33,7 @@ def check(nef: Nef) -> list[Finding]:
         findings += _image_findings(nef)
         findings += (Finding("error", fault) for fault in _segment_faults(nef))
         findings += capacity_findings(nef)
+    findings += (Finding("error", f"in the file's header, {x}") for x in _overlaps(nef.buffers))
     for model in nef.models:
         findings += _model_findings(model, nef)
     return findings
@@ -83,6 +84,9 @@ def _image_findings(nef: Nef) -> Iterator[Finding]:
         return
     if info.checksum is None:
         yield Finding("warning", "this old fw_info.bin has no checksums: damage cannot be seen")
+    elif nef.kind != "NEF" and any(model.encrypted for model in nef.models):
+        message = "the checksums are those from before encryption: damage cannot be seen"
+        yield Finding("note", message)
     if info.total_size not in (size, size + -size % 16):
         yield Finding("error", f"all_models.bin has {size} bytes, not the {info.total_size} stated")
     if info.dram_end != info.image_address + info.total_size:
@@ -119,6 +123,15 @@ def _segment_faults(nef: Nef) -> Iterator[str]:
                 yield f"the input segment of model {model.id} overlaps its {name} segment"
 
 
+def _overlaps(buffers: Mapping[str, Segment]) -> Iterator[str]:
+    """The buffers of a KNE that share bytes. Where all start at 0, the file does not place them."""
+    placed = {name: buffer for name, buffer in buffers.items() if name != "constants"}
+    if any(buffer.address for buffer in placed.values()):
+        for first, second in combinations(placed, 2):
+            if placed[first].overlaps(placed[second]):
+                yield f"the {first} buffer overlaps the {second} buffer"
+
+
 def _model_findings(model: Model, nef: Nef) -> Iterator[Finding]:
     errors = list(tensor_faults(model))
     warnings: list[str] = []
@@ -130,6 +143,7 @@ def _model_findings(model: Model, nef: Nef) -> Iterator[Finding]:
         errors += _legacy_faults(model) if nef.fw_info else ()
         warnings += _legacy_warnings(model)
     errors += _firmware_faults(model)
+    errors += _overlaps(model.segments) if model.generation == "kne" else ()
     for label, tensor in labelled_tensors(model):
         if tensor.layout.startswith("unknown"):
             warnings.append(f"{label} has a layout that is not known: {tensor.layout}")

@@ -18,16 +18,21 @@ from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.parser.combining import rebuild
 from kneron_mdl.parser.fw_info import build_fw_info, parse_fw_info
 from kneron_mdl.parser.kne import all_cores, parse_kne
-from kneron_mdl.parser.manifest import MANIFEST, Manifest, make_manifest, read_manifest
+from kneron_mdl.parser.manifest import (
+    KNE_FILE,
+    LOOSE_FILES,
+    MANIFEST,
+    Manifest,
+    make_manifest,
+    read_manifest,
+)
 from kneron_mdl.parser.model import Core, Model
 from kneron_mdl.parser.nef import Nef
-from kneron_mdl.parser.reader import Source, load, parse_loose, parse_setup
+from kneron_mdl.parser.reader import Source, load, load_parts, parse_loose, parse_setup
 from kneron_mdl.parser.storage import read_file
 from kneron_mdl.parser.writer import nef_bytes, wrap
 
 _SHELL = "container.bin"  # a NEF without its all_models.bin, kept to give back the same bytes
-_KNE = "models.kne"
-_LOOSE = ("fw_info.bin", "all_models.bin")
 
 
 def extract(source: Source, folder: PathLike, overwrite: bool = False) -> list[Path]:
@@ -56,9 +61,9 @@ def extract(source: Source, folder: PathLike, overwrite: bool = False) -> list[P
 
 
 def _wholes(nef: Nef) -> dict[str, Any]:
-    files: dict[str, Any] = {_KNE: nef.all_models}
+    files: dict[str, Any] = {KNE_FILE: nef.all_models}
     if nef.fw_info:
-        files = dict(zip(_LOOSE, (nef.fw_info, nef.all_models), strict=True))
+        files = dict(zip(LOOSE_FILES, (nef.fw_info, nef.all_models), strict=True))
     if nef.kind == "NEF":
         start = nef.all_models_offset
         files[_SHELL] = b"".join((nef.data[:start], nef.data[start + len(nef.all_models) :]))
@@ -90,7 +95,7 @@ def pack(folder: PathLike) -> bytes:
     if not os.path.exists(folder / MANIFEST):
         return nef_bytes(load(folder))
     manifest = read_manifest(folder / MANIFEST)
-    names = (_KNE,) if _KNE in manifest.checksums else _LOOSE
+    names = (KNE_FILE,) if KNE_FILE in manifest.checksums else LOOSE_FILES
     wholes = {name: read_file(folder / name) for name in names}
     edited = [name for name in names if zlib.crc32(wholes[name]) != manifest.checksums.get(name)]
     if edited:
@@ -109,11 +114,11 @@ def pack(folder: PathLike) -> bytes:
 
 
 def _original(folder: Path, wholes: Mapping[str, memoryview], manifest: Manifest) -> Nef:
-    payload = wholes[_KNE if _KNE in wholes else "all_models.bin"]
+    payload = wholes[KNE_FILE if KNE_FILE in wholes else "all_models.bin"]
     if manifest.kind == "KNE":
         return load(payload)
     if manifest.kind == "folder":
-        return load(folder)
+        return load_parts(wholes["fw_info.bin"], payload)
     shell = read_file(folder / _SHELL)
     if zlib.crc32(shell) != manifest.checksums.get(_SHELL):
         raise FormatError(f"{folder / _SHELL} is damaged or was edited; extract the file again")
@@ -169,8 +174,8 @@ def _pack_edited_wholes(
                 f"both {edited} and {name} were changed, and only one of them can be packed; "
                 "restore the other"
             )
-    if _KNE in wholes:
-        payload, fw_info = wholes[_KNE], b""
+    if KNE_FILE in wholes:
+        payload, fw_info = wholes[KNE_FILE], b""
         models = parse_kne(payload)[0]
     else:
         payload = wholes["all_models.bin"]

@@ -1,7 +1,7 @@
 """Reading a KNE, the model file of the KL730."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from kneron_mdl.core import flatbuffer, kne_schema, operator_options
@@ -21,6 +21,7 @@ from kneron_mdl.parser.tensors import checked_segment, completed, layout_name
 
 SCHEMA = kne_schema.TABLES + operator_options.KNE  # the second part for the pooling base
 _NEWEST_VERSION = (3, 0, 17)
+_DMA_UNITS = ("", "RDMA", "WDMA")
 _CORE_KINDS = ("NPU", "CPU", "LOOP", "NPU_CPU")
 
 
@@ -75,15 +76,23 @@ def kne_fields(data: memoryview) -> Fields:
     return decode(data, SCHEMA, union_tables(kne_version(data)))
 
 
-def parse_kne(data: memoryview) -> tuple[tuple[Model, ...], str]:
-    """The models and the compiler's version."""
+def parse_kne(data: memoryview) -> tuple[tuple[Model, ...], str, dict[str, Segment]]:
+    """The models, the compiler's version, and the buffers in the file's header."""
     fields = kne_fields(data)
     if not 0 < len(fields["models"]) <= MAX_MODELS:
         count = len(fields["models"])
         raise FormatError(f"the KNE lists {count} models; 1 to {MAX_MODELS} are accepted")
     version = kne_version(data)
     models = tuple(_ModelReader(stored, version).model() for stored in fields["models"])
-    return models, fields["header"].get("compiler_version", "")
+    return models, fields["header"].get("compiler_version", ""), _buffers(fields["header"])
+
+
+def _buffers(header: Fields) -> dict[str, Segment]:
+    buffers = {}
+    for info in header.get("buffer_info", []):
+        name = enum_name(kne_schema.LOCATIONS, info.get("buffer", 0))
+        buffers[name] = checked_segment(name, info.get("start_addr", 0), info.get("len", 0))
+    return buffers
 
 
 def all_cores(cores: Iterable[Core]) -> Iterator[Core]:
@@ -93,12 +102,20 @@ def all_cores(cores: Iterable[Core]) -> Iterator[Core]:
         yield from all_cores(core.cores)
 
 
+def _run_order(cores: Sequence[Core]) -> list[int] | None:
+    """A core that waits for a nested one waits for the one around it."""
+    around = {inner.id: core.id for core in cores for inner in all_cores(core.cores)}
+    return kne_schema.run_order(
+        [(core.id, [around.get(other, other) for other in core.dependencies]) for core in cores]
+    )
+
+
 class _ModelReader:
     def __init__(self, fields: Fields, version: tuple[int, ...]) -> None:
         self.fields = fields
         self.header = fields.get("header", {})
         self.const_input = fields.get("const_input", EMPTY)
-        self.segments: dict[str, Segment] = {}
+        self.segments = _buffers(self.header)
         self.constants: dict[tuple[str, int], Tensor] = {}
         self.knots = KnotReader(self.tensors, version)
 
@@ -106,15 +123,15 @@ class _ModelReader:
         model_id = self.header.get("id", 0)
         if "inputs" not in self.header or "outputs" not in self.header:
             raise FormatError(f"model {model_id} of the KNE has no inputs or no outputs")
-        for info in self.header.get("buffer_info", []):
-            name = enum_name(kne_schema.LOCATIONS, info.get("buffer", 0))
-            self.segments[name] = checked_segment(
-                name, info.get("start_addr", 0), info.get("len", 0)
-            )
         if self.const_input:
             self.segments.setdefault("constants", Segment(0, len(self.const_input)))
         cores = tuple(map(self.core, self.fields.get("cores", [])))
-        first = next((core for core in all_cores(cores) if core.commands), None)
+        order = _run_order(cores)
+        obstacles = ["its cores wait for each other, or for a missing one"] * (order is None)
+        schedule = [cores[position] for position in order or range(len(cores))]
+        if (lender := self.header.get("wt_ref_model_id", -1)) != -1:
+            obstacles.append(f"it uses the weights of model {lender}, in a way that is not known")
+        first = next((core for core in all_cores(schedule) if core.commands), None)
         encryption = encryption_name(self.header)
         return Model(
             id=model_id,
@@ -124,7 +141,7 @@ class _ModelReader:
             segments=self.segments,
             commands=first.commands if first else EMPTY,
             weights=first.weights if first else EMPTY,
-            cpu_knots=tuple(knot for core in all_cores(cores) for knot in core.knots),
+            cpu_knots=tuple(knot for core in all_cores(schedule) for knot in core.knots),
             constants=tuple(self.constants.values()),
             encrypted=encryption != "none",
             encryption=encryption,
@@ -132,6 +149,15 @@ class _ModelReader:
             addressing="relative",
             schema_version=version_triple(self.header.get("schema_version")),
             cores=cores,
+            obstacles=tuple(obstacles),
+            core_order=tuple(order or ()),
+            run_value=self.header.get("npu_run_val", 0),
+            dma_banks={
+                (enum_name(_DMA_UNITS, info.get("type", 0)), info.get("bank", 0)): enum_name(
+                    kne_schema.LOCATIONS, info.get("association", 0)
+                )
+                for info in self.header.get("dma_bank_info", [])
+            },
         )
 
     def core(self, fields: Fields) -> Core:

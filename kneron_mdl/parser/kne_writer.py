@@ -31,19 +31,10 @@ def build_kne(choices: Sequence[tuple[Nef, int, Model]]) -> bytearray:
         cores = _with_bytes(stored.get("cores", []), all_cores(model.cores))
         models.append(stored | {"header": header, "cores": cores})
     first = next(iter(files.values()))
-    header = first["header"] | {"buffer_info": _largest_buffers(list(files.values()))}
+    # As in the vendor's merge, the file states the first model's buffers, whatever the others need.
+    header = first["header"] | {"buffer_info": models[0]["header"].get("buffer_info")}
     fields = first | {"header": header, "models": models}
     return encode(fields, SCHEMA, union_tables(versions.pop()), _ALIGNMENT)
-
-
-def _largest_buffers(files: list[Fields]) -> list[Fields]:
-    largest: dict[int, Fields] = {}
-    for file in files:
-        for info in file["header"].get("buffer_info", []):
-            known = largest.setdefault(info.get("buffer", 0), info)
-            if info.get("len", 0) > known.get("len", 0):
-                largest[info.get("buffer", 0)] = info
-    return list(largest.values())
 
 
 def _with_bytes(stored: list[Fields], cores: Iterator[Core]) -> list[Fields]:

@@ -2,17 +2,20 @@
 
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kneron_mdl.core.errors import FormatError, UnsupportedError
+from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 from kneron_mdl.parser.model import Model
 from kneron_mdl.parser.nef import Header, Nef
 from kneron_mdl.parser.storage import read_file
 
 MANIFEST = "manifest.json"
+LOOSE_FILES = ("fw_info.bin", "all_models.bin")
+KNE_FILE = "models.kne"
 VERSION = 1
 _MAX_BYTES = 2**24
 _FILE_NAME = re.compile(r"(model_-?[0-9]+/)?\w+\.(bin|kne)", re.ASCII)
@@ -129,3 +132,24 @@ def _entry(content: Any) -> ModelEntry:
         raise FormatError(f"{folder!r} is not a folder that `extract` writes")
     values = (_get(content, "id", int), _get(content, "name", str), _get(content, "version", int))
     return ModelEntry(int(match[1]), *values)
+
+
+def refuse_unpacked_edits(folder: Path, nef: Nef) -> None:
+    """Raise if `nef`, read from an extracted folder, lacks edits that were made there."""
+    if not (folder / MANIFEST).is_file() or not any(folder.glob("model_*/*.bin")):
+        return
+    manifest = read_manifest(folder / MANIFEST)
+    edited = [
+        name
+        for name, crc in manifest.checksums.items()
+        if "/" in name and (folder / name).exists() and zlib.crc32(read_file(folder / name)) != crc
+    ]
+    listed = [(entry.original_id, entry.id, entry.version) for entry in manifest.models]
+    is_as_extracted = zlib.crc32(nef.fw_info or nef.all_models) in manifest.checksums.values()
+    if is_as_extracted and listed != [(model.id, model.id, model.version) for model in nef.models]:
+        edited.append(MANIFEST)
+    if edited:
+        raise InputError(
+            f"{folder / edited[0]} was edited, which only `pack` takes in; run "
+            f"`kneron-mdl pack {folder} -o FILE` first, and use that file"
+        )

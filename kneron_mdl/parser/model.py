@@ -40,6 +40,11 @@ class Tensor:
     onnx_to_npu_axes: tuple[int, ...] | None = None
     scale_type: str = "float32"  # how a KNE stores `scale`
 
+    @property
+    def is_outside_dram(self) -> bool:
+        """Whether it is a constant of a KNE, which is read where the file has it."""
+        return self.segment == "constants"
+
 
 @dataclass(frozen=True)
 class Constant:
@@ -70,7 +75,7 @@ class Knot:
 
 @dataclass(frozen=True)
 class Core:
-    """A step of a KNE model: "NPU", "CPU", "LOOP" or "NPU_CPU"."""
+    """A step of a model: "NPU", "CPU", "LOOP" or "NPU_CPU"."""
 
     id: int
     kind: str
@@ -105,6 +110,17 @@ class Model:
     schema_version: tuple[int, ...] | None = None  # None if not stored in full
     file_schema_version: tuple[int, ...] = (0, 0, 0)  # a second number, of unknown meaning
     setup: memoryview = field(default=memoryview(b""), repr=False)
-    cores: tuple[Core, ...] = ()  # KNE only; `commands` and `weights` are the first NPU core's
+    cores: tuple[Core, ...] = ()  # KNE only, in file order; `commands` are the first to run
     spare_bytes: int = 0  # undeclared memory after the work buffer, which old models may use
     obstacles: tuple[str, ...] = ()  # why it can be listed but not run; see `require_runnable`
+    core_order: tuple[int, ...] = ()  # the positions in `cores`, in the order that they run
+    run_value: int = 0  # what a KNE says that the driver starts the NPU with
+    # The buffer that a KNE puts behind each bank, such as ("RDMA", 2): "input".
+    dma_banks: Mapping[tuple[str, int], str] = field(default_factory=dict)
+
+    @property
+    def schedule(self) -> tuple[Core, ...]:
+        """The steps of a run, in order. A model without `cores` is one stream and its knots."""
+        if self.cores:
+            return tuple(self.cores[at] for at in self.core_order or range(len(self.cores)))
+        return (Core(0, "NPU", (), self.commands, self.weights, self.cpu_knots),)

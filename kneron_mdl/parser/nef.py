@@ -1,9 +1,10 @@
 """A model file and what it holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.parser.model import Model
+from kneron_mdl.parser.model import Model, Segment
 
 EMPTY = memoryview(b"")
 
@@ -37,6 +38,8 @@ class Nef:
     data: memoryview = field(default=EMPTY, repr=False)  # the whole file; empty for a folder
     all_models_offset: int = 0  # in `data`
     fw_info_offset: int = 0
+    # What a KNE states for the whole file; running a model goes by its own `segments`.
+    buffers: Mapping[str, Segment] = field(default_factory=dict)
 
     def model(self, model_id: int | None = None) -> Model:
         """The model with this id, which may be left out if there is only one."""

@@ -14,6 +14,7 @@ from kneron_mdl.parser import legacy
 from kneron_mdl.parser.checksums import HEADER_CRC, checksums, ends_with_its_crc
 from kneron_mdl.parser.fields import Fields, decode, version_triple
 from kneron_mdl.parser.fw_info import BUFFERS, STORED, Entry, FwInfo, parse_fw_info, usual_sizes
+from kneron_mdl.parser.manifest import KNE_FILE, LOOSE_FILES, MANIFEST, refuse_unpacked_edits
 from kneron_mdl.parser.model import Model, Segment
 from kneron_mdl.parser.nef import EMPTY, Header, Nef
 from kneron_mdl.parser.recognise import recognise, refuse_foreign
@@ -35,7 +36,11 @@ def load(source: Source, verify: bool = True) -> Nef:
         return source
     if isinstance(source, str | os.PathLike):
         with _naming(os.fspath(source)):
-            return _checked(_load_path(Path(source)), verify)
+            path = Path(source)
+            nef = _checked(_load_path(path), verify)
+        if os.path.isdir(path) or path.name in (*LOOSE_FILES, KNE_FILE):
+            refuse_unpacked_edits(path if os.path.isdir(path) else path.parent, nef)
+        return nef
     try:
         data = memoryview(source).cast("B").toreadonly() if len(source) else EMPTY
     except TypeError:
@@ -73,6 +78,8 @@ def _checked(nef: Nef, verify: bool) -> Nef:
 
 
 def _load_path(path: Path) -> Nef:
+    if os.path.isfile(path / KNE_FILE) and os.path.isfile(path / MANIFEST):
+        path /= KNE_FILE  # an extracted KNE
     if os.path.isdir(path):
         return _load_folder(path)
     if path.name == "all_models.bin" and os.path.exists(path.with_name("fw_info.bin")):
@@ -85,7 +92,7 @@ def _load_path(path: Path) -> Nef:
 
 
 def _load_folder(folder: Path) -> Nef:
-    paths = [folder / "fw_info.bin", folder / "all_models.bin"]
+    paths = [folder / name for name in LOOSE_FILES]
     missing = [path.name for path in paths if not os.path.exists(path)]
     if missing:
         inside = sorted(p.name for p in folder.glob("*") if p.suffix.lower() in (".nef", ".kne"))
@@ -114,9 +121,17 @@ def _parse(data: memoryview) -> Nef:
         from kneron_mdl.parser.kne import parse_kne
 
         with _naming("a KNE that is damaged or cut short", FormatError):
-            models, compiler = parse_kne(data)
+            models, compiler, buffers = parse_kne(data)
         header = Header(compiler_version=compiler)
-        return Nef(models[0].target, _unique(models), kind, header, all_models=data, data=data)
+        return Nef(
+            models[0].target,
+            _unique(models),
+            kind,
+            header,
+            all_models=data,
+            data=data,
+            buffers=buffers,
+        )
     if kind == "setup.bin":
         model = parse_setup(data, None, None)
         lack = "a setup.bin alone has no commands or weights; use the NEF that it came from"
@@ -182,19 +197,22 @@ def _nef(data: memoryview, fields: Fields) -> Nef:
     )
     fw_info = fields["model_bin"].get("fw_info", EMPTY)
     all_models = fields["model_bin"]["all_models"]
+    buffers: dict[str, Segment] = {}
     if fw_info:
         models = _image_models(fw_info, all_models, chip)
     elif chip.uses_kne:
         from kneron_mdl.parser.kne import parse_kne
 
-        models, _ = parse_kne(all_models)
+        models, _, buffers = parse_kne(all_models)
     else:
         raise FormatError(f"a NEF for the {chip.name} must have a fw_info.bin, but it is empty")
     labels = {label.get("id", 0) % 2**32: label for label in fields.get("model_info", [])}
     models = tuple(_labelled(model, labels.get(model.id % 2**32, {}), header) for model in models)
     payload = flatbuffer.root(data, nef_schema.TABLES).get("model_bin")
     offsets = payload.get("all_models").start, payload.get("fw_info").start if fw_info else 0
-    return Nef(chip.name, _unique(models), "NEF", header, fw_info, all_models, data, *offsets)
+    return Nef(
+        chip.name, _unique(models), "NEF", header, fw_info, all_models, data, *offsets, buffers
+    )
 
 
 def _header(fields: Fields) -> Header:

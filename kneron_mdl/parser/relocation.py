@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import combinations
 
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
@@ -48,6 +49,18 @@ def moved_tensors(model: Model, segments: Mapping[str, Segment]) -> Model:
         constants=all_moved(model.constants),
         cpu_knots=knots,
     )
+
+
+def with_separate_buffers(model: Model) -> Model:
+    """The model, but a KNE's with a place of its own for each buffer, as its driver gives them."""
+    buffers = {name: each for name, each in model.segments.items() if name != "constants"}
+    if not model.cores or not any(a.overlaps(b) for a, b in combinations(buffers.values(), 2)):
+        return model
+    address = 0
+    for name, buffer in buffers.items():
+        buffers[name] = Segment(address, buffer.size)
+        address += buffer.size + -buffer.size % 16
+    return moved_tensors(model, {**model.segments, **buffers})
 
 
 class _AddressWords:

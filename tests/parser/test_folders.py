@@ -3,7 +3,7 @@ import json
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.parser import build_nef, check, extract, load, pack
+from kneron_mdl.parser import build_nef, check, extract, load, load_parts, pack
 from tests.parser.samples import files, flat_model
 
 WHOLE = ["kl520.nef", "kl720.nef", "kl720_flat.nef", "kl630.nef", "kl730.nef", "kl730.kne"]
@@ -136,3 +136,25 @@ def test_edits_and_inputs_are_never_overwritten(tmp_path, kneron):
     assert weights.read_bytes() == b"mine"
     kneron("extract", source, "-o", folder, "--force")
     assert len(weights.read_bytes()) == 64
+
+
+@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("part", ["weight*.bin", "command*.bin", "manifest.json"])
+def test_a_folder_with_unpacked_edits_is_never_read_as_it_was(tmp_path, kneron, name, part):
+    extract(files()[name], tmp_path)
+    assert load(tmp_path).models[0].weights == load(files()[name]).models[0].weights
+    if part == "manifest.json":
+        edit_manifest(tmp_path, lambda content: content["models"][0].update(id=77))
+    else:
+        path = next(tmp_path.glob(f"model_*/{part}"))
+        path.write_bytes(path.read_bytes() + bytes(16))
+    whole = next(path for path in tmp_path.iterdir() if path.name.startswith(("all_", "models.")))
+    for source in (tmp_path, whole):
+        assert "`kneron-mdl pack" in kneron("validate", source, status=1).stderr
+
+
+def test_an_edited_folder_of_loose_files_still_packs(tmp_path):
+    original = load(files()["kl720.nef"])
+    extract(load_parts(original.fw_info, original.all_models), tmp_path)
+    (tmp_path / "model_1" / "weight.bin").write_bytes(b"w" * 32)
+    assert load(pack(tmp_path)).model().weights == b"w" * 32

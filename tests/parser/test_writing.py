@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kneron_mdl as km
+from kneron_mdl.analysis.differences import diff
 from kneron_mdl.npu_sim.isa import StreamBuilder, execution_order
 from kneron_mdl.parser import PLACEHOLDERS, Segment, build_nef, check, combine, load
 from kneron_mdl.parser.kne import kne_fields
@@ -194,14 +195,14 @@ def test_too_many_models_for_the_firmware_warn():
         combine(sources)
 
 
-def test_merging_kne_files_keeps_every_field_and_the_largest_buffers():
+def test_merging_kne_files_keeps_every_field_and_the_first_models_buffers():
     other = kne_bytes(kne_model(5, work_bytes=4096), kne_model(6, wt_ref_model_id=5))
     merged = load(combine([files()["kl730.nef"], other], renumber={5: 50}))
     fields = kne_fields(merged.all_models)
     assert [model.id for model in merged.models] == [401, 402, 50, 6]
     assert fields["models"][:2] == kne_fields(memoryview(files()["kl730.kne"]))["models"]
     assert fields["models"][3]["header"]["wt_ref_model_id"] == 50
-    assert [info["len"] for info in fields["header"]["buffer_info"]] == [32, 32, 4096]
+    assert [info["len"] for info in fields["header"]["buffer_info"]] == [32, 32, 32]
     with pytest.raises(km.InputError, match="uses the weights of model 5"):
         combine([other], pick=[6])
 
@@ -225,3 +226,40 @@ def test_combine_takes_a_single_file(tmp_path):
 def test_combine_explains_wrong_choices(choices, message):
     with pytest.raises(km.InputError, match=message):
         combine([build_nef([replace(legacy_model("KL520"), id=3)])], **choices)
+
+
+def placed_kne(model_id, *buffers):
+    infos = [
+        {"buffer": n, "start_addr": at, "len": size} for n, (at, size) in enumerate(buffers, 1)
+    ]
+    return kne_bytes(kne_model(model_id, buffer_info=infos))
+
+
+def test_merged_buffers_do_not_overlap_and_ones_that_do_are_found():
+    first = placed_kne(1, (0x100, 64), (0x140, 32), (0x160, 32))
+    second = placed_kne(2, (0x100, 32), (0x120, 96), (0x180, 32))
+    merged = load(combine([first, second]))
+    assert merged.buffers == load(first).buffers
+    assert check(merged) == []
+    broken = placed_kne(1, (0x100, 64), (0x120, 96), (0x180, 32))
+    assert [finding.message for finding in check(load(broken))] == [
+        "in the file's header, the input buffer overlaps the output buffer",
+        "the input buffer overlaps the output buffer",
+    ]
+    assert [each.change for each in diff(first, broken) if each.subject == "file"] == [
+        "output buffer 32 bytes at 0x140 -> 96 bytes at 0x120",
+        "work buffer 32 bytes at 0x160 -> 32 bytes at 0x180",
+    ]
+
+
+def test_a_merge_equals_the_vendors_but_for_keeping_the_labels(corpus):
+    folder = corpus / "kl730_faces"
+    ours = load(combine([folder / "blazeface.nef", folder / "pfld.nef"]))
+    vendors = load(folder / "blazeface_pfld.nef")
+    assert kne_fields(ours.all_models) == kne_fields(vendors.all_models)
+    assert [each.change for each in diff(ours, vendors)] == [
+        "name '20009' -> ''",
+        "version text '0001' -> ''",
+        "name '20010' -> ''",
+        "version text '0001' -> ''",
+    ]
