@@ -27,8 +27,15 @@ def folded(name: str) -> str:
 
 
 def as_number(cell: object) -> int | None:
-    """A whole number from 0, perhaps as a spreadsheet writes it: 3, 3.0 or 3,00."""
+    """A whole number from 0, as programs write it: 3, 3.0, 3,00 or 3.000000e+00.
+
+    3.000 does not count, as it may be three thousand.
+    """
     if not isinstance(cell, str | int | float):
         return None
-    match = re.fullmatch(r"'?\+?(\d{1,9})(?:[.,]0{1,2})?", str(cell).strip())
-    return int(match[1]) if match else None
+    text = str(cell).strip().removeprefix("'")
+    if match := re.fullmatch(r"\+?(\d{1,9})(?:[.,]0{1,2}|\.0{4,})?", text):
+        return int(match[1])
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+0?[0-8]", text) and float(text).is_integer():
+        return int(float(text))
+    return None

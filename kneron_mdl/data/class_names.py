@@ -246,11 +246,13 @@ def _from_table(lines: list[str]) -> list[str] | None:
             telling = len(known.intersection(titles)) >= (2 if delimiter == " " else 1)
             if len(titles) < 2 or not telling:
                 continue
-            below = [other for other in lines[start + 1 :] if other != line]
+            below = [f"{other}\n" for other in lines[start + 1 :] if other != line]
             rows = list(csv.reader(below, delimiter=delimiter, skipinitialspace=True))
             has_columns = 2 * sum(len(row) > 1 for row in rows) > len(rows)
             if has_columns and (names := _from_rows(titles, rows, delimiter)):
                 return names
+            if not has_columns and delimiter != " " and known.issuperset(titles):
+                raise _Unclear(f"no names stand under the header {line!r}")
     return None
 
 

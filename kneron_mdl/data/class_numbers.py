@@ -9,6 +9,7 @@ from kneron_mdl.data.cells import as_number, folded
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "images"}
 _PLACEHOLDERS = {"", "???", "n/a", "-", "background", "unused"}  # fill gaps in lists of names
+_MISSING = r"nan|#?n/a|null|-?inf|-1|#[\w/]+[!?]"  # what programs put in place of a value
 _SHOWN = 8
 
 
@@ -30,11 +31,13 @@ def number_classes(
         if not labels:
             _warn_if_sorting_differs(known, count)
     elif not labels:
+        if stray := next((name for name in names if re.fullmatch(_MISSING, folded(name))), None):
+            raise InputError(f"the label {stray!r}{_place(stray, places)} names no class")
         return _number_in_order(names, count)
     numbers = {}
     # Among numbers, one word is the stranger.
     for name in sorted(names, key=lambda name: written[name] is not None):
-        place = f" ({places[name]})" if places and name in places else ""
+        place = _place(name, places)
         if (number := known[name]) is None:
             raise InputError(
                 f"the label {name!r}{place} does not match exactly one of the class names"
@@ -136,6 +139,10 @@ def name_finder(labels: Sequence[str]) -> Callable[[str], int | None]:
         return min(matches) if len(matches) == 1 else None
 
     return find
+
+
+def _place(name: str, places: Mapping[str, str] | None) -> str:
+    return f" ({places[name]})" if places and name in places else ""
 
 
 def _loosely(name: str) -> str:

@@ -25,6 +25,8 @@ def read_coco(path: Path, folder: Path, encoding: str | None = None) -> Dataset:
     with _naming(path, ""):
         document = json.loads(text, object_hook=_without_outlines)
         categories = sorted((int(c["id"]), str(c["name"])) for c in document["categories"])
+        if any(category["name"] is None for category in document["categories"]):
+            raise ValueError("a category has no name")
         if len(dict(categories)) != len(categories):
             raise ValueError("two categories have the same id")
         images = {str(image["id"]): image for image in document["images"]}

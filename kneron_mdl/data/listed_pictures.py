@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kneron_mdl._support.guard import file_identity, note_input
 from kneron_mdl._support.notices import Findings
+from kneron_mdl.data.cells import as_number
 from kneron_mdl.data.folders import walk_pictures
 from kneron_mdl.data.pictures import has_picture_suffix
 
@@ -30,6 +31,8 @@ class ListedPictures:
         # macOS stores an accent apart from its letter, and a list may come from another system.
         spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
         spellings.append(name.removeprefix("'"))  # which keeps a spreadsheet from computing it
+        if not name.isdecimal() and (number := as_number(name)) is not None:
+            spellings.append(str(number))  # a column of ids that was saved as 1.0, 2.0, ...
         suffixes = ("",) if has_picture_suffix(name) else _OMITTED_SUFFIXES
         for spelling, folder, suffix in product(dict.fromkeys(spellings), self._folders, suffixes):
             if os.path.isfile(path := os.path.join(folder, spelling + suffix)):

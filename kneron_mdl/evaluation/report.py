@@ -118,7 +118,7 @@ class Scoring:
             tallies = {key: stack.enter_context(closing(t)) for key, t in self._tallies().items()}
             counts = _add_all(results, list(tallies.values()))
             summaries = {key: tally.summary() for key, tally in tallies.items()}
-        found = summaries.get("found", {"labelled": 0, "classes": []})
+        found = summaries.get("found", {"labelled": 0, "top1": None, "top5": None, "classes": []})
         for row in found["classes"]:
             row["name"] = self.names[row["class"]]
         report = {

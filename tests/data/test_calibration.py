@@ -123,3 +123,13 @@ def test_memory_does_not_grow_with_the_pictures(tmp_path):
         return size
 
     assert peak(60) < 1.2 * peak(15)
+
+
+def test_what_only_seems_to_be_a_picture_is_named(tmp_path):
+    for name in ("a.png", "download", "b.heic"):
+        grey(tmp_path / name, 10)
+    (tmp_path / "notes.md").write_text("no picture")
+    (tmp_path / "drive").symlink_to("unplugged")
+    with pytest.warns(km.KneronWarning) as caught:
+        assert levels(tmp_path) == [10]
+    assert [str(w.message).rpartition(": ")[2] for w in caught] == ["b.heic", "download", "drive"]

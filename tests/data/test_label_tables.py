@@ -1,6 +1,7 @@
 import pytest
 
 import kneron_mdl as km
+from kneron_mdl.data.cells import as_number
 from kneron_mdl.data.class_numbers import number_classes
 from kneron_mdl.evaluation import open_dataset
 from tests.evaluation.conftest import cache, classifier, folders
@@ -36,6 +37,10 @@ def read(tmp_path):
         "1\tcafé\tsub/1.png\t\n2\tbig dog\tsub/2 b.jpg\ta, b",
         "id,breed\rsub/1,café\rsub/2 b,big dog",
         ',file,Label,note\n0,sub/1.png,café,"two\nlines"\n,file,Label,note\n1,sub/2 b.jpg,big dog,',
+        '"file","label"\n"1","sub/1.png","café"\n"2","sub/2 b.jpg","big dog"',
+        "mask,image,label\nsub/2 b.jpg,sub/1.png,café\nsub/1.png,sub/2 b.jpg,big dog",
+        "filename, café, big dog\nsub/1.png, 1, 0\nsub/2 b.jpg, 0, 1",
+        ",file,breed\n0,sub/1.png,café\n# checked, twice\n1,sub/2 b.jpg,big dog",
         'sub/1.png café\n"sub/2 b.jpg" "big dog"',
     ],
 )
@@ -120,6 +125,8 @@ def test_labels_become_class_numbers(found, labels, expected):
         (["1", "2", "3"], [], "count from 0"),
         (["cow"], ["cat", "dog", "hen"], "'cow' does not match"),
         (["crane"], ["crane", "crane", "hen"], "exactly one"),
+        (["Cat", "cat", "dog"], [], "2 labels"),
+        (["test", "train", "val"], [], "parts of a data set"),
     ],
 )
 def test_labels_that_do_not_suit(found, labels, message):
@@ -139,4 +146,59 @@ def test_numbers_that_sort_otherwise_as_text_get_a_warning(recwarn):
 @pytest.mark.parametrize(("on_disk", "in_table"), [("\xe4", "a\u0308"), ("a\u0308", "\xe4")])
 def test_a_file_is_found_however_its_accents_are_stored(read, tmp_path, on_disk, in_table):
     (tmp_path / f"{on_disk}.png").touch()
-    assert [label for _, label in read(f"{in_table}.png,apple")] == ["apple"]
+    with pytest.warns(km.KneronWarning, match="2 picture.* not in labels.csv.*: sub/1.png; sub/2"):
+        assert [label for _, label in read(f"{in_table}.png,apple")] == ["apple"]
+
+
+@pytest.fixture
+def by_id(tmp_path):
+    """Pictures 0 to 9, which a row number or a label could name just as well as an id."""
+    for number in range(10):
+        (tmp_path / f"{number}.png").touch()
+
+    def labelled(text, **options):
+        (tmp_path / "LABELS.CSV").write_text(text)
+        with pytest.warns(km.KneronWarning, match="are not in LABELS.CSV"):
+            samples = list(open_dataset(tmp_path, **options).samples)
+        return [(sample.path.stem, as_number(sample.label)) for sample in samples]
+
+    return labelled
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,label\n1,3\n2,0\n0,9",
+        ",id,label\n0,1,3\n1,2,0\n2,0,9",
+        "Unnamed: 0,label,image_id\n0,3,1\n1,0,2\n2,9,0",
+        "label,id\n3,1\n0,2\n9,0",
+        "class,Bild\n3,1\n0,2\n9,0",
+        "id,image,label\n7,1,3\n8,2,0\n9,0,9",
+        '"id","label"\n"1",1,3\n"2",2,0\n"3",0,9',
+        "id,label\n1.0,3.000000e+00\n2.0,0.0\n0.0,9.000000",
+    ],
+)
+def test_a_header_says_which_numbers_name_pictures(by_id, text):
+    assert by_id(text) == [("1", 3), ("2", 0), ("0", 9)]
+
+
+def test_without_a_header_only_one_column_may_name_pictures(by_id, tmp_path):
+    assert by_id("3,1\n0,2\n3,0") == [("1", 3), ("2", 0), ("0", 3)]
+    assert by_id("3,1\n0,2", picture_column="2") == [("1", 3), ("2", 0)]
+    with pytest.raises(km.FormatError, match="column 1 or 2; choose with --picture-column"):
+        list(open_dataset(tmp_path).samples)
+
+
+def test_a_missing_first_picture_is_not_taken_for_the_header(by_id):
+    assert by_id("77,13\n2,10") == [("77", 13), ("2", 10)]
+    assert by_id("id,label\n77,13\n2,10") == [("77", 13), ("2", 10)]
+
+
+def test_an_unquoted_comma_in_a_label_is_named(read):
+    with pytest.warns(km.KneronWarning, match="go on after their label.*line 3"):
+        read("file,label\nsub/1.png,cat\nsub/2 b.jpg,big,dog")
+
+
+def test_a_stray_label_is_named_with_its_line(kneron, classifier, folders):
+    (folders / "labels.csv").write_text("red/0.png,0\nred/1.png,n/a\nred/2.png,0")
+    assert "'n/a' (labels.csv, line 2)" in kneron("eval", classifier, folders, status=1).stderr

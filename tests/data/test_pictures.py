@@ -107,3 +107,25 @@ def test_damage_raises_only_our_errors(picture_format, data):
         damaged[position] = data.draw(st.integers(0, 255))
     with contextlib.suppress(km.Error):
         assert read_picture(damaged).shape[2] == 3
+
+
+def test_deep_pictures_with_values_to_255_are_not_black():
+    wide = RGB[..., 0].astype(np.int32)
+    for values in (wide, wide * 257):
+        np.testing.assert_array_equal(read_picture(encoded(Image.fromarray(values), "TIFF")), GREY)
+    with pytest.warns(km.KneronWarning, match="no value above 255"):
+        picture = read_picture(encoded(Image.fromarray(wide.astype(np.uint16))))
+    np.testing.assert_array_equal(picture, GREY)
+    with pytest.raises(km.UnsupportedError, match="values from -"):
+        read_picture(encoded(Image.fromarray(wide - 256), "TIFF"))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_nothing_else(progressive):
+    noise = np.random.default_rng(1).integers(0, 256, (40, 56, 3), np.uint8)
+    data = encoded(Image.fromarray(noise), "JPEG", progressive=progressive)
+    for missing in (1, 2):
+        np.testing.assert_array_equal(read_picture(data[:-missing]), read_picture(data))
+    for missing in (12, 100, len(data) // 2):
+        with pytest.raises(km.FormatError, match="cut-short"):
+            read_picture(data[:-missing])

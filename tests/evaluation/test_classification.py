@@ -4,8 +4,11 @@ import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
+import onnx
 import pytest
 
+import kneron_mdl as km
+from kneron_mdl.evaluation import evaluate, open_dataset
 from tests.cli.models import CLASS_WEIGHTS, COLOURS, float_classifier, save_colour
 
 
@@ -112,6 +115,67 @@ def test_refusals(kneron, classifier, detector, score, tmp_path):
     assert "--out" in score("--save-outputs", status=1).stderr
     assert "none of the 20 pictures" in score("--resize", "none", status=1).stderr
     assert "also an input" in score("--html", classifier, status=1).stderr
+
+
+def test_evaluate_takes_the_command_s_options(classifier, folders, labels, score):
+    report = evaluate(
+        classifier, folders, labels=str(labels), post="softmax", resize="corner", jobs=1
+    )
+    assert json.loads(json.dumps(report)) == score("--json", "--resize", "corner")
+    with pytest.raises(km.InputError, match="need a detector"):
+        evaluate(classifier, folders, threshold=0.5)
+
+
+def test_predictions_read_back_as_labels(kneron, classifier, folders, labels):
+    names = {"9.41\u202fAM.png", "=1+1.png", 'a, "b".png', "two\nlines.png"}
+    for name in names:
+        save_colour(folders / "odd" / name, "red")
+    kneron("eval", classifier, folders / "odd", "--labels", labels, "--out", folders / "odd")
+    table = folders / "odd/predictions.csv"
+    samples = list(open_dataset(table, label_column="name").samples)
+    assert {(sample.path.name, sample.label) for sample in samples} == {(n, "red") for n in names}
+
+
+def test_numbers_that_are_being_lost_give_warnings(score, tmp_path):
+    assert "suits --normalize kneron, not yolo" in score("--normalize", "yolo").stderr
+    source = tmp_path / "float.onnx"
+    source.write_bytes(float_classifier())
+    assert "Warning" not in score("--against", source).stderr
+    assert "signal-to-noise ratio of only" in score("--against", source, "--std", 9).stderr
+
+
+def test_against_a_model_with_external_weights(score, tmp_path):
+    def save(weights):
+        (tmp_path / "weights").unlink(missing_ok=True)
+        model = onnx.load_from_string(float_classifier(weights))
+        options = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+        onnx.save(model, tmp_path / "split.onnx", **options)
+        return "--against", tmp_path / "split.onnx", "--out", tmp_path / "out"
+
+    assert score(*save(CLASS_WEIGHTS), "--json")["float"]["agreement"] == 1
+    assert "another model" in score(*save(-CLASS_WEIGHTS), status=1).stderr
+
+
+def test_any_outputs_are_compared_on_any_pictures(kneron, folders, tmp_path):
+    (tmp_path / "two.onnx").write_bytes(two_maps())
+    kneron("compile", tmp_path / "two.onnx", "--calibration", folders, "-o", tmp_path / "two.nef")
+    line = "eval", tmp_path / "two.nef", folders, "--against", tmp_path / "two.onnx"
+    result = kneron(*line, "--out", tmp_path / "out", "--html", tmp_path / "page.html")
+    assert "labels are not used" in result.stderr
+    assert result.stdout.count("signal to noise") == 2
+    report = json.loads(kneron(*line, "--unlabelled", "--json").stdout)
+    assert (report["task"], report["pictures"]) == ("comparison", 20)
+    assert all(output["snr_db"] > 25 for output in report["float"]["outputs"])
+
+
+def two_maps():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 13]>
+        maps (float[1, 3, 16, 16] x) => (float[1, 2, 16, 16] a, float[1, 1, 16, 16] b)
+        <float[2, 3, 1, 1] u = {1, 0, -1, 0, 1, 1}, float[1, 3, 1, 1] v = {2, -1, 1}>
+        { a = Conv(x, u)  b = Conv(x, v) }"""
+    )
+    return model.SerializeToString()
 
 
 class Page(HTMLParser):

@@ -6,9 +6,12 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+import kneron_mdl as km
+from kneron_mdl.evaluation import evaluate, open_dataset
 from kneron_mdl.evaluation.average_precision import AveragePrecision
 from kneron_mdl.postprocess import Detections
-from tests.cli.models import float_detector, save_cells
+from kneron_mdl.reports.eval_page import render
+from tests.cli.models import float_detector, save_cells, save_colour
 
 COCO_ORDER = (
     *("map", "map50", "map75", "map_small", "map_medium", "map_large"),
@@ -151,3 +154,161 @@ def test_against_the_float_detector(kneron, detector, scenes, tmp_path):
 def test_unsound_labels(kneron, detector, scenes, name, text, message):
     (scenes / name).write_text(text)
     assert message in kneron("eval", detector, scenes, "--post", "yolox", status=1).stderr
+
+
+@pytest.fixture
+def score(detector, scenes):
+    return lambda **options: evaluate(
+        detector, scenes, post="yolox", threshold=0.5, jobs=1, **options
+    )
+
+
+@pytest.fixture
+def coco(scenes):
+    """The document, and a function that saves it."""
+    rows = [[(*row, row[3] * row[4], 0) for row in rows] for rows in TRUTHS]
+    document = coco_document(rows, (3, 8))
+    return document, lambda: (scenes / "instances.JSON").write_text(json.dumps(document))
+
+
+RIGHT_MAP = pytest.approx((51 / 101 + 0.8) / 2)
+
+
+def test_a_class_that_is_spelled_otherwise_is_an_error(score, coco, tmp_path):
+    coco[1]()
+    (tmp_path / "names.txt").write_text("kind 3\nKind_8")
+    assert score(labels=str(tmp_path / "names.txt"))["map"] == RIGHT_MAP
+    with pytest.raises(km.InputError, match=r"'kind 3' \(2 boxes\).*'sort 3'"):
+        score(labels=["sort 3", "kind 8"])
+    with pytest.warns(km.KneronWarning, match="no category for 'sort 3'"):
+        assert score(labels=["sort 3", "kind 8"], skip_classes=["kind 3"])["map"] == pytest.approx(
+            0.8
+        )
+
+
+def test_categories_beyond_the_model_s_are_named(score, coco):
+    document, save = coco
+    document["categories"] += [{"id": 0, "name": "kind 3"}, {"id": 9, "name": "other"}]
+    document["annotations"].append(document["annotations"][0] | {"category_id": 9})
+    save()
+    with pytest.warns(km.KneronWarning, match=r"no class for 'other' \(1 boxes\)"):
+        assert score(labels=["kind 3", "kind 8"])["map"] == RIGHT_MAP
+    document["annotations"][-1]["category_id"] = 0
+    save()
+    with pytest.raises(km.InputError, match="categories 0 and 3 are both"):
+        score(labels=["kind 3", "kind 8"])
+
+
+def test_numbers_as_text_in_a_coco_file(score, coco):
+    document, save = coco
+    for entry in document["annotations"]:
+        entry |= {key: str(entry[key]) for key in ("image_id", "category_id", "iscrowd")}
+        entry["area"] = None
+    save()
+    assert score()["map"] == RIGHT_MAP
+
+
+def test_the_stated_size_decides(score, coco, tmp_path):
+    document, save = coco
+    for image in document["images"]:
+        image |= {"width": 192, "height": 128}
+    for entry in document["annotations"]:
+        entry["bbox"] = (np.array(entry["bbox"]) * [3, 2, 3, 2]).tolist()
+    save()
+    with pytest.warns(km.KneronWarning, match="0.png is 64x64, not 192x128"):
+        report = score(out=tmp_path / "out")
+    assert report["map"] == RIGHT_MAP
+    results = json.loads((tmp_path / "out/detections.json").read_text())
+    assert_equals_pycocotools(report, document, results)
+
+
+def test_a_picture_that_was_labelled_on_its_side_is_left_out(score, coco, scenes):
+    document, save = coco
+    save_colour(scenes / "images/1.png", "red", (40, 30))
+    document["images"][1] |= {"width": 30, "height": 40}
+    save()
+    with pytest.warns(km.KneronWarning, match="1.png is 40x30 upright"):
+        assert score()["unreadable_count"] == 1
+
+
+@pytest.mark.parametrize(
+    ("box", "message"),
+    [([50, 0, 64, 16], "reaches outside"), ([0.7, 0, 0.2, 0.2], "under a pixel")],
+)
+def test_boxes_of_another_convention_are_named(score, coco, box, message):
+    coco[0]["annotations"][1]["bbox"] = box
+    coco[1]()
+    with pytest.warns(km.KneronWarning, match=f"{message}.*: 0.png"):
+        score()
+
+
+def test_a_picture_that_the_coco_file_lacks_is_named(score, coco):
+    del coco[0]["images"][2]
+    coco[1]()
+    with pytest.warns(km.KneronWarning, match="not in instances.JSON.*: 2.png"):
+        assert score()["pictures"] == 2
+
+
+def test_every_yolo_file_is_used_or_named(score, scenes):
+    write_yolo(scenes / "Labels")
+    (scenes / "Labels/0.txt").rename(scenes / "Labels/0.TXT")
+    (scenes / "Labels/1.txt").rename(scenes / "Labels/1.png.txt")
+    (scenes / "Labels/two.txt").write_text("0 0.5 0.5 0.1 0.1")
+    (scenes / "classes.txt").write_text("green\nred")
+    with pytest.warns(km.KneronWarning) as caught:
+        assert score(labels=["red", "green"])["map"] == RIGHT_MAP
+    assert [str(warning.message) for warning in caught] == [
+        "1 YOLO file(s) belong to no picture and are left out: Labels/two.txt",
+        "1 picture(s) have no YOLO file and count as background: images/2.png",
+        "the data set calls class 0 'green', but that is the model's class 1; its boxes are "
+        "matched by number",
+    ]
+    (scenes / "images/0.txt").write_text("0 0.5 0.5 0.1 0.1")
+    with pytest.raises(km.InputError, match="has labels in both"):
+        score()
+
+
+@pytest.mark.filterwarnings("ignore:.*background")
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{x} {y} {w} {h} {x} {y} {x} {y}",
+        "{x} {y} {w} {h} {x} {y} 2 0 0 0",
+        "{x} {y} {w} {h} {x} {y} 2",
+        "{left} {top} {right} {top} {right} {bottom} {left} {bottom}",
+        "{left} {top} {right} {top} {x} {bottom}",
+    ],
+)
+def test_poses_and_outlines_give_their_boxes(score, scenes, form):
+    for number, rows in enumerate(TRUTHS[:2]):
+        lines = []
+        for index, *box in rows:
+            left, top, w, h = np.divide(box, 64)
+            sides = {"left": left, "top": top, "right": left + w, "bottom": top + h}
+            lines.append(
+                f"{index} " + form.format(x=left + w / 2, y=top + h / 2, w=w, h=h, **sides)
+            )
+        (scenes / f"images/{number}.txt").write_text("\n".join(lines))
+    assert score()["map"] == RIGHT_MAP
+
+
+@pytest.mark.filterwarnings("ignore:.*background")
+def test_a_line_that_is_both_pose_and_outline_is_asked_about(scenes):
+    def width(**options):
+        return next(iter(open_dataset(scenes, boxes=True, **options).samples)).boxes[0][3]
+
+    (scenes / "images/0.txt").write_text("0 0.4 0.4 0.6 0.4 0.6 0.55 0.4 0.55")
+    with pytest.raises(km.FormatError, match=r"0\.txt, line 1.*--yolo-lines"):
+        width()
+    assert width(yolo_lines="outline") == pytest.approx(0.2)
+    (scenes / "data.yaml").write_text("kpt_shape: [2, 2]\nnames: [a, b]")
+    assert width() == 0.6
+
+
+def test_a_detector_is_compared_without_labels(score, tmp_path):
+    source = tmp_path / "float.onnx"
+    source.write_bytes(float_detector())
+    report = score(against=source, out=tmp_path / "out")
+    assert (report["labelled"], report["map"], report["float"]["agreement"]) == (0, None, 1)
+    assert len(json.loads((tmp_path / "out/detections.json").read_text())) == 3
+    assert "Box agreement" in render(report, "name")
