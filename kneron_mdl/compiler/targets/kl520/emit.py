@@ -58,16 +58,20 @@ class KL520Emitter(Emitter[KL520Op]):
                 start, stop = stage.input_rows[number]
                 band = Band(stage.op, stop - start, stage.output_rows[number], bank, groups[index])
                 self._run(stage, band, addresses[index])
+            self._commands()  # a stream that is far too long fails early
 
     def end(self) -> tuple[bytes, list[parser.Knot]]:
         self.stream.interrupt(wait=False)
+        return self._commands(), self._knots
+
+    def _commands(self) -> bytes:
         commands = self.stream.to_bytes()
         if len(commands) > _MAX_COMMAND_BYTES:
             raise UnsupportedError(
-                f"the model needs {len(commands)} bytes of commands, and the NPU can run "
-                f"{_MAX_COMMAND_BYTES}; use a smaller input, or smaller kernels"
+                f"the model needs more than the {_MAX_COMMAND_BYTES} bytes of commands that the "
+                "NPU can run; use a smaller input, or smaller kernels"
             )
-        return commands, self._knots
+        return commands
 
     def _knot(self, op: KL520Op, layer: Operator) -> parser.Knot:
         x, y = (self.described(t, address=self.address(t)) for t in (*op.inputs, op.output))
