@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST ?= .venv-oldest
 SOURCES := setup.cfg setup.py $(wildcard kneron_mdl/native/src/*)
 
-.PHONY: demo test lint docs sanitize benchmarks clean
+.PHONY: demo test test-oldest lint docs sanitize benchmarks clean
 
 demo: $(VENV)/base-installed
 	$(BIN)/kneron-mdl demo
@@ -12,6 +13,10 @@ demo: $(VENV)/base-installed
 test: $(VENV)/dev-installed
 	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
 		$(BIN)/pytest -n auto --dist worksteal -q -rs $(ARGS)
+
+# The tests again, with each package at the lowest version that setup.cfg allows.
+test-oldest: $(OLDEST)/installed
+	$(MAKE) test VENV=$(OLDEST) -o $(OLDEST)/dev-installed
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
@@ -32,7 +37,7 @@ benchmarks: $(VENV)/dev-installed
 	done; exit $$status
 
 clean:
-	rm -rf $(VENV) .tools build dist *.egg-info
+	rm -rf $(VENV) $(OLDEST) .tools build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -44,3 +49,10 @@ $(VENV)/base-installed: $(SOURCES) | $(BIN)/python
 $(VENV)/dev-installed: $(SOURCES) constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
 	touch $@ $(VENV)/base-installed
+
+$(OLDEST)/installed: $(SOURCES)
+	$(PYTHON) -m venv $(OLDEST)
+	sed -nE '/^dev =/q; s/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg \
+		> $(OLDEST)/pins.txt
+	$(OLDEST)/bin/python -m pip install -q -c $(OLDEST)/pins.txt -e ".[dev]"
+	touch $@
