@@ -275,12 +275,15 @@ def _rescaling(finish: FloatFinish, context: LayerContext, optional: bool) -> Fi
 
 
 def _largest_part(products: _WeightsInSteps, x: Signal, parts: np.ndarray | None) -> np.ndarray:
-    """Steps that the channels of one part add, with two of them at their peak at once."""
+    """Steps that the inputs of one part add, with two of them at their peak at once."""
     peaks = np.abs(products.weights[0]) * (x.seen.peak * x.factor).astype(np.float32)[:, None]
-    part_of = np.zeros(len(x.factor)) if parts is None else parts[:: x.positions]
-    starts = np.flatnonzero(np.diff(part_of, prepend=-1))
-    squares = np.add.reduceat(peaks**2, starts, axis=1)
-    return np.sqrt(2 * squares.max(axis=(1, 2)))
+    squares = np.zeros((1 if parts is None else parts.max() + 1, len(peaks)), np.float32)
+    np.add.at(
+        squares,
+        np.zeros(peaks[0].size, int) if parts is None else parts,
+        peaks.reshape(len(peaks), -1).T ** 2,
+    )
+    return np.sqrt(2 * squares.max(axis=0))
 
 
 def _activated(

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,12 @@ from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 
 VERSION = 1
 _KEY = "kneron_mdl.checkpoint"
+# The fields with defaults that layers and finishes had when VERSION was set.
+_FIRST_FIELDS = {
+    *("scale", "slope", "low", "high", "gain", "global_sum", "bits", "strides", "pads", "groups"),
+    *("block_channels", "passes", "parts", "part_count", "saturate", "zero_padding"),
+    *("domain", "opset"),
+}
 
 
 def write_checkpoint(
@@ -60,15 +66,19 @@ def digest(item: Any) -> str:
     return hashed.hexdigest()
 
 
+def _counts(field: Field[Any], item: Any) -> bool:
+    """A later field changes no digest while it has its default. Code, a knot's, never counts."""
+    value = getattr(item, field.name)
+    is_default = not isinstance(value, np.ndarray) and value == field.default
+    return field.name in _FIRST_FIELDS or not (is_default or callable(value))
+
+
 def _parts(item: Any) -> Iterator[bytes | memoryview]:
     """The content of nested dataclasses, mappings, tuples and arrays."""
     if isinstance(item, np.ndarray):
         yield np.ascontiguousarray(item).data
     elif is_dataclass(item):
-        # A knot's routine is code, and follows from its other fields.
-        yield from _parts(
-            [getattr(item, own.name) for own in fields(item) if own.name != "routine"]
-        )
+        yield from _parts([getattr(item, own.name) for own in fields(item) if _counts(own, item)])
     elif isinstance(item, dict):
         yield from _parts(tuple(sorted(item.items())))
     elif isinstance(item, tuple | list):
