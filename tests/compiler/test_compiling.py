@@ -26,7 +26,7 @@ def test_a_vector_input_takes_little_room(count, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_check_finds_what_only_code_generation_refuses(target):
-    net = Net((1, 4, 1200, 32))
+    net = Net((1, 4, 2400, 16))
     net.conv(4, 512, 9)
     result = compiler.check_model(net.model(), target=target)
     assert [verdict.place for verdict in result.verdicts] == ["npu"]

@@ -50,9 +50,7 @@ class KL520Target(Target):
             return kl520_knots.refusal(kl520_knots.NEAREST, sources[0][1:], result[1:])
         finish = float_finish(layer)
         reason = support.unsupported_reason(layer, sources)
-        if reason or not finish:
-            return reason
-        return self.average_refusal(layer, sources) or _finish_refusal(finish)
+        return reason or (_finish_refusal(finish) if finish else None)
 
     def dense_bytes(self, shape: Shape) -> int:
         return geometry.ENTRY_BYTES * dense.dense_entries(dense.fold_shapes(shape)[-1])
