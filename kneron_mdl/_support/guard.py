@@ -6,7 +6,7 @@ calls `note_output`. A clash is refused at whichever of the two comes second.
 
 import os
 import stat
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -20,8 +20,8 @@ _LOOSE_FILES = ("fw_info.bin", "all_models.bin")  # naming one, or their folder,
 
 class _Ledger:
     def __init__(self) -> None:
-        self.inputs: set[Hashable] = set()
-        self.outputs: dict[Hashable, PathLike] = {}
+        self.inputs: set[int] = set()
+        self.outputs: dict[int, PathLike] = {}
 
 
 _ledger: ContextVar[_Ledger | None] = ContextVar("ledger", default=None)
@@ -47,8 +47,8 @@ def outside_the_job() -> Iterator[None]:
         _ledger.reset(token)
 
 
-def file_identity(path: PathLike) -> Hashable | None:
-    """What is equal for all names of one regular file, or None if there is no such file."""
+def file_identity(path: PathLike) -> int | None:
+    """A number that all names of one regular file share, or None if there is no such file."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -57,7 +57,7 @@ def file_identity(path: PathLike) -> Hashable | None:
         return None
     # Some network drives number no files, and a deleted file's number is soon given to another.
     number = status.st_ino or os.path.normcase(os.path.realpath(path))
-    return status.st_dev, number, status.st_mtime_ns
+    return hash(f"{status.st_dev} {number} {status.st_mtime_ns}")  # a million cost little memory
 
 
 def note_input(path: PathLike) -> None:

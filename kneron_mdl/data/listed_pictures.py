@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
@@ -20,7 +20,7 @@ class ListedPictures:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders = folders
-        self._listed: set[Hashable] = set()
+        self._listed: set[int] = set()
         self._parents: set[str] = set()
 
     def find(self, name: str) -> Path | None:

@@ -3,13 +3,14 @@
 import os
 import unicodedata
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.guard import file_identity
 from kneron_mdl._support.notices import Findings
 from kneron_mdl._support.text import read_text
 from kneron_mdl.core.errors import Error, FormatError, InputError
@@ -24,6 +25,7 @@ LONG_LINES = ("pose", "outline")
 _PICTURE_FOLDERS = ("images", "jpegimages")
 _NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml")
 _OTHER_TEXTS = ("classes", "labels", "names", "notes", "readme", "license", "train", "val", "test")
+_OPEN_FOLDERS = 64  # whose listings are kept while a tree is walked
 _SLACK = 0.1  # of the picture: tools let a box stand out a little
 _PROBED_LINES, _PROBED_POINTS = 200, 200
 _USUAL_SHARE = 0.9  # of the long lines must suit a reading; labels by people have their slips
@@ -81,70 +83,67 @@ def _class_names(files: list[Path], encoding: str | None) -> list[str]:
 def _samples(
     folder: Path, label_folder: Path | None, encoding: str | None, long_lines: str | None
 ) -> Iterator[Sample]:
-    findings = Findings()
-    pairs = _pair_files(folder, label_folder, findings)
-    if not any(file for _, _, file in pairs):
-        if pairs and label_folder:
+    def label_files() -> Iterator[Path]:
+        return (files[0] for _, _, files in _with_files(folder, label_folder) if files)
+
+    findings, used = Findings(), set[int | None]()
+    is_labelled = any(label_files())
+    for name, path, files in _with_files(folder, label_folder):
+        if not is_labelled and label_folder:
             raise InputError(f"no picture in {folder} has a YOLO .txt file in {label_folder}")
-        yield from (Sample(name, path) for name, path, _ in pairs)
-        findings.warn()
-        return
-    for position, (name, path, file) in enumerate(pairs):
-        if file is None:
+        if not is_labelled:
+            yield Sample(name, path)
+            continue
+        if not files:
             findings.note("picture(s) have no YOLO file and count as background", name)
-        boxes = []
-        for line in _lines(file, encoding) if file else ():
-            if len(line.values) > 4 and long_lines is None:
-                files = (file for _, _, file in pairs[position:] if file)
-                long_lines = _kind_of_long_lines(files, encoding)
-            boxes.append([line.class_index, *_box(line, long_lines), 0.0, False])
-        yield Sample(name, path, boxes=boxes, relative=True, place=str(file or name))
+        elif file_identity(files[0]) in used:
+            findings.note("picture(s) share their YOLO file with another", name)
+        used.update(map(file_identity, files))
+        lines = list(_lines(files[0], encoding)) if files else []
+        if long_lines is None and any(len(line.values) > 4 for line in lines):
+            long_lines = _kind_of_long_lines(label_files(), encoding)
+        boxes = [[line.class_index, *_box(line, long_lines), 0.0, False] for line in lines]
+        yield Sample(name, path, boxes=boxes, relative=True, place=str(files[0]) if files else name)
+
+    for root in [label_folder] if label_folder else [folder, _in_labels_folder(folder)]:
+        for name, file in walk_files(root, {".txt"}) if os.path.isdir(root) else ():
+            is_other = file.stem.lower().startswith(_OTHER_TEXTS) and not _holds_boxes(file)
+            if file_identity(file) not in used and not is_other:
+                used.add(file_identity(file))
+                findings.note("YOLO file(s) belong to no picture and are left out", name)
     findings.warn()
 
 
-def _pair_files(
-    folder: Path, label_folder: Path | None, findings: Findings
-) -> list[tuple[str, Path, Path | None]]:
-    """The name and path of each picture, with its label file."""
-    listing = cache(_entries)
-    pairs: list[tuple[str, Path, Path | None]] = []
-    used: set[str] = set()
+def _with_files(folder: Path, label_folder: Path | None) -> Iterator[tuple[str, Path, list[Path]]]:
+    """The name and path of each picture, with the copies of its label file."""
+    listing, beside = (
+        lru_cache(_OPEN_FOLDERS)(_entries),
+        lru_cache(_OPEN_FOLDERS)(_in_labels_folder),
+    )
     for name, path in walk_pictures(folder):
-        places = [path, _in_labels_folder(path)]
+        places = [path.parent, beside(path.parent)]
         if label_folder:
-            places = [label_folder / name, label_folder / name.removeprefix("images/")]
-        files = {
-            os.path.realpath(file): file
-            for place in places
-            for stem in (place.stem, place.name)
-            if (file := _text_file(stem, listing(place.parent)))
-        }
-        if len(files) > 1 and len({file.read_bytes() for file in files.values()}) > 1:
-            listed = " and ".join(map(str, files.values()))
+            places = [(label_folder / each).parent for each in (name, name.removeprefix("images/"))]
+        files = [
+            place / entry
+            for place in dict.fromkeys(places)
+            for stem in (path.stem, path.name)
+            if (entry := _text_file(stem, listing(place)))
+        ]
+        if len(files) > 1 and len({file.read_bytes() for file in files}) > 1:
+            listed = " and ".join(map(str, files))
             raise InputError(f"{name} has labels in both {listed}; choose with --annotations")
-        if not used.isdisjoint(files):
-            findings.note("picture(s) share their YOLO file with another", name)
-        used.update(files)
-        pairs.append((name, path, next(iter(files.values()), None)))
-
-    roots = [label_folder] if label_folder else [folder, _in_labels_folder(folder)]
-    for root in filter(os.path.isdir, roots):
-        for name, file in walk_files(root, {".txt"}):
-            is_other = file.stem.lower().startswith(_OTHER_TEXTS) and not _holds_boxes(file)
-            if os.path.realpath(file) not in used and not is_other:
-                used.add(os.path.realpath(file))
-                findings.note("YOLO file(s) belong to no picture and are left out", name)
-    return pairs
+        yield name, path, files
 
 
-def _entries(folder: Path) -> dict[str, Path]:
+def _entries(folder: Path) -> dict[str, str]:
     """The .txt files of a folder, by their stems as they are and as other systems compare them."""
     names = visible_names(folder) if os.path.isdir(folder) else []
-    stems = {name[:-4]: folder / name for name in names if name.lower().endswith(".txt")}
-    return {_loosely(stem): path for stem, path in stems.items()} | stems
+    stems = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
+    return {_loosely(stem): name for stem, name in stems.items()} | stems
 
 
-def _text_file(stem: str, entries: dict[str, Path]) -> Path | None:
+def _text_file(stem: str, entries: dict[str, str]) -> str | None:
     return entries.get(stem) or entries.get(_loosely(stem))
 
 

@@ -258,8 +258,8 @@ def test_every_yolo_file_is_used_or_named(score, scenes):
     with pytest.warns(km.KneronWarning) as caught:
         assert score(labels=["red", "green"])["map"] == RIGHT_MAP
     assert [str(warning.message) for warning in caught] == [
-        "1 YOLO file(s) belong to no picture and are left out: Labels/two.txt",
         "1 picture(s) have no YOLO file and count as background: images/2.png",
+        "1 YOLO file(s) belong to no picture and are left out: Labels/two.txt",
         "the data set calls class 0 'green', but that is the model's class 1; its boxes are "
         "matched by number",
     ]
