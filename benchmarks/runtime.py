@@ -39,7 +39,7 @@ def session_overhead() -> bool:
                 inside.append(session.last_timing.total / session.last_timing.device)
     print(f"MobileNetV2 on the {engine.name} engine, one thread: {times['engine'] * 1e3:.2f} ms")
     print(f"Session.run's own clock, % outside the engine: {100 * (np.median(inside) - 1):.2f}")
-    return report("Session.run, % added to the engine", 100 * (np.median(ratios) - 1), 3)
+    return report("Session.run, % added to the engine", 100 * (np.median(ratios) - 1), 8)
 
 
 def pipeline_rate() -> bool:

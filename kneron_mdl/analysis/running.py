@@ -11,6 +11,7 @@ from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.arrays import read_array, write_array
+from kneron_mdl.data.input_checks import check_preprocessing
 from kneron_mdl.data.inputs import Size, is_array_file, read_image, read_stored
 from kneron_mdl.dram_formats import Frame, Geometry, Preprocessing
 from kneron_mdl.parser.model import Tensor
@@ -58,6 +59,9 @@ def infer(session: Session, inputs: Sequence[RunInput], options: Preprocessing) 
         if pictures:
             raise InputError("a source model takes pictures or arrays, but not some of each")
         return session.run(*(given.array for given in inputs))
+    for given, tensor in zip(inputs, model.inputs, strict=True):
+        if given.picture is not None:
+            check_preprocessing(tensor, options)
     arrays = [
         given.array
         if given.picture is None

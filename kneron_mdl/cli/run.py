@@ -24,7 +24,7 @@ from kneron_mdl.cli._run_options import device_options, label_options, post_opti
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.class_names import read_labels
-from kneron_mdl.data.input_checks import check_preprocessing, normalization_hint
+from kneron_mdl.data.input_checks import normalization_hint
 from kneron_mdl.data.inputs import Size
 from kneron_mdl.data.pictures import write_picture
 from kneron_mdl.dram_formats import Preprocessing
@@ -67,7 +67,6 @@ class _Runs(NamedTuple):
         handling = running.describe_input(given, info, self.preprocessing)
         self.say(f"Input {printable(path)}: {handling}")
         if given.picture is not None and info.stored is not None:
-            check_preprocessing(info.stored, self.preprocessing)
             source = click.get_current_context().get_parameter_source("normalize")
             hint = normalization_hint(info.stored)
             if hint and source is ParameterSource.DEFAULT and hint not in self.hints:

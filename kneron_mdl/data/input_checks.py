@@ -1,8 +1,11 @@
 """Warnings about inputs that give a plausible but wrong answer."""
 
+import numpy as np
+
 from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import warn
 from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.dram_formats.fixed_point import Scaled
 from kneron_mdl.parser.model import Tensor
 
 # For each input radix, the usual training conventions and the mode that gives each.
@@ -11,15 +14,69 @@ _CONVENTIONS = {
     7: {"tensorflow": "-1..1", "yolo": "0..1", "sub128-div2": "-0.5..0.5"},
 }
 _SCALE_TOLERANCE = 0.02  # 127/128 and 255/256 count as a scale of 1
+# Calibration by percentile clips 0.01%; pictures in 0..1 in place of -0.5..0.5 clip about 20%.
+_CLIPPED_SHARE = 0.01
+_TOLERATED_EXCESS = 1.1  # a value that is cut by less than a tenth is not counted
+_FAR_OUT_SHARE = 0.25  # beyond twice the range, as are pixels left at 0..255
+_FEWEST_STEPS = 2  # 0..1 in place of 0..255 spans one
 
 
-def check_preprocessing(tensor: Tensor, options: Preprocessing) -> None:
-    """Warn if the options do not suit the input. A NEF does not say how its model was trained."""
-    if tensor.shape[1] == 1 and options.image_format != "raw8":
+def check_clipping(real: np.ndarray, tensor: Scaled, bits: int, what: str) -> bool:
+    """Warn if many real values lie outside what `tensor` can store. True if it did."""
+    limit = 2 ** (bits - 1) / np.abs(dram_formats.factor(tensor))
+    edge = limit * _TOLERATED_EXCESS
+    if max(real.max(initial=0), -real.min(initial=0)) <= edge.min():
+        return False
+    sizes = np.abs(real)
+    share = np.count_nonzero(sizes > edge) / real.size
+    if share <= _CLIPPED_SHARE:
+        return False
+    far = "far " if np.count_nonzero(sizes > 2 * limit) > _FAR_OUT_SHARE * real.size else ""
+    warn(
+        f"{share:.0%} of the values in {what} lie {far}outside the tensor's range of "
+        f"{-limit.max():.3g} to {limit.max():.3g} and were clipped; "
+        "are they normalised as the calibration data was?"
+    )
+    return True
+
+
+def check_values(real: np.ndarray, stored: np.ndarray, tensor: Tensor, what: str) -> bool:
+    """Warn if quantising `real` to `stored` has clipped it, or left next to nothing. True if so."""
+    if stored.dtype.kind == "f" or not stored.size:
+        return False
+    peak, bits = max(int(stored.max()), -int(stored.min())), 8 * stored.itemsize
+    if peak >= 2 ** (bits - 1) - 2:  # some layouts store only even numbers
+        return check_clipping(real, tensor, bits, what)
+    if peak >= _FEWEST_STEPS or np.array_equal(dram_formats.dequantize(stored, tensor), real):
+        return False
+    limit = 2 ** (bits - 1) / np.abs(dram_formats.factor(tensor)).min()
+    warn(
+        f"the values in {what} reach only {np.abs(real).max():.3g}, so rounding to the tensor's "
+        f"range of {-limit:.3g} to {limit:.3g} leaves next to nothing of them; "
+        "are they normalised as the calibration data was?"
+    )
+    return True
+
+
+def check_channels(channels: int, options: Preprocessing) -> None:
+    """Warn if a model for grey pictures is sent colour."""
+    if channels == 1 and options.image_format != "raw8":
         warn("the model has one channel, so it sees only red; for grey, give --image-format raw8")
+
+
+def check_preprocessing(
+    tensor: Tensor, options: Preprocessing, compiled_for: Preprocessing | None = None
+) -> None:
+    """Warn if the options contradict those that a model was compiled for, or else its radix."""
+    check_channels(tensor.shape[1], options)
+    operation = dram_formats.NORMALIZATIONS[options.normalize]
+    if compiled_for is not None:
+        if operation != dram_formats.NORMALIZATIONS[compiled_for.normalize]:
+            wanted = compiled_for.normalize
+            warn(f"the model was compiled for --normalize {wanted}, not {options.normalize}")
+        return
     is_unscaled = abs(tensor.scale[0] - 1) < _SCALE_TOLERANCE
     usual = _CONVENTIONS.get(tensor.radix[0], {}) if is_unscaled else {}
-    operation = dram_formats.NORMALIZATIONS[options.normalize]
     if not usual:
         warn(
             f"the input has radix {tensor.radix[0]} and scale {tensor.scale[0]:.4g}, which no "

@@ -6,17 +6,15 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.files import PathLike
-from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.data.arrays import NPY_MAGIC, channels_last_hint, read_array, same_but_for_ones
+from kneron_mdl.data.input_checks import check_values
 from kneron_mdl.data.pictures import has_picture_suffix, read_picture
 from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.dram_formats.fixed_point import Ties
 from kneron_mdl.parser.model import Tensor
 
 Size = tuple[int, int]  # width, height
-
-_FAR_OUT_SHARE = 0.25
 
 
 def read_tensor(
@@ -99,18 +97,5 @@ def read_stored(path: Path, tensor: Tensor, ties: Ties = "even") -> np.ndarray:
         stored = dram_formats.quantize(array, tensor, ties)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    warn_if_far_out(path, array, stored, tensor)
+    check_values(array, stored, tensor, str(path))
     return stored
-
-
-def warn_if_far_out(path: Path, real: np.ndarray, stored: np.ndarray, tensor: Tensor) -> None:
-    """Pixels left at 0..255 saturate nearly everywhere, and still give a plausible answer."""
-    if stored.dtype.kind == "f" or not real.size:
-        return
-    limit = -np.iinfo(stored.dtype).min / np.abs(dram_formats.factor(tensor))
-    share = np.count_nonzero(np.abs(real) > 2 * limit) / real.size
-    if share > _FAR_OUT_SHARE:
-        warn(
-            f"{share:.0%} of the values in {path} lie far outside the tensor's range of "
-            f"{-limit.max():.3g} to {limit.max():.3g} and were clipped; were they normalised?"
-        )

@@ -1,5 +1,6 @@
 """What stands behind a session: a compiled model on the simulator or on a board."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kneron_mdl import dram_formats
-from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
+from kneron_mdl.core.errors import DeviceError, InputError, StateError, UnsupportedError
+from kneron_mdl.data.input_checks import check_preprocessing
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.engines import Probe
 from kneron_mdl.graph import Graph
@@ -52,6 +54,10 @@ class Backend(ABC):
         """The input that the device makes of a picture."""
 
     @abstractmethod
+    def check_preprocessing(self, info: TensorInfo, options: Preprocessing) -> None:
+        """Warn if the options contradict what is known of the input."""
+
+    @abstractmethod
     def plan(self) -> "Plan":
         """Where each layer runs."""
 
@@ -91,6 +97,9 @@ class Compiled(Backend):
         tensor = self.model.inputs[info.index]
         return dram_formats.preprocess(picture, tensor, self.model.target, options)
 
+    def check_preprocessing(self, info: TensorInfo, options: Preprocessing) -> None:
+        check_preprocessing(self.model.inputs[info.index], options)
+
     def plan(self) -> "Plan":
         from kneron_mdl.runtime.plan import plan_of_compiled
 
@@ -120,14 +129,14 @@ class OnBoard(Compiled):
 
     def __init__(self, model: Model, device: str, loaded: LoadedModel) -> None:
         super().__init__(model, device)
-        self._loaded = loaded
+        self._loaded, self._process = loaded, os.getpid()
 
     def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
         pairs = zip(arrays, self.model.inputs, strict=True)
         buffers = [dram_formats.pack(q, tensor, self.model.target) for q, tensor in pairs]
         began = time.perf_counter()
         with probe.span(self.device, "board"):
-            result = self._loaded.run_buffers(buffers, job.seconds_left())
+            result = self._board().run_buffers(buffers, job.seconds_left())
         return self._unpack(result, job, began)
 
     def run_pictures(
@@ -135,13 +144,19 @@ class OnBoard(Compiled):
     ) -> Arrays:
         began = time.perf_counter()
         with probe.span(self.device, "board"):
-            result = self._loaded.run_pictures(pictures, options, job.seconds_left())
+            result = self._board().run_pictures(pictures, options, job.seconds_left())
         if result is None:
             return super().run_pictures(pictures, options, job, probe)
         return self._unpack(result, job, began)
 
     def close(self) -> None:
-        self._loaded.close()
+        if self._process == os.getpid():
+            self._loaded.close()
+
+    def _board(self) -> LoadedModel:
+        if self._process != os.getpid():
+            raise StateError(f"{self.device} was opened before a fork, and serves only the parent")
+        return self._loaded
 
     def _unpack(self, result: DeviceResult, job: Job, began: float) -> Arrays:
         elapsed = time.perf_counter() - began

@@ -7,6 +7,7 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.input_checks import check_values
 from kneron_mdl.parser import Tensor
 from kneron_mdl.runtime.memory import Memory, stores_alike
 from kneron_mdl.runtime.tensor_info import TensorInfo, TensorList
@@ -44,15 +45,21 @@ def gather(infos: TensorList, positional: Sequence[Any], named: Mapping[str, Any
 
 
 def bind_inputs(
-    infos: TensorList, given: Sequence[Any], raw: bool, copy: bool
+    infos: TensorList, given: Sequence[Any], raw: bool, copy: bool, warned: set[Any]
 ) -> tuple[list[np.ndarray], int]:
-    """The model's own inputs and the batch size. With `copy`, they share nothing with `given`."""
+    """The model's own inputs and the batch size. With `copy`, they share nothing with `given`.
+
+    An input that loses much in quantisation gives a warning, unless its index is in `warned`.
+    """
     arrays, counts = [], set()
     for info, value in zip(infos, given, strict=True):
         array, is_raw = _contents(info, value, raw)
         counts.add(_sample_count(info, array.shape))
         source = info.in_model_order(array)
         converted = _to_stored(info, source) if is_raw else _from_real(info, source)
+        checked = None if is_raw or info.index in warned else info.stored
+        if checked is not None and check_values(source, converted, checked, _label(info)):
+            warned.add(info.index)
         arrays.append(converted.copy() if copy and converted is source else converted)
     if len(counts) > 1:
         shapes = ", ".join(str(array.shape) for array in arrays)

@@ -4,14 +4,14 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kneron_mdl.core.errors import DeviceError, Error, InputError, StateError
 from kneron_mdl.data.pictures import read_picture
-from kneron_mdl.dram_formats import Preprocessing
+from kneron_mdl.dram_formats import Frame, Preprocessing
 from kneron_mdl.engines import Probe
 from kneron_mdl.runtime import binding
 from kneron_mdl.runtime.backends import Arrays, Backend
@@ -30,6 +30,7 @@ class History:
 
     timing: Timing | None = None
     device_error: Error | None = None
+    warned: set[Any] = field(default_factory=set)  # so that no warning comes with every run
 
     def note_error(self, error: Error) -> None:
         """Keep the latest failure of a device."""
@@ -100,7 +101,9 @@ class ArrayRun(Run):
         """Check and convert the arguments, in the caller's thread. Returns the job."""
         inputs = self._setup.inputs
         arguments = binding.gather(inputs, given, named)
-        self._arrays, count = binding.bind_inputs(inputs, arguments, self._raw, copy)
+        self._arrays, count = binding.bind_inputs(
+            inputs, arguments, self._raw, copy, self._setup.history.warned
+        )
         self._bind_batch(out, count)
         return self
 
@@ -135,7 +138,16 @@ class PictureRun(Run):
 
     def _run_sample(self, number: int, probe: Probe) -> Arrays:
         pictures = [_read(batch[number]) for batch in self._batches]
-        return self._setup.backend.run_pictures(pictures, self._options, self, probe)
+        backend, checked = self._setup.backend, self._setup.history.warned
+        outputs = backend.run_pictures(pictures, self._options, self, probe)
+        for info, picture in zip(backend.inputs, pictures, strict=True):
+            options = self._options
+            if isinstance(picture, Frame):
+                options = replace(options, image_format=picture.image_format)
+            if (key := (info.index, options.image_format, options.normalize)) not in checked:
+                checked.add(key)
+                backend.check_preprocessing(info, options)
+        return outputs
 
 
 class Change(Job):

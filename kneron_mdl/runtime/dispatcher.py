@@ -74,7 +74,6 @@ class Dispatcher:
         self._running: tuple[int, Job] | None = None  # the thread that has the turn, and its job
         self._queue: list[tuple[int, int, _Ticket]] = []  # a heap
         self._arrivals = itertools.count()
-        self._unsettled: set[RunFuture] = set()
         self._serving = threading.Lock()  # held by the worker that will look at the queue next
         self._doorbell = threading.Lock()  # released to wake that worker
         self._closed = False
@@ -102,8 +101,6 @@ class Dispatcher:
 
         job.future = future = RunFuture()
         ticket = _Ticket(job, future)
-        future.add_done_callback(self._unsettled.discard)
-        self._unsettled.add(future)
         try:
             self._enqueue(ticket)
         except DeadlineError as error:
@@ -117,11 +114,14 @@ class Dispatcher:
         """Cancel every job, and return once none is running."""
         self._refuse_nesting()
         self._closed = True
-        if (running := self._running) is not None:
-            running[1].is_abandoned = True
         release(self._doorbell)
-        for future in self._unsettled.copy():
-            future.cancel()
+        jobs = [ticket.job for *_, ticket in self._queue.copy()]
+        if (running := self._running) is not None:
+            jobs.append(running[1])
+        for job in jobs:
+            job.is_abandoned = True
+            if job.future is not None:
+                job.future.cancel()
         with self._turn:
             pass
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from kneron_mdl.runtime.futures import RunFuture
     from kneron_mdl.runtime.plan import Plan
     from kneron_mdl.runtime.records import Records
-    from kneron_mdl.runtime.watching import Watcher
+    from kneron_mdl.runtime.watching import Watcher, Watching
 
 
 class Session:
@@ -94,13 +94,13 @@ class Session:
         progress: Progress | None = None,
         **unknown: NoReturn,  # so that a misspelt keyword is a `km.Error` too
     ) -> None:
-        self.options = Options.checked(locals(), unknown)
+        self.options = Options.checked(locals(), unknown)  # its fields are these arguments
         history = History()
         backend = open_backend(source, model_id, self.options, history.note_error, prepare)
         self._setup = Setup(backend, backend.inputs, backend.outputs, history)
         self._dispatcher = per_process(Dispatcher)
         self._setup_lock = per_process(threading.RLock)
-        self._prepared, self._closed = prepare, False
+        self._prepared, self._closed, self._released = prepare, False, False
 
     @property
     def inputs(self) -> TensorList:
@@ -247,29 +247,21 @@ class Session:
         from kneron_mdl.runtime.watching import Watching
 
         watching = Watching(watchers)
-        with self._setup_lock():
-            setup = self._ready()
-            if setup.watching is not None:
-                raise StateError("the session is being watched already; give all watchers at once")
-            if (watching.wants_layers or watching.wants_values) and not setup.backend.shows_layers:
-                raise UnsupportedError(
-                    "a board and the reference engine do not show their layers; "
-                    "use the simulator with the numpy or native engine"
-                )
-            self._setup = replace(setup, watching=watching)
         try:
+            self._begin_watching(watching)
             yield
         finally:
-            with self._setup_lock():
-                self._setup = replace(self._setup, watching=None)
+            watching.is_over = True  # one step, which Ctrl-C cannot split
+            self._current()
 
     def close(self) -> None:
         """Cancel the runs that have not ended, and let go of the device. Closing twice is fine."""
         self._dispatcher().close()
+        self._closed = True
         with self._setup_lock():
-            was_closed, self._closed = self._closed, True
-        if not was_closed:
-            self._setup.backend.close()
+            if not self._released:
+                self._setup.backend.close()
+                self._released = True
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"on {self.device}"
@@ -282,6 +274,18 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _begin_watching(self, watching: "Watching") -> None:
+        with self._setup_lock():
+            setup = self._ready()
+            if setup.watching is not None:
+                raise StateError("the session is being watched already; give all watchers at once")
+            if (watching.wants_layers or watching.wants_values) and not setup.backend.shows_layers:
+                raise UnsupportedError(
+                    "a board and the reference engine do not show their layers; "
+                    "use the simulator with the numpy or native engine"
+                )
+            self._setup = replace(setup, watching=watching)
 
     def _open(self) -> Setup:
         if self._closed:
@@ -296,7 +300,11 @@ class Session:
 
     def _current(self) -> Setup:
         """The setup, updated here so that an interrupted change cannot leave it stale."""
-        backend = self._setup.backend
+        backend, watching = self._setup.backend, self._setup.watching
+        if watching is not None and watching.is_over:
+            with self._setup_lock():
+                if self._setup.watching is watching:
+                    self._setup = replace(self._setup, watching=None)
         if self._setup.shapes_version != backend.shapes_version:
             with self._setup_lock():
                 setup, version = self._setup, backend.shapes_version

@@ -145,6 +145,8 @@ class Dump(Watcher):
 class Watching(Probe):
     """Runs each part of a model in the way that the watchers need, and tells them."""
 
+    is_over = False  # its block has ended, so no further run starts with it
+
     def __init__(
         self, watchers: Sequence[Watcher], job: Job | None = None, prefix: str = ""
     ) -> None:

@@ -252,3 +252,13 @@ def test_an_archive_of_arrays_is_not_taken_for_a_picture(kneron, classifier, tmp
     np.savez(tmp_path / "x.npz", np.zeros(SHAPE))
     result = kneron("run", classifier, tmp_path / "x.npz", status=1)
     assert "save one array with numpy.save" in result.stderr
+
+
+def test_long_names_and_escape_codes_do_not_stop_a_run(kneron, classifier, blue, tmp_path):
+    names = ["\u732b" * 83 + ".png", "\U0001f408" * 62 + ".png", "x\x1b]0;T\x07.png"]
+    paths = [tmp_path / name for name in names[: 2 if sys.platform == "win32" else 3]]
+    for path in paths:
+        path.write_bytes(blue.read_bytes())
+    result = kneron("run", classifier, *paths, "--out", tmp_path / "out")
+    assert "\x1b" not in result.output
+    assert len(list(tmp_path.glob("out/*/output_0.npy"))) == len(paths)

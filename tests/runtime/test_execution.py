@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from kneron_mdl import cpu_ops, dram_formats
 from kneron_mdl.runtime import dispatcher
 from tests.runtime import stress
 from tests.runtime.networks import assert_same, compiled, samples, split
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_a_future_gives_the_result_and_its_timing(on_board, session, x):
@@ -181,19 +184,40 @@ def test_eight_threads_with_cancellations_and_timeouts():
     assert tally.objects_gained < 500
 
 
-FORKING = """
-import os, sys, numpy, kneron_mdl
-session = kneron_mdl.Session(sys.argv[1], threads=2)
-x = numpy.zeros(session.inputs[0].shape)
-wanted = session.run_async(x).result()[0]
-session.run(x)  # the worker is idle after this, but still there
-if os.fork() == 0:
-    os._exit(0 if (session.run_async(x).result(20)[0] == wanted).all() else 1)
-sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-"""
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork or interval timer")
+@pytest.mark.parametrize(("mishap", "count"), [("interrupt", 5000), ("fork", 20)])
+def test_sessions_survive(mishap, count):
+    command = [sys.executable, "-m", "tests.runtime.survival", mishap, str(count)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
+    assert done.stdout == "survived\n", done.stderr
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-def test_a_forked_process_serves_futures(tmp_path):
-    (path := tmp_path / "model.nef").write_bytes(compiled())
-    subprocess.run([sys.executable, "-c", FORKING, path], check=True, timeout=60)
+def test_a_forked_process_is_told_what_stayed_with_its_parent(board, on_board, x, monkeypatch):
+    held = board.hold(on_board, x)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(km.StateError, match="ends only in the parent"):
+            held.result()
+        with pytest.raises(km.StateError, match="serves only the parent"):
+            on_board.run(x)
+    board.gate.set()
+    assert len(held.result(30)) == 2
+
+
+def test_a_timeout_holds_while_the_device_hangs(board, on_board, x):
+    board.gate.clear()
+    with pytest.raises(km.DeadlineError):
+        on_board.run(x, timeout=0.05)
+    late = on_board.run_async(x, timeout=0.01)
+    assert not concurrent.futures.wait([late], 20).not_done
+    assert isinstance(late.exception(), km.DeadlineError)
+    assert not board.gate.is_set()
+
+
+def test_a_callback_may_wait_for_another_future(board, on_board, x):
+    chained = concurrent.futures.Future()
+    board.hold(on_board, x).add_done_callback(
+        lambda _: chained.set_result(on_board.run_async(-x).result(20))
+    )
+    board.gate.set()
+    assert_same(chained.result(30), on_board.run(-x))

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from kneron_mdl import cpu_ops
+from kneron_mdl._support.threads import per_process
 from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.cpu_ops.registry import find_routine, is_custom
 from kneron_mdl.engines import Probe
@@ -92,11 +93,13 @@ def _open_onnx_runtime(graph: Graph, threads: int | None) -> Callable[[Values], 
     from kneron_mdl.compiler._onnx import open_session
     from kneron_mdl.compiler.export import to_onnx
 
-    session = open_session(to_onnx(graph), threads)
+    # A fork may copy ONNX Runtime's locks while they are held.
+    session = per_process(lambda: open_session(to_onnx(graph), threads))
+    session()
 
     def run(inputs: Values) -> Sequence:
         try:
-            return session.run(list(graph.outputs), inputs)
+            return session().run(list(graph.outputs), inputs)
         except Exception as error:
             raise InputError(f"ONNX Runtime cannot run these inputs: {error}") from error
 

@@ -15,6 +15,7 @@ from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, PictureFee
 from kneron_mdl.compiler.partitioning.source import SourceModel
 from kneron_mdl.core.errors import Error, StateError
 from kneron_mdl.data.calibration import Calibration
+from kneron_mdl.data.input_checks import check_channels
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.engines import Probe
 from kneron_mdl.runtime.backends import Arrays, Backend
@@ -90,6 +91,13 @@ class SourceBackend(Backend):
         tensor = SourceTensor(info.name, info.shape, info.dtype, info.layout)
         chip, mean, std = self._source.options.target, self._options.mean, self._options.std
         return PictureFeed(tensor, chip, options, mean, std).input(picture)
+
+    def check_preprocessing(self, info: TensorInfo, options: Preprocessing) -> None:
+        check_channels(info.with_layout("NCHW").shape[1], options)
+        data = self._calibration
+        if data and data.data.holds_pictures and options.normalize != data.preprocessing.normalize:
+            calibrated = data.preprocessing.normalize
+            warn(f"the model was calibrated with normalize {calibrated}, not {options.normalize}")
 
     def plan(self) -> Plan:
         return self._current().plan()

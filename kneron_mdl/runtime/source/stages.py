@@ -10,6 +10,7 @@ from kneron_mdl import dram_formats, parser
 from kneron_mdl.compiler.partitioning.build import Build, Stage, StageLayer
 from kneron_mdl.compiler.partitioning.host import HostRegion
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
+from kneron_mdl.data.input_checks import check_values
 from kneron_mdl.engines import Probe, open_engine
 from kneron_mdl.graph import Graph
 from kneron_mdl.runtime.backends import Arrays, open_compiled
@@ -113,6 +114,7 @@ class _NpuStage:
 
     def __init__(self, stage: Stage, options: Options, stack: ExitStack) -> None:
         self._form = "fixed-point layers" if stage.nef is None else "NEF"
+        self._names, self._warned = stage.graph.inputs, set[str]()
         if stage.nef is None:
             self._open_layers(stage.graph, options, stack)
         else:
@@ -123,6 +125,9 @@ class _NpuStage:
             stored = list(map(dram_formats.quantize, inputs, self._inputs))
         except InputError as error:
             raise InputError(f"on the way from the host to the NPU: {error}") from error
+        for name, x, q, tensor in zip(self._names, inputs, stored, self._inputs, strict=True):
+            if name not in self._warned and check_values(x, q, tensor, repr(name)):
+                self._warned.add(name)
         return list(map(dram_formats.dequantize, self._run(stored, job, probe), self._outputs))
 
     def runs_as(self, layer: StageLayer) -> str:
@@ -158,4 +163,5 @@ class _NpuStage:
 
 def _tensor(graph: Graph, name: str) -> parser.Tensor:
     value = graph.values[name]
-    return parser.Tensor(name, value.shape, "16W1C8B", value.radix, value.scale)
+    layout = "RAW16B" if value.dtype == "int16" else "RAW8B"
+    return parser.Tensor(name, value.shape, layout, value.radix, value.scale)

@@ -1,13 +1,14 @@
-"""What a script's text and arguments say about the devices and the keys that it expects."""
+"""What a script's code and arguments say about the devices and the keys that it expects."""
 
+import ast
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from kneron_mdl._support.text import read_text
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.container import Container
 from kneron_mdl.core.errors import Error
@@ -33,7 +34,7 @@ def read_hints(script: Path, arguments: Sequence[str]) -> Hints:
     """What the script, and the files and words on its command line, suggest."""
     values = [argument.rpartition("=")[2] for argument in arguments]
     sources = [script, *(Path(value) for value in values if value.endswith(".py"))]
-    text = "\n".join(map(_read, sources))
+    text = "\n".join(map(_code, sources))
     literals = re.findall(r"""["']([^"'\n]{1,300}\.nef)["']""", text)
     files = [*values, *literals, *(os.path.join(script.parent, name) for name in literals)]
     quits_on_q = re.search(r"""ord\(\s*["']q["']""", text)
@@ -52,7 +53,7 @@ def _chips(script: Path, text: str, command: str, files: Sequence[str]) -> Itera
     for path in files:
         if (chip := _chip_of_file(path)) in SIMULATED_CHIPS:
             yield chip
-    yield from _chip_of_speed("\n".join(map(_read, _imported_files(script, text))))
+    yield from _chip_of_speed("\n".join(map(_code, _imported_files(script, text))))
     for words in (command, text):
         counts = {
             chip: len(re.findall(f"(?i)(?:kl ?|_){chip[2:]}", words)) for chip in SIMULATED_CHIPS
@@ -82,7 +83,18 @@ def _chip_of_file(path: str) -> str:
     return ""
 
 
-def _read(path: Path) -> str:
-    with suppress(Error, OSError):
-        return read_text(path, _MAX_SOURCE_BYTES, errors="replace")  # only ASCII is searched for
-    return ""
+def _code(path: Path) -> str:
+    """A Python file without its comments and docstrings; nothing if it cannot be had."""
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_SOURCE_BYTES:
+            return ""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # running it gives them
+            return ast.unparse(_WithoutBareStrings().visit(ast.parse(path.read_bytes())))
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return ""
+
+
+class _WithoutBareStrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        return ast.Pass() if isinstance(node.value, ast.Constant) else node

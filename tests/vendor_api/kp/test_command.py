@@ -164,12 +164,12 @@ def test_a_camera_that_is_no_video(plus):
     [
         ("", [], "KL520"),
         ("KP_USB_SPEED_SUPER", ["a.nef"], "KL720"),
-        ("KP_USB_SPEED_HIGH KP_USB_SPEED_SUPER KL520", ["--model=b.nef"], "KL720"),
+        ("KP_USB_SPEED_HIGH, KP_USB_SPEED_SUPER, KL520", ["--model=b.nef"], "KL720"),
         ("load('b.nef')  # once a KL520", [], "KL720"),
         ("import os\nfrom helper import connect  # as for a KL520", [], "KL720"),
-        ("KL720 KL720", ["a.nef"], "KL520"),
+        ("KL720, KL720", ["a.nef"], "KL520"),
         ("KL520", ["absent/models_720.nef"], "KL720"),
-        ("KP_DEVICE_KL720, 1280x720, 'junk.nef'", [], "KL720"),
+        ("KP_DEVICE_KL720, '1280x720', 'junk.nef'", [], "KL720"),
     ],
 )
 def test_the_likely_chip(tmp_path, monkeypatch, text, arguments, chip):
@@ -179,3 +179,11 @@ def test_the_likely_chip(tmp_path, monkeypatch, text, arguments, chip):
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     assert read_hints(tmp_path / "s.py", arguments).likely_chip == chip
+
+
+@pytest.mark.parametrize("form", ["# {}", "x = 1  # {}", '"""{}"""', 'def f():\n    """{}"""'])
+def test_comments_change_nothing(tmp_path, form):
+    words = "KP_USB_SPEED_SUPER KL720 product_id ord('q') core.get_version() == '1.3.0' too"
+    (plain := tmp_path / "plain.py").write_text("import kp")
+    (commented := tmp_path / "commented.py").write_text(f"{form.format(words)}\nimport kp")
+    assert read_hints(commented, []) == read_hints(plain, [])

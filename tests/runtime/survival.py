@@ -1,0 +1,120 @@
+"""Ctrl-C and forks at random moments. Both need a process of their own, so this is a script."""
+
+import concurrent.futures
+import faulthandler
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+
+import kneron_mdl as km
+from kneron_mdl.runtime import Trace
+from tests.runtime.networks import assert_same, compiled, samples, split
+
+X = samples(1)
+PICTURE = np.zeros((8, 12, 3), np.uint8)
+
+
+def sessions():
+    nefs = [km.Session(compiled(), engine=name) for name in ("auto", "numpy", "reference")]
+    return [*nefs, km.Session(split("Erf"), calibration=samples(), placement={"middle": "cpu"})]
+
+
+def poll(session):
+    future = session.run_async(X)
+    for _ in range(50):
+        future.done()
+    future.cancel()
+
+
+def wait(session):
+    concurrent.futures.wait([session.run_async(X)], 0)
+
+
+def watched(session):
+    with session.watch(Trace()):
+        session.run(X)
+
+
+CALLS = [
+    lambda session: session.run(X),
+    lambda session: session.run(np.concatenate([X, X])),
+    lambda session: session.run(X, timeout=30),
+    lambda session: session.run_pictures(PICTURE),
+    lambda session: session.run_async(X).result(),
+    lambda session: session.run_async(X, timeout=30).result(),
+    wait,
+    lambda session: session.set_output_layout(0, "NCHW"),
+    poll,
+    watched,
+]
+
+
+def interrupt(count):
+    rng, armed = random.Random(0), []
+
+    def ctrl_c(*_):
+        if armed:
+            armed.clear()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, ctrl_c)
+    sys.unraisablehook = lambda _: None  # an interrupt may land in a finaliser
+    cases = [(session, session.run(X)) for session in sessions()]
+    for _ in range(count):
+        (session, wanted), call = rng.choices(cases, [6, 2, 1, 1])[0], rng.choice(CALLS)
+        try:
+            armed.append(True)
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+            while armed:
+                call(session)
+        except KeyboardInterrupt:
+            pass
+        except RuntimeError as error:  # the Event inside concurrent.futures.wait
+            assert isinstance(error.__context__, KeyboardInterrupt)
+            assert call is wait
+        assert_same(session.run_async(X, timeout=30).result(), wanted)
+        assert_same(session.run(X), wanted)
+    for session, wanted in cases:
+        assert_same(session.run(X), wanted)
+        session.close()
+
+
+def fork(count):
+    cases = [(session, session.run(X)) for session in sessions()]
+    stop = threading.Event()
+
+    def keep_busy(session):
+        while not stop.is_set():
+            session.run_async(X, timeout=30)
+            session.run(np.concatenate([X] * 4))
+
+    threads = [threading.Thread(target=keep_busy, args=[each], daemon=True) for each, _ in cases]
+    for thread in threads:
+        thread.start()
+    for _ in range(count):
+        time.sleep(0.003)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            for session, wanted in cases:
+                assert_same(session.run(X), wanted)
+                assert_same(session.run_async(X).result(), wanted)
+                session.close()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    stop.set()
+    for thread in threads:
+        thread.join()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    faulthandler.register(signal.SIGTERM, chain=True)
+    {"interrupt": interrupt, "fork": fork}[sys.argv[1]](int(sys.argv[2]))
+    print("survived", flush=True)
+    os._exit(0)  # that Event may have been left locked, with a thread waiting for it
