@@ -41,12 +41,16 @@ class Latch:
         self.is_set = True
         release(self._unset)
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Whether it was set within `timeout` seconds."""
+    def wait(
+        self, timeout: float | None = None, meanwhile: Callable[[], object] | None = None
+    ) -> bool:
+        """Whether it was set within `timeout` seconds. `meanwhile` is called now and then."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self.is_set and (left := deadline - time.monotonic()) > 0:
             if self._unset.acquire(timeout=min(left, _SLICE_SECONDS)):
                 release(self._unset)
+            elif meanwhile is not None:
+                meanwhile()
         return self.is_set
 
 

@@ -11,6 +11,7 @@ from kneron_mdl._support.files import refuse_overwrite
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.arrays import read_array, write_array
+from kneron_mdl.data.class_names import names_for
 from kneron_mdl.data.input_checks import check_preprocessing
 from kneron_mdl.data.inputs import Size, is_array_file, read_image, read_stored
 from kneron_mdl.dram_formats import Frame, Geometry, Preprocessing
@@ -122,21 +123,22 @@ def save_outputs(folder: Path, arrays: Sequence[np.ndarray], inputs: Sequence[Pa
         write_array(path, array)
 
 
-def check_classes(
+def class_names(
     session: Session, labels: Sequence[str], detector: "Detector | None", softmax: bool
-) -> None:
-    """Warn if a compiled model's outputs do not suit the class names, or a softmax."""
-    if session.model is None:
-        return
+) -> Sequence[str]:
+    """`labels` by class number. Warns if they, or a softmax, do not suit a compiled model."""
     shapes = [info.shape for info in session.outputs]
-    sizes = [max(shape) for shape in shapes if is_vector(shape)]
     if detector:
-        sizes = [detector.class_count(shapes) + detector.first_class]
-    if labels and len(labels) not in sizes:
+        return detector.class_names(labels, detector.class_count(shapes) if session.model else None)
+    sizes = sorted({max(shape) for shape in shapes if is_vector(shape)})
+    if len(sizes) == 1 and sizes[0] > 0:
+        return names_for(labels, sizes[0])
+    if session.model and labels and len(labels) not in sizes:
         classes = " or ".join(map(str, sizes)) or "no"
         warn(f"there are {len(labels)} class names, but the model has {classes} classes")
-    elif softmax and not sizes:
+    elif session.model and softmax and not sizes:
         warn("no output is a vector of scores, so there is no softmax to show")
+    return labels
 
 
 def _as_picture_tensor(info: TensorInfo) -> Tensor:

@@ -132,12 +132,13 @@ def command(
     if draw and not detector:
         raise click.UsageError("--draw needs a detector; give --post")
     labels = read_labels(labels_file, encoding) if labels_file else []
-    labels = detector.class_names(labels) if detector else labels
-    shown = ResultFormat(raw, softmax or softmax32 or post == "softmax", softmax32, top, labels)
+    softmax = softmax or softmax32 or post == "softmax"
 
     if session_options["calibration"]:
         session_options["preprocessing"] = preprocessing
     with Session(file, model_id, **session_options) as session:
+        names = running.class_names(session, labels, detector, softmax)
+        shown = ResultFormat(raw, softmax, softmax32, top, names)
         runs = _Runs(session, preprocessing, detector, shown, as_json, set())
         _check(runs, len(inputs), is_video, draw)
         runs.say(_heading(session))
@@ -161,7 +162,6 @@ def _check(runs: _Runs, given: int, is_video: bool, draw: Path | None) -> None:
         raise click.UsageError("a video, and a picture for --draw, must be the only INPUT")
     if shown.raw and session.model is None:
         raise InputError("--raw needs a compiled model; a source model stores no integers")
-    running.check_classes(session, shown.labels, runs.detector, shown.softmax)
 
 
 def _heading(session: Session) -> str:

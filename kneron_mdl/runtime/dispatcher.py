@@ -8,6 +8,8 @@ import heapq
 import itertools
 import threading
 import time
+import weakref
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl._support.threads import Latch, release, start_thread
@@ -89,7 +91,7 @@ class Dispatcher:
         ticket = _Ticket(job, None)
         try:
             self._enqueue(ticket)
-            if not ticket.ended.wait(job.seconds_left()):
+            if not ticket.ended.wait(job.seconds_left(), self._keep_going):
                 raise job.deadline_error()
         finally:
             job.is_abandoned = True  # it matters only if the job has not ended
@@ -99,7 +101,9 @@ class Dispatcher:
         """Queue a job, first waiting for room if need be."""
         from kneron_mdl.runtime.futures import RunFuture  # it imports logging, which is slow
 
-        job.future = future = RunFuture()
+        job.future = future = RunFuture(self._keep_going)
+        # Held weakly, so that a future that is kept does not keep its inputs too.
+        future.add_done_callback(partial(_abandon, weakref.ref(job)))
         ticket = _Ticket(job, future)
         try:
             self._enqueue(ticket)
@@ -155,6 +159,11 @@ class Dispatcher:
         heapq.heappush(self._queue, (-job.priority, next(self._arrivals), ticket))
         self._wake_worker()
 
+    def _keep_going(self) -> None:
+        """The worker may be held up in a future's callback, with jobs queued behind it."""
+        if self._queue:
+            self._wake_worker()
+
     def _wake_worker(self) -> None:
         release(self._doorbell)
         if not self._serving.locked():
@@ -183,3 +192,8 @@ class Dispatcher:
             self._serving.release()
         ticket.end(value, error)
         return True
+
+
+def _abandon(job: "weakref.ref[Job]", future: object) -> None:
+    if (pending := job()) is not None:
+        pending.is_abandoned = True

@@ -3,7 +3,7 @@
 import concurrent.futures
 import os
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from operator import attrgetter
 from typing import Any
 
@@ -28,8 +28,9 @@ class RunFuture(concurrent.futures.Future[Any]):
 
     timing: Timing | None = None  # set once there is a result
 
-    def __init__(self) -> None:
+    def __init__(self, while_waiting: Callable[[], object] | None = None) -> None:
         super().__init__()
+        self._while_waiting = while_waiting
         self._condition = _InterruptibleCondition()
         self._process = os.getpid()
         self._ended = ended = Latch()
@@ -44,7 +45,7 @@ class RunFuture(concurrent.futures.Future[Any]):
         """The run's error, or None. It waits at most `timeout` seconds."""
         if self._process != os.getpid() and not self._ended.is_set:
             raise StateError("the run was started before a fork, and ends only in the parent")
-        if not (self.done() or self._ended.wait(timeout)):
+        if not (self.done() or self._ended.wait(timeout, self._while_waiting)):
             raise concurrent.futures.TimeoutError
         if self.cancelled():
             raise _Cancelled("the run was cancelled")

@@ -72,7 +72,7 @@ class Job(Probe, ABC):
         """Raise if the result is no longer wanted."""
         if self.seconds_left() == 0:
             raise self.deadline_error()
-        if self.is_abandoned or (self.future is not None and self.future.cancelled()):
+        if self.is_abandoned:
             raise CancelledError("the run was cancelled")
 
     def deadline_error(self) -> DeadlineError:

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
 
 import numpy as np
@@ -76,8 +77,8 @@ def interrupt(count):
         except KeyboardInterrupt:
             pass
         except RuntimeError as error:  # the Event inside concurrent.futures.wait
-            assert isinstance(error.__context__, KeyboardInterrupt)
-            assert call is wait
+            if call is not wait or not isinstance(error.__context__, KeyboardInterrupt):
+                raise
         assert_same(session.run_async(X, timeout=30).result(), wanted)
         assert_same(session.run(X), wanted)
     for session, wanted in cases:
@@ -114,7 +115,10 @@ def fork(count):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    faulthandler.register(signal.SIGTERM, chain=True)
-    {"interrupt": interrupt, "fork": fork}[sys.argv[1]](int(sys.argv[2]))
-    print("survived", flush=True)
+    try:
+        {"interrupt": interrupt, "fork": fork}[sys.argv[1]](int(sys.argv[2]))
+        print("survived", flush=True)
+    except BaseException:
+        traceback.print_exc()
+        faulthandler.dump_traceback()
     os._exit(0)  # that Event may have been left locked, with a thread waiting for it

@@ -221,3 +221,12 @@ def test_a_callback_may_wait_for_another_future(board, on_board, x):
     )
     board.gate.set()
     assert_same(chained.result(30), on_board.run(-x))
+
+
+def test_a_callback_that_hangs_does_not_hold_up_the_queue(board, on_board, x):
+    let_go = threading.Event()
+    board.hold(on_board, x).add_done_callback(lambda _: let_go.wait(60))
+    behind = on_board.run_async(x)
+    board.gate.set()
+    assert len(behind.result(20)) == 2
+    let_go.set()
