@@ -1,12 +1,13 @@
-"""Kinds of layer that source models have and no chip does. Rewrites turn them into others."""
+"""Kinds of layer that source models have and no chip does, until they are rewritten."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from kneron_mdl.graph import Conv, FloatFinish, Layer
+from kneron_mdl import cpu_ops
+from kneron_mdl.graph import Conv, FloatFinish, Layer, Operator
 from kneron_mdl.graph.layers import Shape
 from kneron_mdl.graph.shapes import window_counts
 
@@ -57,3 +58,53 @@ class DilatedConv(Layer):
 
     def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
         return self.spread().evaluate(operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolate(Layer):
+    """Bilinear resizing. Beyond the first and the last sample, the input goes on unchanged."""
+
+    rows: np.ndarray  # evenly spaced: for each row of the result, its place among the input's
+    columns: np.ndarray
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return shapes[0][1], len(self.rows), len(self.columns)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        x = operands[0]
+        down, across = (
+            np.maximum(1 - np.abs(places.clip(0, size - 1)[:, None] - np.arange(size)), 0)
+            for places, size in zip((self.rows, self.columns), x.shape[2:], strict=True)
+        )
+        return (down @ x @ across.T).astype(x.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Curve(Layer):
+    """Any function of one value, such as SiLU, as the ONNX operators that compute it."""
+
+    label: str  # for reports
+    argument: str  # the name under which the steps read the input
+    steps: tuple[Operator, ...]  # the last one makes the result
+    constants: Mapping[str, np.ndarray]  # single numbers, or (C, 1, 1)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        arrays = {**self.constants, self.argument: operands[0]}
+        for step in self.steps:
+            (result,) = cpu_ops.run_operator(step, [arrays.get(name) for name in step.inputs])
+            arrays[step.outputs[0]] = result
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Layer):
+    """The first input times the second, which has its shape, or (1, C, 1, 1), or (1, 1, H, W)."""
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        _, channels, rows, columns = shapes[0]
+        fitting = ((channels, rows, columns), (channels, 1, 1), (1, rows, columns))
+        self.expect(len(shapes) == 2 and shapes[1][1:] in fitting, "factors that fit", shapes)
+        return shapes[0][1:]
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        return operands[0] * operands[1]

@@ -1,5 +1,6 @@
 """Joins neighbouring float layers, and drops those that nothing reads."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -8,7 +9,7 @@ import numpy as np
 
 from kneron_mdl.compiler.support import float_finish, is_upsample
 from kneron_mdl.compiler.targets import Target
-from kneron_mdl.compiler.walker import Walk, pruned, rewrite
+from kneron_mdl.compiler.walker import Walk, in_place_of, pruned, rewrite
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -29,7 +30,7 @@ Weighted = TypeVar("Weighted", bound=Conv | Dense)
 def fused(graph: Graph, target: Target) -> Graph:
     """The same function with fewer layers, all of which the target can still run."""
     join = partial(_join_with_maker, target)
-    graph = rewrite(pruned(graph), join)
+    graph = rewrite(pruned(graph), join, _slice_of_selection)
     graph = rewrite(graph, partial(_drop_idle_limit, upper_bounds(graph)))
     return rewrite(graph, join)
 
@@ -72,6 +73,8 @@ def _join_with_maker(target: Target, layer: Layer, walk: Walk) -> Layer | None:
 
 def _join(first: Layer, second: Layer, walk: Walk) -> Layer | None:
     """One layer that does both."""
+    if composed := _composed(first, second, walk.shape(first.inputs[0])):
+        return composed
     before, after = float_finish(first), float_finish(second)
     if before is None:
         return None
@@ -90,6 +93,57 @@ def _join(first: Layer, second: Layer, walk: Walk) -> Layer | None:
         elif not any(second.pads):
             joined = replace(second, pads=(top, left, bottom, right), zero_padding=True)
     return joined
+
+
+def _selects(layer: Conv) -> bool:
+    """Whether each result of a convolution is a copy of one element of its own block, or zero."""
+    finish, weights = float_finish(layer), layer.weights.reshape(len(layer.weights), -1)
+    bare = finish is not None and finish.scale is None and finish.bias is None and is_linear(finish)
+    if not bare or layer.groups > 1 or any(layer.pads) or layer.kernel != layer.strides:
+        return False
+    return bool(((weights == 0) | (weights == 1)).all() and weights.sum(axis=1).max() <= 1)
+
+
+def _composed(first: Layer, second: Layer, source: tuple[int, ...]) -> Conv | None:
+    """Fold a shuffle or a space-to-depth into its neighbour, if that takes no more products."""
+    if not (
+        isinstance(first, Conv) and isinstance(second, Conv) and first.groups == second.groups == 1
+    ):
+        return None
+    finish = float_finish(first)
+    if second.kernel == (1, 1) and _selects(second) and finish and not finish.global_average:
+        picks = second.weights.argmax(axis=1).ravel()
+        if second.weights.sum() < len(picks) or len(picks) > len(first.weights):
+            return None
+        fields = {k: v[picks] for k, v in vars(finish).items() if isinstance(v, np.ndarray)}
+        return replace(first, weights=first.weights[picks], finish=replace(finish, **fields))
+    down, across = first.kernel
+    if not _selects(first) or source[2] % down or source[3] % across:
+        return None
+    shape = (len(second.weights), source[1], second.kernel[0] * down, second.kernel[1] * across)
+    if math.prod(shape) > second.weights.size + first.weights.size:
+        return None
+    weights = np.einsum("omij,mcuv->ociujv", second.weights, first.weights, optimize=True)
+    top, left, bottom, right = second.pads
+    return replace(
+        second,
+        weights=np.ascontiguousarray(weights).reshape(shape),
+        strides=(second.strides[0] * down, second.strides[1] * across),
+        pads=(top * down, left * across, bottom * down, right * across),
+    )
+
+
+def _slice_of_selection(layer: Layer, walk: Walk) -> Layer | None:
+    """ShuffleNet splits what it has shuffled. Selecting each part lets it join its reader."""
+    source = layer.inputs[0] if isinstance(layer, Slice) else ""
+    maker = walk.maker(source)
+    if not (isinstance(layer, Slice) and isinstance(maker, Conv) and _selects(maker)):
+        return None
+    only_parts = all(isinstance(reader, Slice) for reader in walk.readers(source))
+    if not only_parts or source in walk.source.outputs:
+        return None
+    part = replace(maker, weights=maker.weights[layer.start : layer.stop])
+    return in_place_of(layer, part, *maker.inputs)
 
 
 def _only_pads(layer: Conv) -> bool:

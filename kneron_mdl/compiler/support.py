@@ -67,6 +67,11 @@ def lacking(op_type: str) -> str:
     return f"neither the NPU nor the firmware has {op_type}"
 
 
+def in_tail(kind: str) -> str:
+    """The reason for work that a rewrite could put on the chip, but need not."""
+    return f"the NPU could only imitate this {kind}, and no trained layer follows"
+
+
 def is_upsample(layer: Layer) -> bool:
     """Whether this is the firmware's knot. Unlike ONNX's Upsample it has no second input."""
     if not isinstance(layer, Operator) or isinstance(layer, HostOperator):

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import open_session
 from kneron_mdl.compiler.export import to_onnx
+from kneron_mdl.compiler.importing.cut import is_trained
 from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.support import (
     OBSTACLE,
@@ -18,13 +20,11 @@ from kneron_mdl.compiler.support import (
     converts_input,
     only_rearranges,
 )
+from kneron_mdl.compiler.tail import tail_graph
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Conv, Dense, Graph, Layer, Operator, Value
-
-_TRAINED = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Gemm", "LSTM", "GRU", "RNN")
-_PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul")
+from kneron_mdl.graph import Dense, FloatFinish, Graph, Layer, Pass, Value
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Trimmed:
     head: Graph  # from the source's input to the same numbers in the order of that one
     cut: tuple[Verdict, ...]  # the work that is left to the application
     feeds: tuple[tuple[str, ...], ...]  # for each output, the source's outputs that come from it
+    tail: Graph  # from the outputs of `graph` to those of the source
 
     def convert(self, x: np.ndarray) -> np.ndarray:
         """An input of the source model as an input of `graph`."""
@@ -90,18 +91,48 @@ class _Trimmer:
             raise UnsupportedError(
                 f"a {self.network.target.name} model has one input, but {problem}"
             )
-        feeds: dict[str, list[str]] = {}
-        for output in graph.outputs:
-            for name in self._frontier(output):
-                feeds.setdefault(name, []).append(output)
         head = pruned(graph, starts)
         read = {x for layer in head.layers for x in layer.inputs}.union(starts)
         head = replace(head, inputs=tuple(name for name in graph.inputs if name in read))
-        core = pruned(Graph(tuple(starts), tuple(feeds), tuple(body), graph.values))
-        tail = [x for x in graph.layers if x.outputs[0] in self.blame and not only_rearranges(x)]
-        cut = tuple(dict.fromkeys(self._verdict(layer) for layer in tail))
-        core = _with_picture_input(core, self.network.target)
-        return Trimmed(core, head, cut, tuple(map(tuple, feeds.values())))
+        slots = self._slots(starts[0], read)
+        core = Graph(tuple(starts), (), tuple(body), graph.values)
+        core = _with_outputs(_with_picture_input(core, self.network.target), [x for x, _ in slots])
+        stored = [(x, core.values[name]) for (x, _), name in zip(slots, core.outputs, strict=True)]
+        hosted = [x for x in graph.layers if x.outputs[0] in self.blame and not only_rearranges(x)]
+        return Trimmed(
+            graph=core,
+            head=head,
+            cut=tuple(dict.fromkeys(self._verdict(layer) for layer in hosted)),
+            feeds=tuple(tuple(feeds) for _, feeds in slots),
+            tail=tail_graph(graph, head, stored),
+        )
+
+    def _slots(self, start: str, head: Container[str]) -> list[tuple[str, list[str]]]:
+        """For each output of the NEF, its value and the source's outputs that come from it.
+
+        An output that the host only rearranges has a slot of its own, so that it keeps its index.
+        """
+        slots: list[tuple[str, list[str]]] = []
+        from_input = []
+        for output in self.graph.outputs:
+            sources = dict.fromkeys(start if x in head else x for x in self._frontier(output, head))
+            if self._only_rearranged(output):
+                slots += [(name, [output]) for name in sources]
+                continue
+            for name in sources:
+                feeds = next((feeds for value, feeds in slots if value == name), None)
+                if feeds is not None:
+                    feeds.append(output)
+                elif name == start:
+                    from_input.append(output)
+                else:
+                    slots.append((name, [output]))
+        return [*slots, (start, from_input)] if from_input else slots
+
+    def _only_rearranged(self, name: str) -> bool:
+        while name in self.blame and only_rearranges(self.makers[name]):
+            name = self.makers[name].inputs[0]
+        return name not in self.blame
 
     def _body(self) -> list[Layer]:
         body = []
@@ -112,30 +143,25 @@ class _Trimmer:
             elif causes or self.verdicts[layer].place == "host":
                 candidates = (*causes, layer) if self.verdicts[layer].place == "host" else causes
                 cause = next((x for x in candidates if not only_rearranges(x)), candidates[0])
-                if self._is_trained(layer):
+                if is_trained(layer, self.graph.constants):
                     raise self._refusal(cause)
                 self.blame.update(dict.fromkeys(filter(None, layer.outputs), cause))
             else:
                 body.append(layer)
         return body
 
-    def _is_trained(self, layer: Layer) -> bool:
-        """Such a layer is part of the network proper, never of its post-processing."""
-        if not isinstance(layer, Operator):
-            return isinstance(layer, Conv | Dense)
-        constant = not self.graph.constants.keys().isdisjoint(layer.inputs)
-        return layer.op_type in _TRAINED or (layer.op_type in _PRODUCTS and constant)
-
-    def _frontier(self, output: str) -> Iterator[str]:
-        """The results of the NPU that an output is computed from, in the order of the operands."""
-        pending, seen = [output], set()
+    def _frontier(self, output: str, head: Container[str]) -> Iterator[str]:
+        """The values of the chip that an output is computed from, in the order of the operands."""
+        pending, seen = [output], {""}
         while pending:
             name = pending.pop()
-            if name in self.blame and name not in seen:
-                pending.extend(reversed(self.makers[name].inputs))
-            elif name in self.makers and name and name not in self.head and name not in seen:
-                yield name
+            if name in seen:
+                continue
             seen.add(name)
+            if name in head or not (name in self.blame or name in self.head):
+                yield from () if name in self.graph.constants else (name,)
+            elif name in self.makers:
+                pending.extend(reversed(self.makers[name].inputs))
 
     def _verdict(self, layer: Layer) -> Verdict:
         verdict = self.verdicts[layer]
@@ -152,6 +178,20 @@ class _Trimmer:
             f"node {verdict.name} ({verdict.op_type}) cannot run on the "
             f"{self.network.target.name}: {verdict.reason}"
         )
+
+
+def _with_outputs(graph: Graph, wanted: list[str]) -> Graph:
+    """Every output of a NEF is a tensor of its own, so repeated ones and the input are copied."""
+    names, values, layers = Names.beside(graph), dict(graph.values), list(graph.layers)
+    outputs: list[str] = []
+    for name in wanted:
+        output = name
+        if name in (*graph.inputs, *outputs):
+            output = names.fresh(f"{name}/output")
+            values[output] = values[name]
+            layers.append(Pass(output, (name,), (output,), FloatFinish()))
+        outputs.append(output)
+    return pruned(replace(graph, layers=tuple(layers), values=values), outputs)
 
 
 def _with_picture_input(graph: Graph, target: Target) -> Graph:

@@ -145,8 +145,8 @@ def test_outputs_keep_their_order_through_a_shared_tail():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda n: [n.conv(3, 4), n.op("Tanh"), n.op("Relu"), n.conv(4, 4)], "tanh1 (Tanh)"),
-        (lambda n: [n.conv(3, 4), n.conv(4, 4, 11)], "conv1 (Conv)"),
+        (lambda n: [n.conv(3, 4), n.op("Floor"), n.op("Relu"), n.conv(4, 4)], "floor1 (Floor)"),
+        (lambda n: [n.conv(3, 4), n.conv(4, 5000, 1)], "conv1 (Conv)"),
         (lambda n: [n.conv(3, 4), n.op("Warp", domain="x.y"), n.conv(4, 4)], "warp1 (Warp)"),
         (lambda n: [n.op("Softmax")], "softmax0"),
         (lambda n: [n.op("Identity")], "computes nothing"),

@@ -68,7 +68,7 @@ def test_pytorch_exports_fold_to_layers(opset):
             dynamic_axes={"x": {0: "batch"}},
         )
     graph = compiler.import_model(file.getvalue())
-    assert host_types(graph) == ["Upsample", "Reshape"]
+    assert host_types(graph) == ["Reshape"]
     assert sum(isinstance(layer, Conv) for layer in graph.layers) == 2
     assert_same_function(onnx.load_from_string(file.getvalue()), graph, Net().samples(2))
 

@@ -163,27 +163,14 @@ ON_CHIP = {
 }
 
 ON_HOST = {
-    "kernel": (conv(C, 4, 11), "11x11"),
-    "stride": (conv(C, 4, 3, strides=[3, 3]), "strides"),
-    "dilation": (conv(C, 4, 3, dilations=[6, 6], pads=[6] * 4), "13x13"),
-    "sigmoid": (steps(("Sigmoid",)), "Sigmoid"),
-    "clip": (steps(("Clip", -100.0, 1.0)), "from 0"),
-    "steep slope": (steps(("LeakyRelu", {"alpha": 5.0})), "slopes"),
-    "product": (lambda n: n.op("Mul", n.last), "constants only"),
-    "broadcast": (lambda n: n.op("Add", n.last, x=n.op("GlobalAveragePool")), "broadcasting"),
+    "softmax": (steps(("Softmax", {"axis": 1})), "Softmax"),
+    "quotient": (lambda n: n.op("Div", n.last, x=n.conv(C, C)), "constants only"),
     "varying constant": (steps(("Add", np.arange(W) / W)), "position"),
-    "concat rows": (lambda n: n.op("Concat", n.last, axis=2), "along the channels"),
-    "crop": (steps(("Slice", [1], [5], [2])), "crop"),
-    "reflect": (steps(("Pad", [0, 0, 1, 1] * 2, {"mode": "reflect"})), "zeros only"),
-    "average border": (pool("AveragePool", 3, 1, pads=[1] * 4), "border"),
-    "mean of channels": (steps(("ReduceMean", {"axes": [1]})), "rows and columns"),
-    "mean of rows": (steps(("ReduceMean", {"axes": [2]})), "rows and columns"),
-    "tile": (steps(("Tile", [1, 1, 2, 2])), "repeats"),
-    "bilinear": (resize(2, mode="linear"), "nearest"),
-    "other pixels": (
-        resize(2, coordinate_transformation_mode="asymmetric", nearest_mode="ceil"),
-        "other pixels",
-    ),
+    "concat rows": (lambda n: n.op("Concat", n.last, x=n.conv(C, C), axis=2), "along the channels"),
+    "pad with ones": (steps(("Pad", [0, 0, 1, 1] * 2, 1.0)), "than zero"),
+    "mirror": (steps(("Slice", [-1], [-99], [3], [-1])), "picks these pixels"),
+    "dilated pool": (pool("MaxPool", 2, 1, dilations=[2, 2]), "dilated"),
+    "bicubic": (resize(2, mode="cubic"), "nearest or bilinear"),
     "rows for columns": (steps(("Transpose", {"perm": [0, 1, 3, 2]})), "exchange"),
     "other shape": (steps(("Reshape", [1, C, W, H])), "rearrange"),
 }
@@ -209,7 +196,7 @@ def test_stays_on_the_host_with_a_reason(name):
     build, reason = ON_HOST[name]
     net = after_a_convolution(build)
     culprit = net.nodes[-1].name
-    net.op("MaxPool", kernel_shape=[2, 2], pads=[0, 0, 1, 1])
+    net.conv(C, 4)
     assert_same_function(net.model(), compiler.import_model(net.model()), net.samples(2))
     hosted = [verdict for verdict in compiler.check(net.model()) if verdict.place == "host"]
     assert [verdict.name for verdict in hosted] == [culprit]

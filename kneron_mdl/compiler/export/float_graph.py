@@ -7,6 +7,7 @@ import numpy as np
 
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import model_proto, node_proto, onnx
+from kneron_mdl.compiler.float_layers import Curve, Product
 from kneron_mdl.compiler.support import is_upsample
 from kneron_mdl.compiler.weights import own_finish, with_scale_folded
 from kneron_mdl.graph import (
@@ -150,6 +151,26 @@ def _concat(layer: Concat, writer: Writer) -> str:
 @FLOAT_NODES.register(Slice)
 def _slice(layer: Slice, writer: Writer) -> str:
     return writer.node("Slice", layer.inputs[0], int64s(layer.start), int64s(layer.stop), int64s(1))
+
+
+@FLOAT_NODES.register(Curve)
+def _curve(layer: Curve, writer: Writer) -> str:
+    known: dict[str, str | np.ndarray] = {
+        **layer.constants,
+        layer.argument: layer.inputs[0],
+        "": "",
+    }
+    for step in layer.steps:
+        if step.opset > DEFAULT_OPSET:
+            writer.opsets[""] = max(step.opset, writer.opsets.get("", 1))
+        result = writer.node(step.op_type, *(known[x] for x in step.inputs), **step.attributes)
+        known[step.outputs[0]] = result
+    return result
+
+
+@FLOAT_NODES.register(Product)
+def _product(layer: Product, writer: Writer) -> str:
+    return writer.node("Mul", *layer.inputs)
 
 
 @FLOAT_NODES.register(Resample)

@@ -10,17 +10,18 @@ from kneron_mdl._support.guard import note_input
 from kneron_mdl._support.sniffing import sniff
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.importing.builder import Builder
-from kneron_mdl.compiler.importing.layouts import channels_last
-from kneron_mdl.compiler.importing.network import KeepOnHost, Network, place
+from kneron_mdl.compiler.importing.network import KeepOnHost, Network, place, place_graph
 from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx, trace_onnx
 from kneron_mdl.compiler.importing.operations import trace_operations
 from kneron_mdl.compiler.importing.tracer import Shapes, Tracer
+from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Rewrite
 from kneron_mdl.compiler.support import Verdict
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 from kneron_mdl.graph import Graph
 
 MAX_FILE_BYTES = 1 << 31  # both formats address their content with 31 bits
+_FOR_A_NEF = EXACT_REWRITES
 
 Source = PathLike | bytes | bytearray | memoryview | onnx.ModelProto | Graph | Builder
 
@@ -37,14 +38,16 @@ def import_model(
     What the target cannot do stays an `Operator`. `input_shapes` is one shape, or shapes by input
     name, in the model's own layout. `keep_on_host(name, op_type)` picks more nodes to stay so.
     """
-    return read_network(source, input_shapes, keep_on_host, target=target).graph
+    return read_network(
+        source, input_shapes, keep_on_host, target=target, rewrites=_FOR_A_NEF
+    ).graph
 
 
 def check(
     source: Source, input_shapes: Shapes = None, *, target: str | Target = DEFAULT_TARGET
 ) -> list[Verdict]:
     """Where each node of a model, or each layer of a `Graph`, can run on the target, and why."""
-    return list(read_network(source, input_shapes, target=target).verdicts)
+    return list(read_network(source, input_shapes, target=target, rewrites=_FOR_A_NEF).verdicts)
 
 
 def read_network(
@@ -53,12 +56,16 @@ def read_network(
     keep_on_host: KeepOnHost | None = None,
     outputs: Sequence[str] = (),
     target: str | Target = DEFAULT_TARGET,
+    rewrites: Sequence[Rewrite] = EXACT_REWRITES,
 ) -> Network:
-    """Import a model, up to the tensors `outputs` if any are named."""
+    """Import a model, up to the tensors `outputs` if any are named.
+
+    With the default `rewrites`, whatever the chip could only approximate stays on the host.
+    """
     target = find_target(target)
     if isinstance(source, Graph):
         if not (input_shapes or keep_on_host or outputs):
-            return Network(source, target, tuple(target.check(source)), {}, channels_last(source))
+            return place_graph(source, target, rewrites)
         from kneron_mdl.compiler.export import to_onnx
 
         source = to_onnx(source)
@@ -66,7 +73,9 @@ def read_network(
     for name in outputs:
         if name not in tracer.values:
             raise InputError(f"the model has no tensor {name!r} to end at")
-    return replace(place(tracer, outputs or own_outputs, target, keep_on_host), files=files)
+    return replace(
+        place(tracer, outputs or own_outputs, target, rewrites, keep_on_host), files=files
+    )
 
 
 def read_for_chip(
@@ -76,10 +85,14 @@ def read_for_chip(
     target: str | Target = DEFAULT_TARGET,
 ) -> Network:
     """Like `read_network`, but a fixed batch size becomes 1, as on the chip."""
-    network = read_network(source, input_shapes, None, outputs, target)
+    network = read_network(source, input_shapes, None, outputs, target, _FOR_A_NEF)
     shapes = {name: network.graph.values[name].shape for name in network.graph.inputs}
     batched = {name: (1, *x[1:]) for name, x in shapes.items() if len(x) in (2, 4) and x[0] > 1}
-    return read_network(source, shapes | batched, None, outputs, target) if batched else network
+    return (
+        read_network(source, shapes | batched, None, outputs, target, _FOR_A_NEF)
+        if batched
+        else network
+    )
 
 
 def _trace(source: Source, shapes: Shapes) -> tuple[Tracer, list[str], tuple[Path, ...]]:

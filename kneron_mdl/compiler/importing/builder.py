@@ -16,6 +16,7 @@ from kneron_mdl.compiler.importing.operands import OPTIONS, Operand, OperandMode
 from kneron_mdl.compiler.importing.operations import TRANSLATIONS, trace_operations
 from kneron_mdl.compiler.importing.ordering import runnable_order
 from kneron_mdl.compiler.importing.tracer import check_size
+from kneron_mdl.compiler.rewrites import EXACT_REWRITES
 from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.core.errors import FormatError, InputError, StateError
 from kneron_mdl.graph import Graph
@@ -174,7 +175,7 @@ class Builder:
             operations = tuple(self._with_extension_data(self._operations[i]) for i in order)
             model = OperandModel(operands, operations, *self._edges)
             tracer, outputs = trace_operations(model, None)
-            graph = place(tracer, outputs, find_target()).graph
+            graph = place(tracer, outputs, find_target(), EXACT_REWRITES).graph
         except FormatError as error:
             raise InputError(str(error)) from error
         for operand in operands:

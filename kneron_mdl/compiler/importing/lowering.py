@@ -7,6 +7,8 @@ transposes of a channels-last network vanish.
 """
 
 import math
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +16,12 @@ import numpy as np
 
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler.importing.tracer import check_size, is_static
-from kneron_mdl.compiler.support import HostOperator, NotOnNpu
-from kneron_mdl.graph import Graph, Layer, Operator, Value
+from kneron_mdl.compiler.support import HostOperator, NotOnNpu, in_tail
+from kneron_mdl.graph import Graph, Layer, Operator, Resample, Value
 
 REARRANGES = "only rearranges data, at the edge of the NPU's part"
 REARRANGES_ON_HOST = "it rearranges data that is on the host"
+_MOST_ADDED_WEIGHTS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class TensorView:
 class Lowering:
     """The layers so far, and the views of the source's tensors."""
 
-    def __init__(self, source: Graph) -> None:
+    def __init__(self, source: Graph, on_host: Container[str], tail: Container[str]) -> None:
+        self.on_host, self.tail = on_host, tail  # names of operators
         operators = (x for x in source.layers if isinstance(x, Operator) and not x.domain)
         self.opset = next((operator.opset for operator in operators), Operator.opset)
         self.layers: list[Layer] = []
@@ -40,6 +44,11 @@ class Lowering:
         self.constants = dict(source.constants)
         self.views: dict[str, TensorView] = {}
         self.makers = {name: layer for layer in source.layers for name in layer.outputs}
+        self.order = {name: number for number, name in enumerate(self.makers)}
+        self.reader_counts = Counter(x for layer in source.layers for x in set(layer.inputs))
+        self.reader_counts.update(source.outputs)
+        self.curves: set[str] = set()  # the source tensors that a `Curve` makes
+        self.slices: dict[str, Resample] = {}  # by value: the same rows and columns, in one step
         self.inputs = source.inputs
         self.names = Names.beside(source)
         self._bridges: dict[tuple[str, tuple[int, ...], bool], TensorView] = {}
@@ -79,6 +88,16 @@ class Lowering:
             raise NotOnNpu(f"it works on {value.dtype}; the NPU's layers stand for float32")
         if not is_static(value) or 0 in value.shape:
             raise NotOnNpu("the size of its input depends on the data")
+
+    def refuse_in_tail(self, node: Operator) -> None:
+        """Give up on work that is worth the chip's while only if a trained layer follows."""
+        if node.name in self.tail:
+            raise NotOnNpu(in_tail(node.op_type))
+
+    def require_room(self, weights: int) -> None:
+        """Give up before making a layer with absurdly many weights."""
+        if weights > _MOST_ADDED_WEIGHTS:
+            raise NotOnNpu(f"it would take {weights} weights on the chip")
 
     def image(self, name: str) -> str:
         """The value for a tensor that the source reads as (1, C, H, W) or (1, C, W)."""

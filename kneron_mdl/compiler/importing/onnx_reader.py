@@ -164,8 +164,6 @@ class _Reader:
     def _read_node(self, node: onnx.NodeProto) -> None:
         tracer, domain = self.tracer, _domain(node.domain)
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        if domain == "com.microsoft" and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            domain = "" if tracer.opsets[""] >= 21 else domain
         kind = "" if domain else node.op_type
         if kind == "Constant":
             ((key, value),) = attributes.items()

@@ -25,6 +25,7 @@ OPTIONS: dict[str, tuple[str, ...]] = {
     "FULLY_CONNECTED": ("activation", "weights_format", "keep_dims"),
     "BATCH_MATMUL": ("adjoint_x", "adjoint_y"),
     "CONCATENATION": ("axis", "activation"),
+    "GELU": ("approximate",),
     "SOFTMAX": ("beta",),
     "LEAKY_RELU": ("alpha",),
     "RESHAPE": ("shape",),
@@ -32,6 +33,14 @@ OPTIONS: dict[str, tuple[str, ...]] = {
     "MIRROR_PAD": ("symmetric",),
     "STRIDED_SLICE": (*_MASKS, "offset"),
 }
+
+
+def hidden_limit(scale: Any, zero_point: Any, dtype: str) -> float | None:
+    """The upper end of a quantised range that starts at 0, and so may stand for a ReLU."""
+    if np.size(scale) != 1 or np.dtype(dtype).kind not in "iu":
+        return None
+    limits, zero = np.iinfo(dtype), int(np.ravel(zero_point)[0])
+    return float((limits.max - zero) * np.ravel(scale)[0].item()) if zero == limits.min else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl.compiler._onnx import element_type
-from kneron_mdl.compiler.importing.channel_rules import quantized_limits
-from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation
+from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation, hidden_limit
 from kneron_mdl.compiler.importing.tracer import Shapes, Tracer
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 
@@ -20,7 +19,7 @@ Translation = Callable[[Tracer, Sequence[str], Options], str | list[str]]
 _LIMITS = {"relu6": (0, 6), "relu_n1_to_1": (-1, 1), "relu_0_to_1": (0, 1)}
 _SAME_NAME_IN_ONNX = (
     *("Add", "Sub", "Mul", "Div", "Pow", "PRelu", "Tanh", "Elu", "Exp", "Log", "Sqrt", "Abs"),
-    *("Neg", "Floor", "Ceil", "Round", "Sin", "Cos", "Less", "Greater", "Equal"),
+    *("Neg", "Floor", "Ceil", "Round", "Sin", "Cos", "Less", "Greater", "Equal", "Sign"),
 )
 _SAME_AS_IN_ONNX = {
     **{name.upper(): name for name in _SAME_NAME_IN_ONNX},
@@ -32,9 +31,18 @@ _SAME_AS_IN_ONNX = {
     "HARD_SWISH": "HardSwish",
     "LOG_SOFTMAX": "LogSoftmax",
     "SELECT_V2": "Where",
+    "GREATER_EQUAL": "GreaterOrEqual",
+    "LESS_EQUAL": "LessOrEqual",
+    "LOGICAL_AND": "And",
+    "LOGICAL_OR": "Or",
+    "LOGICAL_NOT": "Not",
+    "RANGE": "Range",
 }
 # A quantised result of these may have a range from 0 in place of a ReLU.
-_MAY_HIDE_RELU = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+_MAY_HIDE_RELU = (
+    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"),
+    *("ADD", "ADD_N", "SUB", "MUL", "DIV"),
+)
 
 
 def trace_operations(model: OperandModel, shapes: Shapes) -> tuple[Tracer, list[str]]:
@@ -63,21 +71,21 @@ def _trace(tracer: Tracer, operation: Operation, operands: Sequence[Operand]) ->
                 raise FormatError(f"{tracer.node}: nothing makes its input {operand.name!r}")
             tracer.set_constant(operand.name, operand.real_data())
     outputs = [operands[index] for index in operation.outputs]
-    if operation.domain or operation.kind not in TRANSLATIONS:
+    known = CUSTOM_TRANSLATIONS if operation.domain == FOREIGN_DOMAIN else TRANSLATIONS
+    if operation.domain not in ("", FOREIGN_DOMAIN) or operation.kind not in known:
         tracer.declared.update({x.name: x.value for x in outputs if x.shape})
         names, domain = [operand.name for operand in outputs], operation.domain or FOREIGN_DOMAIN
         tracer.add(operation.kind, inputs, names, operation.options, domain)
         return
     options = {**operation.options, "count": len(outputs), "dtype": outputs[0].value.dtype}
-    results = TRANSLATIONS[operation.kind](tracer, inputs, options)
+    results = known[operation.kind](tracer, inputs, options)
     for result, operand in zip(
         [results] if isinstance(results, str) else results, outputs, strict=True
     ):
         result = _activate(tracer, result, options.get("activation", "none"))
         if operand.is_quantized and operation.kind in _MAY_HIDE_RELU:
-            zero_point = (*operand.zero_point, 0)[0]
-            low, high = quantized_limits(operand.scale[0], zero_point, operand.dtype)
-            result = _clip(tracer, result, low, high) if low == 0 else result
+            high = hidden_limit(operand.scale[0], (*operand.zero_point, 0)[0], operand.dtype)
+            result = result if high is None else _clip(tracer, result, 0, high)
         tracer.add("Identity", [result], [operand.name], {})
 
 
@@ -149,6 +157,15 @@ def _transpose_conv(t: Tracer, x: Sequence[str], options: Options) -> str:
     return _channels_first(t, "ConvTranspose", x[2], weights, *x[3:4], strides=strides, **window)
 
 
+def _transpose_conv_bias(t: Tracer, x: Sequence[str], options: Options) -> str:
+    padding, across, down = np.frombuffer(options["custom_options"], "<i4", 3).tolist()
+    (batch, *sizes, _), (channels, *kernel, _) = t.values[x[0]].shape, t.values[x[1]].shape
+    extra = (down, across) if padding == 1 else kernel
+    rows, columns = (np.subtract(sizes, 1) * (down, across) + extra).tolist()
+    shape = t.set_constant(t.names.fresh("shape"), _int64([batch, rows, columns, channels]))
+    return _transpose_conv(t, [shape, x[1], x[0], x[2]], {"strides": (down, across)})
+
+
 def _pool(op_type: str) -> Translation:
     return lambda t, x, o: _channels_first(t, op_type, x[0], **_window(t, x[0], o["kernel"], o))
 
@@ -183,7 +200,7 @@ def _softmax(t: Tracer, x: Sequence[str], options: Options) -> str:
 
 def _reshape(t: Tracer, x: Sequence[str], options: Options) -> str:
     if len(x) > 1 and x[1] and len(t.values[x[1]].shape) == 1:
-        return t.apply("Reshape", x[0], t.apply("Cast", x[1], to=element_type("int64")))
+        return t.apply("Reshape", x[0], _cast(t, x[1], "int64"))
     return t.apply("Reshape", x[0], _int64(options["shape"]))
 
 
@@ -217,9 +234,58 @@ def _reduce(op_type: str) -> Translation:
     return translate
 
 
-def _arg_max(t: Tracer, x: Sequence[str], options: Options) -> str:
-    result = t.apply("ArgMax", x[0], axis=_ints(t, x[1])[0], keepdims=0)
-    return t.apply("Cast", result, to=element_type(options["dtype"]))
+def _position_of(op_type: str) -> Translation:
+    def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
+        result = t.apply(op_type, x[0], axis=_ints(t, x[1])[0], keepdims=0)
+        return _cast(t, result, options["dtype"])
+
+    return translate
+
+
+def _cast(t: Tracer, x: str, dtype: str) -> str:
+    return t.apply("Cast", x, to=element_type(dtype))
+
+
+def _top_k(t: Tracer, x: Sequence[str], options: Options) -> list[str]:
+    values, places = (t.names.fresh(f"{t.node.name}/TopK") for _ in range(2))
+    t.add("TopK", [x[0], _int64(_ints(t, x[1]))], [values, places], {})
+    return [values, _cast(t, places, "int32")]
+
+
+def _floor_divide(t: Tracer, x: Sequence[str], options: Options) -> str:
+    if np.dtype(options["dtype"]).kind == "f":
+        return t.apply("Floor", t.apply("Div", *x))
+    return t.apply("Div", t.apply("Sub", x[0], t.apply("Mod", *x)), x[1])  # Div alone truncates
+
+
+def _floor_modulo(t: Tracer, x: Sequence[str], options: Options) -> str:
+    return t.apply("Sub", x[0], t.apply("Mul", _floor_divide(t, x, options), x[1]))
+
+
+def _select(t: Tracer, x: Sequence[str], options: Options) -> str:
+    """Unlike in SELECT_V2, a condition with one axis runs along the first."""
+    missing = range(len(t.values[x[0]].shape), len(t.values[x[1]].shape))
+    condition = t.apply("Unsqueeze", x[0], _int64(missing)) if missing else x[0]
+    return t.apply("Where", condition, *x[1:])
+
+
+def _reverse(t: Tracer, x: Sequence[str], options: Options) -> str:
+    axes = _int64(_ints(t, x[1]))
+    last, before_first = np.full_like(axes, -1), np.full_like(axes, -(1 << 31))
+    return t.apply("Slice", x[0], last, before_first, axes, last)
+
+
+def _gelu(t: Tracer, x: Sequence[str], options: Options) -> str:
+    def times(x: str, factor: float) -> str:
+        return t.apply("Mul", x, np.array(factor, np.float32))
+
+    if options.get("approximate"):
+        cube = t.apply("Mul", _square(t, x[0]), x[0])
+        inner = t.apply("Add", x[0], times(cube, 0.044715))
+        gate = t.apply("Tanh", times(inner, np.sqrt(2 / np.pi)))
+    else:
+        gate = t.apply("Erf", times(x[0], np.sqrt(0.5)))
+    return t.apply("Mul", times(x[0], 0.5), t.apply("Add", gate, np.ones((), np.float32)))
 
 
 def _resize(mode: str) -> Translation:
@@ -336,7 +402,21 @@ TRANSLATIONS: dict[str, Translation] = {
     "REDUCE_MAX": _reduce("ReduceMax"),
     "REDUCE_MIN": _reduce("ReduceMin"),
     "REDUCE_PROD": _reduce("ReduceProd"),
-    "ARG_MAX": _arg_max,
+    "ARG_MAX": _position_of("ArgMax"),
+    "ARG_MIN": _position_of("ArgMin"),
+    "TOPK_V2": _top_k,
+    "FLOOR_DIV": _floor_divide,
+    "FLOOR_MOD": _floor_modulo,
+    "GELU": _gelu,
+    "NOT_EQUAL": lambda t, x, o: t.apply("Not", t.apply("Equal", *x)),
+    "SELECT": _select,
+    "REVERSE_V2": _reverse,
+    "FILL": lambda t, x, o: t.apply("Expand", x[1], _cast(t, x[0], "int64")),
+    "BROADCAST_TO": lambda t, x, o: t.apply("Expand", x[0], _cast(t, x[1], "int64")),
+    "ZEROS_LIKE": lambda t, x, o: t.apply(
+        "Expand", np.zeros((), o["dtype"]), t.apply("Shape", x[0])
+    ),
+    "GATHER_ND": lambda t, x, o: t.apply("GatherND", x[0], _cast(t, x[1], "int64")),
     "RESIZE_NEAREST_NEIGHBOR": _resize("nearest"),
     "RESIZE_BILINEAR": _resize("linear"),
     "DEPTH_TO_SPACE": _blocks("DepthToSpace"),
@@ -363,6 +443,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "PACK": _pack,
     "UNPACK": _unpack,
     "GATHER": lambda t, x, o: t.apply("Gather", *x, axis=o.get("axis", 0)),
-    "CAST": lambda t, x, o: t.apply("Cast", x[0], to=element_type(o["dtype"])),
-    "SHAPE": lambda t, x, o: t.apply("Cast", t.apply("Shape", x[0]), to=element_type(o["dtype"])),
+    "CAST": lambda t, x, o: _cast(t, x[0], o["dtype"]),
+    "SHAPE": lambda t, x, o: _cast(t, t.apply("Shape", x[0]), o["dtype"]),
 }
+CUSTOM_TRANSLATIONS: dict[str, Translation] = {"Convolution2DTransposeBias": _transpose_conv_bias}

@@ -1,37 +1,44 @@
 """From traced operators to float layers, with no regard to what any chip can do."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from kneron_mdl.compiler._names import Names
-from kneron_mdl.compiler.importing import channel_rules, window_rules
+from kneron_mdl.compiler.importing import channel_rules, element_rules, window_rules
+from kneron_mdl.compiler.importing.curves import continues_curve, try_curve
 from kneron_mdl.compiler.importing.layouts import channels_last
 from kneron_mdl.compiler.importing.lowering import Lowering
-from kneron_mdl.compiler.importing.repeats import Repeats
-from kneron_mdl.compiler.importing.tracer import Node
+from kneron_mdl.compiler.importing.moves import MOVES, Moves, only_followed
+from kneron_mdl.compiler.importing.tracer import Node, is_contributed_qdq
 from kneron_mdl.compiler.support import NotOnNpu, converts_input, lacking
+from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.graph import Graph, Layer, Operator
 
-RULES = {**window_rules.RULES, **channel_rules.RULES}
+RULES = {**window_rules.RULES, **element_rules.RULES, **channel_rules.RULES}
+RULES.update({op_type: only_followed for op_type in MOVES if op_type not in RULES})
 BY_REQUEST = "it was placed on the host by request"
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A graph that still has the layers that nothing reads. Operators are given by name."""
+    """A graph of layers and host operators. The source's operators are given by name."""
 
     graph: Graph
     operators: Mapping[Layer, str]  # for each layer, the operator that it was made for
     kept: Mapping[str, str]  # the operators that became no layer, and why
 
 
-def lower(traced: Graph, origins: Mapping[str, Node], on_host: Mapping[str, str]) -> Lowered:
+def lower(
+    traced: Graph, origins: Mapping[str, Node], on_host: Mapping[str, str], tail: Container[str]
+) -> Lowered:
     """Turn every operator into layers that can be, but for those given with a reason."""
-    state = Lowering(traced)
-    repeats, last = Repeats(state), channels_last(traced)
+    state = Lowering(traced, on_host, tail)
+    moves, last = Moves(state), channels_last(traced)
     for name in traced.inputs:
         _view_input(state, name, name in last)
     integer_inputs = {name for name in traced.inputs if traced.values[name].dtype != "float32"}
@@ -42,7 +49,7 @@ def lower(traced: Graph, origins: Mapping[str, Node], on_host: Mapping[str, str]
         first = len(state.layers)
         try:
             with np.errstate(all="ignore"):
-                if reason := _lower_one(state, repeats, operator, on_host.get(operator.name)):
+                if reason := _lower_one(state, moves, operator, on_host.get(operator.name)):
                     kept[operator.name] = reason
         except (InputError, IndexError, ValueError, TypeError) as error:
             raise FormatError(f"{origins[operator.name]}: {error}") from error
@@ -55,7 +62,7 @@ def lower(traced: Graph, origins: Mapping[str, Node], on_host: Mapping[str, str]
     names = Names()
     layers = tuple(replace(layer, name=names.fresh(layer.name)) for layer in state.layers)
     graph = replace(traced, layers=layers, values=state.values, constants=state.constants)
-    return Lowered(graph, dict(zip(layers, operators.values(), strict=True)), kept)
+    return Lowered(pruned(graph), dict(zip(layers, operators.values(), strict=True)), kept)
 
 
 def _view_input(state: Lowering, name: str, last: bool) -> None:
@@ -71,21 +78,31 @@ def _view_input(state: Lowering, name: str, last: bool) -> None:
     state.views[name] = state.arranged(name, image, last)
 
 
-def _lower_one(
-    state: Lowering, repeats: Repeats, operator: Operator, reason: str | None
-) -> str | None:
-    """Apply the operator's rule. Returns the reason if the operator stays as it is."""
+def _lower_one(state: Lowering, moves: Moves, node: Operator, reason: str | None) -> str | None:
+    """Make layers of an operator. Returns the reason if it stays as it is."""
     attempt = state.checkpoint()
-    rule = None if operator.domain else RULES.get(operator.op_type)
-    followed = reason != BY_REQUEST and repeats.follow(operator)
-    if followed and (rule is None or operator.inputs[0] not in state.views):
-        rule = repeats.lower
+    rule = None if node.domain and not is_contributed_qdq(node) else RULES.get(node.op_type)
+    followed = reason != BY_REQUEST and moves.continues(node) and moves.follow(node)
     try:
         if reason or rule is None:
-            raise NotOnNpu(reason or lacking(operator.op_type))
-        rule(state, operator)
+            raise NotOnNpu(reason or lacking(node.op_type))
+        if not (continues_curve(state, node) and _tried(state, node, partial(try_curve, state))):
+            rule(state, node)
     except NotOnNpu as refusal:
-        state.roll_back(attempt, operator)
-        state.keep(operator, str(refusal))
-        return str(refusal)
+        state.roll_back(attempt, node)
+        followed = followed or (reason != BY_REQUEST and moves.follow(node))
+        if reason or not followed or not _tried(state, node, moves.lower):
+            state.keep(node, str(refusal))
+            return str(refusal)
+    if node.op_type == "Identity" and node.inputs[0] in state.curves:
+        state.curves.add(node.outputs[0])
     return None
+
+
+def _tried(state: Lowering, node: Operator, rule: Callable[[Operator], bool]) -> bool:
+    attempt = state.checkpoint()
+    with contextlib.suppress(NotOnNpu):
+        if rule(node):
+            return True
+    state.roll_back(attempt, node)
+    return False

@@ -5,7 +5,7 @@ Every front end ends here, so that one set of rules makes layers for all of them
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from kneron_mdl.graph import Graph, Operator, Value
 
 MAX_ELEMENTS = 1 << 28
 _SHAPE_DATA_ELEMENTS = 1024  # larger constants never decide a shape
+_QDQ, _OPSET_OF_16_BIT_QDQ = ("QuantizeLinear", "DequantizeLinear"), 21
 
 Shapes = Mapping[str, Sequence[int]] | Sequence[int] | None
 
@@ -43,6 +44,11 @@ class Node:
 def is_static(value: Value) -> bool:
     """Whether all of a tensor's sizes are known before the model runs."""
     return all(size >= 0 for size in value.shape)
+
+
+def is_contributed_qdq(operator: Operator) -> bool:
+    """Whether this is ONNX Runtime's own form of a quantising operator, which has 16 bits early."""
+    return operator.domain == "com.microsoft" and operator.op_type in _QDQ
 
 
 def check_size(shape: Iterable[int], place: object) -> None:
@@ -128,8 +134,11 @@ class Tracer:
         opset = self.opsets.setdefault(domain, 1)
         operator = Operator(name, inputs, tuple(outputs), op_type, attributes, domain, opset)
         self._check_names(operator)
-        results = self._infer(operator)
-        if not domain and self._fold(operator, results):
+        standard = operator
+        if is_contributed_qdq(operator):
+            standard = replace(operator, domain="", opset=_OPSET_OF_16_BIT_QDQ)
+        results = self._infer(standard)
+        if not standard.domain and self._fold(standard, results):
             return
         self.values.update(results)
         self.operators.append(operator)

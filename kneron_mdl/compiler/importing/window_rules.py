@@ -1,18 +1,19 @@
 """Rules for the operators with weights or windows: convolutions, products, pools and resizing."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from kneron_mdl import cpu_ops
-from kneron_mdl.compiler.float_layers import DilatedConv, depthwise
+from kneron_mdl.compiler.float_layers import DilatedConv, Interpolate, depthwise
 from kneron_mdl.compiler.importing.lowering import Lowering
+from kneron_mdl.compiler.rewrites.resampling import spaced
 from kneron_mdl.compiler.support import NotOnNpu
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph import Conv, Dense, FloatFinish, MaxPool, Operator, Pass, Resample
+from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Layer, MaxPool, Operator, Pass, Resample
 from kneron_mdl.graph.layers import Pads
 
 _AS_GOOD_AS_MINUS_INFINITY = -1e30
@@ -60,6 +61,7 @@ def _bias(state: Lowering, node: Operator, channels: int) -> np.ndarray:
 
 
 def conv(state: Lowering, node: Operator) -> None:
+    state.refuse_in_tail(node)  # its weights are not trained ones
     x = state.image(node.inputs[0])
     weights = _weights(state, node, 1)
     weights = weights.reshape(*weights.shape[:2], *_pair(weights.shape[2:]))
@@ -75,6 +77,61 @@ def conv(state: Lowering, node: Operator) -> None:
     layer = Conv("", (x,), (), weights, finish, *_window(state, node, span), groups)
     dilated = span != layer.kernel
     state.put(node, DilatedConv("", (x,), (), layer, (down, across)) if dilated else layer)
+
+
+def conv_transpose(state: Lowering, node: Operator) -> None:
+    x, attributes = state.image(node.inputs[0]), node.attributes
+    weights, groups = _weights(state, node, 1), attributes.get("group", 1)
+    if len(weights) != state.shape(x)[1] or len(weights) % groups:
+        raise InputError(f"weights of shape {weights.shape} do not fit the input {state.shape(x)}")
+    kernel = _pair(weights.shape[2:])
+    weights = weights.reshape(groups, -1, weights.shape[1], *kernel).swapaxes(1, 2)
+    weights = weights.reshape(-1, *weights.shape[2:])
+    strides, dilations = (_pair(attributes.get(key, (1, 1))) for key in ("strides", "dilations"))
+    size, mode = _pair(state.shape(node.outputs[0])[2:]), attributes.get("auto_pad", "NOTSET")
+    pads = attributes.get("pads", (0, 0, 0, 0))
+    cropped = _pair(pads[: len(pads) // 2], 0)
+    if mode.startswith("SAME") or "output_shape" in attributes:
+        extra = _pair(attributes.get("output_padding", (0, 0)), 0)
+        full = (
+            np.subtract(state.shape(x)[2:], 1) * strides + np.subtract(kernel, 1) * dilations
+        ) + 1
+        cropped = _pair(
+            ((np.maximum(full + extra - size, 0) + (mode != "SAME_UPPER")) // 2).tolist()
+        )
+    finish = FloatFinish(bias=_bias(state, node, len(weights)))
+    layer = Conv("", (x,), (), weights, finish, strides, groups=groups)
+    state.put(node, transposed(state, node, layer, cropped, size, dilations))
+
+
+def transposed(
+    state: Lowering,
+    node: Operator,
+    layer: Conv,
+    cropped: Sequence[int],
+    size: Sequence[int],
+    dilations: tuple[int, int] = (1, 1),
+) -> Layer:
+    """The transposed form of a convolution, less `cropped` at the top and left, up to `size`."""
+    x = layer.inputs[0]
+    x = resampled(state, node, x, *map(spaced, state.shape(x)[2:], layer.strides))
+    top, left = ((layer.kernel[i] - 1) * dilations[i] - cropped[i] for i in (0, 1))
+    bottom, right = (size[i] + cropped[i] - state.shape(x)[2 + i] for i in (0, 1))
+    mirrored = np.ascontiguousarray(layer.weights[..., ::-1, ::-1])
+    pads = (top, left, bottom, right)
+    plain = replace(layer, inputs=(x,), weights=mirrored, strides=(1, 1), pads=pads)
+    return plain if dilations == (1, 1) else DilatedConv("", (x,), (), plain, dilations)
+
+
+def space_to_depth(
+    state: Lowering, node: Operator, x: str, corners: Sequence[np.ndarray], block: tuple[int, int]
+) -> str:
+    """For each new channel, `corners` has its source channel, and its row and column in a block."""
+    shape = (len(corners[0]), state.shape(x)[1], *block)
+    state.require_room(math.prod(shape))
+    weights = np.zeros(shape, np.float32)
+    weights[np.arange(shape[0]), corners[0], corners[1], corners[2]] = 1
+    return state.emit(node, Conv("", (x,), (), weights, FloatFinish(), block))
 
 
 def gemm(state: Lowering, node: Operator) -> None:
@@ -96,6 +153,7 @@ def matmul(state: Lowering, node: Operator) -> None:
 
 
 def _product(state: Lowering, node: Operator, weights: np.ndarray, finish: FloatFinish) -> None:
+    state.refuse_in_tail(node)  # its weights are not trained ones
     name = node.inputs[0]
     state.require_float(name)
     shape = state.shape(name)
@@ -160,17 +218,44 @@ def average_pool(state: Lowering, node: Operator) -> None:
     covers = all(kernel[i] - pads[i] >= size[i] for i in (0, 1)) and not (any(pads) and counted)
     if covers and math.prod(state.shape(node.outputs[0])[2:]) == 1:
         return global_pool(state, node)
-    if any(pads) and (not counted or _overhangs(node, pads)):
-        raise NotOnNpu("it divides by less at the border; the NPU counts the padding as zeros")
     taps = np.full(kernel, 1 / math.prod(kernel))
-    state.put(node, depthwise(taps, channels, x, strides=strides, pads=pads))
-
-
-def _overhangs(node: Operator, pads: Pads) -> bool:
-    """Whether rounding the size up takes the last window beyond the declared padding."""
+    mean = state.emit(node, depthwise(taps, channels, x, strides=strides, pads=pads))
     declared = node.attributes.get("pads", (0, 0, 0, 0))
-    bottom, right = _pair(declared[len(declared) // 2 :], 0)
-    return bool(node.attributes.get("ceil_mode")) and (pads[2] > bottom or pads[3] > right)
+    for axis, count in enumerate(state.shape(mean)[2:]):
+        first, end = 0, size[axis]
+        if counted:  # rounding the size up may take the last window beyond the declared padding
+            beyond = _pair(declared[len(declared) // 2 :], 0)[axis]
+            first, end = -pads[axis], end + (beyond if _rounds_up(node) else pads[axis + 2])
+        starts = np.arange(count) * strides[axis] - pads[axis]
+        inside = np.minimum(starts + kernel[axis], end) - np.maximum(starts, first)
+        mean = _border_scaled(state, node, mean, kernel[axis] / inside.clip(1), axis)
+    state.finish(node, mean, False)
+
+
+def _rounds_up(node: Operator) -> bool:
+    return bool(node.attributes.get("ceil_mode")) and not node.attributes.get(
+        "auto_pad", ""
+    ).startswith("SAME")
+
+
+def _border_scaled(state: Lowering, node: Operator, x: str, factors: np.ndarray, axis: int) -> str:
+    """Multiply each row (0) or column (1) by a factor; those grow towards the ends."""
+    if (factors == 1).all():
+        return x
+    state.refuse_in_tail(node)
+    _, channels, *sizes = state.shape(x)
+
+    def times(x: str, factor: float) -> str:
+        return state.emit(node, Pass("", (x,), (), FloatFinish(np.full(channels, factor, "f4"))))
+
+    levels = np.unique(factors)[::-1]
+    total = times(x, levels[0])
+    for outer, inner in itertools.pairwise(levels):
+        picks = [np.arange(size) for size in sizes]
+        picks[axis] = np.where(factors <= inner, picks[axis], -1)
+        less = times(resampled(state, node, x, *picks), inner - outer)
+        total = state.emit(node, Add("", (total, less), (), FloatFinish()))
+    return total
 
 
 def global_pool(state: Lowering, node: Operator) -> None:
@@ -190,10 +275,29 @@ def reduce(state: Lowering, node: Operator) -> None:
     else:
         x = state.view(name).value
         if not axes or len(kept) != (state.shape(x)[1] > 1):
-            raise NotOnNpu("the NPU reduces over all rows and columns of each channel only")
+            return _reduce_some(state, node, axes)
         if kept:
             state.channel_order(name, kept[0])
     _reduce(state, node, x)
+
+
+def _reduce_some(state: Lowering, node: Operator, axes: set[int]) -> None:
+    """Reduce over the rows or the columns alone, or take the mean of the channels."""
+    state.refuse_in_tail(node)
+    view, own = state.image_axes(node.inputs[0])
+    x, (_, *sizes) = view.value, state.shape(view.value)
+    channels, *kernel = (size if axis in axes else 1 for axis, size in zip(own, sizes, strict=True))
+    if not axes or (node.op_type == "ReduceMax" and channels > 1):
+        raise NotOnNpu("the NPU reduces over rows and columns, and takes the mean of channels only")
+    share = 1 / (channels * math.prod(kernel)) if node.op_type == "ReduceMean" else 1
+    layer: Layer
+    if node.op_type == "ReduceMax":
+        layer = MaxPool("", (x,), (), _pair(kernel), (1, 1))
+    elif channels > 1:
+        layer = Conv("", (x,), (), np.full((1, channels, *kernel), share, "f4"), FloatFinish())
+    else:
+        layer = depthwise(np.full(kernel, share), sizes[0], x)
+    state.put(node, layer, view.channels_last)
 
 
 def _reduce(state: Lowering, node: Operator, x: str) -> None:
@@ -213,8 +317,13 @@ def resize(state: Lowering, node: Operator) -> None:
     name, mode = node.inputs[0], node.attributes.get("mode", "nearest")
     source, result = state.shape(name), state.shape(node.outputs[0])
     cropping = node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if mode != "nearest" or cropping:
-        raise NotOnNpu(f"the NPU resizes whole images by nearest neighbour only, not {mode}")
+    shrinks = any(after < before for after, before in zip(result, source, strict=True))
+    if (
+        mode == "cubic"
+        or cropping
+        or (mode == "linear" and shrinks and node.attributes.get("antialias"))
+    ):
+        raise NotOnNpu("the NPU resizes whole images by nearest or bilinear sampling only")
     if len(source) != 4 or min(result) < 1:
         raise NotOnNpu("the NPU resizes images to a fixed size only")
     if name in state.views:
@@ -224,35 +333,45 @@ def resize(state: Lowering, node: Operator) -> None:
         x, last, channel_axis = state.image(name), False, 1
     if (result[0], result[channel_axis]) != state.shape(x)[:2]:
         raise NotOnNpu("the NPU resizes rows and columns only")
-    rows, columns = (_resized_ramp(state, node, axis) for axis in (1, 2, 3) if axis != channel_axis)
-    state.finish(node, resampled(state, node, x, rows.astype(int), columns.astype(int)), last)
+    rows, columns = (_places(state, node, axis) for axis in (1, 2, 3) if axis != channel_axis)
+    if mode == "nearest":
+        x = resampled(state, node, x, rows.astype(int), columns.astype(int))
+    else:
+        x = state.emit(node, Interpolate("", (x,), (), rows, columns))
+    state.finish(node, x, last)
 
 
-def _resized_ramp(state: Lowering, node: Operator, axis: int) -> np.ndarray:
+def _places(state: Lowering, node: Operator, axis: int) -> np.ndarray:
     """Where along an axis each sample of the result comes from: the node's result for 0, 1, 2..."""
     source, result = state.shape(node.inputs[0]), state.shape(node.outputs[0])
     scales, given = np.divide(result, source, dtype=np.float32), state.constant(node, 2, ())
     if len(given):
         scales[node.attributes.get("axes", slice(None))] = given
+    elif node.attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise NotOnNpu("the NPU takes each size as it is given")
     operands = (scales[[axis]],) if len(given) else (None, np.array([result[axis]]))
-    along_one = replace(node, attributes={**node.attributes, "axes": None})
-    ramp = np.arange(source[axis], dtype=np.float32)
-    return cpu_ops.run_operator(along_one, [ramp, None, *operands])[0]
+    along_one = replace(node, attributes={**node.attributes, "axes": None, "antialias": 0})
+    size, count = source[axis], result[axis]
+    places = cpu_ops.run_operator(along_one, [np.arange(size, dtype="f4"), None, *operands])[0]
+    if node.attributes.get("mode", "nearest") == "nearest" or count == 1:
+        return places
+    # The operator has kept its places inside the input; draw the line through the middle one.
+    corners = node.attributes.get("coordinate_transformation_mode") == "align_corners"
+    step = (size - 1) / (count - 1) if corners else 1 / float(scales[axis])
+    middle = np.abs(places - (size - 1) / 2).argmin()
+    return places[middle] + step * (np.arange(count) - middle)
 
 
-def resampled(
-    state: Lowering, node: Operator, x: str, rows: ArrayLike | None, columns: ArrayLike | None
-) -> str:
-    """These rows and columns of a value; None stands for all."""
-    every = [np.arange(size) for size in state.shape(x)[2:]]
-    picks = [every[i] if p is None else np.asarray(p) for i, p in enumerate((rows, columns))]
-    if all(map(np.array_equal, picks, every)):
+def resampled(state: Lowering, node: Operator, x: str, *picks: np.ndarray) -> str:
+    """These rows and columns of a value."""
+    if all(map(np.array_equal, picks, map(np.arange, state.shape(x)[2:]))):
         return x
     return state.emit(node, Resample("", (x,), (), picks[0], picks[1]))
 
 
 RULES = {
     "Conv": conv,
+    "ConvTranspose": conv_transpose,
     "Gemm": gemm,
     "MatMul": matmul,
     "MaxPool": max_pool,

@@ -9,6 +9,7 @@ from typing import Any
 from kneron_mdl import parser
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl.compiler.float_layers import Curve, Product
 from kneron_mdl.compiler.planning import PREFERENCES
 from kneron_mdl.compiler.support import HostOperator, Verdict, float_finish, is_upsample, lacking
 from kneron_mdl.compiler.targets.emitting import Emitter, ModelReport
@@ -147,6 +148,8 @@ class Target(ABC):
     def judge(self, layer: Layer, graph: Graph) -> Verdict:
         """Where one layer of a graph runs on this chip, and why."""
         op_type = layer.kind
+        if isinstance(layer, Curve | Product):
+            return Verdict(layer.name, op_type, "npu", "ramps, which the quantiser fits")
         if isinstance(layer, HostOperator):
             return Verdict(layer.name, op_type, "host", layer.reason)
         if isinstance(layer, Operator) and not is_upsample(layer):
