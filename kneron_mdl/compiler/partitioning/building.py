@@ -18,7 +18,7 @@ from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.data.calibration import Samples
 from kneron_mdl.data.spool import Spool
-from kneron_mdl.graph import Graph, Layer, Operator
+from kneron_mdl.graph import Graph, Layer, Operator, Resample
 
 _Samples = Sequence[list[np.ndarray]]
 _Compiled = tuple[Graph, bytes | None, Graph | None]  # the last fields of a `Stage`
@@ -145,7 +145,7 @@ def _lifted(nef: bytes) -> Graph | None:
 
 def _layers(region: Region) -> tuple[StageLayer, ...]:
     return tuple(
-        StageLayer(layer.name, layer.kind, reason, isinstance(layer, Operator))
+        StageLayer(layer.name, layer.kind, reason, isinstance(layer, Operator | Resample))
         for layer, reason in zip(region.graph.layers, region.reasons, strict=True)
     )
 

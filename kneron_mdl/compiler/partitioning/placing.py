@@ -12,7 +12,7 @@ from kneron_mdl.compiler.support import only_rearranges
 from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.cpu_ops.registry import is_custom
-from kneron_mdl.graph import Concat, Graph, Layer, Operator, Slice, subgraph
+from kneron_mdl.graph import Concat, Graph, Layer, Operator, Resample, Slice, subgraph
 
 _LISTED = 10  # layers in one message
 
@@ -108,7 +108,10 @@ class Placer:
         for region in sorted(regions, key=lambda region: -len(region.graph.layers)):
             if region.device == HOST:
                 continue
-            if all(isinstance(layer, Concat | Slice | Operator) for layer in region.graph.layers):
+            if all(
+                isinstance(layer, Concat | Slice | Resample | Operator)
+                for layer in region.graph.layers
+            ):
                 self.refuse(region, "alone it only moves data, so the NPU would gain nothing")
             elif region.device.is_board and not self._target.takes_inputs(region.graph):
                 inputs = f"one input of 1 to {self._target.max_input_channels} channels"

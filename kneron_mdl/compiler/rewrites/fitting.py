@@ -5,7 +5,8 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kneron_mdl.compiler.support import NotOnNpu, Verdict, in_tail
+from kneron_mdl.compiler.float_layers import Curve
+from kneron_mdl.compiler.support import NotOnNpu, Verdict, in_tail, lacking
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import Walk
 from kneron_mdl.graph import Graph, Layer, Operator
@@ -67,8 +68,13 @@ class Fitting(Walk):
 
     def refusal(self, layer: Layer) -> str | None:
         """Why the target cannot run a layer that reads values of the new graph."""
-        operands = [self.values[name] for name in layer.inputs]
-        return self.target.refusal(layer, [x.shape for x in operands], layer.infer(operands).shape)
+        if isinstance(layer, Curve):
+            return lacking(layer.label)
+        result = layer.infer([self.values[name] for name in layer.inputs]).shape
+        shapes = [self.shape(name) for name in layer.inputs]
+        return self.target.refusal(layer, shapes, result) or self.target.average_refusal(
+            layer, shapes
+        )
 
     def approximated(self, how: str) -> None:
         """Note in what way the pieces of the current layer differ from it."""

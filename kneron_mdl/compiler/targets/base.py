@@ -138,7 +138,10 @@ class Target(ABC):
         return min(shapes, key=lambda shape: (self.dense_bytes(shape), max(shape), shape[1]))
 
     def average_refusal(self, layer: Layer, sources: Sequence[tuple[int, ...]]) -> str | None:
-        """The part of `refusal` for a float layer that may end in a global average."""
+        """Why a source model's global average must go in stages.
+
+        No part of `refusal`, so that a compiled model with a longer one can be fine-tuned.
+        """
         finish = float_finish(layer)
         count = math.prod(layer.result_shape(sources)[1:]) if finish and finish.pools else 0
         if count > self.max_average:
