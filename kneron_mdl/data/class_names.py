@@ -282,14 +282,14 @@ def _from_numbered_lines(lines: list[str], file_name: str) -> list[str] | None:
     """The names on lines that begin or end with their class number; None if they do not."""
     matches = [_NUMBER_FIRST.fullmatch(re.sub(r'^"(\d+)"', r"\1", line)) for line in lines]
     last = [_NUMBER_LAST.fullmatch(line[:_MAX_LINE]) for line in lines]
-    if sum(map(bool, last)) > sum(map(bool, matches)):
+    if at_end := sum(map(bool, last)) > sum(map(bool, matches)):
         pairs = [match and (int(match[2]), _unquoted(match[1])) for match in last]
         only_spaces = False
     else:
         pairs = [match and (int(match[1]), _unquoted(match[3])) for match in matches]
         only_spaces = all(match["space"] for match in matches if match)
     found = [pair for pair in pairs if pair]
-    if 2 * len(found) <= len(lines) or not _are_class_numbers(found, only_spaces):
+    if 2 * len(found) <= len(lines) or not _are_class_numbers(found, only_spaces or at_end):
         return None
     numbers = [number for number, _ in found]
     if stray := [line for line, pair in zip(lines, pairs, strict=True) if not pair]:
@@ -311,10 +311,18 @@ def _from_numbered_lines(lines: list[str], file_name: str) -> list[str] | None:
     return _by_number(found)
 
 
-def _are_class_numbers(pairs: Sequence[tuple[int, str]], only_spaces: bool) -> bool:
-    """Numbers may also belong to the names, as in "30 km/h", "5 stars" and "16:9"."""
-    numbers, names = {number for number, _ in pairs}, {name for _, name in pairs}
-    counts_up = min(numbers) <= 1 and max(numbers) < 2 * len(numbers)
-    if only_spaces:
-        return counts_up and len(numbers) == len(pairs) and 2 * len(names) > len(pairs)
-    return counts_up or not any(name[:1].isdigit() for name in names)
+def _are_class_numbers(pairs: Sequence[tuple[int, str]], must_count_up: bool) -> bool:
+    """Numbers may also belong to the names, as in "30 km/h" and "16:9", or count pictures."""
+    numbers, names = [number for number, _ in pairs], {name for _, name in pairs}
+    counts_up = min(numbers) <= 1 and max(numbers) < 2 * len(set(numbers))
+    are_names = 2 * len(names) > len(pairs)  # unlike "star" after 1, 2 and 3
+    if must_count_up:
+        return counts_up and are_names and len(set(numbers)) == len(pairs)
+    if counts_up or not are_names or any(name[:1].isdigit() for name in names):
+        return counts_up
+    if numbers != sorted(numbers):
+        raise _Unclear(
+            "its numbers neither count up nor stand in order, so they may be class numbers or "
+            "belong to the names; sort the lines for the first, or make a JSON list for the second"
+        )
+    return True

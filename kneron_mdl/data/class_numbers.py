@@ -27,7 +27,10 @@ def number_classes(
     written = {name: as_number(name) for name in names}
     if None in known.values() and None not in written.values():
         own_numbers = {number: index for index, number in enumerate(getattr(labels, "numbers", ()))}
-        known = {name: own_numbers.get(n) if own_numbers else n for name, n in written.items()}
+        as_own = {name: own_numbers.get(number) for name, number in written.items()}
+        known = (
+            as_own if own_numbers and (0 in own_numbers or 0 not in written.values()) else written
+        )
         if not labels:
             _warn_if_sorting_differs(known, count)
     elif not labels:

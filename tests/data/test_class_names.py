@@ -71,6 +71,9 @@ def test_every_form_gives_the_same_names(read, name, text):
         ["1 star", "2 star", "3 star"],
         ["1:1", "4:3", "16:9"],
         ["0", "1", "2"],
+        ["cat,500", "dog,300"],
+        ["30 - limit", "50 - limit"],
+        ["cat,255,0,0", "dog,0,255,0"],
         ["[PAD]", "[UNK]", "#", "{"],
         ["no entry", "name tag", "class 1"],
         ["label", "name", "date"],
@@ -91,6 +94,7 @@ def test_names_that_look_like_more(read, names):
         ("a.txt", "\n".join(FOLDERS), "sorted as text"),
         ("a.txt", "{0: 'cat',\n 0: 'dog'}", "stands twice"),
         ("a.csv", "id,name\n0,cat\n,dog\n1,hen", "no class number"),
+        ("a.txt", "50 - limit\n30 - zone", "neither count up"),
         ("a.csv", "id,name\n", "no names stand under"),
         ("a.json", '{"pet": "dog"}', "neither"),
         ("a.json", '{"0": 0, "1": 1, "2": 3, "3": 4, "4": 2}', "keys or its values"),
@@ -116,6 +120,7 @@ def test_the_number_of_classes_settles_what_a_file_leaves_open(read):
     assert names_for(gaps, 4) == ["cat", "dog", "", "hen"]
     assert names_for(gaps, 5) == ["", "cat", "dog", "", "hen"]
     assert number_classes(["4", "1"], 3, names_for(gaps, 3)) == {"1": 0, "4": 2}
+    assert number_classes(["2", "0"], 3, names_for(gaps, 3)) == {"0": 0, "2": 2}
     assert names_for(read("name\ncat\ndog"), 2) == names_for(read("cat, dog"), 2) == ["cat", "dog"]
     with pytest.warns(km.KneronWarning, match="2 class names, but the model has 3"):
         assert names_for(read("cat\ndog"), 3) == ["cat", "dog"]
