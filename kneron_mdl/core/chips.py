@@ -53,6 +53,9 @@ class Chip:
 
     # The NPU
     nmem_bytes = 0
+    npu_cores = 1  # they share a command and its weights, and each take a part of the tensor
+    weight_ring_bytes = 0  # of the buffer from which weights can be fetched again
+    bias_bits = 16
     instruction_table: "str | None" = None  # a module of `core`, imported on demand
     simulator: "str | None" = None  # its folder in `npu_sim`
 
@@ -145,8 +148,23 @@ KL730 = Chip(
     strided=True,
     softmax_on_one_axis=True,
     even_layouts=("8W1C16B", "RAW16B"),
+    nmem_bytes=1024 * 1024,
+    npu_cores=4,
+    weight_ring_bytes=64 * 1024,
+    bias_bits=24,
+    instruction_table="kl730_instructions",
+    simulator="kl730",
 )
-KL630 = Chip("KL630", 5, _KL530)
+KL630 = Chip(
+    "KL630",
+    5,
+    _KL530,
+    nmem_bytes=256 * 1024,
+    npu_cores=2,
+    weight_ring_bytes=32 * 1024,
+    instruction_table="kl630_instructions",
+    simulator="kl730",
+)
 KL540 = Chip("KL540", 6, ())
 
 CHIPS = (KL520, KL720, KL530, KL730, KL630, KL540)

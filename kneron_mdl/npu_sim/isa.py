@@ -46,7 +46,12 @@ class InstructionSet:
         self.target = chip.name
         self.write_mask, self.write_pattern = table.WRITE
         self.write = Fields("CONF", table.WRITE_FIELDS)
+        self._page_halves = self.write.spans["half"][1] + 1
+        self._word_mask, self._word_pattern = getattr(table, "WORD", table.WRITE)
         self.commands = {name: (bits, Fields(name, f)) for name, bits, f in table.COMMANDS}
+        self.word_commands = {
+            name: (bits, Fields(name, f)) for name, bits, f in getattr(table, "WORD_COMMANDS", ())
+        }
         self.registers = {number: Fields(name, f) for number, name, f in table.REGISTERS}
         self.numbers = {fields.owner: number for number, fields in self.registers.items()}
         self.default_queue = dict.fromkeys(table.ON_WEIGHT_QUEUE, table.WEIGHT_QUEUE)
@@ -58,28 +63,38 @@ class InstructionSet:
     def is_write(self, word: int) -> bool:
         return bool(word & self.write_mask == self.write_pattern)
 
+    def fills_word(self, word: int) -> bool:
+        """Whether a word is a write or a single command, rather than two commands."""
+        return bool(word & self._word_mask == self._word_pattern)
+
     def decode_write(self, word: int) -> dict[str, int] | None:
         """The fields of a register write, or None if it has a bit or register of no known use."""
         fields = self.write.unpack(word)
+        fields["half"] += fields.pop("page", 0) * self._page_halves
         register = self.registers.get(fields["half"] >> 1)
         if register is None or word & ~(self.write.mask | self.write_mask):
             return None
         return None if fields["value"] << 16 * (fields["half"] & 1) & ~register.mask else fields
 
-    def decode_command(self, half_word: int) -> tuple[str, dict[str, int]] | None:
-        for name, (bits, fields) in self.commands.items():
-            if half_word & ~fields.mask == bits:
-                return name, fields.unpack(half_word)
+    def decode_command(self, pattern: int) -> tuple[str, dict[str, int]] | None:
+        """The name and arguments of a command, which is half a word or a whole one."""
+        for name, (bits, fields) in (
+            self.word_commands if pattern >> 16 else self.commands
+        ).items():
+            if pattern & ~fields.mask == bits:
+                return name, fields.unpack(pattern)
         return None
 
     def encode_command(self, name: str, arguments: Mapping[str, int]) -> int:
-        if name not in self.commands:
+        if not (command := self.commands.get(name) or self.word_commands.get(name)):
             raise InputError(f"the {self.target} has no command {name!r}")
-        bits, fields = self.commands[name]
+        bits, fields = command
         return int(bits | fields.pack(arguments))
 
     def encode_write(self, half: int, value: int, flags: Mapping[str, int]) -> int:
-        return int(self.write_pattern | self.write.pack({"half": half, "value": value, **flags}))
+        page, half = divmod(half, self._page_halves)
+        fields = {"half": half, "value": value, **flags, **({"page": page} if page else {})}
+        return int(self.write_pattern | self.write.pack(fields))
 
     def register(self, name: str) -> tuple[int, Fields]:
         if name not in self.numbers:
@@ -128,6 +143,10 @@ def execution_order(target: str, stream: Buffer) -> Iterator[Command]:
     for body, count in _loops(isa, stream):
         for _ in range(count):
             for offset, name, fields in body:
+                if name == "ADD_R1":
+                    total = registers[fields["register"]] + registers[isa.numbers["R1"]]
+                    registers[fields["register"]] = total & 0xFFFFFFFF
+                    continue
                 if name != "CONF":
                     yield Command(offset, name, fields, tuple(registers), isa)
                     continue
@@ -149,10 +168,31 @@ def _items(isa: InstructionSet, stream: Buffer) -> Iterator[_Item]:
             fields = decode_write(word)
             yield (4 * index, "CONF", fields) if fields else (4 * index, "?", {"bits": word})
             continue
-        for offset, bits in ((4 * index, word & 0xFFFF), (4 * index + 2, word >> 16)):
+        halves = [(4 * index, word & 0xFFFF), (4 * index + 2, word >> 16)]
+        for offset, bits in [(4 * index, word)] if isa.fills_word(word) else halves:
             name, arguments = decode_command(bits) or ("?", {"bits": bits})
             if name != "NOP":
                 yield offset, name, arguments
+
+
+def _joining_additions(isa: InstructionSet, items: Iterator[_Item]) -> Iterator[_Item]:
+    """LOAD, ADD and STORE of one register as one ADD_R1. What they do apart is not known."""
+    pending: list[_Item] = []
+    for item in items:
+        if not pending and item[1] != "LOAD":
+            yield item
+            continue
+        pending.append(item)
+        if len(pending) == 3:
+            offset, _, arguments = pending[0]
+            number = arguments["register"]
+            found = [(name, own.get("register")) for _, name, own in pending]
+            is_known = found == [(name, number) for name in ("LOAD", "ADD", "STORE")]
+            yield from (
+                [(offset, "ADD_R1", arguments)] if is_known and number in isa.registers else pending
+            )
+            pending = []
+    yield from pending
 
 
 def _loops(isa: InstructionSet, stream: Buffer) -> list[tuple[list[_Item], int]]:
@@ -162,7 +202,7 @@ def _loops(isa: InstructionSet, stream: Buffer) -> list[tuple[list[_Item], int]]
     runs: list[tuple[list[_Item], int]] = []
     body: list[_Item] = []
     opened = None
-    for item in _items(isa, stream):
+    for item in _joining_additions(isa, _items(isa, stream)):
         offset, name, arguments = item
         if name not in ("DO", "LOOP"):
             body.append(item)
@@ -201,9 +241,12 @@ class StreamBuilder:
                 self._words.append(self._isa.encode_write(2 * number + half, value, queue))
 
     def command(self, name: str, **arguments: int) -> None:
-        """Append a command, with a NOP on the same queue above it."""
+        """Append a command. One that leaves half a word gets a NOP on its queue above it."""
         queue = {"queue": self._isa.default_queue[name]} if name in self._isa.default_queue else {}
         low = self._isa.encode_command(name, {**queue, **arguments})
+        if name in self._isa.word_commands:
+            self._words.append(low)
+            return
         self._last_command = len(self._words)
         self._words.append(low | self._isa.encode_command("NOP", queue) << 16)
 

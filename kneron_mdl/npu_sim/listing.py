@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.npu_sim.isa import Buffer, InstructionSet, instruction_set, words
 
-_HEXADECIMAL = ("sa", "da", "base", "code", "bits")
+_HEXADECIMAL = ("sa", "da", "base", "code", "bits", "register")
 _HALVES = {"": (0, 1), "L": (0,), "H": (1,)}
 _OFFSET = re.compile(r"^\s*(0x)?[0-9a-f]+:", re.IGNORECASE)
 
@@ -31,9 +31,12 @@ def _lines(isa: InstructionSet, stream: tuple[int, ...]) -> Iterator[tuple[int, 
     while index < len(stream):
         offset, word = 4 * index, stream[index]
         index += 1
-        if not isa.is_write(word):
+        if not isa.fills_word(word):
             yield offset, _command_text(isa, word & 0xFFFF)
             yield offset + 2, _command_text(isa, word >> 16)
+            continue
+        if not isa.is_write(word):
+            yield offset, _command_text(isa, word)
             continue
         write = isa.decode_write(word)
         if write is None:
@@ -71,12 +74,14 @@ def _write_text(isa: InstructionSet, writes: list[dict[str, int]], held: dict[in
     return _with_fields(f"{'INC' if write.get('inc') else 'CONF'} {register.owner}{suffix}", fields)
 
 
-def _command_text(isa: InstructionSet, half_word: int) -> str:
-    decoded = isa.decode_command(half_word)
+def _command_text(isa: InstructionSet, bits: int) -> str:
+    decoded = isa.decode_command(bits)
     if decoded is None:
-        return f".half {half_word:#06x}"
+        return f".word {bits:#010x}" if bits >> 16 else f".half {bits:#06x}"
     name, arguments = decoded
-    return _with_fields(name, {k: v for k, v in arguments.items() if v or k == "bank"})
+    text = _with_fields(name, {k: v for k, v in arguments.items() if v or k == "bank"})
+    register = isa.registers.get(arguments.get("register", -1))
+    return f"{text}  # {register.owner}" if register else text
 
 
 def _with_fields(head: str, fields: Mapping[str, int]) -> str:
@@ -115,21 +120,29 @@ def _assemble_line(
     isa: InstructionSet, tokens: list[str], halves: list[int], held: dict[int, int]
 ) -> None:
     name = tokens[0].upper()
-    if name in ("CONF", "INC", ".WORD"):
-        halves += [0] * (len(halves) % 2)  # a NOP, since a write fills a whole word
-        whole = (
-            [_number(_only_operand(tokens), 32)] if name == ".WORD" else _writes(isa, tokens, held)
-        )
-        for word in whole:
-            halves += [word & 0xFFFF, word >> 16]
+    if name in ("CONF", "INC"):
+        whole = _writes(isa, tokens, held)
+    elif name == ".WORD":
+        whole = [_number(_only_operand(tokens), 32)]
+    elif name in isa.word_commands:
+        whole = [isa.encode_command(name, _fields(tokens[1:]))]
+    else:
+        halves.append(_half_word(isa, name, tokens, is_upper=bool(len(halves) % 2)))
         return
+    halves += [0] * (len(halves) % 2)  # a NOP, so that they start a word
+    for word in whole:
+        halves += [word & 0xFFFF, word >> 16]
+
+
+def _half_word(isa: InstructionSet, name: str, tokens: list[str], is_upper: bool) -> int:
     if name == ".HALF":
         bits = _number(_only_operand(tokens), 16)
     else:
         bits = isa.encode_command(name, _fields(tokens[1:]))
-    if len(halves) % 2 and isa.is_write(bits << 16):
-        raise InputError(f"{bits:#x} in the upper half of a word would read as a register write")
-    halves.append(bits)
+    if is_upper and isa.fills_word(bits << 16):
+        what = "a register write" if isa.is_write(bits << 16) else "one long command"
+        raise InputError(f"{bits:#x} in the upper half of a word would read as {what}")
+    return bits
 
 
 def _writes(isa: InstructionSet, tokens: list[str], held: dict[int, int]) -> list[int]:
