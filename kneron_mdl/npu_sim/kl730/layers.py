@@ -1,0 +1,68 @@
+"""The layers that a command's settings and its weight records amount to."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kneron_mdl.graph import Add, Conv, FixedFinish, GlobalSum, Multiplier, Pass
+from kneron_mdl.npu_sim.kl730 import records
+from kneron_mdl.npu_sim.kl730.records import GROUP, Record
+from kneron_mdl.npu_sim.rules import Rules
+
+SUM_BITS = 24
+
+
+class ConvSettings(NamedTuple):
+    """All that decides a CONV command's layer. Tiles and passes repeat few distinct ones."""
+
+    mode: int
+    inputs: int
+    weights: tuple[tuple[Record, ...], ...]  # for each output group
+    biases: tuple[Record, ...]  # none if the command only leaves partial sums
+    bias_bits: int
+    rectifies: bool
+    clamp: int | None
+    stores_words: bool
+
+
+def conv_layer(settings: ConvSettings) -> Conv | Add:
+    """The layer without its padding. A depthwise one reads three rows for each that it makes."""
+    mode, groups = settings.mode, settings.weights
+    finish = _finish(settings)
+    if mode == records.ADD:
+        factors = records.add_factors([group[0] for group in groups])
+        return Add("", (), (), finish, factors=factors)
+    finish = replace(finish, sum_shift=records.sum_shifts(groups))
+    weights = records.unpack_weights(mode, groups, settings.inputs)
+    if mode in (records.DEPTHWISE, records.SCALE):
+        return Conv("", (), (), weights, finish, (weights.shape[2], 1), groups=len(weights))
+    return Conv("", (), (), weights, finish, block_channels=GROUP if groups[0][1:] else None)
+
+
+def _finish(settings: ConvSettings) -> FixedFinish:
+    finish = replace(FixedFinish.neutral(GROUP * len(settings.weights)), width=SUM_BITS)
+    if not settings.biases:
+        return finish
+    zeros = finish.bias
+    bias, fine_shift, gain_shift = records.bias_and_shifts(settings.biases, settings.bias_bits)
+    return replace(
+        finish,
+        bias=bias,
+        bias_shift=fine_shift,
+        low=zeros if settings.rectifies else None,
+        high=None if settings.clamp is None else zeros + min(256 * settings.clamp, 2**23 - 1),
+        gain=-gain_shift,
+        bits=15 if settings.stores_words else 8,
+        store_shift=8 if settings.stores_words else 16,
+    )
+
+
+def average_layer(taken: Sequence[Record], factor: int, rules: Rules) -> Pass:
+    """The global average of 16-bit values, as their sum times `factor`."""
+    shift = records.average_shifts(taken)
+    zeros, last = np.zeros_like(shift), 0 if rules.average_steps == "one" else 8
+    total = GlobalSum(zeros, Multiplier(zeros + factor, shift - last))
+    finish = replace(FixedFinish.neutral(len(shift)), global_sum=total, store_shift=last)
+    return Pass("", (), (), finish)

@@ -1,0 +1,225 @@
+"""Weight records of the KL730 and the KL630, and the ring and queues that GETW fills with them.
+
+A record is a header entry and a body, and serves one group of 16 output channels.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kneron_mdl.core.errors import FormatError
+from kneron_mdl.npu_sim.steps import ENTRY
+
+GROUP = 16
+CONV, PCONV, PFUNC, FILLER = 0x0F, 0x1F, 0x2F, 0xFF
+KIND_NAMES = {CONV: "CONV", PCONV: "PCONV", PFUNC: "PFUNC"}
+DEPTHWISE, CONV_RGBA, CONV1, DENSE, SCALE, ADD = 5, 6, 7, 9, 15, 16
+CORE_MASK = 0x3F  # the mode of a record that names the cores for the later ones of its kind
+_JOINED = 0x80
+# The weights of one output channel in a record that is not joined.
+_CHANNEL_BYTES = {DEPTHWISE: 9, CONV_RGBA: 12, CONV1: GROUP, DENSE: GROUP, ADD: 0}
+
+
+class UnknownRecord(Exception):
+    """A record is sound, but has a form whose meaning is not known. Its text holds no weights."""
+
+
+class Record(NamedTuple):
+    """A record's bytes, and the cores that it was fetched for."""
+
+    data: bytes
+    cores: int = 0
+
+    @property
+    def kind(self) -> int:
+        return self.data[0]
+
+    @property
+    def mode(self) -> int:
+        return self.data[1] & ~_JOINED
+
+    @property
+    def joined(self) -> bool:
+        """Whether the body is nothing but weights, for all input groups at once."""
+        return bool(self.data[1] & _JOINED)
+
+    @property
+    def fields(self) -> bytes:
+        """The part of the header that depends on kind and mode."""
+        return self.data[4:ENTRY]
+
+    @property
+    def body(self) -> bytes:
+        return self.data[ENTRY:]
+
+
+def split_records(data: bytes) -> Iterator[Record]:
+    """The records of a fetch, which may be of any kind."""
+    at = 0
+    while at < len(data):
+        end = at + ENTRY * (1 + int.from_bytes(data[at + 2 : at + 4], "little"))
+        if data[at] & 0x0F != 0x0F or end > len(data):
+            raise FormatError(f"its weights have no whole record at byte {at:#x} of {len(data):#x}")
+        yield Record(data[at:end])
+        at = end
+
+
+class WeightRing:
+    """The buffer that weights pass through, from which the latest can be queued again."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes = np.zeros(size, np.uint8)
+        self._position = 0
+
+    def write(self, data: np.ndarray) -> None:
+        """Pass fetched bytes through the ring."""
+        size = len(self._bytes)
+        self._position = (self._position + len(data)) % size
+        kept = data[-size:]
+        self._bytes[np.arange(self._position - len(kept), self._position)] = kept
+
+    def rewind(self, start_back: int, stop_back: int) -> bytes:
+        """The bytes between two distances behind the write position, which moves to their end."""
+        behind = np.arange(self._position - start_back, self._position - stop_back)
+        self._position = (self._position - stop_back) % len(self._bytes)
+        return self._bytes[behind].tobytes()
+
+
+class RecordQueues:
+    """One queue for each kind of record. Each is used strictly in order."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, deque[Record]] = {kind: deque() for kind in KIND_NAMES}
+        self._cores = dict.fromkeys(KIND_NAMES, 0)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    def append(self, record: Record) -> None:
+        """Queue a record of a known kind, or take note of a core mask."""
+        if record.mode == CORE_MASK:
+            self._cores[record.kind] = record.fields[0]
+        else:
+            self._queues[record.kind].append(Record(record.data, self._cores[record.kind]))
+
+    def take(self, kind: int, mode: int, cores: int = 0) -> Record:
+        """The next record of a kind, which must be of this mode and for these cores."""
+        queue, name = self._queues[kind], KIND_NAMES[kind]
+        if not queue or queue[0].mode != mode:
+            found = f"one of mode {queue[0].mode}" if queue else "none"
+            raise FormatError(f"it needs a {name} record of mode {mode}, found {found}")
+        if queue[0].cores != cores:
+            raise FormatError(
+                f"it runs on the cores {cores:#b}, but its {name} record is for {queue[0].cores:#b}"
+            )
+        return queue.popleft()
+
+    def take_weights(self, mode: int, cores: int, input_groups: int) -> tuple[Record, ...]:
+        """The CONV records of one output group."""
+        first = self.take(CONV, mode, cores)
+        more = input_groups - 1 if mode in (CONV1, DENSE) and not first.joined else 0
+        return first, *(self.take(CONV, mode, cores) for _ in range(more))
+
+
+def _lists(packed: Sequence[bytes], bits: int, signed: bool = True) -> np.ndarray:
+    """Lists of 16 numbers, each packed without gaps from its lowest bit, joined as int32."""
+    digits = np.unpackbits(np.frombuffer(b"".join(packed), np.uint8), bitorder="little")
+    worth = 1 << np.arange(bits, dtype=np.int32)
+    worth[-1] *= -1 if signed else 1
+    return np.asarray(digits.reshape(-1, bits) @ worth, np.int32)
+
+
+def _expect(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise UnknownRecord(otherwise)
+
+
+def _weight_bytes(record: Record, size: int) -> bytes:
+    """The weights of a record, with those that it leaves out as zeros."""
+    what = f"{'joined ' * record.joined}CONV record of mode {record.mode}"
+    if record.joined:
+        _expect(len(record.body) == size, f"a {what} of an unexpected length")
+        return record.body
+    _expect(ENTRY <= len(record.body) <= ENTRY + size, f"a {what} of an unexpected length")
+    _expect(not any(record.body[:ENTRY]), f"a {what} whose first entry is not zeros")
+    return record.body[ENTRY:].ljust(size, b"\0")
+
+
+def unpack_weights(mode: int, groups: Sequence[Sequence[Record]], inputs: int) -> np.ndarray:
+    """The int8 (out, in, rows, columns) in the CONV records of each output group."""
+    records = [record for group in groups for record in group]
+    joined = records[0].joined
+    _expect(
+        all(record.joined == joined for record in records)
+        and (mode in (CONV1, DENSE) or joined == (mode == SCALE)),
+        f"CONV records of mode {mode} that are joined in an unexpected way",
+    )
+    size = GROUP * ((1 if mode == SCALE else inputs) if joined else _CHANNEL_BYTES[mode])
+    flat = np.frombuffer(b"".join(_weight_bytes(record, size) for record in records), np.int8)
+    if mode == DEPTHWISE:  # columns from right to left, each from the top
+        weights = flat.reshape(-1, 1, 3, 3)[:, :, ::-1].swapaxes(2, 3)
+    elif mode == CONV_RGBA:  # one row of the kernel, from right to left
+        weights = flat.reshape(-1, 4, 1, 3)[..., ::-1]
+    elif mode == SCALE:
+        weights = flat.reshape(-1, 1, 1, 1)
+    else:
+        by_group = flat.reshape(len(groups), -1, GROUP, GROUP).swapaxes(1, 2)
+        weights = by_group.reshape(-1, inputs, 1, 1)
+    return np.ascontiguousarray(weights)
+
+
+def sum_shifts(groups: Sequence[Sequence[Record]]) -> np.ndarray:
+    """Each output channel's shift of its sums."""
+    for first, *others in groups:
+        _expect(not any(first.fields[10:]), "spare header bytes of a CONV record in use")
+        _expect(
+            all(other.fields == first.fields for other in others),
+            "shifts that differ between the input groups of a layer",
+        )
+    return _lists([group[0].fields[:10] for group in groups], 5)
+
+
+def add_factors(records: Sequence[Record]) -> np.ndarray:
+    """What each channel of the two operands is multiplied by, as (2, channels)."""
+    for record in records:
+        _expect(record.body == bytes(3 * ENTRY), "an add's record whose body is not three of zeros")
+    halves = ([record.fields[at : at + 6] for record in records] for at in (0, 6))
+    return np.stack([128 >> _lists(packed, 3, signed=False) for packed in halves])
+
+
+def record_form_problem(record: Record, bias_bits: int) -> str | None:
+    """What is unknown about a record, as far as that shows without its command."""
+    if record.kind == FILLER:
+        return "a filler record with a body" if record.body else None
+    if record.kind not in KIND_NAMES:
+        return f"weight records of the kind {record.kind:#04x}"
+    name, entries = KIND_NAMES[record.kind], len(record.body) // ENTRY
+    if record.mode == CORE_MASK and record.kind != PFUNC:
+        return "a core mask with a body" if record.body else None
+    if record.kind == CONV:
+        return None  # its command has the same mode
+    if record.data[1]:
+        return f"{name} records of mode {record.data[1]}"
+    if entries != (1 if record.kind == PFUNC else 1 + bias_bits // 8):
+        return f"{name} records of {entries} entries"
+    spare = record.body if record.kind == PFUNC else record.fields
+    return f"spare bytes of a {name} record in use" if any(spare) else None
+
+
+def bias_and_shifts(records: Sequence[Record], bias_bits: int) -> tuple[np.ndarray, ...]:
+    """From PCONV records: each channel's 24-bit bias, `fine_shift` and `gain_shift`."""
+    bodies = [record.body for record in records]
+    return (
+        _lists([body[ENTRY:] for body in bodies], bias_bits) << 24 - bias_bits,
+        _lists([body[8:ENTRY] for body in bodies], 4),
+        _lists([body[:8] for body in bodies], 4),
+    )
+
+
+def average_shifts(records: Sequence[Record]) -> np.ndarray:
+    """From PFUNC records: each channel's shift of the product that makes a global average."""
+    down = _lists([record.fields[:8] for record in records], 4, signed=False)
+    up = _lists([record.fields[8:] for record in records], 2, signed=False)
+    return 21 + down - up
