@@ -50,6 +50,7 @@ class Shifts:
     total: Shift = rnd
     average: Shift = rnd
     store: Shift = rnd
+    bias: Shift = rnd  # also the gain
 
 
 TIES_UP = Shifts()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kneron_mdl.graph.arithmetic import TIES_UP, Shift, Shifts, rnd, saturate
+from kneron_mdl.graph.arithmetic import TIES_UP, Shift, Shifts, saturate
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,14 +128,14 @@ class FixedFinish:
     def apply(self, v: np.ndarray, shifts: Shifts = TIES_UP) -> np.ndarray:
         """The stored result for a total: every step after `accumulate`."""
         v = saturate(v << _each(self.sum_gain), self.width)
-        v = saturate(rnd(v + _each(self.bias), _each(self.bias_shift)), self.width)
+        v = saturate(shifts.bias(v + _each(self.bias), _each(self.bias_shift)), self.width)
         if self.scale:
             v = self._multiply(v, self.scale, shifts.scale)
         if self.slope:
             v = np.where(v < 0, self._multiply(v, self.slope, shifts.slope), v)
         v = _limit(v, self.low, self.high)
         if self.gain is not None:
-            v = saturate(rnd(v, -_each(self.gain)), self.width)
+            v = saturate(shifts.bias(v, -_each(self.gain)), self.width)
         if self.global_sum:
             total = shifts.total(v.sum(axis=(-2, -1), keepdims=True), _each(self.global_sum.shift))
             v = self._multiply(total, self.global_sum.multiplier, shifts.average)

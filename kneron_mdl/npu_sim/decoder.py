@@ -1,9 +1,10 @@
 """What the chips' decoders share: the walk over a stream, and the notes taken on the way."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,16 @@ class Use:
     offset: int
 
 
+class LayerOutline(NamedTuple):
+    """What a layer's commands say about it, even where their meaning is not known."""
+
+    kind: str
+    inputs: int  # channels
+    outputs: int
+    offset: int  # of its first command
+    stages: tuple[str, ...] = ()
+
+
 @dataclass
 class DecodedStream:
     """A decoded stream. Its steps are complete only if no feature is `missing`."""
@@ -36,6 +47,7 @@ class DecodedStream:
     missing: dict[str, list[Use]] = field(default_factory=dict)
     unconfirmed: dict[str, list[Use]] = field(default_factory=dict)
     inferred: set[str] = field(default_factory=set)  # those of `unconfirmed` that no file shows
+    outline: list[LayerOutline] = field(default_factory=list)  # by `Use.layer`, on some chips
 
 
 class Decoder(ABC):
@@ -46,6 +58,7 @@ class Decoder(ABC):
 
     evidence: ClassVar[str]  # how the chip's results are known: "board" or "spec"
     open_rules: ClassVar[tuple[str, ...]]  # the fields of `Rules` that bear on them
+    works_in_bands = True  # its tiles are whole rows; otherwise lifting follows each element
 
     def __init__(self, model: Model, rules: Rules) -> None:
         self.model = model
@@ -53,7 +66,7 @@ class Decoder(ABC):
         self.decoded = DecodedStream()
         self.layer = 0
         self.command: Command
-        self._partial: Shape | None = None
+        self._partial: dict[int, Shape | None] = {}  # by core
 
     @abstractmethod
     def check(self, command: Command) -> None:
@@ -70,7 +83,10 @@ class Decoder(ABC):
     @abstractmethod
     def ends_layer(self, command: Command) -> bool: ...
 
-    def decode(self) -> DecodedStream:
+    def decode(self, earlier: DecodedStream | None = None) -> DecodedStream:
+        """The model's stream, after the steps of its `earlier` cores."""
+        self.decoded = earlier or self.decoded
+        first_step = len(self.decoded.steps)
         commands = execution_order(self.model.target, self.model.commands)
         following = next(commands, None)
         while following:
@@ -79,7 +95,7 @@ class Decoder(ABC):
                 self.unknown(f"the command bits {self.command.arguments['bits']:#x}")
             elif self.command.name == "INTR":
                 if self.ends_model(self.command, following):
-                    self._check_stops()
+                    self._check_stops(self.decoded.steps[first_step:])
                     return self.decoded
                 self.unconfirmed("a stop for a CPU knot")
                 self.decoded.steps.append(Stop(self.command.offset))
@@ -99,8 +115,8 @@ class Decoder(ABC):
             self.decoded.steps.append(step)
         self.layer += self.ends_layer(command)
 
-    def _check_stops(self) -> None:
-        stops = sum(isinstance(step, Stop) for step in self.decoded.steps)
+    def _check_stops(self, steps: list[Step]) -> None:
+        stops = sum(isinstance(step, Stop) for step in steps)
         knots = len(self.model.cpu_knots)
         if stops < knots:
             self.unknown(f"{knots} CPU knots sharing {stops} stops of the NPU")
@@ -149,6 +165,14 @@ class Decoder(ABC):
     def damaged(self, problem: str) -> FormatError:
         return FormatError(f"{self.place}: {problem}")
 
+    @contextmanager
+    def naming_the_place(self) -> Iterator[None]:
+        """Put the command in front of the message of damage that is found meanwhile."""
+        try:
+            yield
+        except FormatError as error:
+            raise self.damaged(str(error)) from None
+
     def weight_range(self, start: int, size: int) -> np.ndarray:
         """Bytes of the weights, counted from their start."""
         if start < 0 or start + size > len(self.model.weights):
@@ -167,14 +191,14 @@ class Decoder(ABC):
         if step.resample:
             sizes = [len(step.resample.rows), len(step.resample.columns)]
         if isinstance(step.layer, Conv):
-            sizes = _windows(sizes, step.layer.weights.shape[2:], (1, 1), step.layer.pads)
+            sizes = _windows(sizes, step.layer.kernel, step.layer.strides, step.layer.pads)
         sums = (channels, sizes[0], sizes[1])
         if min(sums) < 1 or channels * sizes[0] * sizes[1] > _MAX_SUMS:
             raise self.damaged(f"its sums would have the shape {sums}")
-        if step.resumes and self._partial != sums:
-            raise self.damaged(f"it resumes sums of shape {sums}, but {self._partial} were left")
+        if step.resumes and (left := self._partial.get(step.core)) != sums:
+            raise self.damaged(f"it resumes sums of shape {sums}, but {left} were left")
         if step.unit == "CONV":
-            self._partial = None if step.finishes else sums
+            self._partial[step.core] = None if step.finishes else sums
         sizes = [len(range(n)[cut]) for n, cut in zip(sizes, step.keep, strict=True)]
         if step.pool:
             sizes = _windows(sizes, step.pool.kernel, step.pool.strides, step.pool.pads)

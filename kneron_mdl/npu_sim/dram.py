@@ -4,16 +4,16 @@ import numpy as np
 
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.npu_sim.steps import ENTRY, ceil_div
-from kneron_mdl.parser.model import Model
+from kneron_mdl.parser.model import Model, Tensor
 
 MAX_BYTES = 512 << 20  # the largest board has 128 MiB
 
 
 def buffer_range(model: Model) -> range:
     """The addresses from the start of the model's first buffer to the end of its last."""
-    segments = [model.segments.get(name) for name in ("input", "output", "work")]
+    segments = [model.segments.get(name) for name in ("input", "output", "work", "cpu")]
     buffers = [segment for segment in segments if segment and segment.size]
-    if not buffers or not len(model.commands):
+    if not buffers or not (len(model.commands) or model.cores):
         raise FormatError(f"model {model.id} has no commands or no buffers, so it cannot run")
     start = min(segment.address for segment in buffers) // ENTRY * ENTRY
     end = max(segment.address + segment.size for segment in buffers)
@@ -52,6 +52,12 @@ class Dram:
         """Copy `length` bytes from each address to another, reading all of them first."""
         places = np.arange(length) - self._range.start
         self._bytes[targets[:, None] + places] = self._bytes[sources[:, None] + places]
+
+    def stored(self, tensor: Tensor) -> np.ndarray:
+        """The bytes of a tensor."""
+        if tensor.is_outside_dram:
+            return np.frombuffer(tensor.data or b"", np.uint8)
+        return self.view(tensor.address, tensor.size)
 
     def entries_from(self, address: int) -> np.ndarray:
         return self.view(address, self._range.stop - address).reshape(-1, ENTRY)

@@ -1,7 +1,7 @@
 """A model's commands as checked steps, and what they rely on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -9,10 +9,12 @@ from types import ModuleType
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.chips import CHIPS, find_chip
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.npu_sim.decoder import DecodedStream, Decoder, Use
+from kneron_mdl.npu_sim.decoder import DecodedStream, Decoder, LayerOutline, Use
 from kneron_mdl.npu_sim.isa import instruction_set
 from kneron_mdl.npu_sim.rules import CHOICES, Rules
+from kneron_mdl.npu_sim.steps import Stop
 from kneron_mdl.parser import Model, require_runnable
+from kneron_mdl.parser.model import all_cores
 
 SIMULATED_CHIPS = tuple(chip.name for chip in CHIPS if chip.simulator)
 
@@ -24,6 +26,7 @@ class Survey:
     evidence: str  # for the chip, the features below aside: "board" or "spec"
     missing: Mapping[str, Sequence[Use]]  # of unknown meaning: the model cannot run
     unconfirmed: Mapping[str, Sequence[Use]]  # it runs, but no board result covers these
+    outline: Sequence[LayerOutline] = ()  # the layers, on chips whose commands alone show them
 
 
 def check_readable(model: Model) -> None:
@@ -39,7 +42,8 @@ def chip_module(target: str, name: str) -> ModuleType | None:
     return import_module(path) if folder and find_spec(path) else None
 
 
-def _decoder_class(target: str) -> type[Decoder]:
+def decoder_class(target: str) -> type[Decoder]:
+    """The decoder of a chip that is simulated."""
     module = chip_module(target, "decoder")
     if module is None:
         raise UnsupportedError(f"the {target} is not simulated")
@@ -49,19 +53,29 @@ def _decoder_class(target: str) -> type[Decoder]:
 
 def candidates(target: str) -> dict[str, tuple[str, ...]]:
     """The rules that bear on a chip, each with its choices, the simulator's own first."""
-    open_rules = _decoder_class(target).open_rules
+    open_rules = decoder_class(target).open_rules
     return {rule: choices for rule, choices in CHOICES.items() if rule in open_rules}
 
 
 def _walk(model: Model, rules: Rules | None) -> DecodedStream:
     check_readable(model)
-    return _decoder_class(model.target)(model, rules or Rules()).decode()
+    decoder, decoded = decoder_class(model.target), DecodedStream()
+    for core in all_cores(model.schedule):
+        if core.kind == "CPU" and not core.cores:
+            decoded.steps += [Stop(0)] * len(core.knots)
+        elif core.kind != "NPU" or core.cores:
+            uses = decoded.missing.setdefault(f"a core of the kind {core.kind}", [])
+            uses.append(Use(len(decoded.outline), 0))
+        if core.kind == "NPU" or core.commands:
+            own = replace(model, commands=core.commands, weights=core.weights, cpu_knots=core.knots)
+            decoder(own, rules or Rules()).decode(decoded)
+    return decoded
 
 
 def survey(model: Model) -> Survey:
     """Find every unknown or unconfirmed feature of a model, without running it."""
     decoded = _walk(model, None)
-    return Survey(_decoder_class(model.target).evidence, decoded.missing, decoded.unconfirmed)
+    return Survey(decoder_class(model.target).evidence, decoded.missing, decoded.unconfirmed, decoded.outline)
 
 
 def decode(model: Model, rules: Rules | None = None) -> DecodedStream:

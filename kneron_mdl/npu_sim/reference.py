@@ -1,6 +1,6 @@
 """The reference engine: one command at a time, on modelled on-chip memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,11 +9,12 @@ from kneron_mdl.graph import FixedFinish
 from kneron_mdl.npu_sim.dram import Dram
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.rules import Rules
-from kneron_mdl.npu_sim.steps import ENTRY, Compute, DramCopy, NmemTensor, Stop, Transfer
+from kneron_mdl.npu_sim.steps import ALL_LANES, ENTRY, Compute, DramCopy, Gather, NmemTensor, Stop, Transfer, computations
 from kneron_mdl.parser.model import Model
 
-# Called for each step that stores: with its (C, H, W) result, or the entries it writes to DRAM.
-Observer = Callable[[Compute | Transfer, np.ndarray], None]
+# Called for each step or core that stores: with its (C, H, W) result, or the bytes that it moves.
+Observed = Compute | Transfer | Gather
+Observer = Callable[[Observed, np.ndarray], None]
 
 
 class ReferenceEngine:
@@ -27,27 +28,37 @@ class ReferenceEngine:
 
     def run(self, dram: Dram, observe: Observer | None = None) -> Iterator[None]:
         """Run the model on `dram`, yielding at each stop for a CPU knot."""
-        nmem = np.zeros((self._entry_count, ENTRY), np.uint8)
-        partial = np.zeros((), np.int64)
+        nmem = np.zeros((self._entry_count + 1, ENTRY), np.uint8)  # NO_ENTRY finds the last
+        partial: dict[int, np.ndarray] = {}  # by core
         for step in self._steps:
-            stored = None
+            stored: Sequence[tuple[Observed, np.ndarray | None]] = ()
             if isinstance(step, Stop):
                 yield
-                continue
-            if isinstance(step, DramCopy):
+            elif isinstance(step, DramCopy):
                 dram.copy(step.sources, step.targets, step.length)
-                continue
-            if isinstance(step, Transfer):
-                stored = _transfer(step, nmem, dram)
+            elif isinstance(step, Transfer):
+                stored = [(step, _transfer(step, nmem, dram))]
+            elif isinstance(step, Gather):
+                stored = [(step, _gather(step, nmem.reshape(-1)))]
             else:
-                sums = self._sums(step, nmem, partial if step.resumes else np.zeros((), np.int64))
-                if not step.finishes:
-                    partial = sums
-                elif step.result:
-                    stored = self._finish(step, sums)
-                    _write(nmem, step.result, stored)
-            if observe and stored is not None:
-                observe(step, stored)
+                stored = self._compute(computations(step), nmem, partial)
+            for part, values in stored:
+                if observe and values is not None:
+                    observe(part, values)
+
+    def _compute(
+        self, parts: Sequence[Compute], nmem: np.ndarray, partial: dict[int, np.ndarray]
+    ) -> list[tuple[Compute, np.ndarray]]:
+        start = np.zeros((), np.int64)
+        sums = [self._sums(x, nmem, partial[x.core] if x.resumes else start) for x in parts]
+        stored = []
+        for step, own in zip(parts, sums, strict=True):
+            if not step.finishes:
+                partial[step.core] = own
+            elif step.result:
+                stored.append((step, self._finish(step, own)))
+                _write(nmem, step.result, stored[-1][1])
+        return stored
 
     def _sums(self, step: Compute, nmem: np.ndarray, partial: np.ndarray) -> np.ndarray:
         rows, columns = step.crop
@@ -65,7 +76,8 @@ class ReferenceEngine:
 
     def _finish(self, step: Compute, sums: np.ndarray) -> np.ndarray:
         rows, columns = step.keep
-        result = step.finish.apply(sums[:, :, rows, columns], self._shifts)
+        shifts = self._rules.shifts(step.unit, step.finish.bits)
+        result = step.finish.apply(sums[:, :, rows, columns], shifts)
         if step.activation:
             finish = step.activation.finish
             assert isinstance(finish, FixedFinish)
@@ -85,6 +97,11 @@ def _transfer(step: Transfer, nmem: np.ndarray, dram: Dram) -> np.ndarray | None
         nmem[inside] = memory[outside]
         return None
     moved = memory[outside] = nmem[inside]
+    return moved
+
+
+def _gather(step: Gather, nmem_bytes: np.ndarray) -> np.ndarray:
+    moved = nmem_bytes[step.targets()] = nmem_bytes[step.sources()]
     return moved
 
 
@@ -116,4 +133,7 @@ def _write(nmem: np.ndarray, place: NmemTensor, tensor: np.ndarray) -> None:
     data = np.ascontiguousarray(by_entry.transpose(0, 2, 3, 4, 1)).view(np.uint8)
     if packing.span == 2:
         data = np.concatenate([data[..., 0::2] >> 1, data[..., 1::2]], axis=-1)
-    nmem[entries] = data.reshape(*entries.shape, ENTRY)
+    data = data.reshape(*entries.shape, ENTRY)
+    if place.lanes != ALL_LANES:
+        data = np.where(place.lanes >> np.arange(ENTRY) & 1, data, nmem[entries])
+    nmem[entries] = data

@@ -43,6 +43,11 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "average_rounding": _TIES,
     "store_rounding": _TIES,
     "pool_padding": ("zero", "ignored"),
+    "shift_rounding": _TIES,
+    "store_steps": ("one", "two"),
+    "low_bit": ("cleared", "rounded"),
+    "narrow_rounding": _TIES,
+    "average_steps": ("one", "two"),
 }
 
 
@@ -60,6 +65,11 @@ class Rules:
     average_rounding: str = "up"  # of a global sum, after it is multiplied
     store_rounding: str = "up"
     pool_padding: str = "zero"
+    shift_rounding: str = "up"  # of the shifts before and after the activation of a 24-bit sum
+    store_steps: str = "one"  # from 24 bits to 8: at once, or by way of 16
+    low_bit: str = "cleared"  # of a 15-bit result: after rounding to 16 bits, or rounded away
+    narrow_rounding: str = "up"  # of a copy from 16 bits to 8
+    average_steps: str = "one"  # as `store_steps`, for the average of 16-bit values
 
     def __post_init__(self) -> None:
         for rule in fields(self):
@@ -67,7 +77,8 @@ class Rules:
             if choice not in choices:
                 raise InputError(f"{rule.name} is one of {', '.join(choices)}, not {choice!r}")
 
-    def shifts(self) -> Shifts:
+    def shifts(self, unit: str = "CONV", bits: int = 8) -> Shifts:
+        """How a step of this unit shifts on its way to a result of that many bits."""
         total = _ROUNDINGS[self.total_rounding]
         return Shifts(
             block=_ROUNDINGS[self.block_rounding],
@@ -75,5 +86,14 @@ class Rules:
             slope=_ROUNDINGS[self.slope_rounding],
             total=total if self.total_limit == "none" else lambda x, n: sat16(total(x, n)),
             average=_ROUNDINGS[self.average_rounding],
-            store=_ROUNDINGS[self.store_rounding],
+            store=self._store(unit, bits),
+            bias=_ROUNDINGS[self.shift_rounding],
         )
+
+    def _store(self, unit: str, bits: int) -> Shift:
+        shift = _ROUNDINGS[self.narrow_rounding if unit == "PFUNC" else self.store_rounding]
+        if bits == 15 and self.low_bit == "rounded":
+            return lambda x, n: shift(x, n + 1) << 1
+        if bits == 8 and self.store_steps == "two":
+            return lambda x, n: shift(sat16(shift(x, n - 8)), 8) if np.max(n) > 8 else shift(x, n)
+        return shift

@@ -17,6 +17,7 @@ from kneron_mdl.engines.base import each_sample
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim.reference import ReferenceEngine
 from kneron_mdl.parser import Model, Tensor, require_runnable
+from kneron_mdl.parser.relocation import with_separate_buffers
 
 ENGINES = ("auto", "reference", "numpy", "native")
 
@@ -39,7 +40,7 @@ class Simulator:
         check_engine(engine, threads)
         _check_simulated(model)
         self.model = model
-        self._runner = _open_runner(model, engine, threads, rules, lifted)
+        self._runner = _open_runner(with_separate_buffers(model), engine, threads, rules, lifted)
         self.engine = self._runner.name
         self.graph = self._runner.graph  # None on the reference engine
         self._turn = per_process(threading.Lock)
@@ -159,7 +160,7 @@ class _SimulatedChip(Npu, Program):
         self._write(model.inputs, _pack_all(request.data, model.inputs, model.target))
 
     def place_constants(self, request: Request) -> None:
-        stored = [tensor for tensor in self._model.constants if tensor.data]
+        stored = [tensor for tensor in self._model.constants if tensor.data and not tensor.is_outside_dram]
         self._write(stored, [tensor.data for tensor in stored])
 
     def start(self, request: Request) -> None:
@@ -183,13 +184,13 @@ class _SimulatedChip(Npu, Program):
         knot = self._model.cpu_knots[index]
         self._probe.checkpoint()
         with self._probe.span(knot.name, knot.operator):
-            operands = [self._dram.view(tensor.address, tensor.size) for tensor in knot.inputs]
+            operands = [self._dram.stored(tensor) for tensor in knot.inputs]
             self._write(knot.outputs, cpu_ops.run_knot(knot, self._model.target, operands))
 
     def read(self, request: Request) -> list[np.ndarray]:
         dram, target = self._dram, self._model.target
         return [
-            np.array(dram_formats.unpack(dram.view(tensor.address, tensor.size), tensor, target))
+            np.array(dram_formats.unpack(dram.stored(tensor), tensor, target))
             for tensor in self._model.outputs
         ]
 

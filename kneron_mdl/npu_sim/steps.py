@@ -13,6 +13,8 @@ import numpy as np
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass, Resample
 
 ENTRY = 16
+NO_ENTRY = -1  # among a tensor's entry numbers: zeros that are in no memory
+ALL_LANES = 0xFFFF  # a bit for each byte of an entry
 Shape = tuple[int, int, int]
 EVERYTHING = (slice(None), slice(None))
 
@@ -75,6 +77,7 @@ class NmemTensor:
     first_lane: int = 0  # where channel 0 is among its entry's channels
     shares_entries: bool = False  # a write keeps the entries' other channels; else it clears them
     steps: tuple[int, int] = (1, 1)  # the view picks every n-th row and column of what was stored
+    lanes: int = ALL_LANES  # the bytes of each entry that a write changes
 
 
 @dataclass(frozen=True)
@@ -107,16 +110,17 @@ class Compute:
     unit: str
     mode: int
     operands: tuple[NmemTensor, ...]
-    layer: Conv | Dense | Add | Pass  # stride 1; its inputs and outputs have no names
+    layer: Conv | Dense | Add | Pass  # its inputs and outputs have no names
     crop: tuple[slice, slice] = EVERYTHING  # of the operands, before any padding
     resample: Resample | None = None  # of the operand; only a step without a `crop` has one
     resumes: bool = False  # goes on from the partial sums of the step before
     finishes: bool = True  # otherwise it only leaves partial sums
-    keep: tuple[slice, slice] = EVERYTHING  # of the sums: the only form of stride
+    keep: tuple[slice, slice] = EVERYTHING  # of the sums; the usual form of a stride
     activation: Pass | None = None  # where it follows a global sum
     pool: MaxPool | None = None
     result: NmemTensor | None = None
     first_channel: int = 0  # of the whole layer, which may take several steps
+    core: int = 0  # each has its own partial sums
     weight_bytes: int = 0  # fetched from DRAM for this step
 
     @property
@@ -127,13 +131,37 @@ class Compute:
 
 
 @dataclass(frozen=True)
+class Together:
+    """One command on several cores. All of them read before any writes."""
+
+    offset: int
+    parts: tuple[Compute, ...]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Single bytes, copied within on-chip memory."""
+
+    offset: int
+    sources: Deferred  # their addresses
+    targets: Deferred
+
+
+@dataclass(frozen=True)
 class Stop:
     """The NPU waits while the CPU runs the next knot."""
 
     offset: int
 
 
-Step = Transfer | DramCopy | Compute | Stop
+Step = Transfer | DramCopy | Compute | Together | Gather | Stop
+
+
+def computations(step: Step) -> tuple[Compute, ...]:
+    """What a step computes, on one core or several."""
+    if isinstance(step, Together):
+        return step.parts
+    return (step,) if isinstance(step, Compute) else ()
 
 
 def as_conv(finish: FixedFinish, dtype: str = "int8") -> Conv:

@@ -9,7 +9,7 @@ from kneron_mdl.core.chips import KL730
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.parser.fields import VERSION_PARTS, Fields, UnionTables, decode, version_triple
 from kneron_mdl.parser.fw_info import MAX_MODELS
-from kneron_mdl.parser.model import Core, Model, Segment, Tensor
+from kneron_mdl.parser.model import Core, Model, Segment, Tensor, all_cores as all_cores
 from kneron_mdl.parser.nef import EMPTY
 from kneron_mdl.parser.operators import (
     DATA_TYPES,
@@ -93,13 +93,6 @@ def _buffers(header: Fields) -> dict[str, Segment]:
         name = enum_name(kne_schema.LOCATIONS, info.get("buffer", 0))
         buffers[name] = checked_segment(name, info.get("start_addr", 0), info.get("len", 0))
     return buffers
-
-
-def all_cores(cores: Iterable[Core]) -> Iterator[Core]:
-    """The cores in file order, each followed by those nested in it."""
-    for core in cores:
-        yield core
-        yield from all_cores(core.cores)
 
 
 def _run_order(cores: Sequence[Core]) -> list[int] | None:

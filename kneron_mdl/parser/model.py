@@ -1,6 +1,6 @@
 """One compiled model, described in the same way for every file generation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,3 +124,10 @@ class Model:
         if self.cores:
             return tuple(self.cores[at] for at in self.core_order or range(len(self.cores)))
         return (Core(0, "NPU", (), self.commands, self.weights, self.cpu_knots),)
+
+
+def all_cores(cores: Iterable[Core]) -> Iterator[Core]:
+    """The cores in file order, each followed by those nested in it."""
+    for core in cores:
+        yield core
+        yield from all_cores(core.cores)

@@ -16,8 +16,9 @@ from kneron_mdl.npu_sim.kl730.nmem import ByteList, RingView, no_entries, padded
 from kneron_mdl.npu_sim.kl730.records import GROUP
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
+    ALL_LANES,
     BY_CHANNEL,
-    BY_CHANNEL_HL,
+    BY_CHANNEL_15,
     BY_COLUMN,
     ENTRY,
     RGBA,
@@ -36,7 +37,7 @@ from kneron_mdl.parser.model import Model
 _END = 0x81
 _USUAL_RUN_VALUE = 0x38000001  # `go`, and three bits that presumably select the rounding
 _MAX_QUEUED_BYTES = 1 << 30  # refetches included; the real models queue 0.2 to 4 MB
-_PACKINGS = {features.BYTES: BY_CHANNEL, features.WORDS: BY_CHANNEL_HL, features.COLUMNS: BY_COLUMN}
+_PACKINGS = {features.BYTES: BY_CHANNEL, features.WORDS: BY_CHANNEL_15, features.COLUMNS: BY_COLUMN}
 
 
 class Kl730Decoder(Decoder):
@@ -75,7 +76,7 @@ class Kl730Decoder(Decoder):
     def ends_model(self, command: Command, following: Command | None) -> bool:
         code, run_value = command.arguments["code"], self.model.run_value
         self.unknown(f"the interrupt {code:#x}", code != _END)
-        self.unconfirmed(
+        self.inferred(
             f"npu_run_val = {run_value:#x}, which may select another rounding",
             run_value not in (0, _USUAL_RUN_VALUE),
         )
@@ -209,16 +210,16 @@ class Kl730Decoder(Decoder):
         if finish.gain is None:
             return
         shifts_right = finish.bias_shift.max() > 0 or finish.gain.min() < 0
-        self.unconfirmed("a fine_shift or gain_shift that drops bits", shifts_right)
+        self.inferred("a fine_shift or gain_shift that drops bits", shifts_right)
         if finish.high is not None:
             below = (np.ldexp(finish.high + 1, finish.gain) < 2 ** (SUM_BITS - 1)).any()
-            self.unconfirmed("a clamp below full scale", below)
+            self.inferred("a clamp below full scale", below)
 
     def _operands(self, command: Command, core: int) -> tuple[NmemTensor, ...]:
         mode, stem = command["CONV.mode"], f"NMEM_FM{core}_"
         top, bottom = command[f"CPAD{core}.t"], command[f"CPAD{core}.b"]
         a, b = (self._view((f"{stem}{x}0",), stem, 0, 1, x + "1", x + "2") for x in "AB")
-        packing = {records.CONV_RGBA: RGBA, records.ADD: BY_CHANNEL_HL}.get(mode, BY_CHANNEL)
+        packing = {records.CONV_RGBA: RGBA, records.ADD: BY_CHANNEL_15}.get(mode, BY_CHANNEL)
         channels, columns = command["FMAP.ch"], command[f"FMAP{core}.col"]
         self._check_fit(a.entry_count)
         rows = (a.rows - 1) * command[stem + "2.row_s"] + 3 if mode == records.DEPTHWISE else a.rows
@@ -270,12 +271,12 @@ class Kl730Decoder(Decoder):
         return replace(step, result=self._filling(view, packing, shape, command[stem + "5"]))
 
     def _filling(
-        self, view: RingView, packing: Packing, shape: Shape, lanes: int = features.ALL_LANES
+        self, view: RingView, packing: Packing, shape: Shape, lanes: int = ALL_LANES
     ) -> NmemTensor:
         """The tensor in a view, which it must fill exactly."""
         self._check_fit(view.entry_count)
         found = (view.groups, view.rows, view.columns * view.size)
-        if found != packing.grid(shape) or view.size != 1 + packing.split:
+        if found != packing.grid(shape) or view.size != packing.span:
             raise self.damaged(f"a tensor of shape {shape} does not fill a view of {found} entries")
         return NmemTensor(packing, shape, Deferred(RingView.entries, (view,)), lanes=lanes)
 

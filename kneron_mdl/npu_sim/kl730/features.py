@@ -3,12 +3,11 @@
 from kneron_mdl.npu_sim.decoder import Decoder
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl730.records import ADD, CONV1, CONV_RGBA, DENSE, DEPTHWISE, SCALE
-from kneron_mdl.npu_sim.steps import ENTRY
+from kneron_mdl.npu_sim.steps import ALL_LANES, ENTRY
 
 POOL, CONVERT, FILL, GATHER = range(4)
 MAX, AVERAGE = 0, 2  # POOL.op
 BYTES, WORDS, COLUMNS = range(3)  # the formats 1W16C8B, 1W16C8BHL and 16W1C8B
-ALL_LANES = 0xFFFF
 BANKS = {"RDMA": ("work", "output", "input"), "WDMA": ("work", "output")}
 
 _CONV_KINDS = {
@@ -106,11 +105,7 @@ def _check_transfer(notes: Decoder, command: Command) -> None:
     in_use = [number for number, used in enumerate((1, lines > 1, planes > 1, 1)) if used]
     unaligned = any(command[f"{outside}{number}"] % ENTRY for number in in_use)
     notes.unknown("a transfer that is no multiple of 16 bytes", unaligned)
-    notes.unconfirmed(
-        "a transfer of several planes, groups or 16-bit elements",
-        max(planes, command[f"NMEM_{command.name}2.chg_num"]) > 1
-        or command[f"NMEM_{command.name}2.size"] > 1,
-    )
+    notes.inferred("a transfer of 16-bit elements", command[f"NMEM_{command.name}2.size"] == 2)
 
 
 def _check_conv(notes: Decoder, command: Command) -> None:
@@ -180,7 +175,7 @@ def _check_pfunc(notes: Decoder, command: Command) -> None:
         notes.unknown(named, formats[1] != BYTES)
     elif mode == POOL and _check_pool(notes, command):
         notes.unknown(named, formats not in _PFUNC_FORMATS[POOL, command["POOL.op"]])
-        notes.unconfirmed("a max pool on 8-bit values", formats == (BYTES, BYTES))
+        notes.inferred("a max pool on 8-bit values", formats == (BYTES, BYTES))
     elif mode == CONVERT and notes.expect("FCON", 0, 0x20):
         notes.unknown(named, formats not in _PFUNC_FORMATS[CONVERT, command["FCON"]])
         masked = formats[1] == COLUMNS and command["NMEM_PO5"] != ALL_LANES

@@ -38,7 +38,10 @@ def conv_layer(settings: ConvSettings) -> Conv | Add:
     weights = records.unpack_weights(mode, groups, settings.inputs)
     if mode in (records.DEPTHWISE, records.SCALE):
         return Conv("", (), (), weights, finish, (weights.shape[2], 1), groups=len(weights))
-    return Conv("", (), (), weights, finish, block_channels=GROUP if groups[0][1:] else None)
+    # Each record is a block. Where a joined one stands among them, the layer has a single block,
+    # which differs only if a sum saturates on its way.
+    in_blocks = all(group[1:] for group in groups)
+    return Conv("", (), (), weights, finish, block_channels=GROUP if in_blocks else None)
 
 
 def _finish(settings: ConvSettings) -> FixedFinish:

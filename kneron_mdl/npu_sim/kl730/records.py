@@ -18,8 +18,8 @@ KIND_NAMES = {CONV: "CONV", PCONV: "PCONV", PFUNC: "PFUNC"}
 DEPTHWISE, CONV_RGBA, CONV1, DENSE, SCALE, ADD = 5, 6, 7, 9, 15, 16
 CORE_MASK = 0x3F  # the mode of a record that names the cores for the later ones of its kind
 _JOINED = 0x80
-# The weights of one output channel in a record that is not joined.
-_CHANNEL_BYTES = {DEPTHWISE: 9, CONV_RGBA: 12, CONV1: GROUP, DENSE: GROUP, ADD: 0}
+# The weights of one output channel in a record, unless it is joined for several input groups.
+_CHANNEL_BYTES = {DEPTHWISE: 9, CONV_RGBA: 12, CONV1: GROUP, DENSE: GROUP, SCALE: 1}
 
 
 class UnknownRecord(Exception):
@@ -149,15 +149,13 @@ def _weight_bytes(record: Record, size: int) -> bytes:
 
 def unpack_weights(mode: int, groups: Sequence[Sequence[Record]], inputs: int) -> np.ndarray:
     """The int8 (out, in, rows, columns) in the CONV records of each output group."""
-    records = [record for group in groups for record in group]
-    joined = records[0].joined
-    _expect(
-        all(record.joined == joined for record in records)
-        and (mode in (CONV1, DENSE) or joined == (mode == SCALE)),
-        f"CONV records of mode {mode} that are joined in an unexpected way",
-    )
-    size = GROUP * ((1 if mode == SCALE else inputs) if joined else _CHANNEL_BYTES[mode])
-    flat = np.frombuffer(b"".join(_weight_bytes(record, size) for record in records), np.int8)
+    parts = []
+    for record in (record for group in groups for record in group):
+        is_usual = mode in (CONV1, DENSE) or record.joined == (mode == SCALE)
+        _expect(is_usual, f"a CONV record of mode {mode} with joined = {record.joined:d}")
+        each = inputs if record.joined and mode != SCALE else _CHANNEL_BYTES[mode]
+        parts.append(_weight_bytes(record, GROUP * each))
+    flat = np.frombuffer(b"".join(parts), np.int8)
     if mode == DEPTHWISE:  # columns from right to left, each from the top
         weights = flat.reshape(-1, 1, 3, 3)[:, :, ::-1].swapaxes(2, 3)
     elif mode == CONV_RGBA:  # one row of the kernel, from right to left
@@ -175,8 +173,8 @@ def sum_shifts(groups: Sequence[Sequence[Record]]) -> np.ndarray:
     for first, *others in groups:
         _expect(not any(first.fields[10:]), "spare header bytes of a CONV record in use")
         _expect(
-            all(other.fields == first.fields for other in others),
-            "shifts that differ between the input groups of a layer",
+            all(other.data[1] == first.data[1] and other.fields == first.fields for other in others),
+            "record headers that differ between the input groups of a layer",
         )
     return _lists([group[0].fields[:10] for group in groups], 5)
 

@@ -117,7 +117,7 @@ class TaggedMemory:
         is_whole = packing.channels == ENTRY and channels % ENTRY == 0 and tags.min() >= 0
         if not is_whole:
             tags = self.lanes(tags)
-        tags = joined_bytes(tags[:, :, ::2], tags[:, :, 1::2]) if packing.split else single_bytes(tags)
+        tags = joined_bytes(tags[:, :, ::2], tags[:, :, 1::2]) if packing.span == 2 else single_bytes(tags)
         if is_whole:
             return Tagged(tags, ENTRY)
         by_channel = np.moveaxis(tags.reshape(len(tags), rows, -1, packing.channels), 3, 1)
@@ -129,13 +129,13 @@ class TaggedMemory:
         is_whole = values.span == packing.channels == ENTRY and place.lanes == ALL_LANES
         if not is_whole:
             groups, rows, count = numbers.shape
-            count //= 1 + packing.split
+            count //= packing.span
             size = (groups * packing.channels, rows, count * packing.columns)
             padded = np.full(size, ZERO << TENSOR_SHIFT)
             padded[: place.shape[0], :, : place.shape[2]] = values.by_channel()
             by_group = padded.reshape(groups, packing.channels, *size[1:])
             tags = np.moveaxis(by_group, 1, 3).reshape(groups, rows, count, ENTRY)
-        if packing.split:
+        if packing.span == 2:
             tags = np.stack([low_bytes(tags), tags], axis=3).reshape(*numbers.shape, *tags.shape[3:])
         if not is_whole:
             is_written = place.lanes >> _LANES & 1
