@@ -15,6 +15,7 @@ from kneron_mdl.npu_sim.rules import CHOICES, Rules
 from kneron_mdl.npu_sim.steps import Stop
 from kneron_mdl.parser import Model, require_runnable
 from kneron_mdl.parser.model import all_cores
+from kneron_mdl.parser.relocation import with_separate_buffers
 
 SIMULATED_CHIPS = tuple(chip.name for chip in CHIPS if chip.simulator)
 
@@ -59,6 +60,7 @@ def candidates(target: str) -> dict[str, tuple[str, ...]]:
 
 def _walk(model: Model, rules: Rules | None) -> DecodedStream:
     check_readable(model)
+    model = with_separate_buffers(model)
     decoder, decoded = decoder_class(model.target), DecodedStream()
     for core in all_cores(model.schedule):
         if core.kind == "CPU" and not core.cores:
@@ -75,7 +77,9 @@ def _walk(model: Model, rules: Rules | None) -> DecodedStream:
 def survey(model: Model) -> Survey:
     """Find every unknown or unconfirmed feature of a model, without running it."""
     decoded = _walk(model, None)
-    return Survey(decoder_class(model.target).evidence, decoded.missing, decoded.unconfirmed, decoded.outline)
+    return Survey(
+        decoder_class(model.target).evidence, decoded.missing, decoded.unconfirmed, decoded.outline
+    )
 
 
 def decode(model: Model, rules: Rules | None = None) -> DecodedStream:

@@ -9,7 +9,17 @@ from kneron_mdl.graph import FixedFinish
 from kneron_mdl.npu_sim.dram import Dram
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.rules import Rules
-from kneron_mdl.npu_sim.steps import ALL_LANES, ENTRY, Compute, DramCopy, Gather, NmemTensor, Stop, Transfer, computations
+from kneron_mdl.npu_sim.steps import (
+    ALL_LANES,
+    ENTRY,
+    Compute,
+    DramCopy,
+    Gather,
+    NmemTensor,
+    Stop,
+    Transfer,
+    computations,
+)
 from kneron_mdl.parser.model import Model
 
 # Called for each step or core that stores: with its (C, H, W) result, or the bytes that it moves.

@@ -160,7 +160,9 @@ class _SimulatedChip(Npu, Program):
         self._write(model.inputs, _pack_all(request.data, model.inputs, model.target))
 
     def place_constants(self, request: Request) -> None:
-        stored = [tensor for tensor in self._model.constants if tensor.data and not tensor.is_outside_dram]
+        stored = [
+            tensor for tensor in self._model.constants if tensor.data and not tensor.is_outside_dram
+        ]
         self._write(stored, [tensor.data for tensor in stored])
 
     def start(self, request: Request) -> None:

@@ -1,7 +1,7 @@
 """Reading a KNE, the model file of the KL730."""
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kneron_mdl.core import flatbuffer, kne_schema, operator_options
@@ -9,7 +9,8 @@ from kneron_mdl.core.chips import KL730
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.parser.fields import VERSION_PARTS, Fields, UnionTables, decode, version_triple
 from kneron_mdl.parser.fw_info import MAX_MODELS
-from kneron_mdl.parser.model import Core, Model, Segment, Tensor, all_cores as all_cores
+from kneron_mdl.parser.model import Core, Model, Segment, Tensor
+from kneron_mdl.parser.model import all_cores as all_cores
 from kneron_mdl.parser.nef import EMPTY
 from kneron_mdl.parser.operators import (
     DATA_TYPES,

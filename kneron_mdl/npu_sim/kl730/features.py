@@ -105,7 +105,6 @@ def _check_transfer(notes: Decoder, command: Command) -> None:
     in_use = [number for number, used in enumerate((1, lines > 1, planes > 1, 1)) if used]
     unaligned = any(command[f"{outside}{number}"] % ENTRY for number in in_use)
     notes.unknown("a transfer that is no multiple of 16 bytes", unaligned)
-    notes.inferred("a transfer of 16-bit elements", command[f"NMEM_{command.name}2.size"] == 2)
 
 
 def _check_conv(notes: Decoder, command: Command) -> None:

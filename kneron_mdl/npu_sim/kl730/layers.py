@@ -38,10 +38,18 @@ def conv_layer(settings: ConvSettings) -> Conv | Add:
     weights = records.unpack_weights(mode, groups, settings.inputs)
     if mode in (records.DEPTHWISE, records.SCALE):
         return Conv("", (), (), weights, finish, (weights.shape[2], 1), groups=len(weights))
-    # Each record is a block. Where a joined one stands among them, the layer has a single block,
-    # which differs only if a sum saturates on its way.
-    in_blocks = all(group[1:] for group in groups)
+    # Each record is a block. Where that cannot show, the layer is the same whichever way a stream
+    # stores its weights. A layer has one size of block, so the unjoined records decide.
+    is_unjoined = np.repeat([len(group) > 1 for group in groups], GROUP)
+    in_blocks = (is_unjoined & _blocks_can_show(weights, finish.sum_shift)).any()
     return Conv("", (), (), weights, finish, block_channels=GROUP if in_blocks else None)
+
+
+def _blocks_can_show(weights: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """For each channel, whether its sum can be rounded, or saturate before the last block."""
+    earlier = np.abs(weights[:, :-GROUP].astype(np.int64)).sum(axis=(1, 2, 3))
+    can_saturate = np.ldexp(128 * earlier, -shift) >= 2 ** (SUM_BITS - 1)
+    return np.asarray(can_saturate | (shift > 0) & (earlier > 0))
 
 
 def _finish(settings: ConvSettings) -> FixedFinish:

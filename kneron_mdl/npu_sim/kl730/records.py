@@ -173,7 +173,9 @@ def sum_shifts(groups: Sequence[Sequence[Record]]) -> np.ndarray:
     for first, *others in groups:
         _expect(not any(first.fields[10:]), "spare header bytes of a CONV record in use")
         _expect(
-            all(other.data[1] == first.data[1] and other.fields == first.fields for other in others),
+            all(
+                other.data[1] == first.data[1] and other.fields == first.fields for other in others
+            ),
             "record headers that differ between the input groups of a layer",
         )
     return _lists([group[0].fields[:10] for group in groups], 5)

@@ -2,10 +2,11 @@
 
 The steps run once on memory that holds tags in place of bytes (`tracer`), which shows what part of
 which tensor each of them reads. Bands of rows, passes of a kernel and chunks of channels then fall
-together into the layers that the vendor's compiler had cut up.
+together into the layers that the vendor's compiler had cut up. Where tiles are not bands,
+`tile_tracer` follows single elements instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,13 +14,19 @@ from typing import Any
 from kneron_mdl import cpu_ops, dram_formats
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Graph, Operator, Value
-from kneron_mdl.npu_sim.lifting.channels import ChunkJoiner, drop_unused_channels
+from kneron_mdl.npu_sim.lifting.channels import (
+    ChunkJoiner,
+    drop_padding_channels,
+    drop_unused_channels,
+)
 from kneron_mdl.npu_sim.lifting.naming import GraphWriter
 from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, Runs, TracedTensor, Traffic
+from kneron_mdl.npu_sim.lifting.tile_tracer import TileTracer
 from kneron_mdl.npu_sim.lifting.tracer import Tracer
-from kneron_mdl.npu_sim.program import decode
+from kneron_mdl.npu_sim.program import decode, decoder_class
 from kneron_mdl.npu_sim.steps import Step, Stop
 from kneron_mdl.parser import Knot, Model, Tensor, load
+from kneron_mdl.parser.relocation import with_separate_buffers
 
 __all__ = ["Traffic", "dram_traffic", "lift"]
 
@@ -62,7 +69,9 @@ def _value(tensor: Tensor) -> Value:
 
 def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Traffic]]:
     """The graph of a model's decoded steps, and the traffic of each of its layers by name."""
-    tracer, writer = Tracer(model), GraphWriter()
+    model = with_separate_buffers(model)
+    in_bands = decoder_class(model.target).works_in_bands
+    tracer, writer = Tracer(model) if in_bands else TileTracer(model), GraphWriter()
 
     def place(tensors: Sequence[Tensor], stem: str) -> list[TracedTensor]:
         with _lifting(model, stem):
@@ -72,8 +81,7 @@ def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Tr
 
     def fetch(tensors: Sequence[Tensor], what: str) -> list[Runs]:
         with _lifting(model, what):
-            tracer.flush()
-            return [tracer.dram.fetch(tensor) for tensor in tensors]
+            return [tracer.fetch(tensor) for tensor in tensors]
 
     for node, tensor in zip(place(model.constants, "constant"), model.constants, strict=True):
         writer.constants[node.name] = dram_formats.unpack(tensor.data or b"", tensor, model.target)
@@ -89,13 +97,14 @@ def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Tr
             knots.append(_KnotRun(tracer.take_nodes(), knot, operands, place(knot.outputs, stem)))
     outputs = fetch(model.outputs, "its outputs")
 
-    joiner = ChunkJoiner()
+    joiner = ChunkJoiner(joins_siblings=not in_bands)
     with _lifting(model, "its layers"):
         segments = [
             joiner.join(nodes) for nodes in (*(k.after for k in knots), tracer.take_nodes())
         ]
     needed = [joiner.moved(runs) for runs in (*outputs, *(r for k in knots for r in k.operands))]
-    nodes = _live([node for segment in segments for node in segment], needed)
+    trim = drop_unused_channels if in_bands else drop_padding_channels
+    nodes = _live([node for segment in segments for node in segment], needed, trim)
     live = set(nodes)
 
     def leaving(runs: Runs, tensor: Tensor) -> str:
@@ -119,7 +128,9 @@ def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Tr
     return graph, {layer.name: moved.get(layer.name, Traffic()) for layer in graph.layers}
 
 
-def _live(nodes: Sequence[TracedTensor], needed: Sequence[Runs]) -> list[TracedTensor]:
+def _live(
+    nodes: Sequence[TracedTensor], needed: Sequence[Runs], trim: Callable[[TracedTensor, int], None]
+) -> list[TracedTensor]:
     """The nodes that something reads, cut to the channels that are read."""
     used: dict[TracedTensor, int] = {}
 
@@ -131,7 +142,7 @@ def _live(nodes: Sequence[TracedTensor], needed: Sequence[Runs]) -> list[TracedT
     mark(needed)
     for node in reversed(nodes):
         if node in used:
-            drop_unused_channels(node, used[node])
+            trim(node, used[node])
             mark(node.operands)
     return [node for node in nodes if node in used]
 

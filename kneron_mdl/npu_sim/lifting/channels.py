@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, Pass
-from kneron_mdl.npu_sim.lifting.nodes import Run, Runs, TracedTensor, join
+from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, PadChannels, Pass
+from kneron_mdl.npu_sim.lifting.nodes import Run, Runs, TracedTensor, channel_count, cut, join
 
 # The arrays of a layer that do not run along its output channels.
 _SHARED = ("passes", "parts")
+_BY_OPERAND = "factors"  # it has a row of channels for each operand
 
 AnyLayer = TypeVar("AnyLayer")
 
@@ -21,8 +22,15 @@ def outline(item: Any, name: str = "") -> Any:
         own = (outline(getattr(item, f.name), f.name) for f in fields(item) if f.name != "groups")
         return (type(item), *own)
     if isinstance(item, np.ndarray):
-        return item.tobytes() if name in _SHARED else item.shape[1:]
+        return item.tobytes() if name in _SHARED else item.shape[1:] * (name != _BY_OPERAND)
     return item
+
+
+def fingerprint(item: Any) -> Hashable:
+    """A key that is the same for layers that are the same, weights included."""
+    if is_dataclass(item):
+        return (type(item), *map(fingerprint, vars(item).values()))
+    return (item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
 
 
 def per_channel(items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Any:
@@ -32,22 +40,42 @@ def per_channel(items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], 
     if not is_dataclass(items[0]) or isinstance(items[0], type):
         return items[0]
     names = [f.name for f in fields(items[0]) if f.name not in _SHARED]
-    changes = {name: per_channel([getattr(i, name) for i in items], combine) for name in names}
+    changes = {}
+    for name in names:
+        own = [getattr(item, name) for item in items]
+        if name == _BY_OPERAND and own[0] is not None:
+            changes[name] = combine([rows.T for rows in own]).T
+        else:
+            changes[name] = per_channel(own, combine)
     return replace(items[0], **changes)
+
+
+def channel_bytes(layer: Layer, groups: int) -> np.ndarray:
+    """The bytes of all per-channel arrays, in a row for each of that many equal groups."""
+    rows = [np.zeros((groups, 0), np.uint8)]
+
+    def note(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        rows.append(np.ascontiguousarray(arrays[0]).view(np.uint8).reshape(groups, -1))
+        return arrays[0]
+
+    per_channel([layer], note)
+    return np.concatenate(rows, axis=1)
 
 
 class ChunkJoiner:
     """Makes one layer of those that work alike on neighbouring channels of an input.
 
-    That turns the groups of a convolution, in whatever order they ran, into a grouped one.
+    That turns the groups of a convolution, in whatever order they ran, into a grouped one. With
+    `joins_siblings` it also joins convolutions that make different channels from the same input.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, joins_siblings: bool = False) -> None:
+        self._joins_siblings = joins_siblings
         self._homes: dict[TracedTensor, tuple[TracedTensor, int]] = {}
 
     def moved(self, runs: Runs) -> Runs:
         """Where these channels are now."""
-        homes = ((run, *self._homes.get(run.node, (run.node, 0))) for run in runs)
+        homes = ((run, *self._home(run.node)) for run in runs)
         return join(tuple(Run(home, at + run.start, at + run.stop) for run, home, at in homes))
 
     def join(self, nodes: Sequence[TracedTensor]) -> list[TracedTensor]:
@@ -56,24 +84,47 @@ class ChunkJoiner:
             alike: dict[Hashable, list[TracedTensor]] = {}
             for node in level:
                 node.operands = tuple(map(self.moved, node.operands))
+            for node in self._without_siblings(level) if self._joins_siblings else level:
                 if kind := _chunk_kind(node):
                     alike.setdefault(kind, []).append(node)
             for chunks in alike.values():
                 for neighbours in _neighbours(chunks):
                     self._merge(neighbours)
-        return list(dict.fromkeys(self._homes.get(node, (node,))[0] for node in nodes))
+        return list(dict.fromkeys(self._home(node)[0] for node in nodes))
+
+    def _home(self, node: TracedTensor) -> tuple[TracedTensor, int]:
+        """The layer that a node has become a part of, and its first channel there."""
+        first = 0
+        while node in self._homes:
+            node, at = self._homes[node]
+            first += at
+        return node, first
+
+    def _without_siblings(self, level: Sequence[TracedTensor]) -> list[TracedTensor]:
+        families: dict[Hashable, list[TracedTensor]] = {}
+        for node in level:
+            kind = (node.operands, outline(node.layer), node.height.seen)
+            families.setdefault(kind if _mixes_channels(node.layer) else node, []).append(node)
+        for first, *others in families.values():
+            if others:
+                self._gather([first, *others])
+        return [family[0] for family in families.values()]
 
     def _merge(self, chunks: Sequence[TracedTensor]) -> None:
         home = chunks[0]
-        layers = [chunk.layer for chunk in chunks]
-        home.layer = per_channel(layers, np.concatenate)
+        groups = sum(chunk.layer.groups for chunk in chunks if isinstance(chunk.layer, Conv))
+        self._gather(chunks)
         if isinstance(home.layer, Conv):
-            groups = sum(layer.groups for layer in layers if isinstance(layer, Conv))
             home.layer = replace(home.layer, groups=groups)
+        operands = zip(*(chunk.operands for chunk in chunks), strict=True)
+        home.operands = tuple(join(sum(parts, ())) for parts in operands)
+
+    def _gather(self, chunks: Sequence[TracedTensor]) -> None:
+        """Let the first chunk make the channels of all."""
+        home = chunks[0]
+        home.layer = per_channel([chunk.layer for chunk in chunks], np.concatenate)
         for chunk in chunks[1:]:
             self._homes[chunk] = (home, home.channels)
-            pairs = zip(home.operands, chunk.operands, strict=True)
-            home.operands = tuple(join(mine + following) for mine, following in pairs)
             home.channels += chunk.channels
             home.height.share(chunk.height)
             home.traffic.add(chunk.traffic)
@@ -129,3 +180,51 @@ def drop_unused_channels(node: TracedTensor, used: int) -> None:
     if used < node.channels and _mixes_channels(node.layer):
         node.layer = first_channels(node.layer, used)
         node.channels = used
+
+
+def drop_padding_channels(node: TracedTensor, used: int) -> None:
+    """Cut any layer back to the channels that are read, and to the inputs that those depend on.
+
+    Some chips compute whole groups of channels from one end of the network to the other.
+    """
+    layer, inputs = node.layer, used
+    if isinstance(layer, PadChannels):
+        node.layer = replace(layer, count=max(used - channel_count(node.operands[0]), 0))
+    elif isinstance(layer, Conv) and layer.groups == 1:
+        layer = first_channels(layer, used)
+        inputs = max(_weighted_count(layer, axis=1), _computed_count(node.operands[0]))
+        node.layer = replace(layer, weights=layer.weights[:, :inputs])
+    elif isinstance(layer, Add | Pass | MaxPool) or (
+        isinstance(layer, Conv) and layer.is_depthwise
+    ):
+        node.layer = first_channels(layer, used)
+    else:
+        return
+    node.channels = used
+    node.operands = tuple(_first(runs, inputs) for runs in node.operands)
+
+
+def _weighted_count(layer: Conv, axis: int) -> int:
+    """The output (axis 0) or input (1) channels up to the last one that has a weight."""
+    has_weight = np.moveaxis(layer.weights, axis, 0).any(axis=(1, 2, 3))
+    return 1 + int(np.flatnonzero(has_weight).max(initial=0))
+
+
+def _computed_count(runs: Runs) -> int:
+    """The channels that are the network's own even if nothing uses them, as far as weights show."""
+    *before, (node, start, stop) = runs
+    if not isinstance(node.layer, Conv):
+        return 0
+    return channel_count(tuple(before)) + min(_weighted_count(node.layer, axis=0), stop) - start
+
+
+def _first(runs: Runs, count: int) -> Runs:
+    """The first channels of an operand, taken from before any zeros that were appended to them."""
+    found: Runs = ()
+    for run in cut(runs, 0, count):
+        is_padded = isinstance(run.node.layer, PadChannels)
+        if is_padded and run.stop <= channel_count(run.node.operands[0]):
+            found += _first(cut(run.node.operands[0], run.start, run.stop), count)
+        else:
+            found += (run,)
+    return join(found)

@@ -117,7 +117,11 @@ class TaggedMemory:
         is_whole = packing.channels == ENTRY and channels % ENTRY == 0 and tags.min() >= 0
         if not is_whole:
             tags = self.lanes(tags)
-        tags = joined_bytes(tags[:, :, ::2], tags[:, :, 1::2]) if packing.span == 2 else single_bytes(tags)
+        tags = (
+            joined_bytes(tags[:, :, ::2], tags[:, :, 1::2])
+            if packing.span == 2
+            else single_bytes(tags)
+        )
         if is_whole:
             return Tagged(tags, ENTRY)
         by_channel = np.moveaxis(tags.reshape(len(tags), rows, -1, packing.channels), 3, 1)
@@ -136,7 +140,9 @@ class TaggedMemory:
             by_group = padded.reshape(groups, packing.channels, *size[1:])
             tags = np.moveaxis(by_group, 1, 3).reshape(groups, rows, count, ENTRY)
         if packing.span == 2:
-            tags = np.stack([low_bytes(tags), tags], axis=3).reshape(*numbers.shape, *tags.shape[3:])
+            tags = np.stack([low_bytes(tags), tags], axis=3).reshape(
+                *numbers.shape, *tags.shape[3:]
+            )
         if not is_whole:
             is_written = place.lanes >> _LANES & 1
             tags = self.entries(np.where(is_written, tags, self.lanes(self.nmem[numbers])))

@@ -220,11 +220,16 @@ def _on_whole_input(
         step = step or 1
         places.append([(at - first) // step for at in offsets])
         sizes.append(max(places[-1]) + 1)
-        sweeps.append(Sweep((made.start + first - read.start) // step, stride // step or 1, len(made)))
+        sweeps.append(
+            Sweep((made.start + first - read.start) // step, stride // step or 1, len(made))
+        )
     if max(sizes) > MAX_KERNEL_SIDE or len(set(zip(*places, strict=True))) < len(tiled.taps):
         raise NotLiftable("the passes of one layer do not make up one kernel")
     right = end_padding(len(source[1]), sizes[1], sweeps[1])
-    strides, pads = (sweeps[0].stride, sweeps[1].stride), (-sweeps[0].start, -sweeps[1].start, 0, right)
+    strides, pads = (
+        (sweeps[0].stride, sweeps[1].stride),
+        (-sweeps[0].start, -sweeps[1].start, 0, right),
+    )
     if isinstance(layer, MaxPool):
         if math.prod(sizes) != len(tiled.taps):
             raise NotLiftable("a pool's window has gaps")

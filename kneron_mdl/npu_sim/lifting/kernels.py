@@ -14,6 +14,8 @@ from kneron_mdl.npu_sim.steps import Compute
 
 KernelPass = tuple[Compute, Conv, Window]  # a step, its kernel and what it reads
 
+MAX_KERNEL_SIDE = 64
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -22,6 +24,12 @@ class Sweep:
     start: int  # of its first tap for the first result; negative inside the padding
     stride: int
     count: int
+
+
+def end_padding(size: int, kernel: int, sweep: Sweep) -> int:
+    """The padding after `size` samples that gives the sweep its count: none, if that will do."""
+    needed = sweep.start + (sweep.count - 1) * sweep.stride + kernel - size
+    return 0 if -sweep.stride < needed < 0 else needed
 
 
 def check_edges(window: Window, axis: int, sweep: Sweep, taps: range, present: range) -> None:
@@ -142,7 +150,7 @@ def _lay_out(
     """The whole kernel, each tap's pass, and where the kernel's first tap is."""
     corner = corners.min(axis=0)
     size = corners.max(axis=0) - corner + tiles[0].shape[2:]
-    if size.max() > 64:
+    if size.max() > MAX_KERNEL_SIDE:
         raise NotLiftable("the passes of one layer lie too far apart to be one kernel")
     weights = np.zeros((*tiles[0].shape[:2], *size), np.int8)
     numbers, taken = np.zeros(size, np.int32), np.zeros(size, bool)

@@ -7,9 +7,8 @@ import numpy as np
 from kneron_mdl.graph import Concat, Conv, Graph, Layer, MaxPool, Operator, Resample, Slice, Value
 from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.lifting.folding import Folder
-from kneron_mdl.npu_sim.lifting.kernels import Sweep
+from kneron_mdl.npu_sim.lifting.kernels import Sweep, end_padding
 from kneron_mdl.npu_sim.lifting.nodes import Runs, TracedTensor
-from kneron_mdl.npu_sim.lifting.tracer import end_padding
 
 
 class GraphWriter:

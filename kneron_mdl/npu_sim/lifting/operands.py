@@ -39,7 +39,9 @@ def find_sources(operand: Tagged, weighted: np.ndarray) -> tuple[tuple[Source, .
         raise Scrambled
     leader = tags[np.argmax(is_data.astype(int) + (is_data & needed))]
     corners = tags[:, 0]
-    is_data &= (tags - corners[:, None] == (leader & POSITION_MASK) - (leader[0] & POSITION_MASK)).all(axis=1)
+    is_data &= (
+        tags - corners[:, None] == (leader & POSITION_MASK) - (leader[0] & POSITION_MASK)
+    ).all(axis=1)
     if not is_data.any() or (numbers[needed & ~is_data] != ZERO).any():
         raise Scrambled
     shifts = positions(corners) - positions(leader[:1])
@@ -55,6 +57,18 @@ def find_sources(operand: Tagged, weighted: np.ndarray) -> tuple[tuple[Source, .
     places = np.full(len(is_real), NOWHERE)
     places[is_real] = positions(leader)
     return tuple(sources), places
+
+
+def cut_sources(sources: Sequence[Source], start: int, stop: int) -> tuple[Source, ...]:
+    """Channels `start` to `stop - 1` of an operand."""
+    pieces = []
+    for number, first, last, shift in sources:
+        low, high = max(start, 0), min(stop, last - first)
+        if low < high:
+            at = -low if number == ZERO else first  # zeros always count from 0
+            pieces.append(Source(number, at + low, at + high, shift))
+        start, stop = start - (last - first), stop - (last - first)
+    return tuple(pieces)
 
 
 def aligned(sources: Sequence[Source], places: np.ndarray, to: np.ndarray) -> tuple[Source, ...]:

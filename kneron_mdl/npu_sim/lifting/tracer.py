@@ -11,7 +11,13 @@ from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.decoder import copy_layer
 from kneron_mdl.npu_sim.lifting.channels import first_channels, outline, per_channel
 from kneron_mdl.npu_sim.lifting.dram import TaggedDram
-from kneron_mdl.npu_sim.lifting.kernels import Sweep, check_edges, join_passes, without_filling
+from kneron_mdl.npu_sim.lifting.kernels import (
+    Sweep,
+    check_edges,
+    end_padding,
+    join_passes,
+    without_filling,
+)
 from kneron_mdl.npu_sim.lifting.lanes import copy_lanes
 from kneron_mdl.npu_sim.lifting.memory import PLACE_BITS, Tags, Window
 from kneron_mdl.npu_sim.lifting.nodes import (
@@ -33,6 +39,7 @@ from kneron_mdl.npu_sim.steps import (
     DramCopy,
     NmemTensor,
     Packing,
+    Step,
     Transfer,
     as_conv,
     ceil_div,
@@ -85,13 +92,20 @@ class Tracer:
         """Note that the CPU has written a tensor."""
         return self.dram.place(tensor, name, self._nodes)
 
-    def follow(self, step: Transfer | DramCopy | Compute) -> None:
+    def fetch(self, tensor: Tensor) -> Runs:
+        """What the CPU finds when it reads a tensor."""
+        self.flush()
+        return self.dram.fetch(tensor)
+
+    def follow(self, step: Step) -> None:
         if isinstance(step, Transfer):
             self._transfer(step)
         elif isinstance(step, DramCopy):
             self.dram.copy(step)
-        else:
+        elif isinstance(step, Compute):
             self._compute(step)
+        else:
+            raise NotLiftable(f"bands cannot follow a {type(step).__name__} step")
 
     def _transfer(self, step: Transfer) -> None:
         self.flush()
@@ -365,12 +379,6 @@ class Tracer:
         whole = replace(layer, weights=weights, parts=parts)
         node = TracedTensor(whole, (runs,), len(weights), 1, Height(1))
         return self._band(self._add(node), 0, 1)
-
-
-def end_padding(size: int, kernel: int, sweep: Sweep) -> int:
-    """The padding after `size` samples that gives the sweep its count: none, if that will do."""
-    needed = sweep.start + (sweep.count - 1) * sweep.stride + kernel - size
-    return 0 if -sweep.stride < needed < 0 else needed
 
 
 def _fixed(layer: Add | Pass) -> FixedFinish:
