@@ -158,7 +158,7 @@ def _free_transfer(stem: str) -> "Named":
 
 
 def numbered(first: int, named: "Named") -> "tuple[tuple[int, str, Fields], ...]":
-    """(number, name, fields) of registers that follow each other. Register n has halves 2n, 2n+1."""
+    """(number, name, fields) of registers in a row. Register n has halves 2n and 2n + 1."""
     return tuple((first + index, name, fields) for index, (name, fields) in enumerate(named))
 
 

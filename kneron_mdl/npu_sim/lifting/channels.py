@@ -26,7 +26,7 @@ def outline(item: Any, name: str = "") -> Any:
     return item
 
 
-def fingerprint(item: Any) -> Hashable:
+def fingerprint(item: Any) -> Any:
     """A key that is the same for layers that are the same, weights included."""
     if is_dataclass(item):
         return (type(item), *map(fingerprint, vars(item).values()))

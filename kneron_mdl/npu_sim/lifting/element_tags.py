@@ -45,7 +45,7 @@ def low_bytes(tags: np.ndarray) -> np.ndarray:
 
 
 def joined_bytes(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """The tags of the 16-bit values in these bytes; unknown where the two do not belong together."""
+    """The tags of the 16-bit values in these bytes; unknown where the two do not match."""
     is_value = (high & WIDE != 0) & (low == high + WIDE)
     is_zero = (tensor_numbers(high) < FIRST_TENSOR) & (tensor_numbers(low) == tensor_numbers(high))
     return np.where(is_value | is_zero, high, UNKNOWN)
@@ -91,7 +91,7 @@ class TaggedMemory:
         """The opposite of `lanes`."""
         entries = lanes[..., 0].copy()
         is_listed = (lanes != entries[..., None] + _LANES).any(axis=-1)
-        first, self._rows = self._rows, self._rows + np.count_nonzero(is_listed)
+        first, self._rows = self._rows, self._rows + int(is_listed.sum())
         if self._rows > len(self._table):
             self._table = np.concatenate([self._table[:first], np.zeros((self._rows, ENTRY), int)])
         self._table[first : self._rows] = lanes[is_listed]

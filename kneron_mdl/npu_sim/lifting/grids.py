@@ -99,8 +99,9 @@ class Tensors:
             self._open[number] = content
         return number
 
-    def whole_tags(self, number: int, rows: int, columns: int, is_wide: bool) -> np.ndarray:
+    def whole_tags(self, number: int, size: Sequence[int], is_wide: bool) -> np.ndarray:
         """Give a tensor that no tiles compute its size, and return its (C, H, W) tags."""
+        rows, columns = size
         if max(rows, columns) >= 1 << AXIS_BITS - 1:
             raise NotLiftable(f"a tensor has {1 << AXIS_BITS - 1} rows or columns, or more")
         self._set_grid(number, (range(_MARGIN, _MARGIN + rows), range(_MARGIN, _MARGIN + columns)))
@@ -206,7 +207,7 @@ def pooled_position() -> np.ndarray:
 def _on_whole_input(
     layer: Conv | MaxPool, tiled: TiledLayer, source: Grid, result: Grid
 ) -> Conv | MaxPool:
-    """The layer with all its passes in one kernel, and with the strides and padding of the grids."""
+    """The layer with all its passes in one kernel, and the strides and padding of the grids."""
     places, sweeps, sizes = [], [], []
     for offsets, read, made in zip(
         zip(*(split_offset(tap.offset) for tap in tiled.taps), strict=True),

@@ -80,7 +80,7 @@ def aligned(sources: Sequence[Source], places: np.ndarray, to: np.ndarray) -> tu
 
 
 def find_kernel(taps: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """For the (taps, results) positions that were read: each tap's offset, each result's position."""
+    """From the (taps, results) positions read: each tap's offset, and each result's position."""
     is_real = taps != NOWHERE
     first, *others = np.argsort(-is_real.sum(axis=1), kind="stable").tolist()
     places, offsets = taps[first], [0] * len(taps)

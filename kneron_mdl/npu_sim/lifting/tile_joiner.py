@@ -114,9 +114,8 @@ class TileJoiner:
             is_used &= has_weight if (is_used & has_weight).any() else True
         read_at = by_tap[is_used]
         offsets, places = find_kernel(read_at)
-        taps = tuple(
-            Tap(*at, by) for at, by in zip(np.argwhere(is_used).tolist(), offsets, strict=True)
-        )
+        used = zip(np.argwhere(is_used).tolist(), offsets, strict=True)
+        taps = tuple(Tap(number, row, column, by) for (number, row, column), by in used)
         homes = self._homes(passes, operands, taps, len(last.finish.bias) // ENTRY)
         padding = (places + np.array(offsets)[:, None])[read_at == NOWHERE]
         for tiled in dict.fromkeys(home.tiled for home in homes):
@@ -182,7 +181,7 @@ class TileJoiner:
         key = (tags.shape, tags.tobytes())
         if key not in self._rearranged:
             number, is_wide = self._tensors.new(len(tags), tags[None]), bool((tags & WIDE).any())
-            self._rearranged[key] = self._tensors.whole_tags(number, *tags.shape[1:], is_wide)
+            self._rearranged[key] = self._tensors.whole_tags(number, tags.shape[1:], is_wide)
         return self._rearranged[key]
 
     def _before_the_scrambling(self, reads: Sequence[Read]) -> list[Tagged] | None:

@@ -82,7 +82,7 @@ class TileTracer:
             order = np.moveaxis(np.arange(math.prod(tensor.shape)).reshape(tensor.shape), axis, 0)
             order = order.reshape(len(order), -1, order.shape[-1] if order.ndim > 1 else 1)
             number = self._tensors.new(len(order))
-            tags = self._tensors.whole_tags(number, *order.shape[1:], slots.layout.split)
+            tags = self._tensors.whole_tags(number, order.shape[1:], slots.layout.split)
             planar = self._tensors.nodes[number]
             if is_plain:
                 node, planar.name = planar, name
@@ -137,7 +137,7 @@ class TileTracer:
         return self._tensors.runs(sources)
 
     def _slots(self, tensor: Tensor) -> SlotMap | None:
-        """Where a tensor's elements lie, if it is in the NPU's buffers and in a layout of the NPU."""
+        """Where a tensor's elements lie, if it is in a buffer and a layout that the NPU reads."""
         slots = place(tensor, self._target)
         is_readable = slots.layout.split or slots.layout.slot_bytes == 1
         return slots if is_readable and not tensor.is_outside_dram else None

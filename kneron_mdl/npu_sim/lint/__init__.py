@@ -13,6 +13,7 @@ from kneron_mdl.npu_sim.lint.races import Races
 from kneron_mdl.npu_sim.program import check_readable, chip_module, decode
 from kneron_mdl.npu_sim.steps import DramCopy, Stop
 from kneron_mdl.parser import Finding, Model
+from kneron_mdl.parser.relocation import with_separate_buffers
 
 __all__ = ["lint"]
 
@@ -23,6 +24,7 @@ def lint(model: Model) -> list[Finding]:
     A sound stream gives no findings. Each kind of fault is listed once, with its first place.
     """
     check_readable(model)
+    model = with_separate_buffers(model)
     faults, rules = Faults(model.id), chip_module(model.target, "lint")
     try:
         if rules:
@@ -35,6 +37,8 @@ def lint(model: Model) -> list[Finding]:
 
 def _follow_data(model: Model, faults: Faults, rules: ModuleType | None) -> None:
     steps = iter(decode(model).steps)
+    if len(model.schedule) > 1:
+        raise UnsupportedError("data is not followed from one core to the next")
     flow, races = Flow(model, faults, rules), Races(model, faults)
     step = next(steps, None)
     for command in execution_order(model.target, model.commands):
@@ -57,5 +61,7 @@ def _follow_data(model: Model, faults: Faults, rules: ModuleType | None) -> None
 def _stopped(model: Model, error: Exception) -> Finding:
     if isinstance(error, UnsupportedError):
         message = "the flow of data is not checked, as the stream has features of unknown meaning"
+        if len(model.schedule) > 1:
+            message = "the flow of data from one core to the next is not checked"
         return Finding("note", message, model.id)
     return Finding("error", str(error).removeprefix(f"model {model.id}").lstrip(":, "), model.id)

@@ -11,7 +11,17 @@ from kneron_mdl.graph import Conv, Dense
 from kneron_mdl.npu_sim.dram import buffer_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.lint.faults import Faults
-from kneron_mdl.npu_sim.steps import ENTRY, Compute, NmemTensor, Transfer, ceil_div
+from kneron_mdl.npu_sim.steps import (
+    ENTRY,
+    NO_ENTRY,
+    Compute,
+    Gather,
+    NmemTensor,
+    Step,
+    Transfer,
+    ceil_div,
+    computations,
+)
 from kneron_mdl.parser.model import Model, Tensor
 
 # A transfer may carry along entries that nothing has filled, such as the end of a last strip.
@@ -38,11 +48,22 @@ class Flow:
         for tensor in (*model.inputs, *model.constants):
             self._entries_of(tensor)[:] = _DATA
 
-    def run(self, command: Command, step: Transfer | Compute) -> list[Access]:
+    def run(self, command: Command, step: Step) -> list[Access]:
         """Follow one command, and return what it touches."""
         if isinstance(step, Transfer):
             return self._transfer(command, step)
-        return list(self._compute(command, step))
+        if isinstance(step, Gather):
+            sources, targets = step.sources() // ENTRY, step.targets() // ENTRY
+            self._chip[targets] = _DATA
+            return [Access(False, False, sources), Access(False, True, targets)]
+        parts = computations(step)
+        reads = [access for part in parts for access in self._reads(command, part)]
+        if self._rules:
+            self._rules.spoil_scratch(command, self._chip, _JUNK)
+        written = [part.result.entries() for part in parts if part.result]
+        for entries in written:
+            self._chip[entries] = _DATA
+        return reads + [Access(False, True, entries) for entries in written]
 
     def stop(self, command: Command) -> None:
         """Follow the next CPU knot."""
@@ -90,19 +111,13 @@ class Flow:
             self._chip[inside] = moved
         return [Access(True, step.to_dram, outside), Access(False, not step.to_dram, inside)]
 
-    def _compute(self, command: Command, step: Compute) -> Iterator[Access]:
+    def _reads(self, command: Command, step: Compute) -> Iterator[Access]:
         for place in step.operands:
             entries = _cropped(step, place)
-            unfilled = (self._chip[entries] != _DATA).any(axis=(1, 2))
+            unfilled = ((self._chip[entries] != _DATA) & (entries != NO_ENTRY)).any(axis=(1, 2))
             if unfilled.any() and (unfilled & _weighted_groups(step, place)).any():
                 self._faults.error(command, "it reads on-chip memory that nothing wrote")
-            yield Access(False, False, entries)
-        if self._rules:
-            self._rules.spoil_scratch(command, self._chip, _JUNK)
-        if step.result:
-            entries = step.result.entries()
-            self._chip[entries] = _DATA
-            yield Access(False, True, entries)
+            yield Access(False, False, entries[entries != NO_ENTRY])
 
 
 def _cropped(step: Compute, place: NmemTensor) -> np.ndarray:
