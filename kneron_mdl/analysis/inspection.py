@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from kneron_mdl import cpu_ops, npu_sim, parser
-from kneron_mdl.analysis.layer_table import describe_layers
+from kneron_mdl.analysis.layer_table import describe_layers, describe_outline
 from kneron_mdl.core import nef_schema
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import Error
@@ -102,6 +103,7 @@ def _model(model: Model, layers: bool) -> Description:
             for knot in model.cpu_knots
         ],
         "cores": [_core(core) for core in model.cores],
+        "schedule": [core.id for core in model.schedule] if model.cores else [],
         **_simulation(model),
     }
     description["evidence"]["description"] = _description_evidence(model)
@@ -110,8 +112,16 @@ def _model(model: Model, layers: bool) -> Description:
             parser.require_runnable(model)
             description["layers"] = describe_layers(npu_sim.lift(model))
         except Error as error:
-            description |= {"layers": None, "no_layers_because": str(error)}
+            description |= _without_a_graph(model, str(error))
     return description
+
+
+def _without_a_graph(model: Model, reason: str) -> Description:
+    """The layers as far as the commands alone show them, if they do."""
+    with suppress(Error):
+        if outline := npu_sim.survey(model).outline:
+            return {"layers": describe_outline(outline), "only_outlined_because": reason}
+    return {"layers": None, "no_layers_because": reason}
 
 
 def _description_evidence(model: Model) -> str:
@@ -124,6 +134,7 @@ def _simulation(model: Model) -> Description:
     missing: Mapping[str, Sequence[Use]] = {}
     unconfirmed: Mapping[str, Sequence[Use]] = {}
     level = reason = None
+    claim = find_chip(model.target).simulation_claim
     try:
         parser.require_runnable(model)
         survey = npu_sim.survey(model)
@@ -137,7 +148,7 @@ def _simulation(model: Model) -> Description:
     return {
         "runnable": reason is None,
         "not_runnable_because": reason,
-        "evidence": {"simulation": level},
+        "evidence": {"simulation": level} | ({"claim": claim} if claim and level else {}),
         "missing_features": _features(missing),
         "unconfirmed": _features(unconfirmed),
     }

@@ -1,5 +1,6 @@
 """The layers of a fixed-point graph in words and numbers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from kneron_mdl import graph as g
 from kneron_mdl._support.text import shape_text
 from kneron_mdl.graph import FixedFinish, Graph, Layer, multiply_accumulates
 from kneron_mdl.graph.dispatch import LayerTable
+from kneron_mdl.npu_sim.decoder import LayerOutline
 
 HISTOGRAM_BINS = 64
 _CHUNK = 1 << 20
@@ -34,6 +36,23 @@ def describe_layers(graph: Graph) -> list[dict[str, Any]]:
                 "macs": int(multiply_accumulates(graph, layer)),
                 "weight_histogram": None if weights is None else histogram(weights),
                 "model_outputs": [i for i, n in enumerate(graph.outputs) if n in layer.outputs],
+            }
+        )
+    return rows
+
+
+def describe_outline(outline: Sequence[LayerOutline]) -> list[dict[str, Any]]:
+    """The same rows for layers that cannot be lifted: in order, but without shapes or weights."""
+    rows: list[dict[str, Any]] = []
+    for number, (kind, inputs, outputs, offset, stages) in enumerate(outline):
+        channels = [f"{inputs} to {outputs} channels"] if outputs else []
+        rows.append(
+            {
+                "name": f"layer_{number}",
+                "type": kind,
+                "details": ", ".join([*channels, *stages, f"command at {offset:#x}"]),
+                **{key: [] for key in ("inputs", "outputs", "shape", "model_outputs")},
+                **{"dtype": None, "weights": 0, "macs": 0, "weight_histogram": None},
             }
         )
     return rows
@@ -96,7 +115,8 @@ def _per_side(values: tuple[int, ...]) -> str:
 def _finish_steps(finish: FixedFinish) -> list[str]:
     gain = 0 if finish.gain is None else finish.gain
     # A limit that the gain would saturate at anyway is no clamp of the network's.
-    is_clamped = finish.high is not None and bool(np.any(finish.high < 32767 >> gain))
+    largest = np.ldexp(2 ** (finish.width - 1) - 1, -gain) // 1
+    is_clamped = finish.high is not None and bool(np.any(finish.high < largest))
     has_floor = finish.low is not None and bool(np.any(finish.low >= 0))
     steps = {
         "scale": finish.scale is not None,

@@ -47,6 +47,7 @@ class Chip:
     takes_yuv420 = True
     enlarges_pictures = True  # otherwise it refuses one that is smaller than the model's input
     word_rows = False  # a picture's row is a multiple of 4 bytes; otherwise its width is even
+    is_dongle = False  # it is sold as a USB stick
     super_speed = True  # of USB; otherwise high speed
     firmware_in_flash = True  # otherwise the host loads it after each reboot
     shuts_down = True
@@ -58,6 +59,7 @@ class Chip:
     bias_bits = 16
     instruction_table: "str | None" = None  # a module of `core`, imported on demand
     simulator: "str | None" = None  # its folder in `npu_sim`
+    simulation_claim = ""  # what may be said of the results, where no board has confirmed them
 
     def __init__(
         self, name: str, target_id: int, formats: "tuple[tuple[int, str], ...]", **facts: object
@@ -109,6 +111,7 @@ KL520 = Chip(
     nmem_bytes=512 * 1024,
     instruction_table="kl520_instructions",
     simulator="kl520",
+    is_dongle=True,
 )
 KL720 = Chip(
     "KL720",
@@ -127,6 +130,7 @@ KL720 = Chip(
     nmem_bytes=1024 * 1024,
     instruction_table="kl720_instructions",
     simulator="kl720",
+    is_dongle=True,
 )
 KL530 = Chip("KL530", 3, _KL530)
 KL730 = Chip(
@@ -154,16 +158,19 @@ KL730 = Chip(
     bias_bits=24,
     instruction_table="kl730_instructions",
     simulator="kl730",
+    simulation_claim="functionally correct",
 )
 KL630 = Chip(
     "KL630",
     5,
     _KL530,
     nmem_bytes=256 * 1024,
+    super_speed=False,
     npu_cores=2,
     weight_ring_bytes=32 * 1024,
     instruction_table="kl630_instructions",
     simulator="kl730",
+    simulation_claim="plausible on one model",
 )
 KL540 = Chip("KL540", 6, ())
 

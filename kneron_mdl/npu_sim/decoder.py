@@ -92,7 +92,7 @@ class Decoder(ABC):
         while following:
             self.command, following = following, next(commands, None)
             if self.command.name == "?":
-                self.unknown(f"the command bits {self.command.arguments['bits']:#x}")
+                self.unknown(self.command.isa.describe_unknown(self.command.arguments["bits"]))
             elif self.command.name == "INTR":
                 if self.ends_model(self.command, following):
                     self._check_stops(self.decoded.steps[first_step:])

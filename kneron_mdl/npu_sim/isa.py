@@ -76,6 +76,14 @@ class InstructionSet:
             return None
         return None if fields["value"] << 16 * (fields["half"] & 1) & ~register.mask else fields
 
+    def describe_unknown(self, bits: int) -> str:
+        """Bits of no known meaning, in words that are the same for each write to one register."""
+        fields = self.write.unpack(bits)
+        half = fields["half"] + fields.get("page", 0) * self._page_halves
+        if self.word_commands and self.is_write(bits) and half >> 1 not in self.registers:
+            return f"a write to the register at index {half & ~1:#x}"
+        return f"the command bits {bits:#x}"
+
     def decode_command(self, pattern: int) -> tuple[str, dict[str, int]] | None:
         """The name and arguments of a command, which is half a word or a whole one."""
         for name, (bits, fields) in (

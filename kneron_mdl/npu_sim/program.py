@@ -17,6 +17,7 @@ from kneron_mdl.parser import Model, require_runnable
 from kneron_mdl.parser.model import all_cores
 from kneron_mdl.parser.relocation import with_separate_buffers
 
+_LISTED_LAYERS = 20
 SIMULATED_CHIPS = tuple(chip.name for chip in CHIPS if chip.simulator)
 
 
@@ -101,7 +102,9 @@ def decode(model: Model, rules: Rules | None = None) -> DecodedStream:
 
 def describe_uses(uses: Sequence[Use]) -> str:
     """The layers that use a feature, in words."""
-    layers = ", ".join(str(use.layer) for use in uses)
-    if len(uses) == 1:
+    numbers = sorted({use.layer for use in uses})
+    layers = ", ".join(map(str, numbers[:_LISTED_LAYERS]))
+    layers += f" and {len(numbers) - _LISTED_LAYERS} more" if numbers[_LISTED_LAYERS:] else ""
+    if len(numbers) == 1:
         return f"layer {layers} (command at {uses[0].offset:#x})"
     return f"layers {layers} (first command at {uses[0].offset:#x})"

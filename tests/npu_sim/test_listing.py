@@ -61,7 +61,7 @@ def test_mistakes_are_named_with_their_line(line, message):
 
 def test_other_chips_say_that_they_are_not_simulated():
     with pytest.raises(km.UnsupportedError, match="can be inspected but not simulated"):
-        disassemble("KL730", bytes(4))
+        disassemble("KL530", bytes(4))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -80,10 +80,10 @@ def test_disasm_then_asm(kneron, tmp_path, encoding):
 
 
 def test_real_streams_assemble_back_and_hold_nothing_unknown(corpus):
-    models = [model for path in corpus.glob("kl[57]20_*/*.nef") for model in km.load(path).models]
+    models = [model for path in corpus.glob("*/*.nef") for model in km.load(path).models]
     streams = [(model.target, bytes(model.commands)) for model in models]
     streams.append(("KL520", (corpus / "kl520_resnet50_listing/command.bin").read_bytes()))
-    assert len(streams) == 9
+    assert len(streams) == 14
     for target, stream in streams:
         listing = disassemble(target, stream)
         assert not re.search(r"\.word|\.half", listing)

@@ -179,8 +179,8 @@ def test_a_wrong_option_is_named(options, message):
 
 
 @pytest.mark.parametrize(("name", "model_id", "message"), [
-    ("kl630.nef", None, "KL630.*inspected but not simulated"),
-    ("kl730.nef", 401, "KL730.*inspected but not simulated"),
+    ("kl630.nef", None, "without an end command"),
+    ("kl730.nef", 401, "a core of the kind LOOP"),
     ("kl520.nef", None, "several models"),
     ("legacy.setup.bin", None, "no commands or weights"),
 ])  # fmt: skip

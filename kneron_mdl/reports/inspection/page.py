@@ -146,6 +146,9 @@ def _graph(model: Description, estimate: Estimate | None) -> Description:
     if model["layers"] is None:
         nodes = sources + _outline(model, sources)
         remark = f"Only an outline, as its layers cannot be read: {model['no_layers_because']}"
+    elif "only_outlined_because" in model:
+        nodes = model["layers"]
+        remark = f"{tables.layer_table(nodes).title}, since {model['only_outlined_because']}"
     else:
         nodes = sources + model["layers"]
         remark = tables.layer_table(model["layers"]).title + "."

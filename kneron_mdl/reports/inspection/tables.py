@@ -48,7 +48,8 @@ def model_facts(model: Description) -> list[Fact]:
     if model["runnable"]:
         has_exceptions = model["unconfirmed"] and evidence["simulation"] != "spec"
         exception = ", except as follows" if has_exceptions else ""
-        facts.append(("Evidence, simulator", _LEVELS[evidence["simulation"]] + exception))
+        claim = f"; {evidence['claim']}" if "claim" in evidence else ""
+        facts.append(("Evidence, simulator", _LEVELS[evidence["simulation"]] + claim + exception))
     else:
         facts.append(("Simulator", f"cannot run it: {model['not_runnable_because']}"))
     for label, key in (("Unknown", "missing_features"), ("Unconfirmed", "unconfirmed")):
@@ -171,6 +172,8 @@ def layer_table(layers: list[Description]) -> Table:
     ]
     weights, macs = (sum(layer[key] for layer in layers) for key in ("weights", "macs"))
     title = f"{len(layers)} layers, {weights:,} weights, {macs:,} multiply-accumulates"
+    if not any(layer["outputs"] for layer in layers):
+        title = f"{len(layers)} layers in the order of their commands; a tiled one may repeat"
     return Table(title, ("Layer", "Type", "Reads", "Result", "Details", ">Weights", ">MACs"), rows)
 
 

@@ -23,5 +23,6 @@ def _blocks(model: Description) -> Iterator[str]:
     if model.get("layers"):
         layers = tables.layer_table(model["layers"])
         yield f"{layers.text(indent=2)}\n  {layers.title}"
-    elif "no_layers_because" in model:
-        yield f"  No layers: {printable(model['no_layers_because'])}"
+    for key, label in (("no_layers_because", "No layers"), ("only_outlined_because", "No shapes")):
+        if key in model:
+            yield "\n  ".join(map(printable, f"  {label}: {model[key]}".splitlines()))

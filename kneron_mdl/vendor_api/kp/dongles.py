@@ -25,7 +25,7 @@ _FIRST_SERIAL_NUMBER = 0x51A00000
 class Settings:
     """Everything that the options and the script decide. It passes to child processes as JSON."""
 
-    devices: Sequence[str] = ()  # none: two simulators of each chip
+    devices: Sequence[str] = ()  # none: two simulators of each dongle, and of the likely chip
     engine: str = "auto"
     flash: str | None = None
     version: str = NEWEST_VERSION  # what `get_version` answers; the interface stays the same
@@ -128,7 +128,10 @@ def _plug_in(settings: Settings) -> list[Dongle]:
     # A port id holds the bus in its low two bits, and the socket above them.
     spare_ports = (port for port in range(5, 1 << 10, 4) if port not in named_ports)
     if not wanted:
-        chips = sorted(SIMULATED_CHIPS * 2, key=lambda chip: (chip != settings.likely_chip, chip))
+        present = [
+            x for x in SIMULATED_CHIPS if x == settings.likely_chip or find_chip(x).is_dongle
+        ]
+        chips = sorted(present * 2, key=lambda chip: (chip != settings.likely_chip, chip))
         return [Dongle(SIMULATOR, chip, next(spare_ports), False) for chip in chips]
     dongles = []
     for name, port_id in wanted:
@@ -148,7 +151,7 @@ def _device_and_chip(name: str) -> tuple[str, str | None]:
         name = f"{SIMULATOR}:{find_chip(name).name}"
     chip = simulated_chip(check_device(name))
     if chip is not None and chip not in SIMULATED_CHIPS:
-        raise InputError(f"the {chip} is not simulated, only the {' and '.join(SIMULATED_CHIPS)}")
+        raise InputError(f"the {chip} is not simulated, only the {', '.join(SIMULATED_CHIPS)}")
     return (name, None) if is_board(name) else (SIMULATOR, chip)
 
 

@@ -49,26 +49,25 @@ def read_hints(script: Path, arguments: Sequence[str]) -> Hints:
 
 def _chips(script: Path, text: str, command: str, files: Sequence[str]) -> Iterator[str]:
     """Guesses, the best first."""
-    yield from _chip_of_speed(text)
+    # Many scripts leave unless the first device has their chip's USB speed.
+    insisted = _chips_of_speed(text)
     for path in files:
-        if (chip := _chip_of_file(path)) in SIMULATED_CHIPS:
+        if (chip := _chip_of_file(path)) in (insisted or SIMULATED_CHIPS):
             yield chip
-    yield from _chip_of_speed("\n".join(map(_code, _imported_files(script, text))))
+    imported = "\n".join(map(_code, _imported_files(script, text)))
+    possible = insisted or _chips_of_speed(imported) or SIMULATED_CHIPS
     for words in (command, text):
-        counts = {
-            chip: len(re.findall(f"(?i)(?:kl ?|_){chip[2:]}", words)) for chip in SIMULATED_CHIPS
-        }
+        counts = {chip: len(re.findall(f"(?i)(?:kl ?|_){chip[2:]}", words)) for chip in possible}
         most_named = [chip for chip, count in counts.items() if count == max(counts.values())]
         if len(most_named) == 1:
             yield most_named[0]
-    yield SIMULATED_CHIPS[0]
+    yield possible[0]
 
 
-def _chip_of_speed(text: str) -> Iterator[str]:
-    """Many scripts leave unless the first device has their chip's USB speed."""
+def _chips_of_speed(text: str) -> Sequence[str]:
+    """The chips of the one USB speed that a text names; none if it names both or neither."""
     chips = [chip for chip in SIMULATED_CHIPS if usb_speed(chip).name in text]
-    if len(set(map(usb_speed, chips))) == 1:
-        yield chips[0]
+    return chips if len(set(map(usb_speed, chips))) == 1 else ()
 
 
 def _imported_files(script: Path, text: str) -> Iterator[Path]:

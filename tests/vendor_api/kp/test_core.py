@@ -68,7 +68,7 @@ def test_a_chip_that_was_chosen_holds():
 
 
 @pytest.mark.parametrize(
-    "devices", [["KL630"], ["KL999"], ["toaster"], ["sim@0"], ["sim@4", "sim@4"], ["sim"] * 21]
+    "devices", [["KL530"], ["KL999"], ["toaster"], ["sim@0"], ["sim@4", "sim@4"], ["sim"] * 21]
 )
 def test_wrong_devices_are_refused(devices):
     with pytest.raises(km.Error):
@@ -139,8 +139,8 @@ def test_models_that_do_not_load(group, tmp_path):
     for data in (b"", b"<!DOCTYPE html><html></html>", nef("KL520")[:300]):
         with fails(21):
             kp.core.load_model(group, data)
-    with fails(44, "KL630"):
-        kp.core.load_model(group, parser.build_nef([flat_model("KL630")]))
+    with fails(44, "KL530"):
+        kp.core.load_model(group, parser.build_nef([flat_model("KL530")]))
     with fails(104, "--flash"):
         kp.core.load_model_from_flash(group)
     with fails(12):
