@@ -52,7 +52,7 @@ $(VENV)/dev-installed: $(SOURCES) constraints.txt | $(BIN)/python
 
 $(OLDEST)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(OLDEST)
-	sed -nE '/^dev =/q; s/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg \
+	sed -nE '/^test =/q; s/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg \
 		> $(OLDEST)/pins.txt
-	$(OLDEST)/bin/python -m pip install -q -c $(OLDEST)/pins.txt -e ".[dev]"
+	$(OLDEST)/bin/python -m pip install -q -c $(OLDEST)/pins.txt -e ".[test]"
 	touch $@
