@@ -62,7 +62,8 @@ def infer(session: Session, inputs: Sequence[RunInput], options: Preprocessing) 
         return session.run(*(given.array for given in inputs))
     for given, tensor in zip(inputs, model.inputs, strict=True):
         if given.picture is not None:
-            check_preprocessing(tensor, options)
+            compiled_for = session.description.preprocessing if session.description else None
+            check_preprocessing(tensor, options, compiled_for)
     arrays = [
         given.array
         if given.picture is None

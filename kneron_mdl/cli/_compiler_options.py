@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from kneron_mdl.cli._image_options import Integers, Reals, image_options, with_options
+from kneron_mdl.cli._image_options import is_given as is_given
 
 Shapes = dict[str, tuple[int, ...]] | tuple[int, ...] | None
 
@@ -32,24 +33,26 @@ end_at_option = click.option(
     metavar="TENSOR",
     help="Make this tensor an output and drop what follows.",
 )
-_OPTIONS = (
-    input_shape_option,
-    end_at_option,
-    click.option("--mean", type=Reals("R,G,B"), help="The model takes (pixel - mean) / std."),
+_PIXEL_OPTIONS = (
+    click.option(
+        "--mean", type=Reals("R,G,B"), help="The source model takes (pixel - mean) / std."
+    ),
     click.option(
         "--std",
         type=Reals("R,G,B"),
         help="If both are fractions, pixels run from 0 to 1, otherwise to 255.",
     ),
-    image_options,
+    click.option(
+        "--bgr", is_flag=True, help="It takes blue first; give --mean and --std in that order too."
+    ),
 )
 
 
+def pixel_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add mean, std and bgr."""
+    return with_options(function, *_PIXEL_OPTIONS)
+
+
 def source_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Add input_shapes, end_at, mean, std and preprocessing, the fields of `CompileOptions`."""
-    return with_options(function, *_OPTIONS)
-
-
-def is_given(name: str) -> bool:
-    source = click.get_current_context().get_parameter_source(name)
-    return source is not click.core.ParameterSource.DEFAULT
+    """Add input_shapes, end_at, mean, std, bgr and preprocessing, as `CompileOptions` has them."""
+    return with_options(function, input_shape_option, end_at_option, pixel_options, image_options)

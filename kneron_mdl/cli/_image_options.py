@@ -60,6 +60,7 @@ def _image_format(ctx: click.Context, param: click.Parameter, value: str) -> str
         raise click.BadParameter(str(error)) from error
 
 
+_FIELDS = ("image_format", "resize", "normalize", "crop")
 _OPTIONS = (
     click.option(
         "--image-format",
@@ -95,11 +96,21 @@ def image_options(function: Command) -> Command:
 
     @functools.wraps(function)
     def gathered(*arguments: Any, **options: Any) -> Any:
-        names = ("image_format", "resize", "normalize", "crop")
-        preprocessing = Preprocessing(**{name: options.pop(name) for name in names})
+        preprocessing = Preprocessing(**{name: options.pop(name) for name in _FIELDS})
         return function(*arguments, preprocessing=preprocessing, **options)
 
     return with_options(gathered, *_OPTIONS)
+
+
+def given_fields(preprocessing: Preprocessing) -> dict[str, Any]:
+    """The image options that stand on the command line; they override a NEF's description."""
+    return {name: getattr(preprocessing, name) for name in _FIELDS if is_given(name)}
+
+
+def is_given(name: str) -> bool:
+    """Whether an option stands on the command line."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source is not click.core.ParameterSource.DEFAULT
 
 
 def with_options(function: Command, *options: Callable[[Command], Command]) -> Command:

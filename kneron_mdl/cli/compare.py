@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -12,7 +12,7 @@ from firmware_bridge.comparison import compare_tensors, read_result
 from kneron_mdl._support.notices import printable
 from kneron_mdl.analysis.running import infer, load_input
 from kneron_mdl.cli._common import PATH, json_option, model_option
-from kneron_mdl.cli._image_options import image_options, size_option
+from kneron_mdl.cli._image_options import given_fields, image_options, size_option
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.inputs import Size
@@ -84,6 +84,7 @@ def _run(
     with Session(file, model_id, device) as session:
         if len(paths) != len(session.inputs):
             raise InputError(f"the model has {len(session.inputs)} inputs, but got {len(paths)}")
+        preprocessing = replace(session.options.preprocessing, **given_fields(preprocessing))
         pairs = zip(paths, session.inputs, strict=True)
         inputs = [load_input(path, info, preprocessing, size) for path, info in pairs]
         outputs = infer(session, inputs, preprocessing)

@@ -15,6 +15,7 @@ from kneron_mdl.cli._common import (
     progress_display,
 )
 from kneron_mdl.cli._compiler_options import is_given, source_options
+from kneron_mdl.cli._image_options import given_fields
 from kneron_mdl.compiler.quantization.options import METHODS, Quantization
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES
 from kneron_mdl.reports import compilation
@@ -109,7 +110,7 @@ def command(
 def _fields(choices: dict[str, Any]) -> dict[str, Any]:
     if is_given("percentile") and not is_given("method"):
         choices["method"] = "percentile"
-    if not any(map(is_given, ("image_format", "resize", "normalize", "crop"))):
+    if not given_fields(choices["preprocessing"]):
         choices["preprocessing"] = None
     names = ("method", "percentile", "equalize", "bias_correction")
     quantization = Quantization(**{name: choices.pop(name) for name in names})

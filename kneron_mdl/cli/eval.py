@@ -11,7 +11,8 @@ import click
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import OUTPUT, PATH, json_option, model_option, progress_display
-from kneron_mdl.cli._image_options import Reals, image_options
+from kneron_mdl.cli._compiler_options import pixel_options
+from kneron_mdl.cli._image_options import given_fields, image_options
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.data.cells import as_number
@@ -41,8 +42,7 @@ from kneron_mdl.reports.eval_text import LISTED, report_text
 @image_options
 @post_options(SCORE_THRESHOLD, IOU_THRESHOLD)
 @click.option("--against", type=PATH, help="Compare with this float ONNX or TFLite model.")
-@click.option("--mean", type=Reals("R,G,B"), help="That model takes (pixel - mean) / std.")
-@click.option("--std", type=Reals("R,G,B"), help="Give both as they were given to compile.")
+@pixel_options
 @click.option("-o", "--out", type=OUTPUT, help="Keep the report and all results in this folder.")
 @click.option("--save-outputs", is_flag=True, help="Keep every raw output in --out too.")
 @click.option("--html", "page", type=OUTPUT, help="Write a page with plots to this file.")
@@ -69,6 +69,7 @@ def command(
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise click.UsageError("the name for --html must end in .html")
     key = output if (index := as_number(output)) is None else index
+    options |= given_fields(options.pop("preprocessing"))
     with _resume_hint(), progress_display() as progress:
         report = evaluate(file, data, labels=labels_file, output=key, progress=progress, **options)
 

@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 import numpy as np
-from click.core import ParameterSource
 
 from kneron_mdl import postprocess
 from kneron_mdl._support.files import fitting_name
@@ -18,8 +18,8 @@ from kneron_mdl._support.notices import printable
 from kneron_mdl.analysis import running
 from kneron_mdl.analysis.running import RunInput
 from kneron_mdl.cli._common import OUTPUT, PATH, json_option, model_option, output_option
-from kneron_mdl.cli._compiler_options import input_shape_option
-from kneron_mdl.cli._image_options import image_options, size_option
+from kneron_mdl.cli._compiler_options import input_shape_option, pixel_options
+from kneron_mdl.cli._image_options import given_fields, image_options, is_given, size_option
 from kneron_mdl.cli._run_options import device_options, label_options, post_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.core.errors import InputError
@@ -66,10 +66,10 @@ class _Runs(NamedTuple):
         """Say what is done with an input, and what may be wrong with that."""
         handling = running.describe_input(given, info, self.preprocessing)
         self.say(f"Input {printable(path)}: {handling}")
-        if given.picture is not None and info.stored is not None:
-            source = click.get_current_context().get_parameter_source("normalize")
+        described = self.session.description and self.session.description.preprocessing
+        if given.picture is not None and info.stored is not None and not described:
             hint = normalization_hint(info.stored)
-            if hint and source is ParameterSource.DEFAULT and hint not in self.hints:
+            if hint and not is_given("normalize") and hint not in self.hints:
                 self.hints.add(hint)
                 click.echo(hint, err=True)
         return {"file": str(path), "handling": handling}
@@ -84,11 +84,17 @@ class _Runs(NamedTuple):
 @click.argument("inputs", metavar="INPUT...", type=PATH, nargs=-1, required=True)
 @model_option
 @click.option("--raw", is_flag=True, help="Show and save the integers that the chip stores.")
+@click.option(
+    "--source-outputs",
+    is_flag=True,
+    help="Also run the tail that compile cut off, to give the source model's outputs.",
+)
 @output_option("out", "Write output_0.npy, ... into this folder.")
 @device_options
 @click.option("--threads", type=click.IntRange(1), help="Of the simulator.")
 @click.option("--calibration", type=PATH, help="A source model: compile it with this data.")
 @input_shape_option
+@pixel_options
 @image_options
 @size_option
 @label_options
@@ -127,8 +133,12 @@ def command(
     An INPUT is a picture, a headerless image (with --size), a .npy array, a video file, or
     `camera` or `camera:N`. An array skips the pre-processing: floats are quantised, integers are
     used as they are. Give one INPUT for each input of the model; more make further runs.
+
+    The image options default to those in FILE.json, the description that compile writes.
     """
     is_video = size is None and any(re.fullmatch(_VIDEO, str(path), re.I | re.S) for path in inputs)
+    if raw and session_options["source_outputs"]:
+        raise click.UsageError("--source-outputs gives real values; leave out --raw")
     if draw and not detector:
         raise click.UsageError("--draw needs a detector; give --post")
     labels = read_labels(labels_file, encoding) if labels_file else []
@@ -137,6 +147,7 @@ def command(
     if session_options["calibration"]:
         session_options["preprocessing"] = preprocessing
     with Session(file, model_id, **session_options) as session:
+        preprocessing = replace(session.options.preprocessing, **given_fields(preprocessing))
         names = running.class_names(session, labels, detector, softmax)
         shown = ResultFormat(raw, softmax, softmax32, top, names)
         runs = _Runs(session, preprocessing, detector, shown, as_json, set())

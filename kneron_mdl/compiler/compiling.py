@@ -11,12 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl._support.files import PathLike, write_atomically
+from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.importing import Source, read_for_chip
 from kneron_mdl.compiler.importing.tracer import Shapes
-from kneron_mdl.compiler.pixels import Normalization, PerChannel, with_normalization_folded
+from kneron_mdl.compiler.pixels import (
+    Normalization,
+    PerChannel,
+    swap_red_and_blue,
+    with_normalization_folded,
+    with_red_and_blue_swapped,
+)
 from kneron_mdl.compiler.quantization.graphs import quantize_graph
 from kneron_mdl.compiler.quantization.noise import LayerNoise, measure_noise
 from kneron_mdl.compiler.quantization.options import Quantization
@@ -28,6 +34,7 @@ from kneron_mdl.compiler.targets.emitting import ModelReport
 from kneron_mdl.compiler.trimming import Trimmed, trim
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples, evenly
+from kneron_mdl.data.description import ModelDescription, write_described
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.dram_formats.preprocessing import RADIX, input_radix
 from kneron_mdl.graph import Graph
@@ -47,6 +54,7 @@ class CompileOptions:
     mean: PerChannel = None
     std: PerChannel = None
     quantization: Quantization = field(default_factory=Quantization)
+    bgr: bool = False  # the model takes blue first, as do `mean`, `std` and calibration arrays
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,7 @@ class QuantizedModel:
     normalization: str | None  # the model's own, which now lies in the first layer
     files: tuple[Path, ...]
     float_graph: Graph  # what was quantised
+    description: ModelDescription
 
     def worst_layers(self, count: int = 5) -> list[LayerNoise]:
         """The layers that lose most by themselves."""
@@ -83,8 +92,10 @@ class Compilation:
     target: str = DEFAULT_TARGET
 
     def save(self, path: PathLike) -> None:
-        """Write the NEF atomically, and never over a file that it was made from."""
-        write_atomically(path, self.nef, [x for model in self.models.values() for x in model.files])
+        """Write the NEF and its description, never over a file that they were made from."""
+        descriptions = {key: model.description for key, model in self.models.items()}
+        inputs = [x for model in self.models.values() for x in model.files]
+        write_described(path, self.nef, descriptions, inputs)
 
 
 @dataclass(frozen=True)
@@ -168,6 +179,9 @@ def quantize_model(
     trimmed = trim(network)
     progress("Importing", 1, 1)
     data = Calibration.of(calibration)
+    mean, std = (
+        None if x is None else tuple(map(float, np.ravel(x))) for x in (options.mean, options.std)
+    )
     if data.holds_pictures:
         options = _with_pixel_scaling(options, network.pixel_scaling or trimmed.pixel_scaling())
         options = replace(options, preprocessing=options.preprocessing or Preprocessing())
@@ -177,6 +191,7 @@ def quantize_model(
         samples = data.pictures(shape, preprocessing, target.name, progress)
     else:
         samples = _array_samples(data, trimmed)
+        samples = samples.then(swap_red_and_blue) if options.bgr else samples
         samples = samples.then(normalization.to_device) if normalization else samples
     radix = input_radix(preprocessing) if preprocessing else None
     fixed = quantize_region(graph, target, samples, None, options.quantization, radix, progress)
@@ -190,6 +205,7 @@ def quantize_model(
         normalization=normalization.text if normalization else None,
         files=(*network.files, *data.files),
         float_graph=graph,
+        description=ModelDescription(preprocessing, mean, std, options.bgr, trimmed.graph.outputs),
     )
     _warn_if_poor(model)
     return model
@@ -198,12 +214,17 @@ def quantize_model(
 def with_device_input(
     graph: Graph, options: CompileOptions, target: Target
 ) -> tuple[Graph, Preprocessing | None, Normalization | None]:
-    """The graph with `mean` and `std` as its first step, so that it takes the device's values."""
+    """The graph with `mean`, `std` and `bgr` built in, so that it takes the device's values."""
+    if options.bgr:
+        graph = with_red_and_blue_swapped(graph, target)
     if options.mean is None and options.std is None:
         return graph, options.preprocessing, None
     preprocessing = options.preprocessing or Preprocessing()
     channels = graph.values[graph.inputs[0]].shape[1]
     normalization = Normalization.of(options.mean, options.std, channels, preprocessing)
+    if options.bgr:
+        scale, bias = normalization.scale[::-1].copy(), normalization.bias[::-1].copy()
+        normalization = replace(normalization, scale=scale, bias=bias)
     return normalization.prepended(graph, target), preprocessing, normalization
 
 

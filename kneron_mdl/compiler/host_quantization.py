@@ -19,7 +19,7 @@ from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.importing import Source, read_network
 from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.importing.onnx_reader import parse_onnx
-from kneron_mdl.compiler.pixels import Normalization
+from kneron_mdl.compiler.pixels import Normalization, swap_red_and_blue
 from kneron_mdl.compiler.quantization.options import HOST_MODES
 from kneron_mdl.compiler.targets import DEFAULT_TARGET
 from kneron_mdl.core.errors import Error, InputError, UnsupportedError
@@ -110,6 +110,7 @@ def _samples(
     shape = (1, value.shape[3], *value.shape[1:3]) if last else value.shape
     preprocessing = options.preprocessing or Preprocessing()
     samples = data.pictures(shape, preprocessing, DEFAULT_TARGET, progress)
+    samples = samples.then(swap_red_and_blue) if options.bgr else samples
     if options.mean is not None or options.std is not None:
         step = Normalization.of(options.mean, options.std, shape[1], preprocessing)
         samples = samples.then(step.to_model)

@@ -78,6 +78,38 @@ def _listed(numbers: np.ndarray) -> str:
     return f"{numbers[0]:g}" if not np.ptp(numbers) else f"[{', '.join(f'{x:g}' for x in numbers)}]"
 
 
+def swap_red_and_blue(x: np.ndarray) -> np.ndarray:
+    """An NCHW picture in the other order of colours."""
+    _require_three_channels(x.shape)
+    return x[:, ::-1]
+
+
+def with_red_and_blue_swapped(graph: Graph, target: Target) -> Graph:
+    """The graph that takes the other order of colours. Plain convolutions do that at no cost."""
+    old = graph.inputs[0]
+    _require_three_channels(graph.values[old].shape)
+    readers = [layer for layer in graph.layers if old in layer.inputs]
+    convolutions = [x for x in readers if isinstance(x, Conv) and x.groups == 1]
+    if readers == convolutions and old not in graph.outputs:
+        swapped: dict[Layer, Layer] = {
+            x: replace(x, weights=x.weights[:, ::-1].copy()) for x in convolutions
+        }
+        return replace(graph, layers=tuple(swapped.get(layer, layer) for layer in graph.layers))
+    names = Names.beside(graph)
+    new, weights = (
+        names.fresh(f"{old}/rgb"),
+        np.eye(3, dtype=np.float32)[::-1, :, None, None].copy(),
+    )
+    step = Conv(names.fresh("swap_colours"), (new,), (old,), weights=weights, finish=FloatFinish())
+    values = {**graph.values, new: graph.values[old]}
+    return fused(replace(graph, inputs=(new,), layers=(step, *graph.layers), values=values), target)
+
+
+def _require_three_channels(shape: Sequence[int]) -> None:
+    if len(shape) != 4 or shape[1] != 3:
+        raise InputError(f"bgr needs an input of 3 channels, not one of the shape {tuple(shape)}")
+
+
 def with_normalization_folded(graph: Graph, radix: int) -> Graph:
     """Fold a leading scale and shift into the padded convolutions behind it, if the border allows.
 

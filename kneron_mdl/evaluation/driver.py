@@ -16,6 +16,7 @@ from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.class_names import read_labels
 from kneron_mdl.data.datasets import RESULT_FILES, open_dataset, unlabelled_pictures
+from kneron_mdl.data.description import ModelDescription, read_description
 from kneron_mdl.data.input_checks import check_preprocessing
 from kneron_mdl.data.samples import Dataset
 from kneron_mdl.dram_formats import Preprocessing
@@ -64,6 +65,7 @@ def evaluate(
     against: PathLike | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    bgr: bool = False,
     out: PathLike | None = None,
     save_outputs: bool = False,
     jobs: int | None = None,
@@ -90,7 +92,8 @@ def evaluate(
         encoding: Of label files that are not Unicode.
         skip_classes: Names of COCO categories to leave out.
         unlabelled: Take the folder's pictures, and no labels.
-        preprocessing: What the device does with each picture.
+        preprocessing: What the device does with each picture; by default as in the NEF's
+            description.
         image_format: Replaces that field of `preprocessing`.
         resize: Likewise.
         normalize: Likewise.
@@ -106,6 +109,8 @@ def evaluate(
         against: A float ONNX or TFLite model to compare with.
         mean: With `std`, says that the float model takes `(pixel - mean) / std`.
         std: See `mean`.
+        bgr: The float model takes blue first. If none of these three is given, they come from the
+            NEF's description.
         out: A folder for the report and each picture's result.
         save_outputs: Keep every raw output in `out` too.
         jobs: The number of processes. None uses all cores where that pays.
@@ -126,8 +131,11 @@ def evaluate(
     folder = Path(out) if out else None
     for name in RESULT_FILES if folder else ():
         note_output(Path(out or "", name))
+    description = read_description(source, model_id) or ModelDescription()
+    if against and mean is None and std is None and not bgr:
+        mean, std, bgr = description.mean, description.std, description.bgr
     preprocessing = _changed(
-        preprocessing or Preprocessing(),
+        preprocessing or description.preprocessing or Preprocessing(),
         image_format=image_format,
         resize=resize,
         normalize=normalize,
@@ -166,7 +174,7 @@ def evaluate(
         preprocessing,
         detector,
         output,
-        read_original(against, mean, std),
+        read_original(against, mean, std, bgr),
         save_outputs,
         device,
         engine,
@@ -176,7 +184,7 @@ def evaluate(
 
     with ExitStack() as stack:
         scorer = stack.enter_context(closing(Scorer(task)))
-        check_preprocessing(model.inputs[0], preprocessing)
+        check_preprocessing(model.inputs[0], preprocessing, description.preprocessing)
         journal = stack.enter_context(open_journal(task, folder, origin))
         scoring = Scoring(model, task, data, scorer.class_count, () if labels is None else labels)
         _enlist(journal, scoring, folder if save_outputs else None)

@@ -27,23 +27,24 @@ class Original:
     std: Sequence[float] | None = None
     path: Path | None = field(default=None, repr=False)  # if its weights lie in other files
     weights_digest: str = ""  # of those
+    bgr: bool = False
 
 
 def read_original(
-    path: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
+    path: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None, bgr: bool
 ) -> Original | None:
     """The model to compare against, if there is one."""
     if path is None:
-        if mean is not None or std is not None:
-            raise InputError("mean and std describe the float model; give it with --against")
+        if mean is not None or std is not None or bgr:
+            raise InputError("mean, std and bgr describe the float model; give it with --against")
         return None
     from kneron_mdl.compiler.partitioning.source import weight_files
 
     data, path = read_file(Path(path)), Path(path).absolute()
     if not (files := weight_files(data, path.parent)):
-        return Original(bytes(data), mean, std)
+        return Original(bytes(data), mean, std, bgr=bgr)
     digests = b"".join(hashlib.sha256(read_file(file)).digest() for file in files)
-    return Original(bytes(data), mean, std, path, hashlib.sha256(digests).hexdigest())
+    return Original(bytes(data), mean, std, path, hashlib.sha256(digests).hexdigest(), bgr)
 
 
 class FloatModel:
@@ -54,7 +55,7 @@ class FloatModel:
         if self._session.model is not None:
             raise InputError("the model to compare against must be ONNX or TFLite, not compiled")
         self._compiled, self._input = compiled, compiled.inputs[0]
-        self._normalization = None
+        self._normalization, self._bgr = None, original.bgr
         if original.mean is not None or original.std is not None:
             from kneron_mdl.compiler.pixels import Normalization
 
@@ -79,6 +80,10 @@ class FloatModel:
     def run(self, q: np.ndarray) -> list[np.ndarray]:
         """The real outputs for the integers that the chip is given."""
         x = dequantize(q, self._input)
+        if self._bgr:
+            from kneron_mdl.compiler.pixels import swap_red_and_blue
+
+            x = swap_red_and_blue(x)
         arrays = self._run(self._normalization.to_model(x) if self._normalization else x)
         return [
             self._as_compiled(arrays[index], self._session.outputs[index].layout, tensor.shape)

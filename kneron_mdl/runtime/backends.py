@@ -4,12 +4,14 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import DeviceError, InputError, StateError, UnsupportedError
+from kneron_mdl.data.description import ModelDescription
 from kneron_mdl.data.input_checks import check_preprocessing
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.engines import Probe
@@ -41,6 +43,7 @@ class Backend(ABC):
     device: str
     engine: str | None = None
     model: Model | None = None
+    description: ModelDescription | None = None
     records: "Records | None" = None
     shapes_version = 0  # counts the changes of `inputs` and `outputs`
     shows_layers = False  # whether a probe sees the layers and their tensors
@@ -48,10 +51,6 @@ class Backend(ABC):
     @abstractmethod
     def run(self, arrays: Sequence[np.ndarray], job: Job, probe: Probe) -> Arrays:
         """The outputs of one sample."""
-
-    @abstractmethod
-    def preprocess(self, info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
-        """The input that the device makes of a picture."""
 
     @abstractmethod
     def check_preprocessing(self, info: TensorInfo, options: Preprocessing) -> None:
@@ -65,13 +64,11 @@ class Backend(ABC):
     def close(self) -> None:
         """Let go of threads and devices."""
 
+    @abstractmethod
     def run_pictures(
         self, pictures: Sequence[Any], options: Preprocessing, job: Job, probe: Probe
     ) -> Arrays:
         """The outputs for one picture an input."""
-        pairs = zip(self.inputs, pictures, strict=True)
-        arrays = [self.preprocess(info, picture, options) for info, picture in pairs]
-        return self.run(arrays, job, probe)
 
     def prepare(self) -> None:  # noqa: B027
         """Compile what is still to be compiled."""
@@ -93,12 +90,23 @@ class Compiled(Backend):
         self.inputs = TensorList.of_stored(model.inputs, "input")
         self.outputs = TensorList.of_stored(model.outputs, "output")
 
-    def preprocess(self, info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
-        tensor = self.model.inputs[info.index]
-        return dram_formats.preprocess(picture, tensor, self.model.target, options)
+    def describe(self, description: ModelDescription) -> None:
+        """Take in what the file beside the NEF says."""
+        self.description = description
+        if len(description.outputs) == len(self.outputs):
+            pairs = zip(self.outputs, description.outputs, strict=True)
+            self.outputs = TensorList(replace(info, source_name=name) for info, name in pairs)
+
+    def run_pictures(
+        self, pictures: Sequence[Any], options: Preprocessing, job: Job, probe: Probe
+    ) -> Arrays:
+        pairs = zip(pictures, self.model.inputs, strict=True)
+        arrays = [dram_formats.preprocess(x, t, self.model.target, options) for x, t in pairs]
+        return self.run(arrays, job, probe)
 
     def check_preprocessing(self, info: TensorInfo, options: Preprocessing) -> None:
-        check_preprocessing(self.model.inputs[info.index], options)
+        compiled_for = self.description.preprocessing if self.description else None
+        check_preprocessing(self.model.inputs[info.index], options, compiled_for)
 
     def plan(self) -> "Plan":
         from kneron_mdl.runtime.plan import plan_of_compiled

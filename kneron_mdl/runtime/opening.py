@@ -4,12 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from kneron_mdl import parser
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import DeviceError, Error, FormatError, InputError, UnsupportedError
+from kneron_mdl.data.description import ModelDescription, read_description
 from kneron_mdl.graph import Graph
 from kneron_mdl.parser.recognise import is_source_model
-from kneron_mdl.runtime.backends import Backend, open_compiled
+from kneron_mdl.runtime.backends import Backend, Compiled, open_compiled
 from kneron_mdl.runtime.devices import simulated_chip
 from kneron_mdl.runtime.options import Options
 
@@ -24,7 +27,7 @@ def open_backend(
     """`note_error` is told of each device that failed and was passed over."""
     compiled = load_compiled(source, model_id, simulated_chip(options.devices[0]))
     if compiled is not None:
-        return _first_that_serves(*compiled, options, note_error)
+        return _open_described(*compiled, source, options, note_error)
     from kneron_mdl.runtime.source.backend import SourceBackend
 
     return SourceBackend(source, options, note_error, prepare)
@@ -75,12 +78,53 @@ def _is_named_like_source(source: Any) -> bool:
     return is_path and os.fsdecode(source).lower().endswith((".onnx", ".tflite"))
 
 
+def _open_described(
+    nef: parser.Nef | None,
+    model: parser.Model,
+    source: Any,
+    options: Options,
+    note_error: Callable[[Error], None],
+) -> Backend:
+    description = read_description(source, model.id)
+    tail = description and description.tail
+    if options.source_outputs and not tail:
+        raise InputError(
+            "the source model's outputs need the NEF as a file, with the description that compile "
+            "writes beside it as NAME.nef.json"
+        )
+    _warn_of_unused_pixel_options(options, description or ModelDescription())
+    backend = _first_that_serves(nef, model, options, note_error)
+    if description is not None:
+        backend.describe(description)
+    if not (options.source_outputs and tail):
+        return backend
+    from kneron_mdl.runtime.source.tail import WithTail
+
+    try:
+        return WithTail(backend, tail)
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _warn_of_unused_pixel_options(options: Options, built_in: ModelDescription) -> None:
+    pairs = {"mean": (options.mean, built_in.mean), "std": (options.std, built_in.std)}
+    unused = [
+        name
+        for name, (given, known) in pairs.items()
+        if given is not None and (known is None or list(np.ravel(given)) != list(known))
+    ]
+    unused += ["bgr"] if options.bgr and not built_in.bgr else []
+    if unused:
+        warn(f"{' and '.join(unused)} cannot change a compiled model; give that to compile")
+
+
 def _first_that_serves(
     nef: parser.Nef | None,
     model: parser.Model,
     options: Options,
     note_error: Callable[[Error], None],
-) -> Backend:
+) -> Compiled:
     if options.input_shapes is not None:
         raise UnsupportedError("a compiled model has fixed shapes; input_shapes cannot change them")
     *preferred, last = options.devices

@@ -41,10 +41,12 @@ class Options:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     preference: str = "fast-single-answer"
     cpu_fallback: bool = True
+    source_outputs: bool = False
     # The rest applies to source models only.
     input_shapes: Mapping[str, Sequence[int]] | Sequence[int] | None = None
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
+    bgr: bool = False
     quantization: "Quantization | None" = None
     placement: Mapping[str, str] = field(default_factory=dict)
     calibration: Any = None
@@ -81,8 +83,9 @@ class Options:
                 raise InputError(f"{name} must be a mapping, not {getattr(self, name)!r}")
         if not isinstance(self.preprocessing, Preprocessing):
             raise InputError(f"preprocessing must be a Preprocessing, not {self.preprocessing!r}")
-        if self.cpu_fallback not in (True, False):
-            raise InputError(f"cpu_fallback must be True or False, not {self.cpu_fallback!r}")
+        for name in ("cpu_fallback", "source_outputs", "bgr"):
+            if getattr(self, name) not in (True, False):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if not self.devices:
             raise InputError("name at least one device")
         for device in (*self.devices, *self.placement.values()):

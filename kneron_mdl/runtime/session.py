@@ -11,6 +11,7 @@ from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.progress import Progress
 from kneron_mdl._support.threads import per_process
 from kneron_mdl.core.errors import Error, InputError, StateError, UnsupportedError
+from kneron_mdl.data.description import ModelDescription
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.backends import Arrays
@@ -44,9 +45,12 @@ class Session:
         threads: Of one run. The default suits the model's size.
         prepare: With False, nothing is compiled until `prepare()`.
         device_options: For a board's driver, such as `{"baud": 921600}`.
-        preprocessing: How pictures become inputs, in `run_pictures` and in calibration.
+        preprocessing: How pictures become inputs, in `run_pictures` and in calibration. The
+            default is that of the NEF's description, or else `Preprocessing()`.
         preference: "fast-single-answer", "sustained-speed" or "low-power" (one thread each),
             "memory" or "compile-time". It never changes a result.
+        source_outputs: Give the outputs of the model that a NEF was compiled from, by running the
+            tail in its description on the host. It needs the extra `compile`.
 
     A NEF ignores the other arguments, which say how a source model is compiled.
 
@@ -57,6 +61,7 @@ class Session:
         mean: With `std`: the model takes a picture as `(pixel - mean) / std`. One number, or one
             for each channel; fractions mean pixels from 0 to 1.
         std: See `mean`.
+        bgr: The model takes blue first. `mean` and `std` are in the model's order.
         quantization: The quantiser's options.
         input_shapes: One shape, or shapes by name, for a model that leaves sizes open.
         placement: A device for a node's name or an operator type, such as `{"Conv": "cpu"}`.
@@ -79,11 +84,13 @@ class Session:
         device_options: Mapping[str, Any] | None = None,
         preprocessing: Preprocessing | None = None,
         preference: str = "fast-single-answer",
+        source_outputs: bool = False,
         calibration: Any = None,
         auto_compile: int | None = None,
         records_file: PathLike | None = None,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
+        bgr: bool = False,
         quantization: "Quantization | None" = None,
         input_shapes: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
         placement: Mapping[str, str] | None = None,
@@ -97,6 +104,8 @@ class Session:
         self.options = Options.checked(locals(), unknown)  # its fields are these arguments
         history = History()
         backend = open_backend(source, model_id, self.options, history.note_error, prepare)
+        if preprocessing is None and backend.description and backend.description.preprocessing:
+            self.options = replace(self.options, preprocessing=backend.description.preprocessing)
         self._setup = Setup(backend, backend.inputs, backend.outputs, history)
         self._dispatcher = per_process(Dispatcher)
         self._setup_lock = per_process(threading.RLock)
@@ -116,6 +125,11 @@ class Session:
     def model(self) -> Model | None:
         """The compiled model; None for a source model."""
         return self._setup.backend.model
+
+    @property
+    def description(self) -> ModelDescription | None:
+        """What the file beside the NEF says about the model; None if there is no such file."""
+        return self._setup.backend.description
 
     @property
     def device(self) -> str:

@@ -28,6 +28,7 @@ class TensorInfo:
     layout: str | None = None  # "NCHW" or "NHWC" for four dimensions
     stored: Tensor | None = field(default=None, repr=False)  # how a compiled model keeps it
     transposed: bool = field(default=False, repr=False)  # `layout` is not the model's own
+    source_name: str | None = field(default=None, repr=False)  # from a NEF's description
 
     @property
     def raw_dtype(self) -> str | None:
@@ -118,6 +119,7 @@ class TensorList(tuple[TensorInfo, ...]):
 
     def _named(self, name: str) -> TensorInfo:
         found = [info for info in self if name in (info.name, (info.stored or info).name)]
+        found = found or [info for info in self if name == info.source_name]
         if len(found) > 1:
             raise InputError(f"{len(found)} tensors are named {name!r}; use the index")
         if not found:

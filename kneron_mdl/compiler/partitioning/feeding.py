@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler.partitioning.build import SourceTensor
-from kneron_mdl.compiler.pixels import Normalization, PerChannel
+from kneron_mdl.compiler.pixels import Normalization, PerChannel, swap_red_and_blue
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.data.calibration import Calibration, ModelInput, Samples
 from kneron_mdl.dram_formats import Preprocessing
@@ -28,6 +29,14 @@ def widened(ranges: Ranges, values: Mapping[str, np.ndarray]) -> Ranges:
     return seen
 
 
+class ModelPixels(NamedTuple):
+    """How a source model takes a picture: as `(pixel - mean) / std`, and in which order."""
+
+    mean: PerChannel = None
+    std: PerChannel = None
+    bgr: bool = False
+
+
 class PictureFeed:
     """Makes a model's input of pictures: a chip's pre-processing, then the model's mean and std."""
 
@@ -36,16 +45,19 @@ class PictureFeed:
         tensor: SourceTensor,
         chip: str,
         options: Preprocessing,
-        mean: PerChannel = None,
-        std: PerChannel = None,
+        pixels: ModelPixels,
     ) -> None:
+        mean, std, self._bgr = pixels
         if tensor.layout is None:
             raise InputError(f"the input {tensor.name!r} of shape {tensor.shape} takes no picture")
         self._tensor, self._chip = tensor, chip
         is_float = tensor.dtype.startswith("float")
         is_normalized = mean is not None or std is not None
         if is_normalized and not is_float:
-            raise InputError(f"the input {tensor.name!r} is {tensor.dtype}; leave out mean and std")
+            warn(
+                f"the {tensor.dtype} input {tensor.name!r} takes plain pixels, without mean and std"
+            )
+            is_normalized = False
         self._takes_pixels = options.normalize == "none" or not is_float
         self._options = replace(options, normalize="kneron") if self._takes_pixels else options
         axes = (0, 3, 1, 2) if tensor.layout == "NHWC" else range(4)
@@ -64,6 +76,7 @@ class PictureFeed:
         return made.then(self._from_chip)
 
     def _from_chip(self, real: np.ndarray) -> np.ndarray:
+        real = swap_red_and_blue(real) if self._bgr else real
         if self._normalization is not None:
             real = self._normalization.to_model(real)
         elif self._takes_pixels:  # undo pixel / 256 - 0.5
@@ -79,14 +92,13 @@ class CalibrationFeed:
 
     data: Calibration
     preprocessing: Preprocessing
-    mean: PerChannel = None
-    std: PerChannel = None
+    pixels: ModelPixels
 
     def content(self) -> Iterator[Any]:
         """Plain data that differs whenever the samples do."""
         yield from self.data.content()
         if self.data.holds_pictures:
-            yield self.preprocessing, self.mean, self.std
+            yield self.preprocessing, self.pixels
 
     def samples(
         self, inputs: Sequence[SourceTensor], chip: str, progress: Progress
@@ -98,5 +110,5 @@ class CalibrationFeed:
             )
         if len(inputs) != 1:
             raise InputError(f"pictures calibrate one input, but the model has {len(inputs)}")
-        feed = PictureFeed(inputs[0], chip, self.preprocessing, self.mean, self.std)
+        feed = PictureFeed(inputs[0], chip, self.preprocessing, self.pixels)
         return feed.samples(self.data, progress).then(lambda x: [x])

@@ -11,7 +11,12 @@ from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import silent
 from kneron_mdl._support.threads import per_process
 from kneron_mdl.compiler.partitioning.build import SourceTensor, SourceTensors
-from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, PictureFeed, Ranges
+from kneron_mdl.compiler.partitioning.feeding import (
+    CalibrationFeed,
+    ModelPixels,
+    PictureFeed,
+    Ranges,
+)
 from kneron_mdl.compiler.partitioning.source import SourceModel
 from kneron_mdl.core.errors import Error, StateError
 from kneron_mdl.data.calibration import Calibration
@@ -38,12 +43,11 @@ class SourceBackend(Backend):
     ) -> None:
         self._options, self._note_error = options, note_error
         self._source = SourceModel.open(source, build_options(options), options.input_shapes)
+        self._pixels = ModelPixels(options.mean, options.std, options.bgr)
         self._calibration = None
         if options.calibration is not None:
             data = Calibration.of(options.calibration)
-            self._calibration = CalibrationFeed(
-                data, options.preprocessing, options.mean, options.std
-            )
+            self._calibration = CalibrationFeed(data, options.preprocessing, self._pixels)
         self.device = options.devices[0]
         self._open: OpenBuild | None = None
         self._is_recording = False
@@ -87,10 +91,14 @@ class SourceBackend(Backend):
             )
         return results[:count]
 
-    def preprocess(self, info: TensorInfo, picture: Any, options: Preprocessing) -> np.ndarray:
-        tensor = SourceTensor(info.name, info.shape, info.dtype, info.layout)
-        chip, mean, std = self._source.options.target, self._options.mean, self._options.std
-        return PictureFeed(tensor, chip, options, mean, std).input(picture)
+    def run_pictures(
+        self, pictures: Sequence[Any], options: Preprocessing, job: Job, probe: Probe
+    ) -> Arrays:
+        arrays, chip = [], self._source.options.target
+        for info, picture in zip(self.inputs, pictures, strict=True):
+            tensor = SourceTensor(info.name, info.shape, info.dtype, info.layout)
+            arrays.append(PictureFeed(tensor, chip, options, self._pixels).input(picture))
+        return self.run(arrays, job, probe)
 
     def check_preprocessing(self, info: TensorInfo, options: Preprocessing) -> None:
         check_channels(info.with_layout("NCHW").shape[1], options)
