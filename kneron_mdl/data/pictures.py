@@ -79,8 +79,6 @@ def _read(stream: BinaryIO) -> np.ndarray:
         with _open(stream) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if image.mode == "F":
-                raise UnsupportedError("has floating-point pixels; save it with 8 or 16 bits")
             try:
                 image.load()
             except OSError:
@@ -130,10 +128,12 @@ def _with_end_marker(stream: BinaryIO) -> "Image | None":
 def _bits_to_drop(image: "Image") -> int:
     """Of each sample of a grey picture with more than eight."""
     values = np.asarray(image)
+    if image.mode == "F" and not (values.max() > 1 and np.array_equal(values, np.rint(values))):
+        raise UnsupportedError("has floating-point pixels; save it with 8 or 16 bits")
     low, high = int(values.min()), int(values.max())
     if low < 0 or high > 0xFFFF:
         raise UnsupportedError(f"has values from {low} to {high}; save it with 8 or 16 bits")
-    if 0 < high <= 0xFF and image.mode != "I":
+    if 0 < high <= 0xFF and image.mode.startswith("I;16"):
         warn("a 16-bit picture has no value above 255, so it is read as an 8-bit one")
     return 8 if high > 0xFF else 0
 
@@ -144,14 +144,14 @@ def _upright_rgb(image: "Image") -> np.ndarray:
     with suppress(Exception):  # viewers show a photo whose metadata is damaged, too
         ImageOps.exif_transpose(image, in_place=True)
     image.info.pop("transparency", None)
-    shift = _bits_to_drop(image) if image.mode.startswith("I") else None
+    shift = _bits_to_drop(image) if image.mode.startswith(("I", "F")) else None
     # Band by band, a large photo is not held several times over.
     rgb = np.empty((image.height, image.width, 3), np.uint8)
     step = max(_BAND_PIXELS // image.width, 1)
     for top in range(0, image.height, step):
         band = image.crop((0, top, image.width, min(top + step, image.height)))
         if shift is not None:
-            rgb[top : top + step] = (np.asarray(band) >> shift)[..., None]
+            rgb[top : top + step] = (np.asarray(band, np.int32) >> shift)[..., None]
         else:
             rgb[top : top + step] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
     return rgb

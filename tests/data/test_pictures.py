@@ -111,7 +111,7 @@ def test_damage_raises_only_our_errors(picture_format, data):
 
 def test_deep_pictures_with_values_to_255_are_not_black():
     wide = RGB[..., 0].astype(np.int32)
-    for values in (wide, wide * 257):
+    for values in (wide, wide * 257, wide.astype(np.float32)):
         np.testing.assert_array_equal(read_picture(encoded(Image.fromarray(values), "TIFF")), GREY)
     with pytest.warns(km.KneronWarning, match="no value above 255"):
         picture = read_picture(encoded(Image.fromarray(wide.astype(np.uint16))))
