@@ -79,13 +79,8 @@ def _read(stream: BinaryIO) -> np.ndarray:
         with _open(stream) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            try:
-                image.load()
-            except OSError:
-                if image.format not in ("JPEG", "MPO") or not (whole := _with_end_marker(stream)):
-                    raise
-                return _upright_rgb(whole)
-            return _upright_rgb(image)
+            is_jpeg = image.format in ("JPEG", "MPO")
+            return _upright_rgb(_loaded_jpeg(image, stream) if is_jpeg else image)
     except Image.DecompressionBombError:
         raise InputError(f"has more than {MAX_PIXELS:,} pixels") from None
     except Error:
@@ -108,21 +103,28 @@ def _open(stream: BinaryIO) -> "Image":
     )
 
 
-def _with_end_marker(stream: BinaryIO) -> "Image | None":
-    """A JPEG that lacks only its last two bytes, as some cameras write it.
+def _loaded_jpeg(image: "Image", stream: BinaryIO) -> "Image":
+    """Some cameras leave out the end marker, and a broken download may end in zeros.
 
-    The decoder makes up what is missing before the marker. So the picture is whole only if more
-    bytes at that place change nothing.
+    The decoder makes up what is missing before a marker, and takes zeros for data. So such a
+    picture is whole only if other bytes at its end change nothing.
     """
     from PIL import Image
 
+    stream.seek(-2, os.SEEK_END)
+    if stream.read() != b"\0\0":
+        with suppress(OSError):
+            image.load()
+            return image
     stream.seek(0)
-    data = stream.read().removesuffix(b"\xff")
+    data = stream.read().rstrip(b"\0").removesuffix(b"\xff")
     plain, padded = (
         Image.open(io.BytesIO(data + padding + b"\xff\xd9"), formats=["JPEG"])
         for padding in (b"", bytes(range(0x80, 0xFF)))
     )
-    return plain if plain.tobytes() == padded.tobytes() else None
+    if plain.tobytes() != padded.tobytes():
+        raise OSError("its data ends before its last pixel")
+    return plain
 
 
 def _bits_to_drop(image: "Image") -> int:
@@ -141,6 +143,7 @@ def _bits_to_drop(image: "Image") -> int:
 def _upright_rgb(image: "Image") -> np.ndarray:
     from PIL import ImageOps
 
+    image.load()
     with suppress(Exception):  # viewers show a photo whose metadata is damaged, too
         ImageOps.exif_transpose(image, in_place=True)
     image.info.pop("transparency", None)

@@ -127,5 +127,7 @@ def test_a_jpeg_may_lack_its_end_marker_but_nothing_else(progressive):
     for missing in (1, 2):
         np.testing.assert_array_equal(read_picture(data[:-missing]), read_picture(data))
     for missing in (12, 100, len(data) // 2):
-        with pytest.raises(km.FormatError, match="cut-short"):
-            read_picture(data[:-missing])
+        for filling in (b"", bytes(10 * len(data))):
+            with pytest.raises(km.FormatError, match="cut-short"):
+                read_picture(data[:-missing] + filling)
+    np.testing.assert_array_equal(read_picture(data + bytes(99)), read_picture(data))
