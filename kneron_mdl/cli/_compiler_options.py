@@ -30,8 +30,8 @@ input_shape_option = click.option(
 end_at_option = click.option(
     "--end-at",
     multiple=True,
-    metavar="TENSOR",
-    help="Make this tensor an output and drop what follows.",
+    metavar="NAME",
+    help="Make this tensor, or the result of this node, an output, and drop what follows.",
 )
 _PIXEL_OPTIONS = (
     click.option(

@@ -6,14 +6,15 @@ from pathlib import Path
 import click
 
 from kneron_mdl.cli._common import PATH, json_option
-from kneron_mdl.cli._compiler_options import Shapes, input_shape_option
+from kneron_mdl.cli._compiler_options import Shapes, end_at_option, input_shape_option
 
 
 @click.command("check")
 @click.argument("model", type=PATH)
 @input_shape_option
+@end_at_option
 @json_option
-def command(model: Path, input_shapes: Shapes, as_json: bool) -> None:
+def command(model: Path, input_shapes: Shapes, end_at: tuple[str, ...], as_json: bool) -> None:
     """Say for each operator of an ONNX or TFLite MODEL where it can run on the KL520, and why.
 
     npu is the accelerator, knot is a routine of the firmware, and host is your application.
@@ -21,5 +22,5 @@ def command(model: Path, input_shapes: Shapes, as_json: bool) -> None:
     from kneron_mdl.compiler import CompileOptions, check_model
     from kneron_mdl.reports.compilation import check_text, describe_check
 
-    result = check_model(model, CompileOptions(input_shapes))
+    result = check_model(model, CompileOptions(input_shapes, end_at))
     click.echo(json.dumps(describe_check(result), indent=2) if as_json else check_text(result))

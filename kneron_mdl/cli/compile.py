@@ -6,8 +6,10 @@ from typing import Any
 
 import click
 
+from kneron_mdl._support.files import write_atomically
 from kneron_mdl.cli._common import (
     NUMBER,
+    OUTPUT,
     PATH,
     chip_option,
     json_option,
@@ -18,6 +20,7 @@ from kneron_mdl.cli._compiler_options import is_given, source_options
 from kneron_mdl.cli._image_options import given_fields
 from kneron_mdl.compiler.quantization.options import METHODS, Quantization
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES
+from kneron_mdl.core.errors import InputError
 from kneron_mdl.reports import compilation
 
 
@@ -33,6 +36,14 @@ from kneron_mdl.reports import compilation
     help="A folder of pictures or a .npy of stacked float inputs; once, or once a model.",
 )
 @output_option("output", "The NEF to write.", required=True)
+@click.option(
+    "--tail",
+    "tails",
+    metavar="T.onnx",
+    type=OUTPUT,
+    multiple=True,
+    help="Write what is cut off: from the NEF's outputs to the model's own. Once a model.",
+)
 @chip_option("target", "The chip to compile for.", default=DEFAULT_TARGET, show_default=True)
 @click.option(
     "--model-id",
@@ -77,6 +88,7 @@ def command(
     models: tuple[Path, ...],
     data: tuple[Path, ...],
     output: Path,
+    tails: tuple[Path, ...],
     target: str,
     ids: tuple[int, ...],
     preference: str,
@@ -89,12 +101,18 @@ def command(
     A host-only tail, such as a softmax, is cut off and reported.
     """
     from kneron_mdl.compiler import compiling
+    from kneron_mdl.data.description import description_path
 
     ids = ids or tuple(range(compiling.DEFAULT_MODEL_ID, compiling.DEFAULT_MODEL_ID + len(models)))
     if len(set(ids)) != len(models) or len(ids) != len(models):
         raise click.UsageError(f"give {len(models)} different --model-id, or none")
     if len(data) not in (1, len(models)):
         raise click.UsageError("give --calibration once, or once for each model")
+    if len(tails) not in (0, len(models)):
+        raise click.UsageError("give --tail once for each model, or not at all")
+    written = (output, description_path(output), *tails)
+    if len({path.resolve() for path in written}) < len(written):
+        raise InputError("the NEF, its description and each tail need different names")
     options = compiling.CompileOptions(**_fields(choices))
     sources = zip(ids, models, data * (len(models) // len(data)), strict=True)
     jobs = {key: (model, samples, options) for key, model, samples in sources}
@@ -102,7 +120,10 @@ def command(
         result = compiling.compile_models(
             jobs, target=target, preference=preference, progress=progress
         )
+    contents = [result.models[key].tail() for key in ids] if tails else []
     result.save(output)
+    for path, content in zip(tails, contents, strict=True):
+        write_atomically(path, content)
     report = compilation.describe(result, output)
     click.echo(json.dumps(report, indent=2) if as_json else compilation.text(report, layers))
 

@@ -14,6 +14,7 @@ import numpy as np
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.importing import Source, read_for_chip
 from kneron_mdl.compiler.importing.tracer import Shapes
 from kneron_mdl.compiler.pixels import (
@@ -49,7 +50,7 @@ class CompileOptions:
     """Everything about one model but its weights and its calibration data."""
 
     input_shapes: Shapes = None
-    end_at: Sequence[str] = ()  # tensors of the source that become the outputs
+    end_at: Sequence[str] = ()  # tensors or nodes of the source that become the outputs
     preprocessing: Preprocessing | None = None  # None: the default for pictures, none for arrays
     mean: PerChannel = None
     std: PerChannel = None
@@ -71,6 +72,13 @@ class QuantizedModel:
     files: tuple[Path, ...]
     float_graph: Graph  # what was quantised
     description: ModelDescription
+    tail_problem: str | None = None  # why there is no tail
+
+    def tail(self) -> bytes:
+        """An ONNX model from the NEF's outputs, as `Session.run` gives them, to the source's."""
+        if self.description.tail is None:
+            raise InputError(f"{self.tail_problem}; export the model at that size, or use --end-at")
+        return self.description.tail
 
     def worst_layers(self, count: int = 5) -> list[LayerNoise]:
         """The layers that lose most by themselves."""
@@ -177,6 +185,9 @@ def quantize_model(
     progress("Importing", 0, 1)
     network = read_for_chip(source, options.input_shapes, options.end_at, target)
     trimmed = trim(network)
+    tail = None if network.tail_problem else to_onnx(trimmed.tail).SerializeToString()
+    if network.tail_problem:
+        warn(f"the outputs are those before the tail; {network.tail_problem}")
     progress("Importing", 1, 1)
     data = Calibration.of(calibration)
     mean, std = (
@@ -205,7 +216,10 @@ def quantize_model(
         normalization=normalization.text if normalization else None,
         files=(*network.files, *data.files),
         float_graph=graph,
-        description=ModelDescription(preprocessing, mean, std, options.bgr, trimmed.graph.outputs),
+        description=ModelDescription(
+            preprocessing, mean, std, options.bgr, trimmed.graph.outputs, tail
+        ),
+        tail_problem=network.tail_problem,
     )
     _warn_if_poor(model)
     return model

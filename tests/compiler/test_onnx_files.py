@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 import kneron_mdl as km
 from kneron_mdl import compiler
-from kneron_mdl.graph import Conv, Dense, Operator
+from kneron_mdl.graph import Conv, Dense, Operator, evaluate
 from tests.compiler.networks import Net, assert_same_function, classifier, run_onnx, snr
 from tests.compiler.test_tflite import DATA, INPUTS
 
@@ -307,3 +307,87 @@ def test_damaged_files_raise_only_our_errors(name, changes):
         data[position * 7919 % len(data)] = byte
     with contextlib.suppress(km.Error):
         assert compiler.import_model(data).outputs
+
+
+def test_external_data_may_lie_behind_links(tmp_path):
+    net, blobs = classifier(), tmp_path / "blobs"
+    blobs.mkdir()
+    onnx.save(net.model(), blobs / "m.onnx", save_as_external_data=True, location="m.data")
+    for name in ("m.onnx", "m.data"):
+        (tmp_path / name).symlink_to((blobs / name).rename(blobs / name[2:]))
+    assert_same_function(net.model(), compiler.import_model(tmp_path / "m.onnx"), net.samples(1))
+
+
+@pytest.mark.parametrize(
+    ("opset", "op_type", "mode", "scale"),
+    [
+        (7, "Upsample", "nearest", 2.0),
+        (9, "Upsample", "nearest", 3.0),
+        (9, "Upsample", "linear", 2.0),
+        (10, "Resize", "linear", 2.0),
+        (10, "Resize", "nearest", 1.5),
+        (10, "Resize", "nearest", 0.75),
+    ],
+)
+def test_old_resizing_keeps_its_meaning(opset, op_type, mode, scale):
+    net, scales = Net((1, 3, 12, 8), opset), [1.0, 1.0, scale, scale]
+    net.conv(3, 4)
+    net.op(
+        op_type, *([scales] * (opset > 7)), mode=mode, **({"scales": scales} if opset == 7 else {})
+    )
+    net.conv(4, 4)
+    assert_same_function(net.model(), compiler.import_model(net.model()), net.samples(1))
+
+
+def test_an_image_scaler_is_a_scale_and_a_bias():
+    old, new = Net(opset=8), Net()
+    old.op("ImageScaler", scale=2.0, bias=[0.0, 0.5, -1.0])
+    new.op("Add", np.array([0, 0.5, -1]).reshape(3, 1, 1), x=new.op("Mul", 2.0))
+    for net in (old, new):
+        net.conv(3, 4)
+    assert_same_function(new.model(), compiler.import_model(old.model()), new.samples(1))
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_sparse_weights_are_read(flat):
+    net = Net()
+    net.op("Conv", np.maximum(net.weights(4, 3, 3, 3), 0))
+    model = net.model()
+    dense = onnx.numpy_helper.to_array(model.graph.initializer.pop())
+    places = np.flatnonzero(dense) if flat else np.argwhere(dense)
+    parts = map(onnx.numpy_helper.from_array, (dense[dense != 0], places), ("constant0", "places"))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, dense.shape))
+    assert_same_function(net.model(), compiler.import_model(model), net.samples(1))
+
+
+def test_onnx_runtimes_own_16_bit_quantisation_is_read():
+    net, own = Net(), {"domain": "com.microsoft"}
+    stored = net.constant(net.random.integers(-999, 999, (4, 3, 3, 3), np.int16))
+    net.op("Conv", net.op("DequantizeLinear", 1e-3, np.int16(0), x=stored, **own), x="x")
+    for op_type in ("QuantizeLinear", "DequantizeLinear"):
+        net.op(op_type, 1e-3, np.uint16(0), **own)
+    net.conv(4, 2)
+    graph, x = compiler.import_model(net.model()), net.samples(1)
+    assert [type(layer) for layer in graph.layers] == [Conv, Conv]
+    assert snr(evaluate(graph, [x])[graph.outputs[0]], run_onnx(net.model(), x)) > 60
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_rounding_up_adds_no_window_beyond_the_input(device):
+    net = Net((1, 1, 5, 6))
+    net.op("MaxPool", kernel_shape=[2, 3], strides=[2, 2], pads=[1] * 4, ceil_mode=1)
+    x = np.linspace(0.1, 0.9, 30, dtype=np.float32).reshape(1, 1, 5, 6)
+    with km.Session(net.model(), device=device, calibration=x) as session:
+        assert session.outputs[0].shape == (1, 1, 3, 4)
+        np.testing.assert_allclose(session.run(x)[0], x[..., ::2, [1, 3, 5, 5]], atol=0.02)
+
+
+@pytest.mark.parametrize(("side", "product"), [(8000, False), (2800, True)])
+def test_constant_folding_has_a_limit(side, product):
+    net = Net()
+    square = net.op("Expand", [side, side], x=net.constant(1.0))
+    for _ in range(2 * product):
+        net.op("MatMul", square)
+    net.op("Add", net.op("ReduceMean"), x="x")
+    with pytest.raises(km.UnsupportedError, match="too many constants"):
+        compiler.import_model(net.model())

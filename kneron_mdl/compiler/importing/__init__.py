@@ -1,7 +1,8 @@
 """The front ends: ONNX, TFLite and the builder, each into a float `Graph`."""
 
+import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from kneron_mdl.compiler.importing.builder import Builder
 from kneron_mdl.compiler.importing.network import KeepOnHost, Network, place, place_graph
 from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx, trace_onnx
 from kneron_mdl.compiler.importing.operations import trace_operations
-from kneron_mdl.compiler.importing.tracer import Shapes, Tracer
+from kneron_mdl.compiler.importing.tracer import Shapes, Tracer, open_size_error
 from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Rewrite
 from kneron_mdl.compiler.support import Verdict
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
@@ -38,16 +39,21 @@ def import_model(
     What the target cannot do stays an `Operator`. `input_shapes` is one shape, or shapes by input
     name, in the model's own layout. `keep_on_host(name, op_type)` picks more nodes to stay so.
     """
-    return read_network(
-        source, input_shapes, keep_on_host, target=target, rewrites=_FOR_A_NEF
-    ).graph
+    return read_network(source, input_shapes, keep_on_host, (), target, _FOR_A_NEF).graph
 
 
 def check(
-    source: Source, input_shapes: Shapes = None, *, target: str | Target = DEFAULT_TARGET
+    source: Source,
+    input_shapes: Shapes = None,
+    *,
+    end_at: Sequence[str] = (),
+    target: str | Target = DEFAULT_TARGET,
 ) -> list[Verdict]:
-    """Where each node of a model, or each layer of a `Graph`, can run on the target, and why."""
-    return list(read_network(source, input_shapes, target=target, rewrites=_FOR_A_NEF).verdicts)
+    """Where each node of a model, or each layer of a `Graph`, can run on the target, and why.
+
+    `end_at` names the tensors or nodes at which the model ends instead.
+    """
+    return list(read_for_chip(source, input_shapes, end_at, target).verdicts)
 
 
 def read_network(
@@ -58,24 +64,15 @@ def read_network(
     target: str | Target = DEFAULT_TARGET,
     rewrites: Sequence[Rewrite] = EXACT_REWRITES,
 ) -> Network:
-    """Import a model, up to the tensors `outputs` if any are named.
+    """Import a model, up to the tensors or nodes `outputs` if any are named.
 
     With the default `rewrites`, whatever the chip could only approximate stays on the host.
     """
-    target = find_target(target)
-    if isinstance(source, Graph):
-        if not (input_shapes or keep_on_host or outputs):
-            return place_graph(source, target, rewrites)
-        from kneron_mdl.compiler.export import to_onnx
-
-        source = to_onnx(source)
+    if isinstance(source, Graph) and not (input_shapes or keep_on_host or outputs):
+        return place_graph(source, find_target(target), rewrites)
     tracer, own_outputs, files = _trace(source, input_shapes)
-    for name in outputs:
-        if name not in tracer.values:
-            raise InputError(f"the model has no tensor {name!r} to end at")
-    return replace(
-        place(tracer, outputs or own_outputs, target, rewrites, keep_on_host), files=files
-    )
+    ends = _ends(tracer, outputs) or own_outputs
+    return replace(place(tracer, ends, find_target(target), rewrites, keep_on_host), files=files)
 
 
 def read_for_chip(
@@ -84,18 +81,54 @@ def read_for_chip(
     outputs: Sequence[str] = (),
     target: str | Target = DEFAULT_TARGET,
 ) -> Network:
-    """Like `read_network`, but a fixed batch size becomes 1, as on the chip."""
-    network = read_network(source, input_shapes, None, outputs, target, _FOR_A_NEF)
-    shapes = {name: network.graph.values[name].shape for name in network.graph.inputs}
-    batched = {name: (1, *x[1:]) for name, x in shapes.items() if len(x) in (2, 4) and x[0] > 1}
-    return (
-        read_network(source, shapes | batched, None, outputs, target, _FOR_A_NEF)
-        if batched
-        else network
-    )
+    """Import a model that is to become a NEF.
+
+    A fixed batch size becomes 1. If only the tail cannot take the given shapes, it is left out.
+    """
+    if isinstance(source, Graph) and not (input_shapes or outputs):
+        shapes = {name: source.values[name].shape for name in source.inputs}
+        if _unbatched(shapes) == shapes:
+            return place_graph(source, find_target(target), _FOR_A_NEF)
+    tracer, own_outputs, files = _trace(source, input_shapes)
+    if tracer.guessed_input:
+        raise open_size_error(*tracer.guessed_input)
+    shapes = {name: tracer.values[name].shape for name in tracer.inputs}
+    if _unbatched(shapes) != shapes:
+        input_shapes = _unbatched(shapes)
+        tracer, own_outputs, files = _trace(source, input_shapes)
+    ends, problem = _ends(tracer, outputs) or own_outputs, None
+    lost = [tracer.untraced[name] for name in ends if name in tracer.untraced]
+    if lost and input_shapes and not any(tensor.after_weights for tensor in lost):
+        problem = f"the tail does not fit the input's new shape: {lost[0].error}"
+        parts = (tracer.untraced[x].sources if x in tracer.untraced else (x,) for x in ends)
+        ends = list(dict.fromkeys(name for part in parts for name in part))
+    network = place(tracer, ends, find_target(target), _FOR_A_NEF)
+    return replace(network, files=files, tail_problem=problem)
+
+
+def _unbatched(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    return {name: (1, *x[1:]) if len(x) in (2, 4) else x for name, x in shapes.items()}
+
+
+def _ends(tracer: Tracer, names: Sequence[str]) -> list[str]:
+    """The tensors that these names stand for. A tensor's name goes before a node's."""
+    tensors = {*tracer.values, *tracer.untraced}
+    ends: list[str] = []
+    for name in names:
+        if name not in tensors and name not in tracer.results:
+            known = [x for item in tracer.results.items() for x in (item[0], *item[1])]
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"the model has no tensor {name!r} to end at, nor such a node{hint}")
+        ends += [name] if name in tensors else tracer.results[name]
+    return ends
 
 
 def _trace(source: Source, shapes: Shapes) -> tuple[Tracer, list[str], tuple[Path, ...]]:
+    if isinstance(source, Graph):
+        from kneron_mdl.compiler.export import to_onnx
+
+        source = to_onnx(source)
     if isinstance(source, Builder):
         return *trace_operations(source.model, shapes), ()
     if isinstance(source, onnx.ModelProto):

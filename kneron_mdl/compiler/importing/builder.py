@@ -175,6 +175,8 @@ class Builder:
             operations = tuple(self._with_extension_data(self._operations[i]) for i in order)
             model = OperandModel(operands, operations, *self._edges)
             tracer, outputs = trace_operations(model, None)
+            for lost in tracer.untraced.values():
+                raise lost.error
             graph = place(tracer, outputs, find_target(), EXACT_REWRITES).graph
         except FormatError as error:
             raise InputError(str(error)) from error

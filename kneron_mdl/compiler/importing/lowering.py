@@ -89,10 +89,10 @@ class Lowering:
         if not is_static(value) or 0 in value.shape:
             raise NotOnNpu("the size of its input depends on the data")
 
-    def refuse_in_tail(self, node: Operator) -> None:
+    def refuse_in_tail(self, node: Operator, reason: str = "") -> None:
         """Give up on work that is worth the chip's while only if a trained layer follows."""
         if node.name in self.tail:
-            raise NotOnNpu(in_tail(node.op_type))
+            raise NotOnNpu(reason or in_tail(node.op_type))
 
     def require_room(self, weights: int) -> None:
         """Give up before making a layer with absurdly many weights."""

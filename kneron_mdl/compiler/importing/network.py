@@ -35,6 +35,7 @@ class Network:
     pixel_scaling: tuple[float, float] | None = None  # the input is (pixel - mean) / std
     approximations: tuple[Verdict, ...] = ()  # but for the curves, which the quantiser builds
     files: tuple[Path, ...] = ()
+    tail_problem: str | None = None  # why the graph ends before the source's outputs
 
 
 def place(

@@ -54,6 +54,7 @@ class Operand:
     zero_point: tuple[int, ...] = ()
     axis: int = 0
     data: np.ndarray | None = None
+    signature: tuple[int, ...] = ()  # -1 for an open size, for which `shape` has 1
 
     @property
     def is_quantized(self) -> bool:

@@ -1,13 +1,14 @@
 """Traces the operations of TFLite and NNAPI as ONNX operators."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kneron_mdl.compiler._onnx import element_type
 from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation, hidden_limit
-from kneron_mdl.compiler.importing.tracer import Shapes, Tracer
+from kneron_mdl.compiler.importing.tracer import Node, Shapes, Tracer
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 
 OPSET = 17
@@ -51,42 +52,49 @@ def trace_operations(model: OperandModel, shapes: Shapes) -> tuple[Tracer, list[
     tracer = Tracer({"": OPSET}, (operand.name for operand in operands))
     tracer.add_inputs({operands[i].name: operands[i].value for i in model.inputs}, shapes)
     tracer.is_channels_last = True
+    for operand in (operands[index] for index in model.inputs):
+        chosen = operand.name in shapes if isinstance(shapes, Mapping) else bool(shapes)
+        if not chosen and (1, -1) in list(zip(operand.shape, operand.signature, strict=False))[1:]:
+            tracer.guessed_input = operand.name, operand.signature
     tracer.pixel_scaling = operands[model.inputs[0]].pixel_scaling if model.inputs else None
     for operation in model.operations:
-        tracer.begin(operation.name, operation.kind)
-        try:
-            _trace(tracer, operation, operands)
-        except (IndexError, KeyError, ValueError, TypeError, ZeroDivisionError) as error:
-            raise FormatError(
-                f"{tracer.node}: its operands or options do not fit ({error!r})"
-            ) from error
+        node = Node(operation.name, operation.kind)
+        inputs = [operands[index].name if index >= 0 else "" for index in operation.inputs]
+        for operand in (operands[index] for index in operation.inputs if index >= 0):
+            if operand.data is not None and operand.name not in tracer.values:
+                tracer.folder.note_stored(operand.data.size)
+                try:
+                    tracer.set_constant(operand.name, operand.real_data())
+                except (IndexError, ValueError) as error:
+                    raise FormatError(
+                        f"{node}: the scales of {operand.name!r} do not fit"
+                    ) from error
+        outputs = [operands[index] for index in operation.outputs]
+        read = partial(_trace, tracer, operation, inputs, outputs)
+        tracer.follow(node, inputs, [operand.name for operand in outputs], read)
     return tracer, [operands[index].name for index in model.outputs]
 
 
-def _trace(tracer: Tracer, operation: Operation, operands: Sequence[Operand]) -> None:
-    inputs = [operands[index].name if index >= 0 else "" for index in operation.inputs]
-    for operand in (operands[index] for index in operation.inputs if index >= 0):
-        if operand.name not in tracer.values:
-            if operand.data is None:
-                raise FormatError(f"{tracer.node}: nothing makes its input {operand.name!r}")
-            tracer.set_constant(operand.name, operand.real_data())
-    outputs = [operands[index] for index in operation.outputs]
+def _trace(t: Tracer, operation: Operation, inputs: list[str], outputs: list[Operand]) -> None:
+    for name in filter(None, inputs):
+        if name not in t.values:
+            raise FormatError(f"{t.node}: nothing makes its input {name!r}")
     known = CUSTOM_TRANSLATIONS if operation.domain == FOREIGN_DOMAIN else TRANSLATIONS
     if operation.domain not in ("", FOREIGN_DOMAIN) or operation.kind not in known:
-        tracer.declared.update({x.name: x.value for x in outputs if x.shape})
+        t.declared.update({x.name: x.value for x in outputs if x.shape})
         names, domain = [operand.name for operand in outputs], operation.domain or FOREIGN_DOMAIN
-        tracer.add(operation.kind, inputs, names, operation.options, domain)
+        t.add(operation.kind, inputs, names, operation.options, domain)
         return
     options = {**operation.options, "count": len(outputs), "dtype": outputs[0].value.dtype}
-    results = known[operation.kind](tracer, inputs, options)
+    results = known[operation.kind](t, inputs, options)
     for result, operand in zip(
         [results] if isinstance(results, str) else results, outputs, strict=True
     ):
-        result = _activate(tracer, result, options.get("activation", "none"))
+        result = _activate(t, result, options.get("activation", "none"))
         if operand.is_quantized and operation.kind in _MAY_HIDE_RELU:
             high = hidden_limit(operand.scale[0], (*operand.zero_point, 0)[0], operand.dtype)
-            result = result if high is None else _clip(tracer, result, 0, high)
-        tracer.add("Identity", [result], [operand.name], {})
+            result = result if high is None else _clip(t, result, 0, high)
+        t.add("Identity", [result], [operand.name], {})
 
 
 def _activate(t: Tracer, x: str, activation: str) -> str:

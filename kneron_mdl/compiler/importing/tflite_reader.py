@@ -2,6 +2,7 @@
 
 import math
 import struct
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -140,11 +141,13 @@ def _operand(tensor: Any, name: str, buffers: list[memoryview]) -> Operand:
         data = _array(tensor, name, shape, np.dtype(dtype), raw)
     elif 0 in shape or tensor.IsVariable():
         data = np.zeros(shape, dtype)
-    table = tensor.Quantization()
-    if table is None:
-        return Operand(name, shape, dtype, data=data)
+    operand = Operand(
+        name, shape, dtype, data=data, signature=_numbers(tensor.ShapeSignatureAsNumpy())
+    )
+    if (table := tensor.Quantization()) is None:
+        return operand
     scale, zero_point = _numbers(table.ScaleAsNumpy()), _numbers(table.ZeroPointAsNumpy())
-    return Operand(name, shape, dtype, scale, zero_point, table.QuantizedDimension(), data)
+    return replace(operand, scale=scale, zero_point=zero_point, axis=table.QuantizedDimension())
 
 
 def _buffer(buffer: Any, data: bytes) -> memoryview:

@@ -4,7 +4,7 @@ Every front end ends here, so that one set of rules makes layers for all of them
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +13,15 @@ import numpy as np
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import (
     CAPTURED,
-    model_proto,
     node_proto,
     onnx,
-    open_session,
     type_proto,
     value_from_proto,
 )
-from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
+from kneron_mdl.compiler.importing.cut import has_trained_weights
+from kneron_mdl.compiler.importing.folding import Folder
+from kneron_mdl.core.errors import Error, FormatError, InputError, UnsupportedError
+from kneron_mdl.data.arrays import looks_channels_last
 from kneron_mdl.graph import Graph, Operator, Value
 
 MAX_ELEMENTS = 1 << 28
@@ -39,6 +40,15 @@ class Node:
 
     def __str__(self) -> str:
         return f"node {self.name} ({self.op_type})"
+
+
+@dataclass(frozen=True)
+class Untraced:
+    """A tensor that could not be traced. That matters only if an output needs it."""
+
+    error: Error
+    after_weights: bool  # whether a trained layer is among the nodes that are lost with it
+    sources: tuple[str, ...]  # the traced tensors that it is computed from
 
 
 def is_static(value: Value) -> bool:
@@ -74,9 +84,12 @@ class Tracer:
         self.declared: dict[str, Value] = {}  # what the file says, for when inference cannot
         self.pixel_scaling: tuple[float, float] | None = None  # mean and std, if the file tells
         self.is_channels_last = False  # by the convention of the file's format
+        self.guessed_input: tuple[str, Sequence[int]] | None = None  # one that has 1 for open sizes
+        self.folder = Folder()
+        self.results: dict[str, Sequence[str]] = {}  # by the name of a node
+        self.untraced: dict[str, Untraced] = {}
         self.node = Node("", "")
         self._node_names = Names()
-        self._folded = 0
         self._old_batch = 1
 
     def graph(self, outputs: Iterable[str]) -> Graph:
@@ -85,6 +98,8 @@ class Tracer:
         if not outputs:
             raise FormatError("the model has no outputs")
         for name in outputs:
+            if name in self.untraced:
+                raise self.untraced[name].error
             if name not in self.values:
                 raise FormatError(f"no node makes the output {name!r}")
         layers = tuple(self.operators)
@@ -108,9 +123,35 @@ class Tracer:
         self.values[name] = Value(array.shape, array.dtype.name)
         return name
 
-    def begin(self, name: str, op_type: str) -> None:
-        """The operators that follow come from this node of the source."""
-        self.node = Node(name, op_type)
+    def follow(
+        self, node: Node, inputs: Sequence[str], outputs: Sequence[str], read: Callable[[], None]
+    ) -> None:
+        """Have `read` add the operators of a node. An error is kept until an output needs it."""
+        self.node, self.results[node.name] = node, [name for name in outputs if name]
+        causes = [self.untraced[name] for name in inputs if name in self.untraced]
+        try:
+            if not causes:
+                return read()
+            error = causes[0].error
+        except Error as ours:
+            error = ours
+        except (LookupError, ValueError, TypeError, ZeroDivisionError) as other:
+            error = FormatError(f"{node}: its operands or options do not fit ({other!r})")
+        if not any(outputs):
+            raise error
+        constants = [self.constants[name] for name in inputs if name in self.constants]
+        trained = has_trained_weights(node.op_type, constants) or any(
+            x.after_weights for x in causes
+        )
+        sources: dict[str, None] = {}
+        for name in inputs:
+            if name in self.untraced:
+                sources.update(dict.fromkeys(self.untraced[name].sources))
+            elif name in self.values and name not in self.constants:
+                sources[name] = None
+        self.untraced.update(
+            dict.fromkeys(filter(None, outputs), Untraced(error, trained, tuple(sources)))
+        )
 
     def apply(self, op_type: str, *operands: str | np.ndarray, **attributes: Any) -> str:
         """Add an operator with one result, and name that. Arrays become constants."""
@@ -138,6 +179,8 @@ class Tracer:
         if is_contributed_qdq(operator):
             standard = replace(operator, domain="", opset=_OPSET_OF_16_BIT_QDQ)
         results = self._infer(standard)
+        if attributes.get("ceil_mode") and not domain and len(results) == 1:
+            standard = operator = self._without_empty_windows(operator, results)
         if not standard.domain and self._fold(standard, results):
             return
         self.values.update(results)
@@ -219,6 +262,28 @@ class Tracer:
                 if sizes.dtype.kind != "i" or (sizes < 1).any():
                     raise FormatError(f"{self.node}: {key} is {sizes}; expected positive integers")
 
+    def _without_empty_windows(self, pool: Operator, results: dict[str, Value]) -> Operator:
+        """Rounding up adds no window that starts beyond the input, whatever old onnx infers."""
+        ((name, value),), attributes = results.items(), dict(pool.attributes)
+        sizes, counts = np.array(self.values[pool.inputs[0]].shape[2:]), np.array(value.shape[2:])
+        strides = np.array(attributes.get("strides", 1))
+        before, after = np.reshape(attributes.get("pads", [0] * 2 * len(sizes)), (2, -1))
+        span = (np.array(attributes["kernel_shape"]) - 1) * attributes.get("dilations", 1) + 1
+        most = (sizes + before - 1) // strides + 1
+        if (
+            sizes.min() < 0
+            or (counts <= most).all()
+            or attributes.get("auto_pad", "")[:4] == "SAME"
+        ):
+            return pool
+        counts = np.minimum(counts, most)
+        results[name] = replace(value, shape=(*value.shape[:2], *counts.tolist()))
+        needed = np.maximum((counts - 1) * strides + span - sizes - before, 0)
+        if attributes.get("count_include_pad") and (needed > after).any():
+            return pool  # more padding would change the divisor
+        attributes |= {"ceil_mode": 0, "pads": [*before.tolist(), *needed.tolist()]}
+        return replace(pool, attributes=attributes | {"auto_pad": "NOTSET"})
+
     def _check_reshape(self, source: Value, result: Value) -> None:
         known = is_static(source) and is_static(result)
         if known and math.prod(source.shape) != math.prod(result.shape):
@@ -243,23 +308,12 @@ class Tracer:
         elif operator.op_type == "Identity":
             arrays = [self.constants[operands[0]]]
         else:
-            self._folded += sum(abs(math.prod(value.shape)) for value in results.values())
-            if self._folded > 2 * MAX_ELEMENTS:
-                raise UnsupportedError(f"{self.node}: the model computes too many constants")
-            arrays = self._compute(operator, {name: self.constants[name] for name in operands})
+            constants = {name: self.constants[name] for name in operands}
+            shapes = (value.shape for value in results.values())
+            arrays = self.folder.compute(operator, constants, shapes, self.node)
         for name, array in zip(results, arrays, strict=True):
             self.set_constant(name, array)
         return True
-
-    def _compute(self, operator: Operator, operands: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        outputs = dict.fromkeys(filter(None, operator.outputs))
-        model = model_proto([node_proto(operator)], {}, outputs, operands, {"": operator.opset})
-        try:
-            return [np.asarray(array) for array in open_session(model, 1).run(None, {})]
-        except UnsupportedError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors have no common base
-            raise FormatError(f"{self.node}: its constant inputs do not fit: {error}") from error
 
 
 def _shapes_by_name(shapes: Shapes, names: list[str]) -> Mapping[str, Sequence[int]]:
@@ -276,6 +330,16 @@ def _shapes_by_name(shapes: Shapes, names: list[str]) -> Mapping[str, Sequence[i
     return shapes
 
 
+def open_size_error(name: str, shape: Sequence[int] | None) -> InputError:
+    """The error for an input whose sizes the file leaves open."""
+    sizes = "x".join(str(n) if n > 0 else "?" for n in shape) if shape else "not given"
+    example = "1x224x224x3" if shape and looks_channels_last(shape) else "1x3x224x224"
+    return InputError(
+        f"input {name!r}: its shape is {sizes}; fix it with --input-shape (input_shapes in "
+        f"Python), for instance {example}"
+    )
+
+
 def _input_shape(name: str, value: Value | None, chosen: Sequence[int] | None) -> tuple[int, ...]:
     if chosen is not None:
         shape = tuple(int(size) for size in chosen)
@@ -285,11 +349,7 @@ def _input_shape(name: str, value: Value | None, chosen: Sequence[int] | None) -
             like = f" like the model's own {value.shape}" if value else ""
             raise InputError(f"input {name!r}: expected positive sizes{like}, got {tuple(chosen)}")
     elif value is None or min(value.shape[1:], default=1) < 1:
-        sizes = "x".join(str(n) if n > 0 else "?" for n in value.shape) if value else "not given"
-        raise InputError(
-            f"input {name!r}: its shape is {sizes}; fix it with --input-shape (input_shapes in "
-            "Python), for instance 1x3x224x224"
-        )
+        raise open_size_error(name, value.shape if value else None)
     else:
         shape = tuple(max(size, 1) for size in value.shape)
     check_size(shape, f"input {name!r}")

@@ -17,6 +17,7 @@ from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Layer, MaxPool, Oper
 from kneron_mdl.graph.layers import Pads
 
 _AS_GOOD_AS_MINUS_INFINITY = -1e30
+_NOT_TRAINED = "its weights are not trained, but the bins of a decoder"
 
 
 def _pair(sizes: Sequence[int], missing: int = 1) -> tuple[int, int]:
@@ -61,7 +62,7 @@ def _bias(state: Lowering, node: Operator, channels: int) -> np.ndarray:
 
 
 def conv(state: Lowering, node: Operator) -> None:
-    state.refuse_in_tail(node)  # its weights are not trained ones
+    state.refuse_in_tail(node, _NOT_TRAINED)
     x = state.image(node.inputs[0])
     weights = _weights(state, node, 1)
     weights = weights.reshape(*weights.shape[:2], *_pair(weights.shape[2:]))
@@ -153,7 +154,7 @@ def matmul(state: Lowering, node: Operator) -> None:
 
 
 def _product(state: Lowering, node: Operator, weights: np.ndarray, finish: FloatFinish) -> None:
-    state.refuse_in_tail(node)  # its weights are not trained ones
+    state.refuse_in_tail(node, _NOT_TRAINED)
     name = node.inputs[0]
     state.require_float(name)
     shape = state.shape(name)
