@@ -15,14 +15,13 @@ from kneron_mdl.compiler.importing.network import KeepOnHost, Network, place, pl
 from kneron_mdl.compiler.importing.onnx_reader import external_files, parse_onnx, trace_onnx
 from kneron_mdl.compiler.importing.operations import trace_operations
 from kneron_mdl.compiler.importing.tracer import Shapes, Tracer, open_size_error
-from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Rewrite
+from kneron_mdl.compiler.rewrites import EXACT_REWRITES, REWRITES, Rewrite
 from kneron_mdl.compiler.support import Verdict
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 from kneron_mdl.graph import Graph
 
 MAX_FILE_BYTES = 1 << 31  # both formats address their content with 31 bits
-_FOR_A_NEF = EXACT_REWRITES
 
 Source = PathLike | bytes | bytearray | memoryview | onnx.ModelProto | Graph | Builder
 
@@ -39,7 +38,7 @@ def import_model(
     What the target cannot do stays an `Operator`. `input_shapes` is one shape, or shapes by input
     name, in the model's own layout. `keep_on_host(name, op_type)` picks more nodes to stay so.
     """
-    return read_network(source, input_shapes, keep_on_host, (), target, _FOR_A_NEF).graph
+    return read_network(source, input_shapes, keep_on_host, (), target, REWRITES).graph
 
 
 def check(
@@ -88,7 +87,7 @@ def read_for_chip(
     if isinstance(source, Graph) and not (input_shapes or outputs):
         shapes = {name: source.values[name].shape for name in source.inputs}
         if _unbatched(shapes) == shapes:
-            return place_graph(source, find_target(target), _FOR_A_NEF)
+            return place_graph(source, find_target(target), REWRITES)
     tracer, own_outputs, files = _trace(source, input_shapes)
     if tracer.guessed_input:
         raise open_size_error(*tracer.guessed_input)
@@ -102,7 +101,7 @@ def read_for_chip(
         problem = f"the tail does not fit the input's new shape: {lost[0].error}"
         parts = (tracer.untraced[x].sources if x in tracer.untraced else (x,) for x in ends)
         ends = list(dict.fromkeys(name for part in parts for name in part))
-    network = place(tracer, ends, find_target(target), _FOR_A_NEF)
+    network = place(tracer, ends, find_target(target), REWRITES)
     return replace(network, files=files, tail_problem=problem)
 
 

@@ -8,18 +8,19 @@ bytes, between the operands of an Add, and within an output.
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from kneron_mdl.compiler.channels import propagate
-from kneron_mdl.compiler.fusion import upper_bounds
+from kneron_mdl.compiler.fusion import is_linear, upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import is_average
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets import NumberFormat
+from kneron_mdl.compiler.weights import weights_by_channel
 from kneron_mdl.graph import Add, Conv, Dense, Graph, Layer
 
 # Tuned on ResNet-18 and ResNet-50 with the photographs of benchmarks/compiler_accuracy.py, as are
@@ -32,6 +33,8 @@ _INACTIVE_SHARE = 1 / 2  # of the median range, for a channel that calibration h
 
 _NARROWEST = 1e-9
 _MAX_STEP_RATIO = 32  # output steps for one input step; the chips' weights reach further still
+_COARSE = 3  # times the step that a channel would have if no Add tied it to another
+_HARMFUL_STEPS = 6  # of a reader's result, for one such step
 _MAX_ROUNDS = 16  # of widening; ranges settle in two or three
 _NARROWEST_AVERAGE = 1 / 64  # of its input's range, which keeps its multiplier within 16 bits
 
@@ -55,19 +58,28 @@ class Factors:
         radices: Mapping[str, int],
         options: Quantization,
         numbers: NumberFormat,
+        free_edges: Collection[str],
+        rescaled: Collection[str],
     ) -> None:
         self.graph, self.statistics, self.options = graph, statistics, options
-        self._max_gain = 2**numbers.max_gain
+        self._numbers, self._max_gain = numbers, 2**numbers.max_gain
+        self._max_bias = 2**numbers.max_sum_gain if numbers.bias_before_gain else self._max_gain
+        self._outputs = [name for name in graph.outputs if name not in free_edges]
+        self._free_inputs = [name for name in graph.inputs if name not in radices]
         self._slots: dict[str, np.ndarray] = {}
         self._count = 0
-        self._computed = [layer for layer in graph.layers if float_finish(layer)]
-        self._number_channels()
+        self._exact_copies: set[str] = set()
+        self._computed: list[Layer] = []
+        self._number_channels({*rescaled, *self._outputs})
         self._root = np.arange(self._count)
         self._limits = np.zeros(self._count)
+        self._untied = np.zeros(self._count)  # the limits that the slots' own values ask for
         self._tie_as_the_chip_demands()
         for name, radix in radices.items():
-            self._limits[self._roots(name)] = 127 / 2.0**radix
+            self._limits[self._roots(name)] = self._untied[self._slots[name]] = 127 / 2.0**radix
         self._meet_demands()
+        self.harmed_operands = self._harmed_operands()
+        self._widen_until_settled()
         self._sharers = np.bincount(self._root, minlength=self._count)
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -81,10 +93,12 @@ class Factors:
     def finalize(self, layer: Layer) -> None:
         """Fix the factors of a layer's result, now that those of its inputs are final."""
         name = layer.outputs[0]
+        if name in self._exact_copies:
+            return
         roots = self._roots(name)
         if is_average(layer):
             self._limits[roots] = self._average_limits(layer)
-        elif isinstance(layer, Conv | Dense) and name not in self.graph.outputs:
+        elif isinstance(layer, Conv | Dense) and name not in self._outputs:
             limits, high = self._limits[roots], layer.finish.high
             wider = limits * fixed.stretch_to_whole_weight(
                 layer, self.signal(layer.inputs[0]), self[name]
@@ -95,23 +109,39 @@ class Factors:
     def _roots(self, name: str) -> np.ndarray:
         return self._root[self._slots[name]]
 
-    def _number_channels(self) -> None:
-        for name in (*self.graph.inputs, *(layer.outputs[0] for layer in self._computed)):
-            channels = self.graph.values[name].shape[1]
-            self._slots[name] = self._count + np.arange(channels)
-            self._count += channels
+    def _number_channels(self, own_factors: set[str]) -> None:
+        """A layer that only moves or copies values keeps their slots, and so rounds nothing."""
+        rigid: set[int] = set()  # slots whose factor cannot be chosen freely
+
+        def number(name: str) -> None:
+            self._slots[name] = self._count + np.arange(self.graph.values[name].shape[1])
+            self._count += len(self._slots[name])
+
+        for name in self.graph.inputs:
+            number(name)
+            rigid.update(self._slots[name].tolist())
         for layer in self.graph.layers:
+            name, slots = layer.outputs[0], [self._slots[x] for x in layer.inputs]
+            sources = None if name in own_factors else _copied_channels(layer, len(slots[0]))
             if float_finish(layer) is None:
-                slots = [self._slots[name] for name in layer.inputs]
-                self._slots[layer.outputs[0]] = propagate(layer, slots)
+                self._slots[name] = propagate(layer, slots)
+            elif sources is not None and rigid.isdisjoint(slots[0].tolist()):
+                self._slots[name] = slots[0][sources]
+                self._exact_copies.add(name)
+            else:
+                number(name)
+                self._computed.append(layer)
+                rigid.update(self._slots[name].tolist() if is_average(layer) else ())
 
     def _tie_as_the_chip_demands(self) -> None:
         for layer in self._computed:
             if isinstance(layer, Add):
                 self._tie(self._slots[layer.inputs[0]], self._slots[layer.inputs[1]])
+                if not self._numbers.rescale_shifts:
+                    self._tie(self._slots[layer.inputs[0]], self._slots[layer.outputs[0]])
             if not self.options.equalize and not is_average(layer):
                 self._tie_within(layer.outputs[0])
-        for name in self.graph.outputs:
+        for name in self._outputs:
             self._tie_within(name)
 
     def _tie_within(self, name: str) -> None:
@@ -130,22 +160,54 @@ class Factors:
     def _demand(self, name: str, limits: np.ndarray) -> None:
         np.maximum.at(self._limits, self._roots(name), limits)
 
+    def _want(self, name: str, limits: np.ndarray) -> None:
+        np.maximum.at(self._untied, self._slots[name], limits)
+        self._demand(name, limits)
+
     def _meet_demands(self) -> None:
+        for name in self._free_inputs:
+            self._want(name, self._wanted(name))
         rectified = rectified_operands(self.graph)
         free = [layer for layer in self._computed if not is_average(layer)]
         for layer in free:
             name = layer.outputs[0]
-            self._demand(name, self._capped(layer, self._wanted(name, name in rectified)))
+            self._want(name, self._capped(layer, self._wanted(name, name in rectified)))
             if isinstance(layer, Add):
                 self._demand(layer.inputs[0], self._sum_limits(layer))
         useful = self._useful_limits()
         for layer in free:
             name = layer.outputs[0]
             if_active = self._capped(layer, self._wanted(name, name in rectified, _INACTIVE_SHARE))
-            self._demand(name, np.minimum(if_active, useful[self._roots(name)]))
+            self._want(name, np.minimum(if_active, useful[self._roots(name)]))
         bounds = upper_bounds(self.graph)
-        for name in set(self.graph.outputs).difference(x.outputs[0] for x in self._computed):
+        for name in set(self._outputs).difference(x.outputs[0] for x in self._computed):
             self._demand(name, np.minimum(self._wanted(name), bounds.get(name, np.inf)))
+
+    def _harmed_operands(self) -> set[str]:
+        """The operands of adds whose shared steps are too coarse for the layers that also read them.
+
+        Such a layer would have to widen its own result. If that is the other operand, ranges grow
+        without end.
+        """
+        adds = [layer for layer in self._computed if isinstance(layer, Add)]
+        coarse = np.zeros(self._count, bool)
+        for name in (name for layer in adds for name in layer.inputs):
+            coarse[self._slots[name]] = True
+        coarse &= (self._limits[self._root] > _COARSE * self._untied) & (self._untied > 0)
+        harmed = np.zeros_like(coarse)
+        for layer in self._computed:
+            slots = self._slots[layer.inputs[0]]
+            if isinstance(layer, Conv | Dense) and coarse[slots].any():
+                taps, own = (
+                    fixed.largest_taps(layer, len(slots)),
+                    self._untied[self._slots[layer.outputs[0]]],
+                )
+                shared = (self._limits[self._root[slots]] * coarse[slots]).reshape(len(taps), 1, -1)
+                own = np.maximum(own, max(np.median(own), _NARROWEST)).reshape(len(taps), -1, 1)
+                harmed[slots] |= (taps * shared / own).max(axis=1).ravel() > _HARMFUL_STEPS
+        return {name for layer in adds for name in layer.inputs if harmed[self._slots[name]].any()}
+
+    def _widen_until_settled(self) -> None:
         for _ in range(_MAX_ROUNDS):
             before = self._limits.copy()
             for layer in self._computed:
@@ -156,7 +218,7 @@ class Factors:
     def _wanted(self, name: str, positive_only: bool = False, floor: float = 0) -> np.ndarray:
         """The range that a value asks for, with no channel under `floor` times the median."""
         seen, options = self.statistics[name], self.options
-        if name in self.graph.outputs:
+        if name in self._outputs:
             return np.full_like(seen.peak, _OUTPUT_MARGIN * seen.peak.max() or 1.0)
         sizes = seen.peak
         if options.method == "mse":
@@ -193,7 +255,7 @@ class Factors:
         operands = sum(self.statistics[name].peak for name in layer.inputs)
         below = fixed.low_before_activation(layer.finish, seen)
         sizes = np.minimum(np.maximum(seen.high, -below), operands)
-        if layer.finish.slope is None and layer.outputs[0] not in self.graph.outputs:
+        if layer.finish.slope is None and layer.outputs[0] not in self._outputs:
             return self._capped(layer, self._wanted(layer.outputs[0]))
         return self._capped(layer, _with_margin(sizes, seen.peak_ratio))
 
@@ -210,13 +272,14 @@ class Factors:
             step = (
                 127 * fixed.largest_weights(layer, self.signal(layer.inputs[0])) / _MAX_STEP_RATIO
             )
-            needed = np.maximum(step, fixed.sum_range(finish, seen) / self._max_gain)
+            needed = np.maximum(step, fixed.sum_range(finish, seen) / self._max_bias)
+            needed = np.maximum(needed, fixed.hidden_by_slope(finish, seen) / self._max_gain)
             needed = np.where(near_limit, self._capped(layer, needed), needed)
         else:
             needed = 127 / self[layer.inputs[0]] / fixed.MAX_RESCALE
             needed = np.maximum(needed, fixed.hidden_by_slope(finish, seen) / self._max_gain)
         self._demand(name, needed)
-        if finish.high is not None:
+        if finish.high is not None and self._numbers.clamps:
             wider = self._limits[self._roots(name)] > finish.high * (1 + fixed.CLAMP_TOLERANCE)
             if (wider & near_limit).any():
                 self._tie_within(name)  # the chip has one clamp for all channels
@@ -228,6 +291,20 @@ class Factors:
         source = 127 / self[layer.inputs[0]] * (1 if finish.scale is None else finish.scale)
         wanted = _AVERAGE_MARGIN * self.statistics[layer.outputs[0]].peak
         return source * np.clip((wanted / source).max(), _NARROWEST_AVERAGE, 1)
+
+
+def _copied_channels(layer: Layer, channels: int) -> np.ndarray | None:
+    """For a convolution that only crops, pads or shuffles, the source of each of its channels."""
+    finish = float_finish(layer)
+    if not isinstance(layer, Conv) or not finish or not is_linear(finish):
+        return None
+    if np.count_nonzero(layer.weights) > len(layer.weights) or np.any(finish.bias):
+        return None
+    weights = weights_by_channel(layer, channels)
+    if not np.isin(weights, (0, 1)).all() or weights.sum(axis=(2, 3)).max() > 1:
+        return None
+    first = np.arange(0, channels, weights.shape[2])[:, None]
+    return (first + weights.sum(axis=3).argmax(axis=2)).ravel()
 
 
 def rectified_operands(graph: Graph) -> set[str]:

@@ -206,14 +206,20 @@ def _conv(layer: Conv, finish: FloatFinish, context: LayerContext) -> list[Layer
     passes = 1 if layer.passes is None else int(layer.passes.max()) + 1
     blocks = passes * math.ceil(inputs / (layer.block_channels or inputs))
     steps = sum_range(finish, y.seen) * y.factor
-    gain = _gain(steps, numbers)
-    headroom = _doublings(np.maximum(steps, products.partial_sums())) if blocks > 1 else 0
+    needed = np.maximum(steps, products.partial_sums()) if blocks > 1 else steps
+    if numbers.bias_before_gain:  # then only a slope needs a gain of its own
+        gain = _gain(_SUM_MARGIN * hidden_by_slope(finish, y.seen) * y.factor, numbers)
+        headroom: np.ndarray | int = _doublings(needed)
+    else:
+        gain, headroom = _gain(steps, numbers), _doublings(needed) if blocks > 1 else 0
     exponent, shift, sum_gain = _shifts(products, blocks, gain, headroom, numbers)
     weights, lost = products.rounded(exponent, context.bias_correction)
-    bias = _int16((_bias_steps(finish, y) + lost) * 2 ** (8 - gain))
-    fixed = _activated(
-        FixedFinish(shift, sum_gain, bias, np.zeros_like(bias)), finish, context, gain
-    )
+    bias, zeros = (_bias_steps(finish, y) + lost) * 2 ** (8 - gain), np.zeros_like(shift)
+    if numbers.bias_before_gain:
+        fixed = FixedFinish(shift, zeros, _int16(bias / 2**sum_gain), -sum_gain)
+    else:
+        fixed = FixedFinish(shift, sum_gain, _int16(bias), zeros)
+    fixed = _activated(fixed, finish, context, gain)
     return [replace(layer, weights=weights.reshape(layer.weights.shape), finish=fixed)]
 
 
@@ -266,6 +272,8 @@ def _rescaling(finish: FloatFinish, context: LayerContext, optional: bool) -> Fi
     """From the input's factors to the result's, then the activation."""
     x, y, shifts = context.x, context.y, context.numbers.rescale_shifts
     fixed = FixedFinish.neutral(len(y.factor))
+    if not shifts:  # `prepare` and `Factors` have seen to it that the factors are equal
+        return _activated(fixed, finish, context, 0)
     gain = _gain(_SUM_MARGIN * hidden_by_slope(finish, y.seen) * y.factor, context.numbers)
     ratio = y.factor / x.factor / 2**gain
     if not (optional and np.allclose(ratio, 1, rtol=1e-5, atol=0)):
@@ -292,7 +300,8 @@ def _activated(
     factor, shift = context.y.factor, context.numbers.slope_shift
     channels = len(factor)
     if finish.low is not None:
-        fixed = replace(fixed, low=every(channels, 0), high=_clamp(finish, factor, gain))
+        high = _clamp(finish, factor, gain) if context.numbers.clamps else None
+        fixed = replace(fixed, low=every(channels, 0), high=high)
     elif finish.slope is not None or gain:
         slope = np.ones(channels) if finish.slope is None else finish.slope
         fixed = replace(fixed, slope=Multiplier(_int16(slope * 2**shift), every(channels, shift)))
@@ -312,7 +321,10 @@ def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int) -> np.ndarray | N
 
 
 def _global_sum(channels: int, ratio: float, numbers: NumberFormat) -> GlobalSum:
-    shift = min(math.floor(math.log2(32767 / ratio)), numbers.max_average_shift or 0)
-    factor = max(round(ratio * 2**shift), 1)
+    """What the multiplier's own shift cannot do is done to the total, if the chip can."""
+    wanted, most = math.floor(math.log2(32767 / ratio)), numbers.max_average_shift or 0
+    first = next((x for x in numbers.total_shifts if wanted - x <= most), numbers.total_shifts[-1])
+    shift = min(wanted - first, most)
+    factor = max(round(ratio * 2 ** (first + shift)), 1)
     multiplier = Multiplier(every(channels, factor), every(channels, shift))
-    return GlobalSum(every(channels, 0), multiplier)
+    return GlobalSum(every(channels, first), multiplier)

@@ -61,14 +61,28 @@ def measure_noise(
                 energies[row] += [np.einsum("i,i->", e.ravel(), e.ravel()) for e in errors]
     progress("Measuring noise", len(samples), len(samples))
     return [
-        LayerNoise(layer.name, layer.kind, name, graph.values[name].shape, *_decibels(*energy))
-        for layer, name, energy in zip(layers, names, energies, strict=True)
+        LayerNoise(
+            layer.name,
+            layer.kind,
+            name,
+            graph.values[name].shape,
+            decibels(signal, whole),
+            decibels(signal, own),
+        )
+        for layer, name, (signal, whole, own) in zip(layers, names, energies, strict=True)
     ]
 
 
-def _decibels(signal: float, *noises: float) -> list[float]:
-    ratios = (10 * math.log10(max(signal, 1e-30) / n) if n else MAX_DECIBELS for n in noises)
-    return [round(min(max(ratio, -MAX_DECIBELS), MAX_DECIBELS), 1) for ratio in ratios]
+def decibels(signal: float, noise: float) -> float:
+    """The ratio of two energies, within plus and minus `MAX_DECIBELS`."""
+    ratio = 10 * math.log10(max(signal, 1e-30) / noise) if noise else MAX_DECIBELS
+    return round(min(max(ratio, -MAX_DECIBELS), MAX_DECIBELS), 1)
+
+
+def varying_energy(batch: np.ndarray) -> float:
+    """The energy of what differs from input to input; all of it, if the inputs show nothing."""
+    varying = batch.var(axis=0, dtype=np.float64).sum() * len(batch) ** 2 / max(len(batch) - 1, 1)
+    return float(varying or np.square(batch, dtype=np.float64).sum())
 
 
 def _detached(fixed: Graph, known: set[str]) -> tuple[Graph, list[str]]:

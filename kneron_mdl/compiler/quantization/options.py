@@ -16,12 +16,17 @@ class Quantization:
     percentile: float = 99.99
     equalize: bool = True  # give each inner channel a scale of its own
     bias_correction: bool = True  # cancel the mean error of the rounded weights
+    # Decibels that the ramps which stand for curves and products must leave of the outputs. Each
+    # 6 more take about 1.4 times the ramps.
+    ramp_snr: float = 23.0
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise InputError(f"unknown method {self.method!r}; choose from {', '.join(METHODS)}")
         if not 90 <= self.percentile <= 100:
             raise InputError(f"the percentile is {self.percentile}; expected 90 to 100")
+        if not 0 <= self.ramp_snr <= 60:
+            raise InputError(f"ramp_snr is {self.ramp_snr}; expected 0 to 60 decibels")
 
     @property
     def tail_share(self) -> float:

@@ -1,31 +1,44 @@
 """Rewrites a float graph so that each layer has one fixed-point counterpart on the chip."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from kneron_mdl.compiler.float_layers import depthwise
 from kneron_mdl.compiler.fusion import is_linear
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets import Target
-from kneron_mdl.compiler.walker import Walk, rewrite
+from kneron_mdl.compiler.walker import Walk, in_place_of, rewrite
 from kneron_mdl.compiler.weights import with_finish, with_scale_folded
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.graph import Add, Conv, Dense, FloatFinish, Graph, Layer, Pass, SummingLayer
 
 
-def prepare(graph: Graph, target: Target) -> tuple[Graph, dict[str, str]]:
+def prepare(
+    graph: Graph, target: Target, free_edges: Collection[str] = ()
+) -> tuple[Graph, dict[str, str]]:
     """The rewritten graph, and for each copy that was added the value that it repeats.
 
     Afterwards a Pass only rescales or averages, an Add only activates, and no finish scales.
     """
-    _require_npu(graph, target)
 
     def group_sums(layer: Layer, walk: Walk) -> str:
         layer = with_scale_folded(layer) if isinstance(layer, Conv | Dense) else layer
         return walk.add(target.fit(layer, walk.shape(layer.inputs[0])))
 
-    rules = (_average_alone, _add_alone, _pass_as_depthwise, group_sums)
-    walk = _Rescaling(rewrite(graph, *rules))
+    as_depthwise = partial(_pass_as_depthwise, target)
+    graph = rewrite(graph, _average_alone, _add_alone, as_depthwise, group_sums)
+    walk = _Rescaling(graph, target, set(graph.inputs).difference(free_edges), free_edges)
+    return walk.run(), walk.repeats
+
+
+def with_copied_operands(
+    graph: Graph, target: Target, names: set[str]
+) -> tuple[Graph, dict[str, str]]:
+    """A prepared graph whose adds read these values through copies with factors of their own."""
+    walk = _Rescaling(graph, target, names, graph.outputs)
     return walk.run(), walk.repeats
 
 
@@ -35,7 +48,8 @@ def is_average(layer: Layer) -> bool:
     return finish is not None and finish.global_average
 
 
-def _require_npu(graph: Graph, target: Target) -> None:
+def require_npu(graph: Graph, target: Target) -> None:
+    """Raise unless the graph is float and lies wholly on the chip."""
     for layer, verdict in zip(graph.layers, target.check(graph), strict=True):
         if verdict.place == "host":
             raise UnsupportedError(
@@ -83,42 +97,51 @@ def _split(layer: Layer, first: FloatFinish, rest: FloatFinish, walk: Walk) -> P
     return second
 
 
-def _pass_as_depthwise(layer: Layer, walk: Walk) -> Layer | None:
+def _pass_as_depthwise(target: Target, layer: Layer, walk: Walk) -> Layer | None:
     finish = float_finish(layer)
     if not isinstance(layer, Pass) or finish is None or finish.global_average:
         return None
-    if not _is_affine(finish) and is_linear(finish):
+    if not _is_affine(finish) and is_linear(finish) and target.numbers.rescale_shifts:
         return None
-    channels = walk.shape(layer.inputs[0])[1]
-    ones = np.ones((channels, 1, 1, 1), np.float32)
-    return Conv(layer.name, layer.inputs, layer.outputs, ones, finish, groups=channels)
+    ones = depthwise(np.ones((1, 1)), walk.shape(layer.inputs[0])[1])
+    return in_place_of(layer, with_finish(ones, finish), *layer.inputs)
 
 
 class _Rescaling(Walk):
     """Adds a rescale where an Add or an output needs a factor that its operand cannot take.
 
-    That is so for the inputs, whose factor is a power of two, and for global averages, which have
-    one multiplier for all channels.
+    That is so for the `rigid` values, such as inputs, whose factor is a power of two, and for
+    global averages, which have one multiplier for all channels.
     """
 
-    def __init__(self, source: Graph) -> None:
+    def __init__(
+        self, source: Graph, target: Target, rigid: set[str], free_edges: Collection[str]
+    ) -> None:
         super().__init__(source)
         self.repeats: dict[str, str] = {}
-        self._rigid = set(source.inputs)
+        self._target, self._rigid = target, set(rigid)
+        self._outputs = set(source.outputs).difference(free_edges)
 
     def visit(self, layer: Layer) -> str:
-        rigid, result = self._rigid, layer.outputs[0]
+        result = layer.outputs[0]
         if isinstance(layer, Add):
-            operands = (self._rescale(x, self._copy(x)) if x in rigid else x for x in layer.inputs)
-            layer = replace(layer, inputs=tuple(operands))
-        inherits = float_finish(layer) is None and not rigid.isdisjoint(layer.inputs)
+            layer = replace(layer, inputs=tuple(map(self._operand, layer.inputs)))
+        inherits = float_finish(layer) is None and not self._rigid.isdisjoint(layer.inputs)
         if inherits or is_average(layer):
-            if result in self.source.outputs:
-                return self._rescale(
-                    self.add(replace(layer, outputs=(self._copy(result),))), result
-                )
-            rigid.add(result)
+            if result in self._outputs:
+                copy = self.add(replace(layer, outputs=(self._copy(result),)))
+                return self._rescale(copy, result)
+            self._rigid.add(result)
         return self.add(layer)
+
+    def _operand(self, name: str) -> str:
+        """Where an Add cannot rescale, its result's factor would spread to all that it reads."""
+        maker = self.maker(name)
+        finish = maker and float_finish(maker)
+        is_private = finish and finish.high is None and self.has_one_reader(name)
+        if name not in self._rigid and (self._target.numbers.rescale_shifts or is_private):
+            return name
+        return self._rescale(name, self._copy(name))
 
     def _copy(self, name: str) -> str:
         other = self.names.fresh(f"{name}/copy")
@@ -127,4 +150,6 @@ class _Rescaling(Walk):
 
     def _rescale(self, source: str, result: str) -> str:
         name = self.names.fresh(f"{result}/rescale")
-        return self.add(Pass(name, (source,), (result,), FloatFinish()))
+        layer: Layer = Pass(name, (source,), (result,), FloatFinish())
+        layer = _pass_as_depthwise(self._target, layer, self) or layer
+        return self.add(self._target.fit(layer, self.shape(source)))

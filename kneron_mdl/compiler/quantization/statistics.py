@@ -1,7 +1,7 @@
 """What calibration data does to each channel of each value, and the range to keep for it."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +52,24 @@ class Statistics:
         """The largest magnitude."""
         return np.maximum(np.maximum(self.high, -self.low), 0)
 
+    @property
+    def deviation(self) -> np.ndarray:
+        """The standard deviation."""
+        return np.sqrt(np.maximum(self.square - self.mean**2, 0))
+
+    def of_channels(self, channels: np.ndarray) -> "Statistics":
+        """For a value that is made of these channels, before any covariance was measured."""
+        arrays = {key: x[channels] for key, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **arrays)
+
+    def clipped(self, low: np.ndarray, high: np.ndarray) -> "Statistics":
+        """For a value of which nothing beyond these limits matters."""
+        peak = np.maximum(np.abs(low), np.abs(high))[:, None]
+        tail = None if self.tail is None else np.minimum(self.tail, peak)
+        return replace(
+            self, low=self.low.clip(low, high), high=self.high.clip(low, high), tail=tail
+        )
+
     def percentile(self, percent: float) -> np.ndarray:
         """The magnitude that this share of a channel's numbers does not exceed."""
         if self.tail is None:
@@ -90,9 +108,11 @@ def from_ranges(graph: Graph, ranges: Mapping[str, tuple[Any, Any]]) -> dict[str
     return found
 
 
-def float_runs(graph: Graph, samples: Iterable[Sample]) -> Iterator[dict[str, np.ndarray]]:
-    """Every value of a float graph for each sample in turn, by ONNX Runtime."""
-    names = [layer.outputs[0] for layer in graph.layers]
+def float_runs(
+    graph: Graph, samples: Iterable[Sample], wanted: Container[str] | None = None
+) -> Iterator[dict[str, np.ndarray]]:
+    """The values of a float graph, all or the `wanted` ones, for each sample, by ONNX Runtime."""
+    names = [x.outputs[0] for x in graph.layers if wanted is None or x.outputs[0] in wanted]
     session = open_session(to_onnx(graph, names))
     for number, sample in enumerate(samples):
         feeds = _feeds(graph, sample, number)
@@ -118,16 +138,7 @@ def measure(
     graph: Graph, samples: Sequence[Sample], tail_share: float, progress: Progress
 ) -> dict[str, Statistics]:
     """Run the samples. Of each channel, the largest `tail_share` of the magnitudes are kept too."""
-    if not len(samples):
-        raise InputError("there are no calibration samples")
-    makers = {layer.outputs[0]: layer.name for layer in graph.layers}
-    observers = {}
-    for name in (*graph.inputs, *makers):
-        count = len(samples) * math.prod(graph.values[name].shape[2:])
-        share = tail_share if name in makers else _INPUT_TAIL_SHARE
-        observers[name] = _ChannelObserver(
-            min(math.ceil(count * share) + 8, _MAX_TAIL) if share else 0
-        )
+    observers = _observers(graph, graph.values, len(samples), tail_share)
     pointwise = {name: _CovarianceObserver() for name in _pointwise_inputs(graph)}
     probed, sums = _with_sums_before_slopes(graph)
     lowest: dict[str, Any] = dict.fromkeys(sums, 0.0)
@@ -135,11 +146,7 @@ def measure(
     for number, arrays in enumerate(float_runs(probed, samples)):
         for name, probe in sums.items():
             lowest[name] = np.minimum(lowest[name], arrays[probe].min(axis=(0, 2, 3)))
-        for name, observer in observers.items():
-            if not observer.add(arrays[name].reshape(arrays[name].shape[1], -1)):
-                raise InputError(
-                    f"layer {makers.get(name, name)} overflows on calibration sample {number}"
-                )
+        _observe(graph, observers, arrays, number)
         for name, moments in pointwise.items():
             moments.add(arrays[name].reshape(arrays[name].shape[1], -1))
         progress("Calibrating", number + 1, len(samples))
@@ -150,6 +157,45 @@ def measure(
         )
         for name, observer in observers.items()
     }
+
+
+def survey(
+    graph: Graph,
+    samples: Sequence[Sample],
+    names: Container[str],
+    tail_share: float,
+    progress: Progress,
+) -> dict[str, Statistics]:
+    """Like `measure` for some values alone, and without what only rounding weights needs."""
+    observers = _observers(graph, names, len(samples), tail_share)
+    for number, arrays in enumerate(float_runs(graph, samples, observers)):
+        _observe(graph, observers, arrays, number)
+        progress("Calibrating curves", number + 1, len(samples))
+    return {name: observer.statistics() for name, observer in observers.items()}
+
+
+def _observers(
+    graph: Graph, names: Container[str], samples: int, tail_share: float
+) -> dict[str, "_ChannelObserver"]:
+    observers = {}
+    for name in (*graph.inputs, *(layer.outputs[0] for layer in graph.layers)):
+        share = _INPUT_TAIL_SHARE if name in graph.inputs else tail_share
+        length = math.ceil(samples * math.prod(graph.values[name].shape[2:]) * share) + 8
+        if name in names:
+            observers[name] = _ChannelObserver(min(length, _MAX_TAIL) if share else 0)
+    return observers
+
+
+def _observe(
+    graph: Graph,
+    observers: Mapping[str, "_ChannelObserver"],
+    arrays: Mapping[str, np.ndarray],
+    number: int,
+) -> None:
+    for name, observer in observers.items():
+        if not observer.add(arrays[name].reshape(arrays[name].shape[1], -1)):
+            maker = next((layer.name for layer in graph.layers if name in layer.outputs), name)
+            raise InputError(f"layer {maker} overflows on calibration sample {number}")
 
 
 def _pointwise_inputs(graph: Graph) -> set[str]:

@@ -33,6 +33,7 @@ class NumberFormat:
     max_average_shift: int | None  # of `global_sum`; None if the chip has no such step
     clamps: bool  # whether there is `high`, one for a layer; otherwise only saturation limits
     add_saturates: bool  # `Add.saturate`
+    total_shifts: tuple[int, ...] = (0,)  # of a global sum before its multiplier, ascending
 
 
 @dataclass(frozen=True)

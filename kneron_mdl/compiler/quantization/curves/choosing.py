@@ -1,0 +1,175 @@
+"""Chooses the number of ramps for each curve of a graph, by its effect on the outputs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kneron_mdl._support.progress import Progress
+from kneron_mdl.compiler.float_layers import Curve, depthwise
+from kneron_mdl.compiler.fusion import fused
+from kneron_mdl.compiler.quantization.curves.dithering import DitheringWalk
+from kneron_mdl.compiler.quantization.curves.fitting import Polyline, PolylineFitter
+from kneron_mdl.compiler.quantization.curves.products import SquaringWalk
+from kneron_mdl.compiler.quantization.curves.profiles import Profile
+from kneron_mdl.compiler.quantization.curves.ramps import RampWalk
+from kneron_mdl.compiler.quantization.curves.walking import Knowledge
+from kneron_mdl.compiler.quantization.gradients import gradients
+from kneron_mdl.compiler.quantization.noise import decibels, varying_energy
+from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, float_runs
+from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Fitting
+from kneron_mdl.data.calibration import evenly
+from kneron_mdl.graph import Conv, Graph, Layer
+
+RAMP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
+_GRADIENT_SAMPLES = 8
+_USUAL_STEPS = 110  # from 0 to a channel's peak, once it has its margin
+_SHARE_OF_A_CHANNEL = 1 / 16  # of the noise budget, for its rounding; tuned on YOLOX-nano
+
+# The statistics of some values of a graph.
+Survey = Callable[[Graph, set[str]], Mapping[str, Statistics]]
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """A curve or a product that the chip builds from ramps. Ratios leave out all rounding."""
+
+    name: str
+    kind: str  # such as "SiLU" or "Product"
+    ramps: int  # for each channel
+    snr: float  # of its own result, in decibels
+    output_snr: float  # predicted for the model's outputs, if this alone were approximated
+    multiply_accumulates: int  # that it adds to the network
+
+
+def approximate(
+    graph: Graph,
+    known: Knowledge,
+    survey: Survey,
+    samples: Sequence[Sample] | None,
+    wanted_snr: float,
+    progress: Progress,
+) -> tuple[Graph, tuple[Approximation, ...]]:
+    """The graph with the fewest ramps that keep the outputs at `wanted_snr` before rounding.
+
+    `known` has the statistics of the graph's values, and gains those of new ones. Without samples,
+    an error is taken to reach the outputs at the strength that it has.
+    """
+    squaring, budget = SquaringWalk(graph, known), 10 ** (-wanted_snr / 10)
+    graph = squaring.run()
+    curves = {layer.outputs[0]: layer for layer in graph.layers if isinstance(layer, Curve)}
+    if terms := {curves[name].inputs[0] for name in squaring.origins}:
+        known.statistics.update(survey(graph, terms))
+    profiles = {name: Profile(x, known.statistics[x.inputs[0]]) for name, x in curves.items()}
+    if samples is not None:
+        _observe(graph, known, profiles, evenly(samples, _GRADIENT_SAMPLES), progress)
+    # A ramp takes one layer to make it, and its share of one to add it up.
+    one_ramp = depthwise(np.ones((1, 1)), 64)
+    each = 2 * squaring.seconds(one_ramp, (1, 64, 8, 8)) / 64**2
+    seconds = [each * math.prod(graph.values[name].shape) for name in curves]
+    lines, known.noise_per_second = _fit(profiles, seconds, budget, progress)
+    graph = RampWalk(graph, known, lines).run()
+    graph = DitheringWalk(graph, known, budget * _SHARE_OF_A_CHANNEL).run()
+    parts: dict[Layer, list[str]] = defaultdict(list)
+    for name, curve in curves.items():
+        parts[squaring.origins.get(name, curve)].append(name)
+
+    def account(layer: Layer, names: list[str]) -> Approximation:
+        errors = [(profiles[x], lines[x](profiles[x].x) - profiles[x].y) for x in names]
+        own = sum((profile.density() * error**2).sum() for profile, error in errors)
+        variance = np.square(known.statistics[layer.outputs[0]].deviation).sum()
+        charged = {*names, *layer.outputs}
+        return Approximation(
+            name=layer.name,
+            kind=layer.label if isinstance(layer, Curve) else "product",
+            ramps=max(lines[x].segments for x in names) * len(layer.inputs),
+            snr=decibels(variance, own),
+            output_snr=decibels(1, sum(profile.noise(error) for profile, error in errors)),
+            multiply_accumulates=sum(known.added_products[name] for name in charged),
+        )
+
+    graph = fused(Fitting(graph, known.target, EXACT_REWRITES).run(), known.target)
+    return graph, tuple(account(*part) for part in parts.items())
+
+
+def _observe(
+    graph: Graph,
+    known: Knowledge,
+    profiles: Mapping[str, Profile],
+    samples: Sequence[Sample],
+    progress: Progress,
+) -> None:
+    """Backpropagate random signs, scaled so that each output's variation counts the same."""
+    outputs = list(dict.fromkeys(graph.outputs))
+    runs = [[run[name] for name in outputs] for run in float_runs(graph, samples, outputs)]
+    energies = [varying_energy(np.concatenate(own)) / len(runs) for own in zip(*runs, strict=True)]
+    scales = [1 / math.sqrt(energy * len(outputs)) if energy else 0 for energy in energies]
+    made = {x.outputs[0] for x in graph.layers if isinstance(x, Conv | Curve)}
+    rounded = made & known.statistics.keys()
+    random, signs = np.random.default_rng(0), np.float32([-1, 1])
+    for number, values in enumerate(float_runs(graph, samples)):
+        progress("Weighing curves", number, len(samples))
+        seeds = {
+            name: random.choice(signs, values[name].shape) * np.float32(scale)
+            for name, scale in zip(outputs, scales, strict=True)
+        }
+        for name, gradient in gradients(graph, values, seeds):
+            if name in profiles:
+                profiles[name].observe(values[profiles[name].curve.inputs[0]], gradient)
+            if name in rounded:
+                noise = _rounding_noise(values[name], gradient, known.statistics[name])
+                known.noises[name] = known.rounding_noise(name) + noise / len(samples)
+    progress("Weighing curves", len(samples), len(samples))
+
+
+def _rounding_noise(x: np.ndarray, gradient: np.ndarray, seen: Statistics) -> np.ndarray:
+    """For each channel. On even parts of a picture, errors are alike and add up."""
+    step = (np.maximum(seen.peak, 1e-20) / _USUAL_STEPS).astype(np.float32)
+    steps = x.reshape(len(step), -1) / step[:, None]
+    steps -= np.rint(steps)
+    return np.square(np.einsum("cp,cp->c", steps, gradient.reshape(steps.shape)) * step)
+
+
+def _fit(
+    profiles: Mapping[str, Profile], seconds: Sequence[float], budget: float, progress: Progress
+) -> tuple[dict[str, Polyline], float]:
+    """For each curve the polyline that it gets when all share the noise `budget` at least cost.
+
+    `seconds` are those of one ramp. Also returns the noise that the last second has saved.
+    """
+    noises = np.full((len(profiles), len(RAMP_COUNTS)), np.inf)
+    candidates: list[list[Polyline]] = []
+    for row, profile in enumerate(profiles.values()):
+        progress("Fitting ramps", row, len(profiles))
+        fitter = PolylineFitter(profile.x, profile.y, profile.weights())
+        candidates.append([])
+        for column, count in enumerate(RAMP_COUNTS):
+            line = fitter.fit(count)
+            candidates[row].append(line)
+            noises[row, column] = profile.noise(line(profile.x) - profile.y)
+            if noises[row, column] < budget / len(profiles) / 4:
+                break
+    progress("Fitting ramps", len(profiles), len(profiles))
+    choices, rate = _cheapest(noises, np.outer(seconds, RAMP_COUNTS), budget)
+    return {
+        name: PolylineFitter(profile.x, profile.y, profile.weights()).refined(lines[choice])
+        for (name, profile), lines, choice in zip(
+            profiles.items(), candidates, choices, strict=True
+        )
+    }, rate
+
+
+def _cheapest(noises: np.ndarray, costs: np.ndarray, budget: float) -> tuple[np.ndarray, float]:
+    """One column for each row. Takes the step that saves most for its cost, until all is within."""
+    rows, choices = np.arange(len(noises)), np.zeros(len(noises), int)
+    budget = max(budget, 1.25 * noises.min(axis=1).sum())  # the last ramps would buy nothing
+    rate = math.inf
+    while noises[rows, choices].sum() > budget:
+        extra = costs - costs[rows, choices, None]
+        savings = np.where(extra > 0, noises[rows, choices, None] - noises, -np.inf)
+        rates = savings / extra.clip(1e-30)
+        row, column = np.unravel_index(rates.argmax(), rates.shape)
+        choices[row], rate = column, float(rates.max())
+    return choices, rate

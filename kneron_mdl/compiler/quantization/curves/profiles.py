@@ -1,0 +1,100 @@
+"""Where each channel's values fall on its curve, and what an error there does to the outputs."""
+
+import numpy as np
+
+from kneron_mdl.compiler.float_layers import Curve
+from kneron_mdl.compiler.quantization.statistics import Statistics
+
+POINTS = 129
+# Tuned on YOLOX-nano and the text direction network of benchmarks/zoo.py.
+_MARGIN = 1.3  # on the distances from the mean to the least and the greatest value seen
+_PRIOR_COUNT = 16  # values drawn from a guessed distribution, which a vector's few samples need
+_FLOOR = 1e-3  # the share of the weight that is spread evenly, for values not yet seen
+
+
+class Profile:
+    """A curve at `POINTS` points of each channel's range. All arrays are (channels, POINTS).
+
+    The points lie densest where the curve bends.
+    """
+
+    def __init__(self, curve: Curve, seen: Statistics) -> None:
+        self.curve, self.seen = curve, seen
+        mean = np.clip(seen.mean, seen.low, seen.high)[:, None]
+        least = 1e-3 * seen.peak[:, None] + 1e-9  # a constant channel needs some width too
+        low = mean - np.maximum(_MARGIN * (mean - seen.low[:, None]), least)
+        high = mean + np.maximum(_MARGIN * (seen.high[:, None] - mean), least)
+        self._mean, self._deviation = mean, np.maximum(seen.deviation[:, None], least)
+        self._centre, self._width = self._bend(low, high)
+        first, last = (np.arcsinh((end - self._centre) / self._width) for end in (low, high))
+        self._first, self._step = first, (last - first) / (POINTS - 1)
+        self.x = self._centre + self._width * np.sinh(first + self._step * np.arange(POINTS))
+        self.y = self._evaluate(self.x)
+        self._counts, self._energy = np.zeros_like(self.x), np.zeros_like(self.x)
+        self._gradients: list[np.ndarray] = []
+
+    def observe(self, x: np.ndarray, gradient: np.ndarray) -> None:
+        """Take in the curve's input for one sample, and the gradient at its result."""
+        centre, width, first, step = (
+            a.astype(np.float32) for a in (self._centre, self._width, self._first, self._step)
+        )
+        places = (np.arcsinh((x.reshape(len(step), -1) - centre) / width) - first) / step
+        nearest = (places + 0.5).clip(0, POINTS - 1).astype(np.intp)
+        bins = (nearest + POINTS * np.arange(len(step))[:, None]).ravel()
+        weights = gradient.ravel().astype(np.float64)
+        counts, sums, squares = (
+            np.bincount(bins, each, self.x.size).reshape(self.x.shape)
+            for each in (None, weights, weights**2)
+        )
+        self._counts += counts
+        self._energy += squares
+        self._gradients.append(sums.astype(np.float32))
+
+    def density(self) -> np.ndarray:
+        """The share of a channel's values that is expected near each point."""
+        prior = _shares(np.gradient(self.x, axis=1) * self._heavy_tailed(self.x) ** 2)
+        return _shares(self._counts + _PRIOR_COUNT * prior)
+
+    def weights(self) -> np.ndarray:
+        """How much an error at each point counts: half by frequency, half by its effect."""
+        observed = self._counts.sum(axis=1, keepdims=True)
+        by_effect = _shares(self._energy) * observed / (observed + _PRIOR_COUNT)
+        return _shares(self.density() + by_effect) + _FLOOR / POINTS
+
+    def noise(self, error: np.ndarray) -> float:
+        """The energy that an error at each point adds to the outputs, as a share of theirs.
+
+        Neighbouring pixels have like errors, which add up to more than independent ones would. The
+        observed gradients show that, but only for the values that were observed.
+        """
+        if not self._gradients:
+            return self.own_noise(error)
+        independent = self._energy.sum(axis=1) @ (self.weights() * error**2).sum(axis=1)
+        together = sum(np.square((each * error).sum(axis=1)).sum() for each in self._gradients)
+        return float(max(independent, together)) / len(self._gradients)
+
+    def own_noise(self, error: np.ndarray) -> float:
+        """The energy of an error, as a share of the variance of the curve's own result."""
+        density = self.density()
+        variation = self.y - (density * self.y).sum(axis=1, keepdims=True)
+        return float((density * error**2).sum() / max((density * variation**2).sum(), 1e-30))
+
+    def _evaluate(self, x: np.ndarray) -> np.ndarray:
+        return self.curve.evaluate([x[None, :, None].astype(np.float32)])[0, :, 0].astype(float)
+
+    def _heavy_tailed(self, x: np.ndarray) -> np.ndarray:
+        return 1 / (1 + ((x - self._mean) / self._deviation) ** 2 / 3)
+
+    def _bend(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The middle and the width of the stretch where the curve bends and values are likely."""
+        x = low + (high - low) * np.linspace(0, 1, 2 * POINTS)
+        bending = np.abs(np.diff(self._evaluate(x), 2, axis=1)) + 1e-30
+        x = x[:, 1:-1]
+        mass = _shares(bending * self._heavy_tailed(x))
+        centre = (mass * x).sum(axis=1, keepdims=True)
+        width = (mass * np.abs(x - centre)).sum(axis=1, keepdims=True)
+        return centre, np.maximum(width, (high - low) / POINTS)
+
+
+def _shares(amounts: np.ndarray) -> np.ndarray:
+    return amounts / np.maximum(amounts.sum(axis=1, keepdims=True), 1e-300)

@@ -1,0 +1,175 @@
+"""Polylines as layers: a convolution whose ReLU and saturation make ramps, and one that adds them.
+
+Either may be folded into the convolution next to it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kneron_mdl.compiler.float_layers import Curve, depthwise
+from kneron_mdl.compiler.fusion import is_linear
+from kneron_mdl.compiler.quantization.curves.fitting import Polyline
+from kneron_mdl.compiler.quantization.curves.walking import CalibratedWalk, Knowledge, pointwise
+from kneron_mdl.compiler.quantization.statistics import Statistics
+from kneron_mdl.compiler.support import float_finish
+from kneron_mdl.compiler.weights import own_finish, with_scale_folded
+from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer
+
+# A narrow ramp has fine steps but a small, coarsely rounded weight. The two errors balance at a
+# width of about this many times sqrt(range * deviation). Tuned on YOLOX-nano.
+_WIDTH_BEFORE_SUM, _WIDTH_BEFORE_READER = 1.0, 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Ramps:
+    """`base + sum(weight * clip((x - start) / width, 0, 1))`, as (channels, ramps) arrays."""
+
+    starts: np.ndarray
+    widths: np.ndarray
+    weights: np.ndarray
+    base: np.ndarray
+
+    @classmethod
+    def of(cls, line: Polyline, least: np.ndarray, ideal: np.ndarray) -> "_Ramps":
+        """Each ramp starts at a knot, and ends at the later one that suits these widths best."""
+        starts, ends = line.knots[:, :-1], line.knots[:, 1:].copy()
+        ends[:, -1] = np.maximum(ends[:, -1], (starts + 1.001 * least).max(axis=1))
+        spans = ends[:, None] - starts[..., None]  # [channel, ramp, last segment]
+        misfit = np.abs(np.log(spans.clip(1e-300) / ideal[:, None, None]))
+        last = np.where(spans > least[..., None], misfit, np.inf).argmin(axis=2)
+        segment = np.arange(line.segments)[:, None]
+        rises = (segment >= segment.T) & (segment <= last[:, None])  # [channel, segment, ramp]
+        slopes = np.diff(line.heights) / np.diff(line.knots)
+        own_slopes = np.linalg.solve(rises.astype(float), slopes[..., None])[..., 0]
+        widths = np.take_along_axis(ends, last, axis=1) - starts
+        return cls(starts, widths, own_slopes * widths, line.heights[:, 0])
+
+
+class RampWalk(CalibratedWalk):
+    """Replaces each curve with the ramps of its polyline, given by the name of its result."""
+
+    def __init__(self, source: Graph, known: Knowledge, lines: Mapping[str, Polyline]) -> None:
+        super().__init__(source, known)
+        self._lines = lines
+        # For a result that its readers add up themselves: the ramps, each one's channel, and more.
+        self._unsummed: dict[str, tuple[str, np.ndarray, np.ndarray, np.ndarray]] = {}
+
+    def visit(self, layer: Layer) -> str:
+        if isinstance(layer, Curve):
+            return self._curve(layer)
+        if isinstance(layer, Conv) and layer.inputs[0] in self._unsummed:
+            return self._read_ramps(layer)
+        return self.add(layer)
+
+    def _curve(self, curve: Curve) -> str:
+        result, line = curve.outputs[0], self._lines[curve.outputs[0]]
+        self.charged = result
+        parts = self.chunks(len(line.knots))
+        maker, in_readers = self._ramp_maker(curve, line), self._pays_in_readers(result, parts)
+        spread = np.ptp(line.knots, axis=1) * self.known.statistics[curve.inputs[0]].deviation
+        ideal = np.sqrt(spread + 1e-30) * (
+            _WIDTH_BEFORE_READER if in_readers else _WIDTH_BEFORE_SUM
+        )
+        ramps = _Ramps.of(line, self._least_widths(line, maker), ideal)
+        made = [self._add_ramps(curve, maker, ramps, part) for part in parts]
+        if in_readers:
+            channel = np.hstack([np.tile(np.r_[part], line.segments) for part in parts])
+            weights = np.hstack([ramps.weights[part].T.ravel() for part in parts])
+            source = self.joined(made, f"{curve.name}/ramps")
+            self._unsummed[result] = source, channel, weights.astype(np.float32), ramps.base
+            return result
+        sums = [
+            pointwise(
+                np.hstack([np.diag(x) for x in ramps.weights[part].T]), ramps.base[part], source
+            )
+            for part, source in zip(parts, made, strict=True)
+        ]
+        return self.add_in_chunks(curve, parts, sums)
+
+    def _ramp_maker(self, curve: Curve, line: Polyline) -> Conv:
+        """The convolution that is repeated for each ramp: the curve's own source, or a copy."""
+        source, seen = curve.inputs[0], self.known.statistics[curve.inputs[0]]
+        copy, maker = depthwise(np.ones((1, 1)), len(line.knots), source), self.maker(source)
+        finish = maker and float_finish(maker)
+        if not (maker and finish and self.has_one_reader(source)):
+            return copy
+        if (
+            isinstance(maker, Conv)
+            and is_linear(finish)
+            and (maker.groups == 1 or maker.is_depthwise)
+        ):
+            maker = with_scale_folded(maker)
+            end = (line.knots[:, :-1] + self._least_widths(line, maker)).max(axis=1)
+            # A wider last ramp would go on rising where the curve has levelled off.
+            overshoots = (end > line.knots[:, -1]) & (line.knots[:, -1] < seen.high)
+            extra = (line.segments - 1) * self.seconds(maker) - line.segments * self.seconds(copy)
+            if (
+                self.known.pays(extra, self.known.rounding_noise(source).sum())
+                and not overshoots.any()
+            ):
+                self.refund(maker)
+                return maker
+        # Saturation may clip the source where no ramp looks, so it no longer is the model's value.
+        clipped = self.add(
+            replace(maker, outputs=(self.names.fresh(f"{source}/clipped"),)), free=True
+        )
+        self.known.statistics[clipped] = seen.clipped(line.knots[:, 0], line.knots[:, -1])
+        return replace(copy, inputs=(clipped,))
+
+    def _least_widths(self, line: Polyline, maker: Conv) -> np.ndarray:
+        """The chip's bias holds only so many times the range of a result."""
+        numbers, bias = self.known.target.numbers, own_finish(maker).bias
+        ranges = 2 ** (numbers.max_sum_gain if numbers.bias_before_gain else numbers.max_gain)
+        return np.abs(line.knots[:, :-1] - (0 if bias is None else bias[:, None])) / (ranges - 1.5)
+
+    def _pays_in_readers(self, result: str, parts: list[slice]) -> bool:
+        readers = [x for x in self.readers(result) if isinstance(x, Conv)]
+        # Padding would stand for the foot of the ramps, not for 0.
+        plain = all(x.groups == 1 and max(x.pads) <= 0 for x in readers)
+        if not plain or len(readers) < len(self.readers(result)) or result in self.source.outputs:
+            return False
+        count, (batch, channels, *plane) = self._lines[result].segments, self.shape(result)
+        extra = -sum(map(self.seconds, readers))
+        for size in (part.stop - part.start for part in parts):
+            total = pointwise(np.zeros((size, size * count)), None)
+            extra -= self.seconds(total, (batch, size * count, *plane))
+        for reader in readers:
+            wide = replace(reader, weights=reader.weights.repeat(count, axis=1))
+            extra += self.seconds(wide, (batch, channels * count, *plane))
+        return extra <= 0
+
+    def _add_ramps(self, curve: Curve, maker: Conv, ramps: _Ramps, part: slice) -> str:
+        """The first ramp of each of these channels, then the second, and so on."""
+        starts, widths, bias = ramps.starts[part].T, ramps.widths[part].T, own_finish(maker).bias
+        weights = (maker.weights[part] / widths[..., None, None, None]).astype(np.float32)
+        biases = (((0 if bias is None else bias[part]) - starts) / widths).astype(np.float32)
+        source, groups, name = maker.inputs[0], 1, f"{curve.name}/ramps"
+        if maker.groups == 1:
+            weights, biases = np.concatenate(list(weights))[None], biases.reshape(1, -1)
+        else:
+            groups = part.stop - part.start
+            source = self.channel_range(source, part, f"{curve.name}/part")
+        made = []
+        for own_weights, own_bias in zip(weights, biases, strict=True):
+            low, high = np.zeros_like(own_bias), np.ones_like(own_bias)
+            finish = FloatFinish(bias=own_bias, low=low, high=high)
+            layer = replace(maker, weights=own_weights, finish=finish, groups=groups)
+            made.append(self.add(self.named(layer, name, source)))
+        joined = self.joined(made, name)
+        for ramp in {*made, joined}:
+            ones = np.ones(self.shape(ramp)[1])
+            self.known.statistics[ramp] = Statistics.from_range(0 * ones, ones)
+        return joined
+
+    def _read_ramps(self, reader: Conv) -> str:
+        self.charged = reader.inputs[0]
+        source, channel, weights, base = self._unsummed[reader.inputs[0]]
+        self.refund(reader)
+        reader = with_scale_folded(reader)
+        finish = own_finish(reader)
+        bias = reader.weights.sum(axis=(2, 3)) @ base + (0 if finish.bias is None else finish.bias)
+        weights = reader.weights[:, channel] * weights[:, None, None]
+        finish = replace(finish, bias=bias.astype(np.float32))
+        return self.add(replace(reader, inputs=(source,), weights=weights, finish=finish))
