@@ -78,7 +78,6 @@ class Factors:
         for name, radix in radices.items():
             self._limits[self._roots(name)] = self._untied[self._slots[name]] = 127 / 2.0**radix
         self._meet_demands()
-        self.harmed_operands = self._harmed_operands()
         self._widen_until_settled()
         self._sharers = np.bincount(self._root, minlength=self._count)
 
@@ -183,8 +182,8 @@ class Factors:
         for name in set(self._outputs).difference(x.outputs[0] for x in self._computed):
             self._demand(name, np.minimum(self._wanted(name), bounds.get(name, np.inf)))
 
-    def _harmed_operands(self) -> set[str]:
-        """The operands of adds whose shared steps are too coarse for the layers that also read them.
+    def harmed_operands(self) -> set[str]:
+        """The operands of adds whose shared steps are too coarse for another layer that reads them.
 
         Such a layer would have to widen its own result. If that is the other operand, ranges grow
         without end.

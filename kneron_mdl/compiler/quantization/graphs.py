@@ -97,8 +97,8 @@ def quantize(
         if name not in free_edges
     }
     factors = Factors(graph, statistics, radices, options, target.numbers, free_edges, repeats)
-    if factors.harmed_operands:
-        graph, more = with_copied_operands(graph, target, factors.harmed_operands)
+    if harmed := factors.harmed_operands():
+        graph, more = with_copied_operands(graph, target, harmed)
         statistics |= {copy: statistics[name] for copy, name in more.items()}
         repeats |= more
         factors = Factors(graph, statistics, radices, options, target.numbers, free_edges, repeats)

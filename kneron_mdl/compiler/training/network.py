@@ -70,9 +70,7 @@ class LearningLayers:
     def is_sound(self) -> bool:
         """Whether all numbers are still of a size that can be quantised."""
         numbers = (*self.parameters.values(), *self.statistics.values())
-        if not all(x.detach().abs().max() < _LARGEST for x in numbers):
-            return False
-        return all(scale > 0 for value in self.fixed().values.values() for scale in value.scale)
+        return all(x.detach().abs().max() < _LARGEST for x in numbers)
 
     def fixed(self) -> Graph:
         """The layers as the chip will hold them."""

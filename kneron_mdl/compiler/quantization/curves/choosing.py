@@ -108,7 +108,7 @@ def _observe(
     scales = [1 / math.sqrt(energy * len(outputs)) if energy else 0 for energy in energies]
     made = {x.outputs[0] for x in graph.layers if isinstance(x, Conv | Curve)}
     rounded = made & known.statistics.keys()
-    random, signs = np.random.default_rng(0), np.float32([-1, 1])
+    random, signs = np.random.default_rng(0), np.array([-1, 1], np.float32)
     for number, values in enumerate(float_runs(graph, samples)):
         progress("Weighing curves", number, len(samples))
         seeds = {

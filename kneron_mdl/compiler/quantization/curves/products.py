@@ -47,7 +47,7 @@ class SquaringWalk(CalibratedWalk):
 
     def _on_the_plane(self, layer: Product) -> tuple[str, np.ndarray]:
         """The second operand with the first one's rows and columns, and what was taken off it."""
-        (a, b), plane = layer.inputs, self.shape(layer.inputs[0])[2:]
+        b, plane = layer.inputs[1], self.shape(layer.inputs[0])[2:]
         if self.shape(b)[2:] == plane:
             return b, np.zeros(1)
         # While it is small, centring it is cheap; a gate often varies little about its mean.
@@ -56,8 +56,10 @@ class SquaringWalk(CalibratedWalk):
         centring = Pass("", (), (), FloatFinish(bias=-mean))
         centred = self.add(self.named(centring, f"{layer.name}/centred", b))
         self.known.statistics[centred] = Statistics.from_range(seen.low - mean, seen.high - mean)
-        picks = (np.arange(size) % own for size, own in zip(plane, self.shape(b)[2:], strict=True))
-        spread = Resample("", (), (), *picks)
+        rows, columns = (
+            np.arange(size) % own for size, own in zip(plane, self.shape(b)[2:], strict=True)
+        )
+        spread = Resample("", (), (), rows, columns)
         return self.add(self.named(spread, f"{layer.name}/spread", centred)), mean
 
 
