@@ -115,7 +115,7 @@ def _per_side(values: tuple[int, ...]) -> str:
 def _finish_steps(finish: FixedFinish) -> list[str]:
     gain = 0 if finish.gain is None else finish.gain
     # A limit that the gain would saturate at anyway is no clamp of the network's.
-    largest = np.ldexp(2 ** (finish.width - 1) - 1, -gain) // 1
+    largest = (2 ** (finish.width - 1) - 1) // 2.0**gain
     is_clamped = finish.high is not None and bool(np.any(finish.high < largest))
     has_floor = finish.low is not None and bool(np.any(finish.low >= 0))
     steps = {

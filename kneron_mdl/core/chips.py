@@ -44,6 +44,7 @@ class Chip:
     max_tensors = 0  # inputs and outputs together
     plain_inputs = False  # an input needs four axes and a single scale
     resizes_in_tiles = False  # which also fills the bytes that a picture leaves unused
+    known_preprocessing = False  # otherwise pictures are resized and converted as on the KL720
     takes_yuv420 = True
     enlarges_pictures = True  # otherwise it refuses one that is smaller than the model's input
     word_rows = False  # a picture's row is a multiple of 4 bytes; otherwise its width is even
@@ -112,6 +113,7 @@ KL520 = Chip(
     instruction_table="kl520_instructions",
     simulator="kl520",
     is_dongle=True,
+    known_preprocessing=True,
 )
 KL720 = Chip(
     "KL720",
@@ -131,6 +133,7 @@ KL720 = Chip(
     instruction_table="kl720_instructions",
     simulator="kl720",
     is_dongle=True,
+    known_preprocessing=True,
 )
 KL530 = Chip("KL530", 3, _KL530)
 KL730 = Chip(

@@ -32,6 +32,7 @@ RADIX = {"kneron": 8, "sub128": 8, "sub128-div2": 7, "tensorflow": 7, "yolo": 7,
 MAX_INPUT_SIDE = 8192
 
 _ALL_BITS, _RGB565_BITS = (0xFF, 0xFF, 0xFF), (0xF8, 0xFC, 0xF8)
+_KEEP_THEIR_COLOURS = ("rgb565", "rgba8888", "raw8")
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,12 @@ def preprocess_quietly(
     column_multiple = 4 if image_format == "raw8" else 2
     taps = plan_taps(where, options.resize, chip.resizes_in_tiles, column_multiple)
     caveat = taps.caveat and f"{taps.caveat}; a board may give slightly different pixels"
+    is_changed = where.resized_size != where.crop[2:] or image_format not in _KEEP_THEIR_COLOURS
+    if is_changed and not chip.known_preprocessing:
+        caveat = (
+            f"how the {chip.name} resizes and converts pictures is not known, so that was done on "
+            "the host; a board may give slightly different pixels"
+        )
     source, masks = _device_pixels(picture, image_format)
 
     q = np.full(tensor.shape, _black(options.normalize), np.int8)

@@ -16,6 +16,7 @@ from kneron_mdl.npu_sim.steps import (
     DramCopy,
     Gather,
     NmemTensor,
+    Step,
     Stop,
     Transfer,
     computations,
@@ -38,13 +39,15 @@ class ReferenceEngine:
 
     def run(self, dram: Dram, observe: Observer | None = None) -> Iterator[None]:
         """Run the model on `dram`, yielding at each stop for a CPU knot."""
+        return (None for step in self.each_step(dram, observe) if isinstance(step, Stop))
+
+    def each_step(self, dram: Dram, observe: Observer | None = None) -> Iterator[Step]:
+        """Run the model on `dram`, yielding every step once it is done."""
         nmem = np.zeros((self._entry_count + 1, ENTRY), np.uint8)  # NO_ENTRY finds the last
         partial: dict[int, np.ndarray] = {}  # by core
         for step in self._steps:
             stored: Sequence[tuple[Observed, np.ndarray | None]] = ()
-            if isinstance(step, Stop):
-                yield
-            elif isinstance(step, DramCopy):
+            if isinstance(step, DramCopy):
                 dram.copy(step.sources, step.targets, step.length)
             elif isinstance(step, Transfer):
                 stored = [(step, _transfer(step, nmem, dram))]
@@ -55,6 +58,7 @@ class ReferenceEngine:
             for part, values in stored:
                 if observe and values is not None:
                     observe(part, values)
+            yield step
 
     def _compute(
         self, parts: Sequence[Compute], nmem: np.ndarray, partial: dict[int, np.ndarray]

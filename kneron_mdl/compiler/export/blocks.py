@@ -27,14 +27,34 @@ def block_counts(layer: Conv) -> tuple[int, int]:
 
 @FLOAT_NODES.register(SaturatingConv)
 def _saturating_conv(layer: SaturatingConv, writer: Writer) -> str:
-    blocks, shape = block_sums(writer, layer)
-    limit = layer.limit[:, None, None]
-    total = running_sum(writer, blocks, shape, -limit, limit)
-    return write_finish(writer, own_finish(layer), total)
+    limit, total = layer.limit[:, None, None], None
+    for part in narrow_passes(layer):
+        total = running_sum(writer, *block_sums(writer, part), -limit, limit, total)
+    return write_finish(writer, own_finish(layer), total or "")
+
+
+def narrow_passes(layer: Conv) -> list[Conv]:
+    """The layer itself; or, if a pass is at most a row of three taps, a layer for each pass.
+
+    Stacked in one Conv, each of the 49 passes of a 7x7 kernel would get a whole kernel.
+    """
+    if layer.passes is None or layer.passes.size > 3 * block_counts(layer)[0]:
+        return [layer]
+    parts, (top, left, bottom, right), (height, width) = [], layer.pads, layer.kernel
+    for number in np.unique(layer.passes):
+        is_own = layer.passes == number
+        (y, x), (y_end, x_end) = (
+            np.argwhere(is_own).min(axis=0),
+            np.argwhere(is_own).max(axis=0) + 1,
+        )
+        pads = top - int(y), left - int(x), bottom - int(height - y_end), right - int(width - x_end)
+        weights = (layer.weights * is_own)[:, :, y:y_end, x:x_end]
+        parts.append(replace(layer, weights=weights, pads=pads, passes=None))
+    return parts
 
 
 def block_sums(writer: Writer, layer: Conv) -> tuple[str, tuple[int, ...]]:
-    """The sum of each block, stacked in the chip's order, and the shape of one."""
+    """The sum of each block, stacked in the chip's order, and their (blocks, C, H, W)."""
     (passes, count), (outputs, inputs, *kernel) = block_counts(layer), layer.weights.shape
     groups, size = layer.groups, min(layer.block_channels or inputs, inputs)
     x = layer.inputs[0]
@@ -55,13 +75,22 @@ def block_sums(writer: Writer, layer: Conv) -> tuple[str, tuple[int, ...]]:
         x = writer.node("Transpose", x, perm=(2, 1, 0, 3))
     if passes * count > 1:
         x = writer.node("Reshape", x, int64s(passes * count, 1, outputs, *shape[2:]))
-    return x, shape
+    return x, (passes * count, *shape[1:])
 
 
 def running_sum(
-    writer: Writer, blocks: str, shape: tuple[int, ...], low: np.ndarray, high: np.ndarray
+    writer: Writer,
+    blocks: str,
+    shape: tuple[int, ...],
+    low: np.ndarray,
+    high: np.ndarray,
+    start: str | None = None,
 ) -> str:
-    """Add up stacked blocks, keeping the total within the limits after each."""
+    """Add stacked blocks to `start`, keeping the total within the limits after each."""
+    if shape[0] == 1:
+        total = writer.node("Add", start, blocks) if start else blocks
+        return writer.node("Min", writer.node("Max", total, low), high)
+    shape = (1, *shape[1:])
     helper = onnx.helper
     before, block, added, raised, after = (
         f"{blocks}/{role}" for role in ("sum", "block", "added", "raised", "limited")
@@ -76,5 +105,5 @@ def running_sum(
         for name in (before, block, after)
     ]
     body = helper.make_graph(nodes, "add and saturate", ports[:2], ports[2:])
-    zeros = writer.node("ConstantOfShape", int64s(*shape))
-    return writer.node("Scan", zeros, blocks, body=body, num_scan_inputs=1)
+    start = start or writer.node("ConstantOfShape", int64s(*shape))
+    return writer.node("Scan", start, blocks, body=body, num_scan_inputs=1)

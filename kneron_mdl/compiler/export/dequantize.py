@@ -17,6 +17,7 @@ from kneron_mdl.compiler.weights import (
     with_finish,
     with_scale_folded,
 )
+from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -28,7 +29,9 @@ from kneron_mdl.graph import (
     Layer,
     MaxPool,
     Operator,
+    PadChannels,
     Pass,
+    Rearrange,
     Resample,
     Slice,
     SummingLayer,
@@ -70,6 +73,7 @@ class _Dequantizer(Walk):
         self._chosen = factors
         self.factors = {name: self.own_factor(name) for name in (*graph.inputs, *graph.constants)}
         self.known_bounds: dict[str, np.ndarray] = {}
+        self.same_as: dict[str, str] = {}  # values that differ from another only in their factors
         values = {name: Value(value.shape) for name, value in graph.values.items()}
         constants = {
             name: (array / self.factors[name].reshape(-1, *[1] * (array.ndim - 2))).astype("f4")
@@ -81,6 +85,20 @@ class _Dequantizer(Walk):
         for layer in self.source.layers:
             _in_float(layer, self)
         return self.graph([self.in_units(x, self.own_factor(x)) for x in self.source.outputs])
+
+    def add(self, layer: Layer, value: Value | None = None) -> str:
+        inputs = tuple(self.same_as.get(name, name) for name in layer.inputs)
+        return super().add(
+            layer if inputs == layer.inputs else replace(layer, inputs=inputs), value
+        )
+
+    def position(self, layer: Layer) -> int:
+        """How many layers were added before this one."""
+        return list(self._layers).index(layer)
+
+    def is_inner(self, name: str) -> bool:
+        """Whether a value's factors are free to choose."""
+        return not (name in self._chosen or self.fixed[name].scale)
 
     def own_factor(self, name: str) -> np.ndarray:
         value = self.fixed[name]
@@ -114,7 +132,7 @@ class _Dequantizer(Walk):
         assert isinstance(finish, FixedFinish), "only quantised and lifted graphs come here"
         self.factors[name] = self.own_factor(name)
         if self.saturate and isinstance(layer, Conv) and block_counts(layer) != (1, 1):
-            limit = 2.0 ** (15 + finish.sum_shift)
+            limit = 2.0 ** (finish.width - 1 + finish.sum_shift)
             if (np.abs(steps.bounds) >= limit).any():
                 layer = SaturatingConv(**vars(layer), limit=limit)
         count = layer.part_count if isinstance(layer, Dense) else 1
@@ -123,10 +141,44 @@ class _Dequantizer(Walk):
         finishes, self.known_bounds[name] = float_finishes(
             layer, finish, steps, count, self.factors[name]
         )
+        if self._only_rescales(layer, finishes[0]):
+            self._absorb(layer, finishes[0])
+            return
         names = [self.names.fresh(f"{name}/unfinished") for _ in finishes[1:]] + [name]
         self.add(_without_blocks(with_finish(replace(layer, outputs=(names[0],)), finishes[0])))
         for before, after, rest in zip(names, names[1:], finishes[1:], strict=False):
             self.add(Pass(f"{after}/finish", (before,), (after,), rest))
+
+    def _only_rescales(self, layer: SummingLayer, finish: FloatFinish) -> bool:
+        """Whether a layer is one of those that stand around others to give each channel its own
+        scale. The plain graph has no use for them."""
+        source, result = layer.inputs[0], layer.outputs[0]
+        is_pointwise = isinstance(layer, Pass) or (
+            isinstance(layer, Conv)
+            and layer.is_depthwise
+            and (layer.kernel, layer.strides, any(layer.pads)) == ((1, 1), (1, 1), False)
+        )
+        assert isinstance(layer.finish, FixedFinish)
+        is_wide = layer.finish.width > 16 or self.fixed[source].dtype == "int16"
+        if self.saturate or not (is_pointwise and is_wide and self.is_inner(result)):
+            return False
+        has_steps = any(x is not None for x in (finish.bias, finish.slope, finish.high))
+        is_positive = (self._gain(layer, finish) > 0) | ~self.bounds(source).any(axis=0)
+        is_linear = finish.low is None or not finish.low.any()  # but for a ReLU
+        return bool(is_positive.all()) and is_linear and not (has_steps or finish.global_average)
+
+    def _gain(self, layer: SummingLayer, finish: FloatFinish) -> np.ndarray:
+        weights = layer.weights.ravel() if isinstance(layer, Conv) else 1
+        gain = weights * (1 if finish.scale is None else finish.scale)
+        return np.broadcast_to(gain, self.shape(layer.outputs[0])[1]).astype(np.float64)
+
+    def _absorb(self, layer: SummingLayer, finish: FloatFinish) -> None:
+        name, gain = layer.outputs[0], self._gain(layer, finish)
+        self.factors[name] = self.factors[name] * np.where(gain > 0, gain, 1)
+        if finish.low is None:
+            self.same_as[name] = self.same_as.get(layer.inputs[0], layer.inputs[0])
+        else:
+            self.add(Pass(layer.name, layer.inputs, layer.outputs, FloatFinish(low=finish.low)))
 
 
 _in_float: LayerTable[None] = LayerTable("the dequantiser")
@@ -144,6 +196,41 @@ def _moving(layer: Layer, walk: _Dequantizer) -> None:
         layer = replace(layer, zero_padding=bool(low.min() < 0))
     walk.known_bounds[name] = np.stack([low, high])
     walk.add(layer)
+
+
+@_in_float.register(PadChannels)
+def _padding(layer: PadChannels, walk: _Dequantizer) -> None:
+    source, name, after = layer.inputs[0], layer.outputs[0], (0, layer.count)
+    walk.factors[name] = np.pad(walk.per_channel(source), after, "median")
+    walk.known_bounds[name] = np.pad(walk.bounds(source), ((0, 0), after))
+    walk.add(layer)
+
+
+@_in_float.register(Rearrange)
+def _rearranging(layer: Rearrange, walk: _Dequantizer) -> None:
+    """Each input is first given the factors of the places where its elements go."""
+    name, inputs = layer.outputs[0], []
+    own = walk.factors[layer.inputs[0]]
+    keeps_factor = walk.is_inner(name) and len(layer.inputs) == own.size == 1
+    walk.factors[name] = factor = own if keeps_factor else walk.own_factor(name)
+    if factor.ndim == 1 and layer.indices.ndim == 4:
+        factor = factor[:, None, None]
+    places, wanted = layer.indices.ravel(), np.broadcast_to(factor, layer.indices.shape).ravel()
+    for source in layer.inputs:
+        shape = walk.shape(source)
+        is_own = (places >= 0) & (places < math.prod(shape))
+        needed = np.full(shape[1] if len(shape) == 4 else 1, wanted[0])
+        channels = places[is_own] * len(needed) // math.prod(shape)
+        needed[channels] = wanted[is_own]
+        differs = walk.factors[source].size > 1 or walk.factors[source].item() != needed[0]
+        if (needed[channels] != wanted[is_own]).any() or (len(shape) != 4 and differs):
+            raise UnsupportedError(
+                f"layer {layer.name} moves a tensor whose scales do not follow its channels; "
+                "only the exact export can express it"
+            )
+        inputs.append(walk.in_units(source, needed))
+        places = places - math.prod(shape)
+    walk.add(replace(layer, inputs=tuple(inputs)))
 
 
 @_in_float.register(Operator)
@@ -173,6 +260,9 @@ def _weighted(layer: Conv | Dense, walk: _Dequantizer) -> None:
 
 @_in_float.register(Add, Pass)
 def _unweighted(layer: Add | Pass, walk: _Dequantizer) -> None:
+    if isinstance(layer, Add) and layer.factors is not None:
+        _weighted_add(layer, layer.factors, walk)
+        return
     first, *others = layer.inputs
     factor, step = walk.per_channel(first), widening(walk.fixed[first].dtype)
     bounds = np.sum([walk.bounds(x) for x in layer.inputs], axis=0)
@@ -182,6 +272,19 @@ def _unweighted(layer: Add | Pass, walk: _Dequantizer) -> None:
         layer = replace(layer, saturate=False)
     inputs = (first, *(walk.in_units(x, factor) for x in others))
     walk.add_finished(replace(layer, inputs=inputs), steps)
+
+
+def _weighted_add(layer: Add, weights: np.ndarray, walk: _Dequantizer) -> None:
+    """The operand that a convolution has just made takes on the units of the other."""
+    pairs = list(zip(layer.inputs, weights, strict=True))
+    makers = (walk.maker(walk.same_as.get(name, name)) for name in layer.inputs)
+    lateness = [walk.position(maker) if isinstance(maker, Conv) else -1 for maker in makers]
+    kept, weight = pairs[int(lateness[0] > lateness[1])]
+    unit = walk.per_channel(kept) * weight
+    bounds = np.sum([walk.bounds(name) * each for name, each in pairs], axis=0)
+    inputs = tuple(walk.in_units(name, unit / each) for name, each in pairs)
+    plain = replace(layer, inputs=inputs, factors=None)
+    walk.add_finished(plain, FoldedSteps(unit, bounds, walk.saturate))
 
 
 def _without_blocks(layer: Layer) -> Layer:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Dense, FixedFinish, FloatFinish, Layer, Multiplier
-from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
+from kneron_mdl.graph.arithmetic import signed_range
 
 
 class FoldedSteps:
@@ -39,7 +39,7 @@ class FoldedSteps:
     def limit(self, low: np.ndarray | float, high: np.ndarray | float) -> None:
         self.limits, self.bounds = np.clip(self.limits, low, high), np.clip(self.bounds, low, high)
 
-    def saturate(self, low: float = INT16_MIN, high: float = INT16_MAX) -> None:
+    def saturate(self, low: float, high: float) -> None:
         """A limit of the chip's number formats, kept only if a value can reach it."""
         if self.saturates:
             below, above = self.bounds.min() < low, self.bounds.max() > high
@@ -85,7 +85,7 @@ def float_finishes(
 
     `count` is the number of values that a global sum adds up. The bounds are in stored steps.
     """
-    step = 256 if finish.bits == 8 else 1
+    step = 1 << finish.dropped_bits
     finishes = []
     if isinstance(layer, Dense) and count > 1:
         _dense_parts(layer, finish, steps, count)
@@ -101,7 +101,7 @@ def float_finishes(
         steps.times(count)
         finishes.append(steps.cut(factor * step, average=True))
     steps.times(1 / step)
-    steps.saturate(*((-128, 127) if finish.bits == 8 else (INT16_MIN, INT16_MAX)))
+    steps.saturate(*signed_range(finish.stored_bits))
     last = steps.cut(factor)
     if not finishes or any(x is not None for x in (last.scale, last.slope, last.low, last.high)):
         finishes.append(last)
@@ -110,13 +110,13 @@ def float_finishes(
 
 def _to_activation(finish: FixedFinish, steps: FoldedSteps) -> None:
     steps.times(2.0 ** (finish.sum_gain - finish.sum_shift))
-    steps.saturate()
+    steps.saturate(*signed_range(finish.width))
     steps.plus(finish.bias)
     steps.times(2.0**-finish.bias_shift)
-    steps.saturate()
+    steps.saturate(*signed_range(finish.width))
     if finish.scale:
         steps.times(_ratio(finish.scale))
-        steps.saturate()
+        steps.saturate(*signed_range(finish.width))
 
 
 def _activation(finish: FixedFinish, steps: FoldedSteps) -> None:
@@ -130,7 +130,7 @@ def _activation(finish: FixedFinish, steps: FoldedSteps) -> None:
         )
     if finish.gain is not None:
         steps.times(2.0**finish.gain)
-    steps.saturate()
+    steps.saturate(*signed_range(finish.width))
 
 
 def _dense_parts(layer: Dense, finish: FixedFinish, steps: FoldedSteps, count: int) -> None:

@@ -1,5 +1,6 @@
 """A float `Graph` as a standard ONNX model."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,9 @@ from kneron_mdl.graph import (
     Layer,
     MaxPool,
     Operator,
+    PadChannels,
     Pass,
+    Rearrange,
     Resample,
     Slice,
 )
@@ -171,6 +174,22 @@ def _curve(layer: Curve, writer: Writer) -> str:
 @FLOAT_NODES.register(Product)
 def _product(layer: Product, writer: Writer) -> str:
     return writer.node("Mul", *layer.inputs)
+
+
+@FLOAT_NODES.register(PadChannels)
+def _pad_channels(layer: PadChannels, writer: Writer) -> str:
+    return writer.node("Pad", layer.inputs[0], int64s(0, 0, 0, 0, 0, layer.count, 0, 0))
+
+
+@FLOAT_NODES.register(Rearrange)
+def _rearrange(layer: Rearrange, writer: Writer) -> str:
+    indices, size = layer.indices, math.prod(writer.graph.values[layer.inputs[0]].shape)
+    if np.array_equal(indices.ravel(), np.arange(size)):
+        return writer.node("Reshape", layer.inputs[0], int64s(*indices.shape))
+    parts: list[str | np.ndarray] = [writer.node("Reshape", x, int64s(-1)) for x in layer.inputs]
+    parts += [np.zeros(1, np.float32)] if indices.min() < 0 else []  # Gather's -1 is the last one
+    joined = writer.node("Concat", *parts, axis=0) if parts[1:] else parts[0]
+    return writer.node("Gather", joined, indices.astype(np.int64))
 
 
 @FLOAT_NODES.register(Resample)

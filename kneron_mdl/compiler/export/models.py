@@ -8,12 +8,12 @@ from kneron_mdl import cpu_ops, dram_formats, npu_sim
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import INPUT_RADIX, model_proto, node_proto, onnx
 from kneron_mdl.compiler.export.dequantize import dequantize, tensor_factor
-from kneron_mdl.compiler.export.exact import EXACT_NODES
+from kneron_mdl.compiler.export.exact import EXACT_NODES, without_bit_0
 from kneron_mdl.compiler.export.float_graph import DEFAULT_OPSET, Writer
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.cpu_ops import KnotOperator
 from kneron_mdl.cpu_ops.views import AxisMap
-from kneron_mdl.dram_formats.layouts import find_layout
+from kneron_mdl.dram_formats.layouts import place
 from kneron_mdl.graph import Operator, Value
 from kneron_mdl.parser import Knot, Model, Tensor
 
@@ -32,7 +32,10 @@ def export_onnx(model: Model, mode: str = "float") -> onnx.ModelProto:
     if mode == "exact":
         writer = Writer(graph, EXACT_NODES)
     else:
-        writer = Writer(dequantize(graph, mode == "float", model.cpu_knots))
+        ports = zip((*graph.inputs, *graph.outputs), (*model.inputs, *model.outputs), strict=True)
+        # A graph knows scales only along the channels of (1, C, H, W) values.
+        factors = {x: tensor_factor(t) for x, t in ports if len(t.shape) != 4}
+        writer = Writer(dequantize(graph, mode == "float", model.cpu_knots, factors))
     return _Exporter(model, writer, mode).run()
 
 
@@ -81,9 +84,8 @@ class _Exporter:
         if self._mode == "float":
             return node("Min", node("Max", x, low / factor), high / factor)
         x = node("Round", node("Clip", node("Mul", x, factor), low, high))
-        if find_layout(tensor.layout).split:  # it has no bit 0
-            x = node("Mul", node("Floor", node("Mul", x, np.array(0.5))), np.array(2.0))
-        return x
+        has_no_bit_0 = place(tensor, self._model.target).even_only
+        return without_bit_0(self._writer, x) if has_no_bit_0 else x
 
     def _real(self, x: str, tensor: Tensor) -> str:
         exact = self._mode == "exact" and tensor.layout != "RAW_FLOAT"

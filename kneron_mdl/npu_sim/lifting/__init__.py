@@ -18,6 +18,7 @@ from kneron_mdl.npu_sim.lifting.channels import (
     ChunkJoiner,
     drop_padding_channels,
     drop_unused_channels,
+    find_families,
 )
 from kneron_mdl.npu_sim.lifting.naming import GraphWriter
 from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, Runs, TracedTensor, Traffic
@@ -97,12 +98,13 @@ def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Tr
             knots.append(_KnotRun(tracer.take_nodes(), knot, operands, place(knot.outputs, stem)))
     outputs = fetch(model.outputs, "its outputs")
 
-    joiner = ChunkJoiner(joins_siblings=not in_bands)
+    traced = [*(k.after for k in knots), tracer.take_nodes()]
+    needed = [*outputs, *(runs for k in knots for runs in k.operands)]
+    families = None if in_bands else find_families([n for each in traced for n in each], needed)
+    joiner = ChunkJoiner(families)  # bands have joined their own convolutions
     with _lifting(model, "its layers"):
-        segments = [
-            joiner.join(nodes) for nodes in (*(k.after for k in knots), tracer.take_nodes())
-        ]
-    needed = [joiner.moved(runs) for runs in (*outputs, *(r for k in knots for r in k.operands))]
+        segments = list(map(joiner.join, traced))
+    needed = list(map(joiner.moved, needed))
     trim = drop_unused_channels if in_bands else drop_padding_channels
     nodes = _live([node for segment in segments for node in segment], needed, trim)
     live = set(nodes)

@@ -1,7 +1,8 @@
 """Joins layers that a stream runs a few channels at a time, and drops padding channels."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,12 +66,12 @@ def channel_bytes(layer: Layer, groups: int) -> np.ndarray:
 class ChunkJoiner:
     """Makes one layer of those that work alike on neighbouring channels of an input.
 
-    That turns the groups of a convolution, in whatever order they ran, into a grouped one. With
-    `joins_siblings` it also joins convolutions that make different channels from the same input.
+    That turns the groups of a convolution, in whatever order they ran, into a grouped one. It also
+    joins convolutions that make different channels from one input, if they have one of `families`.
     """
 
-    def __init__(self, joins_siblings: bool = False) -> None:
-        self._joins_siblings = joins_siblings
+    def __init__(self, families: Mapping[TracedTensor, TracedTensor] | None = None) -> None:
+        self._families = families or {}
         self._homes: dict[TracedTensor, tuple[TracedTensor, int]] = {}
 
     def moved(self, runs: Runs) -> Runs:
@@ -84,7 +85,7 @@ class ChunkJoiner:
             alike: dict[Hashable, list[TracedTensor]] = {}
             for node in level:
                 node.operands = tuple(map(self.moved, node.operands))
-            for node in self._without_siblings(level) if self._joins_siblings else level:
+            for node in self._without_siblings(level):
                 if kind := _chunk_kind(node):
                     alike.setdefault(kind, []).append(node)
             for chunks in alike.values():
@@ -101,14 +102,16 @@ class ChunkJoiner:
         return node, first
 
     def _without_siblings(self, level: Sequence[TracedTensor]) -> list[TracedTensor]:
-        families: dict[Hashable, list[TracedTensor]] = {}
+        siblings: dict[Hashable, list[TracedTensor]] = {}
         for node in level:
-            kind = (node.operands, outline(node.layer), node.height.seen)
-            families.setdefault(kind if _mixes_channels(node.layer) else node, []).append(node)
-        for first, *others in families.values():
-            if others:
-                self._gather([first, *others])
-        return [family[0] for family in families.values()]
+            kind: Hashable = node
+            if node in self._families and _mixes_channels(node.layer):
+                kind = (self._families[node], node.operands, outline(node.layer), node.height.seen)
+            siblings.setdefault(kind, []).append(node)
+        for chunks in siblings.values():
+            if chunks[1:]:
+                self._gather(chunks)
+        return [chunks[0] for chunks in siblings.values()]
 
     def _merge(self, chunks: Sequence[TracedTensor]) -> None:
         home = chunks[0]
@@ -128,6 +131,36 @@ class ChunkJoiner:
             home.channels += chunk.channels
             home.height.share(chunk.height)
             home.traffic.add(chunk.traffic)
+
+
+def find_families(
+    nodes: Sequence[TracedTensor], results: Iterable[Runs]
+) -> dict[TracedTensor, TracedTensor]:
+    """One node for all whose channels end up side by side, as the chunks of one layer do."""
+    parents: dict[TracedTensor, TracedTensor] = {}
+
+    def root(node: TracedTensor) -> TracedTensor:
+        while (parent := parents.setdefault(node, node)) is not node:
+            parents[node] = parents[parent]
+            node = parent
+        return node
+
+    def unite(runs: Runs) -> None:
+        for first, second in pairwise(runs):
+            parents[root(second.node)] = root(first.node)
+
+    for runs in results:
+        unite(runs)
+    for level in reversed(list(_by_depth(nodes))):
+        read: dict[Hashable, Runs] = {}  # what a family that keeps channels apart reads
+        for node in level:
+            is_apart = isinstance(node.layer, Conv | Add | Pass | MaxPool)
+            owner = root(node) if is_apart and not _mixes_channels(node.layer) else node
+            for index, runs in enumerate(node.operands):
+                read[owner, index] = read.get((owner, index), ()) + runs
+        for runs in read.values():
+            unite(runs)
+    return {node: root(node) for node in nodes}
 
 
 def _by_depth(nodes: Sequence[TracedTensor]) -> Iterable[list[TracedTensor]]:
