@@ -85,6 +85,7 @@ class Op(Generic[AnyLayout]):
     inputs: tuple[PlannedTensor[AnyLayout], ...]
     output: PlannedTensor[AnyLayout]
     pool: MaxPool | None = None  # the layer itself, or a 2x2 pool that follows it at once
+    row_factor: int = 1  # the rows of the result that each row of the input becomes
 
     @cached_property
     def is_knot(self) -> bool:

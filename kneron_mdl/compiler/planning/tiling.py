@@ -115,6 +115,8 @@ class ChainDraft(ABC, Generic[AnyOp]):
         if op.is_knot or result.rows < self.bands:
             return False
         made = self._wanted.get(result) or _even_bands(result.rows, self.bands)
+        if (factor := op.row_factor) > 1:
+            made = tuple((a // factor * factor, ceil_div(b, factor) * factor) for a, b in made)
         stage = ChainStage(op, _input_rows(op, made), made, [True] * len(op.inputs), False)
         if not self.fits(stage):
             return False
@@ -276,13 +278,15 @@ def _hull(bands: Bands, others: Bands | None) -> Bands:
 
 
 def _input_rows(op: Op[Any], made: Bands) -> Bands:
-    """The rows that each band reads. A row that a stride skips goes to the band above it."""
+    """The rows that each band reads. Together they read all, even those that a stride or a crop skips."""
     rows = op.inputs[0].rows
     if op.is_global or len(made) == 1:
         return ((0, rows),) * len(made)
+    if op.row_factor > 1:
+        return tuple((start // op.row_factor, stop // op.row_factor) for start, stop in made)
     kernel, stride, top = op.window
-    if (kernel, stride, top) == (1, 1, 0):
+    if (kernel, stride, top, op.output.rows) == (1, 1, 0, rows):
         return made
-    starts = [max(start * stride - top, 0) for start, _ in made]
+    starts = [0, *(max(start * stride - top, 0) for start, _ in made[1:])]
     stops = [min((stop - 1) * stride - top + kernel, rows) for _, stop in made]
     return tuple(zip(starts, map(max, stops, [*starts[1:], rows]), strict=True))

@@ -9,7 +9,7 @@ from kneron_mdl.core.errors import UnsupportedError
 
 __all__ = ["DEFAULT_TARGET", "PREFERENCES", "TARGETS", "NumberFormat", "Target", "find_target"]
 
-TARGETS = ("KL520",)
+TARGETS = ("KL520", "KL720")
 DEFAULT_TARGET = TARGETS[0]
 
 

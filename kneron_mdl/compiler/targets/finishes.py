@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Add, FixedFinish, Layer, Pass, SummingLayer
+from kneron_mdl.graph import Add, Conv, FixedFinish, Layer, Pass, SummingLayer
 from kneron_mdl.npu_sim.lifting.channels import per_channel
 
 
@@ -34,7 +34,10 @@ def is_never_negative(layer: Layer, inputs_never_are: bool) -> bool:
     if not isinstance(layer, SummingLayer) or not isinstance(finish := layer.finish, FixedFinish):
         return inputs_never_are
     mirrors = finish.scale is not None and bool((finish.scale.factor < 0).any())
-    keeps_sign = isinstance(layer, Add | Pass) and not mirrors
+    copies = isinstance(layer, Conv) and layer.is_depthwise and layer.weights.min() >= 0
+    keeps_sign = (
+        (copies or isinstance(layer, Add | Pass)) and not mirrors and finish.bias.min() >= 0
+    )
     return finish.low is not None or (inputs_never_are and keeps_sign)
 
 

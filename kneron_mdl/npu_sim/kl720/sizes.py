@@ -19,6 +19,10 @@ WINDOWED = (records.CONV3, records.DEPTHWISE, records.CONV_RGBA)  # their kernel
 SUM_SHIFTS, DENSE_SUM_SHIFTS = (-8, -4, 0, 4, 8, 12, 16), (-14, -10)
 MAX_FINE_GAIN, MAX_RELU_GAIN = 5, 3
 FETCH_ALIGNMENT = 32
+CONV_FLAG, GAP_FLAG, RELU_FLAG, POOL_FLAGS = 0x04, 0x08, 0x10, 0x22  # of a record
+CONVERT, POOL_2X2 = 1, 5  # PFUNC.mode
+POOL_2X2_WINDOW = 2  # POOL.mode
+BY_COLUMN = 2  # PFUNC.oformat
 
 
 def view_columns(lines: int, entries: int, width: int) -> int:

@@ -6,7 +6,7 @@ from kneron_mdl.npu_sim.kl720.lint.steps import ConvCommand, PfuncCommand, Rules
 _ZERO = ("NZPAD", "IROW", "CONV.oformat", "CONV.16b", "PCONV.16b", "PCONV.bias", "PCONV.bshift")
 _EVERY_SECOND = 1 << 16 | 1  # TRIM with w = hm = 1
 _SKIPPING_VIEW = 1 << 16 | 2  # NMEM_FM2 with l = 1 and s = 2
-_LEAKY, _POOL_2X2_MAXIMUM = 1, 2
+_LEAKY = 1
 
 
 def check(step: Step, rules: Rules) -> None:
@@ -86,5 +86,5 @@ def _is_plain(pfunc: PfuncCommand) -> bool:
     command = pfunc.command
     whole = command["PFMOUT"] in (0, command["PFMAP0"])
     whole = whole and not any(command[name] for name in ("PZPAD", "PFMCROP", "PIROW", "PFMAP2"))
-    maximum = command["POOL"] == _POOL_2X2_MAXIMUM and pfunc.channels % sizes.GROUP == 0
+    maximum = command["POOL"] == sizes.POOL_2X2_WINDOW and pfunc.channels % sizes.GROUP == 0
     return pfunc.is_seen and whole and (maximum or not pfunc.pools)

@@ -10,12 +10,10 @@ import numpy as np
 from kneron_mdl.npu_sim.isa import Command, execution_order
 from kneron_mdl.npu_sim.kl720 import records, sizes
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
+from kneron_mdl.npu_sim.kl720.sizes import BY_COLUMN, CONVERT, POOL_2X2
 from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.steps import ENTRY, ceil_div
 from kneron_mdl.parser.model import Model
-
-CONVERT, POOL_2X2 = 1, 5  # PFUNC.mode
-BY_COLUMN = 2  # PFUNC.oformat
 
 # These only bound what real streams have used. The others keep data intact and units in step.
 _ONLY_UNSEEN = ("S3", "S5", "C1", "C3", "C4", "C8", "P1", "W4")

@@ -8,10 +8,9 @@ from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import records, sizes
 from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES, TABLE_BYTES, CodeTable
 from kneron_mdl.npu_sim.kl720.lint.steps import ConvCommand, Rules, Step, is_barrier
+from kneron_mdl.npu_sim.kl720.sizes import CONV_FLAG, GAP_FLAG, POOL_FLAGS, RELU_FLAG
 from kneron_mdl.npu_sim.steps import ENTRY
 from kneron_mdl.parser.model import Model
-
-CONV_FLAG, GAP_FLAG, RELU_FLAG, POOL_FLAGS = 0x04, 0x08, 0x10, 0x22
 
 
 def check(model: Model, steps: Sequence[Step], rules: Rules) -> None:

@@ -1,0 +1,58 @@
+"""Where an operation needs a form that no real stream has, so that its meaning is inferred."""
+
+from collections.abc import Iterator
+
+from kneron_mdl.compiler.targets.kl720.finishes import SLOPE_SHIFT
+from kneron_mdl.compiler.targets.kl720.ops import KL720Op, Task
+from kneron_mdl.graph import Conv
+from kneron_mdl.npu_sim.kl720 import records, sizes
+
+# The largest values in real streams.
+_SEEN_COLUMNS, _SEEN_INPUTS, _SEEN_OUTPUTS, _SEEN_PAD = 224, 512, 1000, 3
+_SEEN_AVERAGE = (7, 7)
+
+
+def forms_of(op: KL720Op) -> Iterator[str]:
+    """The forms that only the vendor's generator, or this project's reasoning, vouches for."""
+    if op.row_factor > 1:
+        yield "a store that skips rows, to repeat or space them"
+    if op.output.layout.turns > 1:
+        yield f"{op.output.layout.turns} interleaved copies that are read as one wider tensor"
+    if op.output.shape[2] > _SEEN_COLUMNS or op.inputs[0].shape[2] > _SEEN_COLUMNS:
+        yield f"over {_SEEN_COLUMNS} columns"
+    for task in op.tasks:
+        yield from _task_forms(task)
+        if isinstance(task.layer, Conv):
+            yield from _conv_forms(task, task.layer)
+
+
+def _task_forms(task: Task) -> Iterator[str]:
+    finish = task.finish
+    if task.shape[0] > _SEEN_INPUTS or len(finish.bias) > _SEEN_OUTPUTS:
+        yield f"over {_SEEN_INPUTS} input or {_SEEN_OUTPUTS} output channels"
+    if len(task.runs) > 1:
+        yield "a layer in several commands, each on some of the input channels"
+    if task.first_group and task.mode != records.BYPASS:
+        yield "a layer other than a copy that starts at a later input channel"
+    if finish.pools and task.mode == records.BYPASS and task.shape[1:] != _SEEN_AVERAGE:
+        yield "a global average of other than 7x7 values"
+    if finish.slope and finish.slope.shift[0] != SLOPE_SHIFT:
+        yield "a slope with another exponent than a board has confirmed"
+
+
+def _conv_forms(task: Task, layer: Conv) -> Iterator[str]:
+    in_passes, padded = len(task.passes) > 1, max(layer.pads) > 0
+    if in_passes and (task.mode != records.CONV_RGBA or task.stride > 1):
+        yield "a kernel in several passes, other than in a first layer with stride 1"
+    if max(layer.pads) > _SEEN_PAD:
+        yield f"padding of over {_SEEN_PAD}"
+    if task.mode == records.DEPTHWISE and (padded or task.stride > 1):
+        yield "a depthwise layer with padding or a stride"
+    if task.mode not in sizes.WINDOWED and (any(layer.pads) or task.stride > 1):
+        yield "a 1x1 layer that pads, crops or skips rows and columns"
+    if (
+        task.mode == records.CONV3
+        and task.stride > 1
+        and task.shape[0] > sizes.GROUP * layer.groups
+    ):
+        yield "a 3x3 layer with stride 2 on several groups of input channels"
