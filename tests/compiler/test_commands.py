@@ -184,7 +184,7 @@ def test_wrong_folders_and_options(files, kneron, tmp_path):
     (tmp_path / "empty").mkdir()
     assert "no pictures" in compile_(kneron, data="empty", status=1).stderr
     assert "missing" in compile_(kneron, data="missing", status=1).stderr
-    assert "KL520 only" in compile_(kneron, "--target", "KL720", status=1).stderr
+    assert "KL720 only" in compile_(kneron, "--target", "KL730", status=1).stderr
     assert "1 or 3" in compile_(kneron, "--mean", "1,2", status=1).stderr
     assert "positive" in compile_(kneron, "--std", "0", status=1).stderr
     assert "also an input" in compile_(kneron, "-o", "m.onnx", status=1).stderr

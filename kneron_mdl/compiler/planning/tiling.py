@@ -278,7 +278,7 @@ def _hull(bands: Bands, others: Bands | None) -> Bands:
 
 
 def _input_rows(op: Op[Any], made: Bands) -> Bands:
-    """The rows that each band reads. Together they read all, even those that a stride or a crop skips."""
+    """The rows that each band reads: together all, even those that a stride or a crop skips."""
     rows = op.inputs[0].rows
     if op.is_global or len(made) == 1:
         return ((0, rows),) * len(made)

@@ -181,7 +181,7 @@ def spans(task: Task, source: Band, made: Rows) -> dict[tuple[int, int], tuple[S
         )
         for y, x in task.passes
     }
-    return {start: both for start, both in found.items() if min(each.count for each in both) > 0}
+    return {start: both for start, both in found.items() if min(each.length for each in both) > 0}
 
 
 def conv_commands(
@@ -234,10 +234,10 @@ def _command_runs(task: Task, in_passes: bool) -> Iterator[Run]:
 
 
 def _crop(rows: Span, columns: Span, size: dict[str, int]) -> Registers:
-    whole = (rows.count, columns.count) == (size["row"], size["col"])
+    whole = (rows.length, columns.length) == (size["row"], size["col"])
     return {
         "FMCROP": {"row_st": rows.start, "col_st": columns.start},
-        "FMOUT": {} if whole else {"row_out": rows.count, "col_out": columns.count},
+        "FMOUT": {} if whole else {"row_out": rows.length, "col_out": columns.length},
         "ZPAD": {"t": rows.before, "b": rows.after, "l": columns.before, "r": columns.after},
     }
 

@@ -26,8 +26,8 @@ def float_refusal(layer: Layer, source: Sequence[int]) -> str | None:
     if finish.low is not None or finish.high is not None:
         if finish.low is None or finish.low.any() or finish.slope is not None:
             return "the NPU clips from 0 upwards only, and then has no slope"
-        if finish.high is not None and finish.high.min() <= 0:
-            return "its upper limit is not above 0"
+        if finish.high is not None and (finish.high.min() <= 0 or np.ptp(finish.high)):
+            return "the NPU has one upper limit for all channels, above 0"
     if finish.slope is None:
         return None
     if np.ptp(finish.slope) or not 0 <= finish.slope[0] * 2**SLOPE_SHIFT <= INT16_MAX:

@@ -60,11 +60,11 @@ class Layout:
 
 
 class Span(NamedTuple):
-    """What a command reads along one axis: zeros, `count` held samples from `start`, and zeros."""
+    """What a command reads along one axis: zeros, `length` held samples from `start`, and zeros."""
 
     before: int
     start: int
-    count: int
+    length: int
     after: int
 
 

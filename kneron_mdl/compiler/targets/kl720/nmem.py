@@ -23,7 +23,7 @@ _CAPACITY_STEP = 128  # columns
 
 @dataclass
 class _Stay:
-    """A tensor on the chip, from the load of a stage on. Moments count back from the chain's end."""
+    """A tensor on the chip, from a stage's load on. Moments count back from the chain's end."""
 
     stage: ChainStage[KL720Op]
     operand: int

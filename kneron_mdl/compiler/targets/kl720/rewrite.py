@@ -292,8 +292,7 @@ def _concat(layer: Concat, walk: Restating) -> Layer | str:
         name, walk.source, walk.readers(name)
     ):
         return walk.flat_concat(layer)
-    parts, picks = list(layer.inputs), []
-    start = 0
+    parts, picks, start = list(layer.inputs), list[int](), 0
     for index, count in enumerate(counts):
         picks += range(start, start + count)
         whole = ceil_div(count, GROUP) * GROUP

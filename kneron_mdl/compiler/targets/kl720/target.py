@@ -25,6 +25,7 @@ class KL720Target(Target):
         slope_shift=finishes.SLOPE_SHIFT,
         rescale_shifts=(),
         max_average_shift=finishes.MAX_PRODUCT_SHIFT,
+        total_shifts=tuple(range(0, finishes.MAX_TOTAL_SHIFT + 1, 2)),
         clamps=False,
         add_saturates=True,
     )
@@ -49,7 +50,7 @@ class KL720Target(Target):
         return "npu", describe(layer)
 
     def fit(self, layer: Layer, input_shape: Sequence[int]) -> Layer:
-        """A dense layer becomes a kernel that covers its input, whose arithmetic is better known."""
+        """A dense layer becomes a kernel over its whole input: that arithmetic is better known."""
         if isinstance(layer, Dense):
             weights = layer.weights.reshape(-1, *input_shape[1:])
             layer = Conv(layer.name, layer.inputs, layer.outputs, weights, layer.finish)

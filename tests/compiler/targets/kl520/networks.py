@@ -161,9 +161,9 @@ def average(channels, count):
     )
 
 
-def resnet(depths, bottleneck, size=224, classes=1000, head=True):
+def resnet(depths, bottleneck, size=224, classes=1000, head=True, network=Network):
     """As the vendor's compiler has it: the shortcut is rescaled, and each add has a scale."""
-    net = Network((3, size, size))
+    net = network((3, size, size))
     x = net.pool(net.conv("x", 64, 7, 2), 3, 2, (1, 1, 1, 1))
     for level, depth in enumerate(depths):
         width = 64 << level
@@ -269,10 +269,10 @@ class _Drawing:
 
 
 @st.composite
-def chip_graphs(draw, kinds=KINDS, max_layers=6, max_rows=45, max_columns=67):
+def chip_graphs(draw, kinds=KINDS, max_layers=6, max_rows=45, max_columns=67, network=Network):
     """Branching graphs of odd sizes, with one to three outputs."""
     shape = [draw(st.integers(1, most)) for most in (4, max_rows, max_columns)]
-    net = Network(shape, draw(st.integers(0, 2**32 - 1)))
+    net = network(shape, draw(st.integers(0, 2**32 - 1)))
     drawing, last = _Drawing(draw, net), "x"
     outputs = []
     for _ in range(draw(st.integers(1, max_layers))):
