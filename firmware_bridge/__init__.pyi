@@ -1,8 +1,17 @@
+from .board import Board as Board
+from .board import BoardInfo as BoardInfo
+from .board import Mismatch as Mismatch
+from .board import StoredModels as StoredModels
 from .certification import Certificate as Certificate
 from .certification import certify as certify
 from .comparison import TensorDifference as TensorDifference
 from .comparison import compare_tensors as compare_tensors
+from .flash_contents import FlashContents as FlashContents
+from .flash_contents import plan_firmware as plan_firmware
+from .flash_contents import plan_image as plan_image
 from .model_image import FlashReport as FlashReport
+from .opening import open_board as open_board
+from .opening import read_log as read_log
 from .uart.flash_plan import FlashPlan as FlashPlan
 from .uart.flash_plan import plan_flash as plan_flash
 from .uart.flasher import flash as flash

@@ -7,8 +7,11 @@ from typing import Any
 from kneron_mdl.core.errors import InputError
 
 _ENVIRONMENT = {"firmware": "KNERON_MDL_FIRMWARE", "virtual": "KNERON_MDL_VIRTUAL_USB"}
-_PYTHON_ONLY = ("backend", "link")  # their values are objects
-_CHOICES = {"model": ("auto", "flash", "send"), "reboot": ("yes", "no")}
+_PYTHON_ONLY = ("backend", "link", "progress")  # their values are objects
+_CHOICES = {
+    "model": ("auto", "flash", "send"),
+    **dict.fromkeys(("reboot", "probe", "verify"), ("yes", "no")),
+}
 
 
 def split_address(

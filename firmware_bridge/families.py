@@ -1,13 +1,16 @@
 """What differs between the boards of each chip, as data. `core.flash_maps` has their flash."""
 
 from dataclasses import dataclass
+from types import ModuleType
 
+from kneron_mdl.core import kl520_registers, kl720_registers
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.core.kdp2 import END_MARK
 
 VENDOR_ID = 0x3231
 # For a ROM that boots by DFU: the types of its control requests, and two requests.
 DFU_OUT, DFU_IN = 0x21, 0xA1
+DFU_LAST_OUT = 0x20  # not standard, but the only type known to work for the empty last block
 DFU_DOWNLOAD, DFU_STATUS = 1, 3
 
 
@@ -21,6 +24,9 @@ class Family:
     # The boot ROM and the stubs
     menu: tuple[tuple[str, str], ...]  # each entry's label, and what it boots from
     stub_address: int
+    stub_data_address: int  # of our stub's variables and stack
+    registers: ModuleType  # how a host drives the chip without firmware
+    stub_is_experimental: bool  # no vendor code reaches the NPU from the stub's CPU
     vendor_chunk_bytes: int  # the most data in a frame to the vendor's flash stub
     has_ram_loader: bool  # the vendor has a stub that acknowledges flash commands but writes RAM
 
@@ -36,6 +42,11 @@ class Family:
     isi_application: int  # the one that takes any model
     has_flash_commands: bool  # KDP2 reads and writes flash at any address
     drops_command_lookalikes: bool  # an input that begins like a KDP2 command is lost
+    enlarges: bool  # a picture that is smaller than the model's input
+    largest_resize: tuple[int, int] | None  # the width and height of an input that it pre-processes
+    heap_start: int  # until the host moves it
+    zeroes_version: bool  # that of the first model, in its copy of fw_info.bin
+    logs_on_usb: bool
     powers_down: bool  # on KDP2's request
     after_log_time: str  # what follows the time in a line of the log
     first_camera_key: int  # of the UART-out firmware; the cameras, stop and quit count up from it
@@ -50,6 +61,9 @@ KL520 = Family(
     ddr=(0x60000000, 0x63FC0000),
     menu=(("SPI", "nor"), ("UART(Xmodem)", "xmodem")),
     stub_address=0x10100000,
+    stub_data_address=0x10200000,
+    registers=kl520_registers,
+    stub_is_experimental=False,
     vendor_chunk_bytes=256,  # its buffer is not known; old versions of the vendor's script send 256
     has_ram_loader=True,
     product_id=0x0100,
@@ -61,6 +75,11 @@ KL520 = Family(
     isi_application=3,
     has_flash_commands=True,
     drops_command_lookalikes=True,
+    enlarges=False,
+    largest_resize=None,
+    heap_start=0x61400000,
+    zeroes_version=True,
+    logs_on_usb=False,
     powers_down=True,
     after_log_time=" ",
     first_camera_key=1,
@@ -70,6 +89,9 @@ KL720 = Family(
     ddr=(0x80220000, 0x87F00000),
     menu=(("SPI-NOR", "nor"), ("SPI-NAND", "nand"), ("USB", "usb"), ("UART(Xmodem)", "xmodem")),
     stub_address=0x1FFE0000,
+    stub_data_address=0x1FFE8000,
+    registers=kl720_registers,
+    stub_is_experimental=True,
     vendor_chunk_bytes=4096,
     has_ram_loader=False,
     product_id=0x0720,
@@ -81,6 +103,11 @@ KL720 = Family(
     isi_application=9,
     has_flash_commands=False,
     drops_command_lookalikes=False,
+    enlarges=True,
+    largest_resize=(1023, 2047),
+    heap_start=0x85900000,
+    zeroes_version=False,
+    logs_on_usb=True,
     powers_down=False,
     after_log_time="",
     first_camera_key=0,

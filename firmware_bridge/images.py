@@ -12,6 +12,7 @@ from kneron_mdl._support.guard import note_input
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.sniffing import sniff
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.core.flash_maps import FlashMap, find_flash_map
 
 MAX_STUB_BYTES = 256 * 1024
 MAX_SCPU_BYTES = 256 * 1024
@@ -65,9 +66,10 @@ class Stub:
 
     data: bytes
     kind: str | None
+    chip: str | None = None  # where its entry point shows it
 
 
-def load_stub(source: Image, chip: str) -> Stub:
+def load_stub(source: Image, chip: str | None) -> Stub:
     """Read a stub, and refuse one that cannot be for `chip`."""
     data = read_image(source, "the stub", MAX_STUB_BYTES)
     entry = entry_point(data)
@@ -77,12 +79,13 @@ def load_stub(source: Image, chip: str) -> Stub:
             "odd entry point; take the .bin from utils/flash_programmer in the vendor's SDK"
         )
     owners = [each.chip for each in FAMILIES if 0 <= entry - each.stub_address < MAX_STUB_BYTES]
-    if not owners:
+    if chip and not owners:
         address = find_family(chip).stub_address
         warn(f"the stub starts at {entry:#x}, but a {chip} loads it at {address:#x}")
-    elif chip not in owners:
+    elif chip and chip not in owners:
         raise InputError(f"the stub is for the {owners[0]}, and a {chip} needs its own")
-    return Stub(data, _KNOWN_STUBS.get(hashlib.sha256(data).hexdigest()) or _named_kind(source))
+    kind = _KNOWN_STUBS.get(hashlib.sha256(data).hexdigest()) or _named_kind(source)
+    return Stub(data, kind, owners[0] if owners else chip)
 
 
 def _named_kind(source: Image) -> str | None:
@@ -90,3 +93,21 @@ def _named_kind(source: Image) -> str | None:
         return None
     kinds = {"nand", "nor"}.intersection(re.split(r"[^a-z]+", Path(source).stem.lower()))
     return kinds.pop() if len(kinds) == 1 else None
+
+
+def choose_map(chip: str, wanted: str | FlashMap | None, stub_kind: str | None) -> FlashMap:
+    """The map of that name, or else the chip's stock one for the flash that the stub serves."""
+    if stub_kind == "ram":
+        raise InputError(
+            "this stub is minions.bin, which only loads RAM although it acknowledges flash "
+            "commands; leave --stub out, and our own stub serves"
+        )
+    chosen = wanted if isinstance(wanted, FlashMap) else find_flash_map(chip, wanted or stub_kind)
+    if chosen.chip != chip:
+        raise InputError(f"the map {chosen.name} is for the {chosen.chip}, the file for the {chip}")
+    if stub_kind not in (None, chosen.kind):
+        raise InputError(
+            f"the stub is for {str(stub_kind).upper()} flash, but the map {chosen.name} is for "
+            f"{chosen.kind.upper()}"
+        )
+    return chosen

@@ -14,6 +14,7 @@ REPLY_WAIT_S = 5.0
 
 _LOAD_WAIT_S = 30.0
 _MAX_RESULT_BYTES = 64 << 20
+_MEMORY_PIECE_BYTES = 4076  # what fits a frame
 _STOCK_STATUS_BYTES = 20
 _UNSUPPORTED = 0xFFFF
 
@@ -89,9 +90,23 @@ class KdpClient:
         return [word(data, 1 + index) for index in range(word(data, 0))] if data else []
 
     def model_crc(self, in_ddr: bool) -> int | None:
-        """The checksum that the firmware reports for the models in DDR, or else in flash."""
+        """The checksum in the record of the models in DDR, or else in flash."""
         data = self._inquire(kdp.MODEL_CRC, in_ddr)
         return word(data, 0) if data else None
+
+    def reads_memory(self, address: int) -> bool:
+        """Whether the firmware was built with the memory commands."""
+        return word(self.exchange(kdp.MEMORY_READ, words(address, 4)), 0) == 0
+
+    def read_memory(self, address: int, size: int) -> bytes:
+        """Any number of bytes of DDR."""
+        data = bytearray()
+        while len(data) < size:
+            count = min(size - len(data), _MEMORY_PIECE_BYTES)
+            count += -count % 4
+            reply = self._checked(kdp.MEMORY_READ, words(address + len(data), count))
+            data += reply[8:].ljust(count, b"\0")
+        return bytes(data[:size])
 
     def reset(self, mode: int) -> None:
         self._checked(kdp.RESET, words(mode, mode ^ 0xFFFFFFFF))

@@ -1,6 +1,7 @@
 """A model under a board's firmware, as `Session` uses it. `usb.kdp2_model` builds on this."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from firmware_bridge.families import find_family
 from firmware_bridge.kdp_client import INFERENCE_WAIT_S, KdpClient
 from firmware_bridge.model_image import ModelImage
 from kneron_mdl import dram_formats
+from kneron_mdl._support.notices import warn
+from kneron_mdl._support.progress import current_display, silent
 from kneron_mdl.core import kdp, raw_output
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import DeadlineError, DeviceError, StateError, UnsupportedError
@@ -17,16 +20,26 @@ from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.providers import Buffer, DeviceResult, LoadedModel
 
 NOT_FLASHED = "the board's flash does not hold this file; write it with `kneron-mdl flash`"
+HALF_FLASHED = (
+    "the board's flash has this file's record but other weights, as after an update that was cut "
+    "short; write it again with `kneron-mdl flash`"
+)
 
 
 class KdpModel(LoadedModel):
     """A model in flash runs through ISI, and one that is sent through DME.
 
-    On a UART, sending takes long enough that "auto" prefers an equal copy in flash.
+    On a UART, "auto" prefers the copy in flash. That and whatever came over a UART are read back,
+    unless the option `verify` is "no": no checksum that the firmware reports covers the weights.
     """
 
     def __init__(
-        self, client: KdpClient, nef: Nef, model: Model, source: str, reboot_after: bool
+        self,
+        client: KdpClient,
+        nef: Nef,
+        model: Model,
+        options: Mapping[str, Any],
+        reboot_after: bool,
     ) -> None:
         self._client = client
         self._model = model
@@ -40,7 +53,8 @@ class KdpModel(LoadedModel):
                 f"KDP carries one input and model {model.id} has {len(model.inputs)}; it needs "
                 "KDP2 firmware on USB"
             )
-        image = ModelImage.of(nef)
+        image, source = ModelImage.of(nef), options.get("model", "auto")
+        self._verifies = options.get("verify") != "no"
         if image.kn_number is not None:
             image.check_device(client.kn_number())
         wants_flash = source == "flash" or (source == "auto" and self._on_uart)
@@ -51,23 +65,35 @@ class KdpModel(LoadedModel):
     def _starts_from_flash(self, image: ModelImage, required: bool) -> bool:
         client = self._client
         try:
-            if client.model_crc(False) != image.checksum:
+            if client.model_crc(False) != (image.info.checksum or image.checksum):
                 raise DeviceError(NOT_FLASHED)
             if tuple(client.model_ids(False)) != image.model_ids:
                 raise DeviceError(NOT_FLASHED)
             self._from_flash = True
             self._configure(*self._raw_settings())
+            self._verify(image, HALF_FLASHED)
         except (DeviceError, DeadlineError):
             if required:
                 raise
+            self._settings = ()
             return False
         return True
 
     def _send(self, image: ModelImage) -> None:
         self._client.dme_start(image.fw_info, image.all_models)
-        checkable = self._on_uart and image.info.checksum is not None
-        if checkable and self._client.model_crc(True) not in (None, image.checksum):
-            raise DeviceError("the model was damaged on its way to the board; check the cable")
+        if self._on_uart:
+            self._verify(image, "the model was damaged on its way to the board; check the cable")
+
+    def _verify(self, image: ModelImage, problem: str) -> None:
+        if not self._verifies:
+            return
+        if not self._client.reads_memory(image.info.image_address):
+            warn("this firmware cannot read its model back, so damaged weights would go unnoticed")
+            return
+        with current_display.get()() as progress:
+            read = self._client.read_memory
+            if image.first_wrong_in_memory(read, progress if self._on_uart else silent) is not None:
+                raise DeviceError(problem)
 
     def run_buffers(self, buffers: Sequence[Buffer], timeout: float | None = None) -> DeviceResult:
         return self._run(bytes(buffers[0]), self._raw_settings(), timeout)
@@ -142,9 +168,12 @@ def device_frames(
     """The pictures as the firmware takes them, or None if the host must pre-process."""
     frames = []
     for picture, tensor in zip(pictures, model.inputs, strict=True):
-        dram_formats.geometry(picture, tensor, options)  # a clearer refusal than the board's
+        where = dram_formats.geometry(picture, tensor, options)  # refuses more clearly than a board
         frame = picture_codes.device_frame(picture, options)
         if frame is None:
+            return None
+        size = options.crop[2:] if options.crop else (frame.width, frame.height)
+        if picture_codes.size_refusal(find_family(model.target), size, where.input_size):
             return None
         frames.append(frame)
     return frames

@@ -1,8 +1,11 @@
 """`Preprocessing` as the numbers that each protocol has for it, and back."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from kneron_mdl.core import kdp
+from firmware_bridge.families import Family
+from kneron_mdl.core import kdp, kdp2
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import IMAGE_FORMATS, NORMALIZATIONS, Frame, Preprocessing
 
@@ -28,6 +31,16 @@ def device_frame(picture: np.ndarray | Frame, options: Preprocessing) -> Frame |
     if IMAGE_FORMATS[name].code not in _KDP2_FORMATS or width % (4 if name == "raw8" else 2):
         return None
     return frame
+
+
+def size_refusal(family: Family, size: Sequence[int], input_size: Sequence[int]) -> int | None:
+    """The code with which the firmware refuses to fit a picture to an input; both are (w, h)."""
+    if not family.enlarges and any(a < b for a, b in zip(size, input_size, strict=True)):
+        return kdp2.PICTURE_TOO_SMALL
+    limits = family.largest_resize or input_size
+    if any(a > b for a, b in zip(input_size, limits, strict=True)):
+        return kdp2.INPUT_TOO_LARGE
+    return None
 
 
 def kdp2_settings(frame: Frame, options: Preprocessing) -> tuple[int, ...]:

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from firmware_bridge.families import find_family
-from firmware_bridge.images import Image, Stub, load_stub
+from firmware_bridge.images import Image, Stub, choose_map, load_stub
 from firmware_bridge.model_image import ModelImage
-from firmware_bridge.uart.link import BITS_PER_BYTE, ROM_BAUD
+from firmware_bridge.stub import stub_image
+from firmware_bridge.uart.flash_writer import cut_into_units
+from firmware_bridge.uart.stubs import StubRequest, choose_chunk
 from kneron_mdl.core import programmer
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.core.flash_maps import FlashMap, find_flash_map
+from kneron_mdl.core.flash_maps import FlashMap
+from kneron_mdl.core.line import BITS_PER_BYTE, ROM_BAUD
 from kneron_mdl.parser.reader import Source
 
 
@@ -18,22 +21,27 @@ class FlashPlan:
 
     image: ModelImage
     flash_map: FlashMap
-    stub: Stub | None
+    stub: Stub | None  # None for our own
     chunk_bytes: int
+    baud: int = programmer.BAUD
 
     def units(self) -> list[tuple[int, bytes]]:
         """all_models.bin cut into erase units, each with its address."""
-        data, step = self.image.all_models, self.flash_map.unit_bytes
-        start = self.flash_map.models_address
-        return [(start + at, data[at : at + step]) for at in range(0, len(data), step)]
+        return cut_into_units(self.flash_map, self.flash_map.models_address, self.image.all_models)
 
     @property
     def line_seconds(self) -> float:
-        """The time that the line alone needs to write everything and read it back."""
+        """The time that the line alone needs to write and verify everything."""
         size = len(self.image.all_models) + len(self.image.fw_info)
-        framed = 2 * size * (1 + 2 * programmer.HEADER_BYTES / self.chunk_bytes)
-        stub_bytes = len(self.stub.data) if self.stub else 0
-        return BITS_PER_BYTE * (framed / programmer.BAUD + stub_bytes / ROM_BAUD)
+        chip = self.image.chip
+        by_checksum = (
+            StubRequest(chip, self.stub).is_ours and find_family(chip).registers.FLASH_START
+        )
+        framed = (
+            size * (1 if by_checksum else 2) * (1 + 2 * programmer.HEADER_BYTES / self.chunk_bytes)
+        )
+        stub_bytes = len(self.stub.data if self.stub else stub_image(chip))
+        return BITS_PER_BYTE * (framed / self.baud + stub_bytes / ROM_BAUD)
 
 
 def plan_flash(
@@ -45,44 +53,31 @@ def plan_flash(
     models_address: int | None = None,
     flash_bytes: int | None = None,
     chunk_bytes: int | None = None,
+    baud: int = programmer.BAUD,
 ) -> FlashPlan:
     """Check a model file against its stub and a flash map.
 
+    A KL520 needs no `stub`: ours serves, and it can talk at a lower `baud` rate.
     The map defaults to the stock one of the file's chip; on the KL720, to that for the kind of
     flash that the stub serves. The addresses and the size override single parts of it.
     """
     image = ModelImage.of(source)
     checked_stub = None if stub is None else load_stub(stub, image.chip)
-    chosen = _choose_map(image.chip, flash_map, checked_stub.kind if checked_stub else None)
+    chosen = choose_map(image.chip, flash_map, checked_stub.kind if checked_stub else None)
     chosen = chosen.moved(info_address, models_address, flash_bytes)
-    room = chosen.end_address - chosen.models_address
-    if len(image.all_models) > room:
-        raise InputError(
-            f"all_models.bin has {len(image.all_models)} bytes, but the map {chosen.name} has room "
-            f"for {room} from {chosen.models_address:#x}"
-        )
-    if chunk_bytes is None:
-        chunk_bytes = find_family(image.chip).vendor_chunk_bytes
-    sizes = [size for size in (256, 512, 1024, 2048, 4096) if size >= chosen.page_bytes]
-    if chunk_bytes not in sizes:
-        raise InputError(f"on this flash a chunk must have one of the sizes {sizes}")
+    check_room(image, chosen)
+    is_ours = StubRequest(image.chip, checked_stub, baud).is_ours
+    chunk_bytes = choose_chunk(chosen, is_ours, chunk_bytes)
     image.warn_if_beyond_ddr()
     image.check_device(None)
-    return FlashPlan(image, chosen, checked_stub, chunk_bytes)
+    return FlashPlan(image, chosen, checked_stub, chunk_bytes, baud)
 
 
-def _choose_map(chip: str, wanted: str | FlashMap | None, stub_kind: str | None) -> FlashMap:
-    if stub_kind == "ram":
+def check_room(image: ModelImage, flash_map: FlashMap) -> None:
+    """Refuse models that do not fit the flash."""
+    room = flash_map.end_address - flash_map.models_address
+    if len(image.all_models) > room:
         raise InputError(
-            "this stub is minions.bin, which only loads RAM although it acknowledges flash "
-            "commands; take the programmer from utils/flash_programmer in the KL520 SDK"
+            f"all_models.bin has {len(image.all_models)} bytes, but the map {flash_map.name} has "
+            f"room for {room} from {flash_map.models_address:#x}"
         )
-    chosen = wanted if isinstance(wanted, FlashMap) else find_flash_map(chip, wanted or stub_kind)
-    if chosen.chip != chip:
-        raise InputError(f"the map {chosen.name} is for the {chosen.chip}, the file for the {chip}")
-    if stub_kind not in (None, chosen.kind):
-        raise InputError(
-            f"the stub is for {str(stub_kind).upper()} flash, but the map {chosen.name} is for "
-            f"{chosen.kind.upper()}"
-        )
-    return chosen

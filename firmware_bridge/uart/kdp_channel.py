@@ -5,10 +5,10 @@ from contextlib import suppress
 from firmware_bridge.families import find_family
 from firmware_bridge.kdp_client import REPLY_WAIT_S, Channel, KdpClient
 from firmware_bridge.uart import rom
-from firmware_bridge.uart.link import Deadline, Link, drain
 from kneron_mdl.core import kdp, programmer
 from kneron_mdl.core.errors import DeadlineError, DeviceError
 from kneron_mdl.core.flash_maps import FlashMap
+from kneron_mdl.core.line import Deadline, Link, drain
 
 _QUIET_S = 0.1
 _MENU_WAITS_S = (0.25, 2.5)  # first assume running firmware, then allow for a slow reset

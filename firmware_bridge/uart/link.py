@@ -1,88 +1,60 @@
-"""The serial line as protocol code sees it, and waits that always end."""
+"""A serial port of this computer as a `Link`."""
 
 import errno
 import os
+import re
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Protocol
+from contextlib import contextmanager, suppress
 
 import serial
+from serial.tools import list_ports
 
-from kneron_mdl.core.errors import DeviceError
+from kneron_mdl.core.errors import DeviceError, InputError
+from kneron_mdl.core.line import ROM_BAUD, Link
 
-ROM_BAUD = 115200
-BITS_PER_BYTE = 10  # with a start and a stop bit
+if sys.platform == "win32":
+    _PORT_ERRORS: tuple[type[Exception], ...] = (OSError,)
+else:
+    import termios
 
+    _PORT_ERRORS = (OSError, termios.error)  # pyserial lets the second through
+
+ONLY_PORT = "auto"  # as a port's name
+
+# A PC's own ports and macOS's built-in ones are there whether or not a board is.
+_BUILT_IN = re.compile(r"/ttyS\d+$|Bluetooth|debug-console|wlan-debug")
 _TICK_S = 0.01  # changing a port's timeout reconfigures it, so every wait is made of these
 _WRITE_TIMEOUT_S = 5.0
-_LONGEST_DRAIN_S = 1.0
 
 
-class Link(Protocol):
-    """A serial line and its clock."""
-
-    name: str
-
-    def write(self, data: bytes) -> None:
-        """Send `data` without a pause."""
-
-    def poll(self, seconds: float, expected: int = 1) -> bytes:
-        """What has arrived; empty after `seconds` of silence. `expected` bytes are a hint."""
-
-    def set_baud(self, baud: int) -> None:
-        """Change the rate at once."""
-
-    def now(self) -> float:
-        """Seconds on the link's clock."""
-
-    def close(self) -> None:
-        """Release the port."""
-
-
-class Deadline:
-    """A moment on a link's clock."""
-
-    def __init__(self, link: Link, seconds: float) -> None:
-        self._link = link
-        self._end = link.now() + seconds
-
-    @property
-    def left(self) -> float:
-        return max(self._end - self._link.now(), 0.0)
-
-    @property
-    def passed(self) -> bool:
-        return self._link.now() >= self._end
-
-
-def drain(link: Link, quiet_s: float) -> bytes:
-    """Take input until the line has been quiet for `quiet_s`, or has chattered for a second."""
-    deadline = Deadline(link, _LONGEST_DRAIN_S)
-    heard = b""
-    while not deadline.passed and (data := link.poll(quiet_s, 4096)):
-        heard += data
-    return heard
-
-
-def pause(link: Link, seconds: float) -> None:
-    """Wait, and throw away what arrives meanwhile."""
-    deadline = Deadline(link, seconds)
-    while not deadline.passed:
-        link.poll(deadline.left, 4096)
+def only_port() -> str:
+    """The one serial port that a board may be on. USB adapters count before any others."""
+    ports = [port for port in list_ports.comports() if not _BUILT_IN.search(port.device)]
+    adapters = [port for port in ports if port.vid is not None]
+    names = sorted(port.device for port in adapters or ports)
+    if not names:
+        raise DeviceError("no serial port was found; plug the adapter in, or name the port")
+    if len(names) > 1:
+        raise InputError(f"there are several serial ports, so name the port: {', '.join(names)}")
+    return names[0]
 
 
 class SerialLink(Link):
-    """A port name or any pyserial URL, at 8N1."""
+    """A port name, any pyserial URL, or "auto" for the only port; at 8N1."""
 
     def __init__(self, name: str, baud: int = ROM_BAUD) -> None:
-        self.name = name
+        self.name = name = only_port() if name == ONLY_PORT else name
         try:
             self._port = serial.serial_for_url(
                 name, ROM_BAUD, timeout=_TICK_S, write_timeout=_WRITE_TIMEOUT_S, exclusive=True
             )
-        except (OSError, ValueError, TypeError) as error:
+        except (*_PORT_ERRORS, ValueError, TypeError) as error:
             raise DeviceError(f"cannot open {name}: {_why_closed(error)}") from error
+        # Many adapters otherwise hold each reply back for 16 ms. Only Linux has the setting.
+        with suppress(AttributeError, ValueError, NotImplementedError):
+            self._port.set_low_latency_mode(True)
         try:
             self.set_baud(baud)
         except DeviceError:
@@ -106,9 +78,9 @@ class SerialLink(Link):
             return
         try:
             self._port.baudrate = baud
-        except Exception as error:  # pyserial lets termios.error through, which is no OSError
+        except (*_PORT_ERRORS, ValueError, NotImplementedError) as error:
             # A pseudo-terminal on macOS has no rate to set.
-            if getattr(error, "errno", None) != errno.ENOTTY:
+            if _error_number(error) != errno.ENOTTY:
                 raise DeviceError(f"cannot set {self.name} to {baud} baud: {error}") from error
 
     def now(self) -> float:
@@ -123,18 +95,24 @@ class SerialLink(Link):
             yield
         except serial.SerialTimeoutException as error:
             raise DeviceError(f"{self.name} takes no more data; is the adapter stuck?") from error
-        except OSError as error:
+        except _PORT_ERRORS as error:
             raise DeviceError(f"lost {self.name}; was the cable unplugged? ({error})") from error
 
 
+def _error_number(error: Exception) -> object:
+    return error.args[0] if error.args else None
+
+
 def _why_closed(error: Exception) -> str:
-    number = getattr(error, "errno", None)
+    number = _error_number(error)
     if number == errno.ENOENT or "FileNotFoundError" in str(error):
         return "there is no such port; `kneron-mdl devices` lists the ports"
     if number == errno.EACCES and os.name != "nt":
         return "permission denied; join the port's group (usually `dialout`) and log in again"
     if number in (errno.EAGAIN, errno.EBUSY) or "PermissionError" in str(error):
         return "another program is using it"
+    if number == errno.EINVAL:
+        return f"its driver refuses the settings ({ROM_BAUD} baud, 8N1); try another adapter"
     return str(error)
 
 

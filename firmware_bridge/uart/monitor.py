@@ -5,9 +5,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from firmware_bridge.families import FAMILIES
-from firmware_bridge.uart.link import ROM_BAUD, Deadline, Link, connected
+from firmware_bridge.uart.link import connected
 from kneron_mdl._support.text import decode_text
 from kneron_mdl.core.errors import DeviceError, InputError
+from kneron_mdl.core.line import ROM_BAUD, Deadline, Link
 
 CAMERAS = ("rgb", "nir", "both")
 

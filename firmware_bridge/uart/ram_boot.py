@@ -10,12 +10,13 @@ from firmware_bridge.images import (
     read_image,
 )
 from firmware_bridge.uart import rom
-from firmware_bridge.uart.link import ROM_BAUD, Link, connected
-from firmware_bridge.uart.programmer import Programmer
+from firmware_bridge.uart.link import connected
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import DeviceError, InputError
 from kneron_mdl.core.kdp import words
+from kneron_mdl.core.line import ROM_BAUD, Link
 from kneron_mdl.core.programmer import MAX_DATA_BYTES
+from kneron_mdl.core.stub_client import Programmer
 
 _NCPU_ADDRESS = 0x28000000
 _FLAG_ADDRESS = 0x10100100

@@ -1,26 +1,21 @@
 """The boot ROM: its banner, its menu, and sending it a program by XMODEM."""
 
 import re
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from firmware_bridge.families import FAMILIES, find_family
-from firmware_bridge.uart.link import ROM_BAUD, Deadline, Link, connected, drain
+from firmware_bridge.uart.link import connected
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl._support.text import decode_text
 from kneron_mdl.core import xmodem
+from kneron_mdl.core.boot_rom import choose_xmodem, send_xmodem
 from kneron_mdl.core.errors import DeviceError
+from kneron_mdl.core.line import ROM_BAUD, Deadline, Link
 
 RESET_WAIT_S = 20.0
 
-_KEY_WAIT_S = 4.0
-_KEY_TRIES = 3
-_BLOCK_WAIT_S = 2.0
-_BLOCK_TRIES = 16
-_SILENT_TRIES = 4
-_END_WAIT_S = 3.0  # a receiver may listen for a second before it believes the end marker
-_QUIET_S = 0.03
 _KEPT_BYTES = 2048
 
 # The ROM does not name its chip, but the menus differ in length, which the prompt shows.
@@ -58,12 +53,17 @@ def probe(port: str | Link, wait_s: float = RESET_WAIT_S) -> BootReport:
     return report
 
 
-def listen(link: Link, wait_s: float) -> tuple[BootReport | None, bytes]:
-    """The report, if the ROM speaks within `wait_s`, and the last bytes heard."""
+def listen(
+    link: Link, wait_s: float, give_up: Callable[[], object] = lambda: False
+) -> tuple[BootReport | None, bytes]:
+    """The report, if the ROM speaks within `wait_s`, and the last bytes heard.
+
+    `give_up` is asked again and again whether to stop early.
+    """
     link.set_baud(ROM_BAUD)
     deadline = Deadline(link, wait_s)
     heard = b""
-    while not deadline.passed:
+    while not deadline.passed and not give_up():
         data = link.poll(min(deadline.left, 0.1))
         heard = (heard + data)[-_KEPT_BYTES:]
         if report := _recognise(heard, quiet=not data):
@@ -102,6 +102,29 @@ def _no_banner(port: str, heard: bytes, wait_s: float) -> str:
     return f"the board on {port} printed '{last}' but no boot menu; {_STRAP_ADVICE}"
 
 
+def check_waiting(report: BootReport) -> None:
+    """Raise unless the ROM will take a program."""
+    if not report.can_flash:
+        raise DeviceError(
+            f"wrong boot strap: the board boots from {printable(report.mode)}; {_STRAP_ADVICE}"
+        )
+
+
+def check_chip(found: str | None, wanted: str | None) -> None:
+    """Raise unless the board has a chip that we serve, and the `wanted` one if there is any."""
+    if found is None:
+        raise DeviceError(f"the board is not a {' or '.join(_CHIPS_BY_LAST_ENTRY.values())}")
+    if wanted not in (None, found):
+        raise DeviceError(f"the board is a {found}, but the files are for the {wanted}")
+
+
+def send_program(link: Link, report: BootReport, image: bytes, progress: Progress = silent) -> None:
+    """Have the ROM that has just given `report` run `image`."""
+    if report.state == "menu":
+        choose_xmodem(link, find_family(str(report.chip)).menu_key("xmodem"))
+    send_xmodem(link, image, progress)
+
+
 def start_program(
     link: Link,
     chip: str,
@@ -111,82 +134,7 @@ def start_program(
 ) -> None:
     """Wait for a reset, check the chip, and have its ROM run `image`."""
     report = probe(link, wait_s)
-    if not report.can_flash:
-        raise DeviceError(
-            f"wrong boot strap: the board boots from {printable(report.mode)}; {_STRAP_ADVICE}"
-        )
+    check_waiting(report)
     if report.state == "menu":
-        if report.chip != chip:
-            found = f"a {report.chip}" if report.chip else "not a KL520 or KL720"
-            raise DeviceError(f"the board is {found}, but the files are for the {chip}")
-        _choose_xmodem(link, chip)
-    send_xmodem(link, image, progress)
-
-
-def _choose_xmodem(link: Link, chip: str) -> None:
-    for _ in range(_KEY_TRIES):
-        link.write(find_family(chip).menu_key("xmodem"))
-        deadline = Deadline(link, _KEY_WAIT_S)
-        while not deadline.passed:
-            if xmodem.START in link.poll(deadline.left):
-                return
-    raise DeviceError(
-        "the board shows its menu but does not hear our key; check the wire to the board's RX"
-    )
-
-
-def send_xmodem(link: Link, image: bytes, progress: Progress = silent) -> None:
-    """Send `image` to a receiver that has asked for it."""
-    drain(link, _QUIET_S)
-    try:
-        for index in range(xmodem.block_count(image)):
-            progress("send stub", index * xmodem.DATA_BYTES, len(image))
-            _send_block(link, xmodem.block(image, index), index + 1)
-        _send_end(link)
-    except (DeviceError, KeyboardInterrupt):
-        with suppress(DeviceError):
-            link.write(xmodem.CAN * 2)
-        raise
-    progress("send stub", len(image), len(image))
-
-
-def _send_block(link: Link, block: bytes, number: int) -> None:
-    silences = 0
-    for _ in range(_BLOCK_TRIES):
-        link.write(block)
-        answer = _answer(link, _BLOCK_WAIT_S)
-        if answer == xmodem.ACK:
-            return
-        silences += answer is None
-        if silences == _SILENT_TRIES:
-            raise DeviceError(f"the boot ROM does not answer XMODEM block {number}")
-        drain(link, _QUIET_S)
-    raise DeviceError(
-        f"the boot ROM refused XMODEM block {number} {_BLOCK_TRIES} times; the line is too noisy"
-    )
-
-
-def _send_end(link: Link) -> None:
-    silences = 0
-    for _ in range(_BLOCK_TRIES):
-        link.write(xmodem.EOT)
-        answer = _answer(link, _END_WAIT_S)
-        silences += answer is None
-        # If only the answer was lost the program is running, and greeting it will show that.
-        if answer == xmodem.ACK or silences == 2:
-            return
-    raise DeviceError("the boot ROM refused the end of the XMODEM transfer")
-
-
-def _answer(link: Link, wait_s: float) -> bytes | None:
-    """ACK, NAK, or None after `wait_s`. Anything else, such as a late `C`, is passed over."""
-    deadline = Deadline(link, wait_s)
-    heard = b""
-    while not deadline.passed:
-        heard = heard[-1:] + link.poll(deadline.left)
-        if xmodem.CAN * 2 in heard:
-            raise DeviceError("the boot ROM cancelled the XMODEM transfer")
-        for answer in (xmodem.NAK, xmodem.ACK):  # in doubt, a repeat is harmless
-            if answer in heard:
-                return answer
-    return None
+        check_chip(report.chip, chip)
+    send_program(link, report, image, progress)

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from firmware_bridge.families import DFU_DOWNLOAD, DFU_IN, DFU_OUT, DFU_STATUS
+from firmware_bridge.families import DFU_DOWNLOAD, DFU_IN, DFU_LAST_OUT, DFU_OUT, DFU_STATUS
 from firmware_bridge.images import KL520_SCPU_ADDRESSES, MAX_SCPU_BYTES, read_image
 from firmware_bridge.usb.link import UsbLink
 from kneron_mdl._support.files import PathLike
@@ -83,7 +83,7 @@ def _download(link: UsbLink, image: bytes) -> None:
     blocks = [image[at : at + _DFU_BLOCK_BYTES] for at in range(0, len(image), _DFU_BLOCK_BYTES)]
     for number, block in enumerate([*blocks, b""]):
         _await_dfu(link)
-        link.control(DFU_DOWNLOAD, number, 0, block, DFU_OUT)
+        link.control(DFU_DOWNLOAD, number, 0, block, DFU_OUT if block else DFU_LAST_OUT)
     _await_dfu(link)
     link.reset_port()
     link.reconnect()

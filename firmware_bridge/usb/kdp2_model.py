@@ -6,6 +6,7 @@ import numpy as np
 
 from firmware_bridge import picture_codes
 from firmware_bridge.loaded_models import (
+    HALF_FLASHED,
     NOT_FLASHED,
     check_open,
     device_frames,
@@ -24,7 +25,7 @@ from kneron_mdl.runtime.providers import Buffer, DeviceResult, LoadedModel
 class Kdp2Model(LoadedModel):
     """`source` is "flash" to load the stored copy, "send" to send one, or "auto".
 
-    Only "send" replaces an equal model that is loaded already, since that takes a reboot.
+    Only "send" replaces a loaded model that reads back as this file's, since that takes a reboot.
     """
 
     def __init__(self, client: Kdp2Client, nef: Nef, model: Model, source: str) -> None:
@@ -46,15 +47,19 @@ class Kdp2Model(LoadedModel):
     def _load(self, image: ModelImage, source: str) -> None:
         client = self._client
         loaded = client.loaded_info()
-        # Without a checksum, equal records do not show that the weights are equal.
-        if source != "send" and image.info.checksum is not None and image.is_listed(loaded):
+        listed = image.is_listed(loaded)
+        # The firmware takes the record first, so an upload that was cut looks like a whole one.
+        if listed and source != "send" and image.first_wrong_in_memory(client.read_memory) is None:
             return
-        if loaded is not None:
+        # The same record fits the queues that there are, so it can also be sent without a reboot.
+        if loaded is not None and (client.can_reboot or not listed or source == "flash"):
             client.reboot()
         if source != "flash":
             client.send_model(image)
         elif not client.load_flashed_model() or not image.is_listed(client.loaded_info()):
             raise DeviceError(NOT_FLASHED)
+        elif image.first_wrong_in_memory(client.read_memory) is not None:
+            raise DeviceError(HALF_FLASHED)
 
     def run_buffers(self, buffers: Sequence[Buffer], timeout: float | None = None) -> DeviceResult:
         number, model_id, count = self._client.next_number(), self._model.id, len(buffers)

@@ -1,9 +1,9 @@
 """KDP on USB."""
 
-from firmware_bridge.kdp_client import Channel
+from firmware_bridge.kdp_client import Channel, KdpClient
 from firmware_bridge.usb.link import UsbLink
 from kneron_mdl.core import kdp
-from kneron_mdl.core.errors import DeviceError
+from kneron_mdl.core.errors import DeadlineError, DeviceError
 
 _MAX_FRAME_BYTES = 4 + 4095  # the mark, the length field, and the most that it may count
 
@@ -41,3 +41,14 @@ class UsbChannel(Channel):
 
     def close(self) -> None:
         self.link.close()
+
+
+def connect_kdp(link: UsbLink) -> KdpClient:
+    """A client that is in step with the firmware."""
+    link.drain()
+    client = KdpClient(UsbChannel(link), link.chip)
+    try:
+        client.status()
+    except (DeviceError, DeadlineError):  # it took the request for data that an earlier host owed
+        client.status()
+    return client

@@ -24,8 +24,17 @@ _PIECE_BYTES = 2 << 20
 _DRAIN_WAIT_S = 0.2
 _RECONNECT_PAUSE_S = 0.5
 _RECONNECT_WAIT_S = 10.0
-_BULK = 2
-_UDEV_RULE = 'SUBSYSTEM=="usb", ATTRS{idVendor}=="3231", MODE="0660", TAG+="uaccess"'
+_BULK, _INTERRUPT = 2, 3
+_LOG_BYTES = 1024
+_FIRMWARE_NAMES = {
+    "kdp": "KDP firmware",
+    "kdp2": "KDP2 firmware",
+    "loader": "loader only; needs firmware",
+    "dfu": "boot ROM; needs firmware",
+    "ram-loader": "loader only; needs firmware",
+}
+# TAG+="uaccess" would serve only who sits at the machine, not a login over SSH.
+_UDEV_RULE = 'SUBSYSTEM=="usb", ATTRS{idVendor}=="3231", MODE="0666"'
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,16 @@ class UsbDevice:
     def name(self) -> str:
         """What `--device` takes for it."""
         return f"usb:{self.kn_number:#010x}" if self.kn_number else f"usb:port={self.port}"
+
+    @property
+    def description(self) -> str:
+        """What runs on it."""
+        return _FIRMWARE_NAMES[self.firmware] + (f" from {self.origin}" if self.origin else "")
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Whether it has a serial number that the system does not let us read."""
+        return self.kn_number is None and self.firmware in ("kdp", "kdp2", "loader")
 
 
 def identify(chip: str | None, release: int) -> tuple[str, str]:
@@ -155,12 +174,25 @@ class UsbLink:
         with suppress(OSError):  # the device comes back as another one
             self.device.handle.reset()
 
-    def reconnect(self) -> None:
+    def read_log(self, wait_s: float) -> bytes:
+        """The firmware's next piece of text, if one comes in time."""
+        if self._log is None:
+            raise UnsupportedError(
+                f"the firmware of {self.device.name} has no log on USB, as a stock KL520's has "
+                "not; it prints on UART0 (--port)"
+            )
+        with suppress(DeadlineError), self._watched("give its log", wait_s):
+            return bytes(self.device.handle.read(self._log, _LOG_BYTES, _ms(wait_s))).split(b"\0")[
+                0
+            ]
+        return b""
+
+    def reconnect(self, pause_s: float = _RECONNECT_PAUSE_S) -> None:
         """Wait until the device has restarted and is back on the same port."""
         backend, old = self.device.handle.backend, self.device
         self.close()
         # The old device takes a moment to leave the bus; a virtual one is gone at once.
-        time.sleep(getattr(backend, "restart_s", _RECONNECT_PAUSE_S))
+        time.sleep(getattr(backend, "restart_s", pause_s))
         end = time.monotonic() + _RECONNECT_WAIT_S
         problem = "did not come back"
         while time.monotonic() < end:
@@ -185,10 +217,14 @@ class UsbLink:
                     handle.set_configuration(1)
                     configuration = handle.get_active_configuration()
                 require("usb.util", "usb").claim_interface(handle, 0)
-                bulk = [end for end in configuration[0, 0] if end.bmAttributes & 3 == _BULK]
+                ends = list(configuration[0, 0])
         except DeviceError:
             self.close()
             raise
+        bulk = [end for end in ends if end.bmAttributes & 3 == _BULK]
+        self._log = next(
+            (e.bEndpointAddress for e in ends if e.bmAttributes & 3 == _INTERRUPT), None
+        )
         self._in = next((e.bEndpointAddress for e in bulk if e.bEndpointAddress & 0x80), 0x81)
         self._out = next((e.bEndpointAddress for e in bulk if not e.bEndpointAddress & 0x80), 0x02)
         self._packet_bytes: int = max((end.wMaxPacketSize for end in bulk), default=512)
@@ -213,8 +249,8 @@ def explain(error: OSError) -> str:
     """Why a USB call failed, and what to do."""
     if error.errno == errno.EACCES and sys.platform.startswith("linux"):
         return (
-            f"permission denied; put the line {_UDEV_RULE} in /etc/udev/rules.d/70-kneron.rules "
-            "and plug the device in again"
+            f"permission denied; put the line {_UDEV_RULE} in /etc/udev/rules.d/70-kneron.rules, "
+            "run `sudo udevadm control --reload`, and plug the device in again"
         )
     if error.errno in (errno.EBUSY, errno.EACCES):
         return "another program is using it"

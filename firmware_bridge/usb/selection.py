@@ -7,7 +7,7 @@ from firmware_bridge.addresses import number, split_address
 from firmware_bridge.usb.link import UsbDevice, UsbLink, find_devices
 from kneron_mdl.core.errors import DeviceError, InputError
 
-OPTIONS = ("port", "firmware", "model", "reboot", "virtual", "backend")
+OPTIONS = ("port", "firmware", "model", "reboot", "verify", "virtual", "backend")
 
 
 def visible_devices() -> list[UsbDevice]:
@@ -24,7 +24,7 @@ def _backend(options: Mapping[str, Any]) -> Any:
     return VirtualUsbBackend(number(options["virtual"], "the virtual USB port", 65535))
 
 
-def open_usb(name: str, options: Mapping[str, Any], chip: str) -> UsbLink:
+def open_usb(name: str, options: Mapping[str, Any], chip: str | None) -> UsbLink:
     """The one device that `name` (a KN number, or nothing) and the options leave."""
     devices = find_devices(_backend(options))
     if not devices:
@@ -37,15 +37,33 @@ def open_usb(name: str, options: Mapping[str, Any], chip: str) -> UsbLink:
         kn_number = number(
             name if name.lower().startswith("0x") else "0x" + name, "a KN number", 2**32 - 1
         )
-        chosen = [device for device in chosen if device.kn_number == kn_number]
-    fitting = [device for device in chosen if device.chip == chip]
+        named = [device for device in chosen if device.kn_number == kn_number]
+        for device in () if named else chosen:
+            if device.is_unreadable:  # it may be the one, and opening it tells what is in the way
+                UsbLink(device).close()
+        chosen = named
+    fitting = [device for device in chosen if device.chip and chip in (None, device.chip)]
     if len(fitting) == 1:
         return UsbLink(fitting[0])
     if fitting:
-        raise InputError(f"there are several {chip} devices; name one of {_listing(fitting)}")
+        raise InputError(
+            f"there are several {chip or 'Kneron'} devices; name one of {_listing(fitting)}"
+        )
     if chosen:
-        raise DeviceError(f"the file is for the {chip}, but USB has {_listing(chosen)}")
+        wanted = f"the file is for the {chip}" if chip else "a KL520 or KL720 is needed"
+        raise DeviceError(f"{wanted}, but USB has {_listing(chosen)}")
     raise DeviceError(f"that USB device was not found; there is {_listing(devices)}")
+
+
+def open_named(
+    device: str, options: Mapping[str, Any], chip: str | None
+) -> tuple[UsbLink, dict[str, Any]]:
+    """The device of a whole name such as `usb:port=1-4,firmware=res`, and all its options."""
+    kind, _, address = device.partition(":")
+    if kind != "usb":
+        raise InputError(f"{device!r} is not a USB device; a serial port is named with --port")
+    name, merged = split_address(address, options, OPTIONS)
+    return open_usb(name, merged, chip), merged
 
 
 def _listing(devices: list[UsbDevice]) -> str:

@@ -1,6 +1,5 @@
 """A KL520 or KL720 as a state machine: which program runs after which."""
 
-from firmware_bridge.uart.link import ROM_BAUD
 from firmware_bridge.virtual.boot_rom import Menu, banner
 from firmware_bridge.virtual.firmware import Firmware, KdpFunction
 from firmware_bridge.virtual.kdp2_service import Kdp2Function
@@ -8,6 +7,7 @@ from firmware_bridge.virtual.machine import Machine, Program
 from firmware_bridge.virtual.text_firmware import TextFirmware
 from firmware_bridge.virtual.usb_function import UsbFunction
 from firmware_bridge.virtual.usb_loaders import DfuRom, FlashLoader, RamLoader
+from kneron_mdl.core.line import ROM_BAUD
 
 
 class VirtualBoard(Machine):

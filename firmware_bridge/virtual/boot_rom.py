@@ -5,8 +5,9 @@ prompt's end and the second entry.
 """
 
 from firmware_bridge.virtual.machine import Program
+from firmware_bridge.virtual.open_stub import OpenStubProgram
 from firmware_bridge.virtual.stub import Stub
-from kneron_mdl.core import xmodem
+from kneron_mdl.core import open_stub, xmodem
 
 _MENU_REPEAT_S = 2.0
 _START_REPEAT_S = 0.5
@@ -64,11 +65,11 @@ class Menu(Program):
 
 
 class XmodemReceiver(Program):
-    """Takes any image, and then behaves as the vendor's stub would."""
+    """Takes any image. One that is not our stub then behaves as the vendor's would."""
 
     _pending = b""
     _blocks = 0
-    _image_bytes = 0
+    _image = b""
 
     def start(self) -> None:
         self.board.send(xmodem.START)
@@ -97,7 +98,7 @@ class XmodemReceiver(Program):
             self.board.run(Menu(self.board))
         elif self._pending == xmodem.EOT and self._blocks:
             self.board.send(xmodem.ACK)
-            self.board.run(Stub(self.board))
+            self.board.run(self._program())
         elif size and len(self._pending) >= size:
             frame, self._pending = self._pending[:size], b""
             self._take(xmodem.parse_block(frame))
@@ -105,14 +106,23 @@ class XmodemReceiver(Program):
             self._pending = self._pending[:2048]
             self.board.wake_after(_BLOCK_GAP_S)
 
+    def _program(self) -> Program:
+        board, ours = self.board, open_stub.describe_image(self._image)
+        if ours is None:
+            return Stub(board)
+        if ours[0] == board.chip:
+            return OpenStubProgram(board, self._image, ours[1])
+        board.complain(f"the stub is for the {ours[0]}")
+        return Program(board)
+
     def _take(self, block: tuple[int, bytes] | None) -> None:
         if block is None or self.board.injector.refuses():
             self._answer(xmodem.NAK)
         elif block[0] == self._blocks % 256 and self._blocks:  # our ACK was lost
             self._answer(xmodem.ACK)
-        elif block[0] == (self._blocks + 1) % 256 and self._image_bytes < _MAX_IMAGE_BYTES:
+        elif block[0] == (self._blocks + 1) % 256 and len(self._image) < _MAX_IMAGE_BYTES:
             self._blocks += 1
-            self._image_bytes += len(block[1])
+            self._image += block[1]
             self._answer(xmodem.ACK)
         else:
             self._give_up()

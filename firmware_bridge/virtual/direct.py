@@ -1,8 +1,8 @@
 """A serial link to a virtual board in this process, on a simulated clock."""
 
-from firmware_bridge.uart.link import ROM_BAUD, Link
 from firmware_bridge.virtual.board import VirtualBoard
 from kneron_mdl.core.errors import DeviceError
+from kneron_mdl.core.line import ROM_BAUD, Link
 
 
 class DirectLink(Link):

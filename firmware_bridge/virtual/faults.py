@@ -9,8 +9,17 @@ from typing import Any
 from kneron_mdl.core.errors import InputError
 
 _RATES = ("lose", "corrupt", "stray", "nak")
-_NUMBERS = ("bad-block", "silence", "unplug", "power-cut")
-_SWITCHES = ("wrong-strap", "deaf")
+_NUMBERS = ("bad-block", "silence", "unplug", "power-cut", "ddr-bytes")
+_SWITCHES = (
+    "wrong-strap",
+    "deaf",
+    "stuck-ddr",
+    "no-npu",
+    "blank-npu",
+    "npu-error",
+    "npu-hang",
+    "lost-run-reply",
+)
 _FORMS = [*(f"{n}=RATE" for n in _RATES), *(f"{n}=N" for n in _NUMBERS), *_SWITCHES]
 
 
@@ -29,6 +38,14 @@ class Faults:
     wrong_strap: bool = False  # boots from flash whatever the strap
     deaf: bool = False  # the wire from the host is broken
     seed: int = 0
+    # For a host that drives the NPU through a stub
+    ddr_bytes: int | None = None  # the DDR has only this size, and repeats beyond it
+    stuck_ddr: bool = False  # its controller never reports that it is ready
+    no_npu: bool = False  # an access to the NPU's registers stops the stub
+    blank_npu: bool = False  # ... or they read 0
+    npu_error: bool = False  # each run ends with an error bit
+    npu_hang: bool = False  # no run ends
+    lost_run_reply: bool = False  # of the writes to RUN, the first and the third get no reply
 
     def __post_init__(self) -> None:
         for name in _RATES:
@@ -37,6 +54,10 @@ class Faults:
         for name in _NUMBERS:
             if (getattr(self, name.replace("-", "_")) or 0) < 0:
                 raise InputError(f"the number of the fault {name} cannot be negative")
+        if self.ddr_bytes is not None and not (
+            1024 <= self.ddr_bytes <= 128 << 20 and self.ddr_bytes.bit_count() == 1
+        ):
+            raise InputError("the fault ddr-bytes is a power of two from 1 KiB to 128 MiB")
 
     @classmethod
     def parse(cls, texts: Iterable[str], seed: int = 0) -> "Faults":

@@ -1,6 +1,6 @@
 """The firmware that a virtual board boots. It is built in, so the flash needs to hold none."""
 
-from firmware_bridge.virtual.kdp_service import TRANSFER_FAILED, KdpService
+from firmware_bridge.virtual.kdp_service import KdpService
 from firmware_bridge.virtual.machine import FramedBySilence, Machine
 from firmware_bridge.virtual.usb_function import BulkData, Then, UsbFunction
 from kneron_mdl.core import kdp
@@ -42,7 +42,7 @@ class Firmware(FramedBySilence):
             super().wake()
         else:
             self._bulk = None
-            self._service.reply(TRANSFER_FAILED, 0)
+            self._service.reply(kdp.TRANSFER_FAILED, 0)
 
     def send(self, transfer: bytes) -> None:
         self.board.send(transfer)

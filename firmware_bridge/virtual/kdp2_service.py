@@ -4,26 +4,34 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from firmware_bridge import picture_codes
+from firmware_bridge.model_image import without_first_version
 from firmware_bridge.virtual import models
-from firmware_bridge.virtual.kdp_service import KdpService, Refusal
+from firmware_bridge.virtual.kdp_service import UPDATES, KdpService, Refusal
 from firmware_bridge.virtual.machine import Machine, Program
-from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Stall, UsbFunction
+from firmware_bridge.virtual.usb_function import (
+    LOG_ENDPOINT,
+    MAX_BULK_BYTES,
+    Gone,
+    Stall,
+    UsbFunction,
+)
 from kneron_mdl import dram_formats
 from kneron_mdl.core import kdp, kdp2, raw_output
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import Error
 from kneron_mdl.core.kdp import word, words
+from kneron_mdl.parser.fw_info import usual_sizes
 
-_VERSION = bytes((0, 2, 1, 0))
 _BUILD = 118
 _COMPANION = 0xB0
 _FLASH_SECTOR_BYTES = 4096
+_COMMAND_BUFFER_BYTES = 0x2F000  # until the queues exist
 _HEADER_BYTES = {kdp2.IMAGE_JOB: kdp2.IMAGE_HEADER_BYTES, kdp2.DATA_JOB: kdp2.DATA_HEADER_BYTES}
 
 
 def system_info(board: Machine) -> bytes:
     """The answer to SYSTEM_INFO."""
-    return words(0, board.options.kn_number) + _VERSION + words(_BUILD)
+    return words(0, board.options.kn_number) + bytes((0, *board.options.version)) + words(_BUILD)
 
 
 class Kdp2Function(UsbFunction):
@@ -35,7 +43,7 @@ class Kdp2Function(UsbFunction):
         self._kdp = KdpService(board, self, on_uart=False)
         self._models: models.Models | None = None
         self._queues: tuple[int, int, int, int] | None = None  # count and size, in and out
-        self._heap_start = 0
+        self._heap_start, self._heap_tail = board.family.heap_start, board.family.ddr[1]
         self._inputs: list[tuple[bytes, bytes]] = []
         self._commands: dict[int, Callable[[bytes], None]] = {
             kdp2.LOAD_MODEL: self._load_model,
@@ -51,14 +59,19 @@ class Kdp2Function(UsbFunction):
             self._commands[kdp2.LOAD_FIRMWARE] = self._load_firmware
         if board.family.has_flash_commands:
             self._commands |= {
-                kdp2.FLASH_READ: lambda body: self._read(board.flash.read, body),
+                kdp2.FLASH_READ: lambda body: self._read(self._read_flash, body),
                 kdp2.FLASH_WRITE: lambda body: self._write(self._rewrite_flash, body),
             }
+
+        if board.family.logs_on_usb:
+            self.endpoints += (LOG_ENDPOINT,)
+        if from_flash:
+            self.log("virtual KDP2 firmware {}.{}.{} has started".format(*board.options.version))
 
     def handle(self, transfer: bytes) -> None:
         try:
             if transfer.startswith(kdp.REQUEST_MARK):
-                if kdp.parse(transfer.ljust(8, b"\0"))[0] == kdp.UPDATE_MODEL:
+                if kdp.parse(transfer.ljust(8, b"\0"))[0] in UPDATES:
                     self._kdp.handle(transfer)
             elif word(transfer, 0) == kdp2.INFERENCE_MAGIC:
                 self._take_job(transfer)
@@ -75,14 +88,18 @@ class Kdp2Function(UsbFunction):
         if request_type != kdp2.VENDOR_OUT:
             raise Stall
         if request == kdp2.EMPTY_QUEUES:
-            self.clear()
-            self._inputs = []
+            if self._queues:  # before that, it does not even end a transfer
+                self.clear()
+                self._inputs = []
         elif request == kdp2.SET_HEAP_START:
+            if value << 16 | index >= self._heap_tail:
+                raise Stall
             self._heap_start = value << 16 | index
         elif request == kdp2.ALLOCATE_QUEUES:
             self._allocate(*kdp2.parse_queue_code(value), *kdp2.parse_queue_code(index))
         elif request == kdp2.REBOOT:
             self.board.reset()
+            raise Gone
         elif request == kdp2.POWER_DOWN and self.board.family.powers_down:
             self.board.run(Program(self.board))
         elif request != kdp2.ALLOW_DROPPING:  # nothing ever waits here, so nothing is dropped
@@ -90,9 +107,12 @@ class Kdp2Function(UsbFunction):
         return b""
 
     def _allocate(self, inputs: int, input_bytes: int, results: int, result_bytes: int) -> None:
-        room = self.board.family.ddr[1] - max(self._heap_start, self._model_end())
-        if self._queues or inputs * input_bytes + results * result_bytes > room:
+        tail = self._heap_tail - inputs * input_bytes - results * result_bytes
+        if self._queues or tail <= self._heap_start:
             raise Stall
+        if tail < self._model_end():
+            self.board.complain("the queues lie over the model, since the heap was not moved")
+        self._heap_tail = tail
         self._queues = inputs, input_bytes, results, result_bytes
 
     def _model_end(self) -> int:
@@ -100,8 +120,14 @@ class Kdp2Function(UsbFunction):
         return min(end + -end % 16, 0xFFFFFFF0)
 
     def _describe_ddr(self, body: bytes) -> None:
-        ddr = self.board.family.ddr
-        self.send(words(*ddr, self._model_end(), self._queues is not None))
+        self.send(
+            words(
+                self.board.family.ddr[0],
+                self._heap_tail,
+                self._model_end(),
+                self._queues is not None,
+            )
+        )
 
     def _read(self, read: Callable[[int, int], bytes], body: bytes) -> None:
         fits = word(body, 1) <= MAX_BULK_BYTES
@@ -116,10 +142,24 @@ class Kdp2Function(UsbFunction):
 
         self.expect(min(word(body, 1), MAX_BULK_BYTES), store)
 
+    def _read_flash(self, address: int, size: int) -> bytes:
+        return self.board.flash.read(address, size) if self._moves(size) else bytes(size)
+
     def _rewrite_flash(self, address: int, data: bytes) -> None:
-        for offset in range(0, len(data), _FLASH_SECTOR_BYTES):
-            self.board.flash.erase(address + offset)
-        self.board.flash.program(address, data)
+        if self._moves(len(data), address):
+            for offset in range(0, len(data), _FLASH_SECTOR_BYTES):
+                self.board.flash.erase(address + offset)
+            self.board.flash.program(address, data)
+
+    def _moves(self, size: int, address: int = 0) -> bool:
+        """The flash commands report success whatever they do."""
+        if size > (self._queues[1] if self._queues else _COMMAND_BUFFER_BYTES):
+            self.board.complain(f"a flash command for {size} bytes overran its buffer")
+        elif size % 4 or address % _FLASH_SECTOR_BYTES:
+            self.board.complain("a flash command was ignored: it needs whole words and sectors")
+        else:
+            return True
+        return False
 
     def _load_firmware(self, body: bytes) -> None:
         def start(image: bytes) -> None:
@@ -128,24 +168,25 @@ class Kdp2Function(UsbFunction):
         self.expect(min(word(body, 2), MAX_BULK_BYTES), start)
 
     def _load_model(self, body: bytes) -> None:
-        size, fw_info = word(body, 0), body[8 : 8 + word(body, 1)]
+        if loaded := self._take_record(body[8 : 8 + word(body, 1)]):
+            self.expect(min(word(body, 0), MAX_BULK_BYTES), loaded.receive)
 
-        def load(all_models: bytes) -> None:
-            self._models = models.Models(self.board, fw_info, all_models)
-
-        if not models.plausible(self.board, fw_info, size):
-            self.send(words(kdp2.OUT_OF_DDR))
-            return
-        if self._models:
-            self.board.complain("a model is loaded already; the board should be rebooted first")
-        self.send(words(0))
-        self.expect(size, load)
+    def _take_record(self, fw_info: bytes | None) -> models.Models | None:
+        """From here on the model counts as loaded, whatever becomes of its weights."""
+        self._models = None
+        if fw_info and models.is_usable(self.board, fw_info, self._heap_tail):
+            kept = without_first_version(fw_info) if self.board.family.zeroes_version else fw_info
+            self._models = models.Models(self.board, kept)
+        self.send(words(0 if self._models else kdp2.MODEL_NOT_LOADED))
+        return self._models
 
     def _load_flashed_model(self, body: bytes) -> None:
-        stored = models.read_flashed(self.board)
-        if stored:
-            self._models = models.Models(self.board, *stored)
-        self.send(words(0 if stored else kdp2.NO_MODEL_INFO))
+        if self._models and self._models.from_flash:  # even if the flash has changed since
+            self.send(words(0))
+        elif loaded := self._take_record(models.flashed_record(self.board)):
+            loaded.load_from_flash()
+        else:
+            self.log("no model was found in the flash")
 
     def _describe_models(self, body: bytes) -> None:
         chip_number = find_chip(self.board.chip).target_id
@@ -153,8 +194,9 @@ class Kdp2Function(UsbFunction):
             self.send(words(kdp2.NO_MODEL_INFO, 0, chip_number))
             return
         setups = self._models.setups()
-        self.send(words(0, len(self._models.fw_info), chip_number))
-        self.send(self._models.fw_info)
+        size = usual_sizes(len(setups))[0] + 4  # of the checksums, only the first
+        self.send(words(0, size, chip_number))
+        self.send(self._models.fw_info[:size].ljust(size, b"\xff"))
         self.send(words(0, sum(map(len, setups))))
         for setup in setups:
             self.send(words(0, len(setup)))
@@ -178,7 +220,7 @@ class Kdp2Function(UsbFunction):
             else:
                 self._add_input(header, data)
 
-        self.expect(max(total - len(transfer), 0), add)
+        self.expect(max(total - len(transfer), 0), add, in_parts=True)
 
     def _add_input(self, header: bytes, data: bytes) -> None:
         self._inputs = [*self._inputs[: word(header, 5)], (header, data)]
@@ -197,7 +239,7 @@ class Kdp2Function(UsbFunction):
         header, loaded = inputs[0][0], self._models
         job, number, model_id = word(header, 2), word(header, 6), word(header, 7)
         if loaded is None or model_id not in loaded.ids:
-            raise Refusal(kdp2.MODEL_NOT_LOADED)
+            raise Refusal(kdp2.NO_SUCH_MODEL)
         if not self._has_ncpu:
             raise Refusal(kdp2.INFERENCE_FAILED)
         tensors = loaded.model(model_id).inputs
@@ -228,6 +270,9 @@ class Kdp2Function(UsbFunction):
         model_id = word(header, 7)
         width, height, resize, padding, pixels, normalize = (word(header, n) for n in range(8, 14))
         box = [word(header, 15 + 5 * crop + n) for n in range(5)]
+        _, _, rows, columns = loaded.model(model_id).inputs[index].shape
+        if code := picture_codes.size_refusal(self.board.family, (width, height), (columns, rows)):
+            raise Refusal(code)
         status = kdp2.BAD_IMAGE
         try:
             frame = dram_formats.Frame(data, width, height, hex(pixels))

@@ -1,11 +1,17 @@
 """The KDP commands of virtual firmware, on either link."""
 
 import struct
-import zlib
 from collections.abc import Callable
 from typing import Protocol
 
 from firmware_bridge import picture_codes
+from firmware_bridge.firmware_maps import (
+    CONFIRMED,
+    FIRMWARE_MAPS,
+    NOT_CONFIRMED,
+    RECORD_BYTES,
+    has_word_sum,
+)
 from firmware_bridge.virtual import models
 from firmware_bridge.virtual.machine import Machine
 from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Then
@@ -15,7 +21,7 @@ from kneron_mdl.core.kdp import word, words
 from kneron_mdl.dram_formats import Frame
 from kneron_mdl.parser.fw_info import parse_fw_info
 
-TRANSFER_FAILED = 253
+UPDATES = (kdp.UPDATE_FIRMWARE, kdp.UPDATE_MODEL)  # KDP2 firmware takes these too
 
 _STATUS = struct.pack("<IIHHII", 0x01040001, 1, 0, 3, 0x01040001, 1)
 _IMAGE_SLOTS = 3
@@ -59,6 +65,7 @@ class KdpService:
             kdp.KN_NUMBER: lambda body: self.reply(board.options.kn_number, 0),
             kdp.MODEL_LIST: self._describe_models,
             kdp.MODEL_CRC: self._describe_models,
+            kdp.UPDATE_FIRMWARE: self._update_firmware,
             kdp.UPDATE_MODEL: self._update_model,
             kdp.DME_START: self._start_dme,
             kdp.DME_CONFIGURE: self._configure_dme,
@@ -90,8 +97,8 @@ class KdpService:
         elif self._command not in self._handlers:
             self.reply(kdp.UNKNOWN_COMMAND, 0)
         else:
-            # KDP2's form of the model update has a word beyond its stated length.
-            longer = self._command == kdp.UPDATE_MODEL and not frame[3] & 0x40
+            # KDP2's form of an update has a word beyond its stated length.
+            longer = self._command in UPDATES and not frame[3] & 0x40
             self._attempt(self._handlers[self._command], frame[8:] if longer else body)
 
     def reply(self, *values: int, data: bytes = b"") -> None:
@@ -111,7 +118,13 @@ class KdpService:
         if not 0 < size <= MAX_BULK_BYTES:
             raise Refusal(kdp.OUT_OF_MEMORY if size else kdp.BAD_PARAMETER)
         self._transport.send(kdp.ready(self._on_uart))
-        self._transport.expect(size, lambda data: self._attempt(then, data, code))
+
+        def finish(data: bytes) -> None:
+            if len(data) < size:
+                raise Refusal(kdp.TRANSFER_FAILED)
+            then(data)
+
+        self._transport.expect(size, lambda data: self._attempt(finish, data, code))
 
     def _read_memory(self, body: bytes) -> None:
         if word(body, 1) > _MAX_REPLY_DATA_BYTES:
@@ -143,41 +156,74 @@ class KdpService:
 
     def _describe_models(self, body: bytes) -> None:
         if word(body, 0):
-            stored = (self._models.fw_info, self._models.image()) if self._models else None
+            fw_info = self._models.fw_info if self._models else None
         else:
-            stored = models.read_flashed(self._board)
-        if stored is None:
+            fw_info = models.flashed_record(self._board)
+        if fw_info is None:
             self.reply(0, 0)
             return
-        ids = [entry.id for entry in parse_fw_info(memoryview(stored[0])).entries]
-        is_list = self._command == kdp.MODEL_LIST
-        data = words(len(ids), *ids) if is_list else words(zlib.crc32(stored[1]))
+        info = parse_fw_info(memoryview(fw_info))
+        ids = [entry.id for entry in info.entries]
+        # The checksum is only quoted from the record.
+        data = (
+            words(len(ids), *ids) if self._command == kdp.MODEL_LIST else words(info.checksum or 0)
+        )
         self.reply(len(data), 0)
         self._transport.send(data)
 
     def _update_model(self, body: bytes) -> None:
-        info_bytes = word(body, 0) >> 16
+        board, info_bytes = self._board, word(body, 0) >> 16
 
         def store(data: bytes) -> None:
-            fw_info, all_models = data[:info_bytes], data[info_bytes:]
-            if not models.plausible(self._board, fw_info, len(all_models)):
-                raise Refusal(kdp.BAD_PARAMETER)
-            models.write_flashed(self._board, fw_info, all_models)
+            layout, all_models = board.flash.layout, data[info_bytes:]
+            board.memory.write(board.family.ddr[0], data)  # over any model that is loaded
+            if layout.models_address + len(all_models) > layout.end_address:
+                raise Refusal(kdp.NO_ROOM)
+            models.write_flashed(board, data[:info_bytes], all_models)
             self.reply(0, 0)
             if len(body) < 12 or word(body, 2):
                 self._transport.reboot()
 
         self._take_bulk(info_bytes + word(body, 1), store, kdp.FLASH_FAILED)
 
+    def _update_firmware(self, body: bytes) -> None:
+        board, module = self._board, word(body, 0)
+        layout = FIRMWARE_MAPS.get(board.flash.layout.name)
+        if layout is None or module not in (1, 2):
+            self._transport.send(bytes(16))
+            return
+        cpu = module - 1
+
+        def store(image: bytes) -> None:
+            if not has_word_sum(image):
+                raise Refusal(kdp.BAD_CHECKSUM)
+            slot = 1 - layout.active_slot(board.flash.read, cpu)
+            models.write_checked(board, layout.slots[slot][cpu], image)
+            for number, address in enumerate(layout.records):  # as after the next boot
+                record = bytearray(board.flash.read(address, RECORD_BYTES))
+                state = CONFIRMED if number == slot else NOT_CONFIRMED
+                record[12 * cpu : 12 * cpu + 12] = words(number, 0, state)
+                models.write_checked(board, address, bytes(record))
+            self.reply(0, module)
+            if word(body, 1) or self._board.options.firmware == "kdp":
+                self._transport.reboot()
+
+        self._take_bulk(layout.sizes[cpu], store, kdp.FLASH_FAILED)
+
     def _start_dme(self, body: bytes) -> None:
+        self._forget()
+        if not models.is_usable(self._board, body[4:], self._board.family.ddr[1]):
+            raise Refusal(kdp.BAD_PARAMETER)
+        self._models = loaded = self._new_models(body[4:])
+
         def load(all_models: bytes) -> None:
-            self._models = models.Models(self._board, body[4:], all_models)
+            loaded.receive(all_models)
             self.reply(0, len(all_models))
 
-        self._forget()
-        if not models.plausible(self._board, body[4:], word(body, 0)):
-            raise Refusal(kdp.BAD_PARAMETER)
         self._take_bulk(word(body, 0), load)
+
+    def _new_models(self, fw_info: bytes) -> models.Models:
+        return models.Models(self._board, fw_info, self._board.options.firmware == "kdp")
 
     def _choose(self, model_id: int) -> models.Models:
         if self._models is None:
@@ -221,7 +267,7 @@ class KdpService:
 
         if mode > 1:
             raise Refusal(kdp.BAD_MODE)
-        self._choose(model_id)
+        self._choose(model_id or self._model_id)  # 0 is the one that was configured
         self._take_bulk(word(body, 0), run, kdp.BAD_IMAGE)
 
     def _poll_dme(self, body: bytes) -> None:
@@ -232,11 +278,12 @@ class KdpService:
 
     def _start_isi(self, body: bytes) -> None:
         self._forget()
-        stored = models.read_flashed(self._board)
+        stored = models.flashed_record(self._board)
         if stored is None:
             raise Refusal(kdp.NOT_LOADED)
         self._set_picture(word(body, 2) & 0xFFFF, word(body, 2) >> 16, word(body, 3))
-        self._models = models.Models(self._board, *stored)
+        self._models = self._new_models(stored)
+        self._models.load_from_flash()
         self._model_id, self._result_limit = self._models.ids[0], word(body, 1)
         self.reply(0, _IMAGE_SLOTS)
 

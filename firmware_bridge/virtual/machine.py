@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from firmware_bridge.families import find_family
-from firmware_bridge.uart.link import BITS_PER_BYTE, ROM_BAUD
+from firmware_bridge.virtual.bus import Bus
 from firmware_bridge.virtual.faults import Injector, PowerCut
 from firmware_bridge.virtual.flash_chip import FlashChip
 from firmware_bridge.virtual.memory import SparseMemory
@@ -14,6 +14,7 @@ from kneron_mdl._support.files import PathLike
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.core.flash_maps import find_flash_map
+from kneron_mdl.core.line import BITS_PER_BYTE, ROM_BAUD
 
 _PACED_PIECE_BYTES = 512
 _POWER_OFF_S = 0.5
@@ -115,6 +116,7 @@ class Machine:
         self.starts = 0  # of programs; each is a new device on USB
         self.program = Program(self)
         self._log = log
+        self._bus: Bus | None = None
         self._timer: float | None = None
         self._incoming: deque[_Burst] = deque()
         self._outgoing: deque[_Burst] = deque()
@@ -134,6 +136,7 @@ class Machine:
             self.strap = strap
         self.injector.silent = False
         self.memory = SparseMemory()
+        self._bus = None
         self._incoming.clear()
         self._boot_text = b""
         self.guarded(self._power_on)
@@ -171,6 +174,17 @@ class Machine:
         self.guarded(self.program.host_arrived)
 
     # For programs
+
+    @property
+    def bus(self) -> Bus:
+        """The registers and the DDR as a stub finds them. Firmware has `memory` instead."""
+        self._bus = self._bus or Bus(self.family, self.options, self.complain)
+        return self._bus
+
+    def loses_reply(self, earlier_runs: int) -> bool:
+        """Whether the fault strikes a request before which RUN had been written so often."""
+        runs = self.bus.npu.runs
+        return self.options.faults.lost_run_reply and runs != earlier_runs and runs in (1, 3)
 
     def run(self, program: Program) -> None:
         """Put `program` in the place of the one that runs."""

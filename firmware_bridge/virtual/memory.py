@@ -10,6 +10,7 @@ class SparseMemory:
 
     def __init__(self) -> None:
         self._pages: dict[int, bytearray] = {}
+        self.changes = 0
 
     def read(self, address: int, size: int) -> bytes:
         blank = bytes(_PAGE_BYTES)
@@ -17,6 +18,7 @@ class SparseMemory:
         return b"".join(self._pages.get(page, blank)[start:end] for page, start, end in spans)
 
     def write(self, address: int, data: bytes) -> None:
+        self.changes += 1
         done = 0
         for page, start, end in _spans(address, len(data)):
             stored = self._pages.setdefault(page, bytearray(_PAGE_BYTES))
@@ -24,6 +26,7 @@ class SparseMemory:
             done += end - start
 
     def clear(self, address: int, size: int) -> None:
+        self.changes += 1
         for page, stored in self._pages.items():
             start = max(address - page * _PAGE_BYTES, 0)
             end = min(address + size - page * _PAGE_BYTES, _PAGE_BYTES)

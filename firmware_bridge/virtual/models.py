@@ -10,22 +10,39 @@ from kneron_mdl.core.errors import InputError
 from kneron_mdl.core.flash_maps import INFO_BYTES
 from kneron_mdl.core.raw_output import Node
 from kneron_mdl.npu_sim.simulator import Simulator
-from kneron_mdl.parser.fw_info import parse_fw_info
+from kneron_mdl.parser.fw_info import STORED, parse_fw_info
 from kneron_mdl.parser.reader import parse_loose
 
 
 class Models:
-    """Models in DDR. As in stock firmware no checksum is looked at, so a damaged model runs."""
+    """A record, and whatever lies in DDR. No checksum is looked at, so a damaged model runs."""
 
-    def __init__(self, board: Machine, fw_info: bytes, all_models: bytes) -> None:
+    def __init__(self, board: Machine, fw_info: bytes, legacy_only: bool = False) -> None:
         self.fw_info = fw_info
         self.info = parse_fw_info(memoryview(fw_info))
         self.ids = [entry.id for entry in self.info.entries]
+        self.from_flash = False
         self._board = board
-        self._size = len(all_models)
-        self._nef: parser.Nef | None = None
+        self._legacy_only = legacy_only
+        self._size = self.info.total_size
+        self._parsed: tuple[int, parser.Nef] | None = None  # after so many changes of the DDR
         self._simulators: dict[int, Simulator] = {}
-        board.memory.write(self.info.image_address, all_models)
+
+    def receive(self, all_models: bytes) -> None:
+        """Put what has come of all_models.bin in its place."""
+        self._board.memory.write(self.info.image_address, all_models)
+
+    def load_from_flash(self) -> None:
+        """Copy each model, but nothing between them."""
+        board = self._board
+        for entry in self.info.entries:
+            address = entry.segments["commands"].address
+            size = sum(
+                entry.segments[name].size + -entry.segments[name].size % 16 for name in STORED
+            )
+            source = board.flash.layout.models_address + address - self.info.image_address
+            board.memory.write(address, board.flash.read(source, min(size, self._size + 16)))
+        self.from_flash = True
 
     def image(self) -> bytes:
         """all_models.bin as it lies in DDR."""
@@ -37,11 +54,16 @@ class Models:
         return [self._board.memory.read(s.address, min(s.size, self._size)) for s in segments]
 
     def model(self, model_id: int) -> parser.Model:
-        if self._nef is None:
-            self._nef = parse_loose(
-                memoryview(self.fw_info), memoryview(self.image()), find_chip(self._board.chip)
-            )
-        return self._nef.model(model_id)
+        """One model, from what lies in DDR now."""
+        changes = self._board.memory.changes
+        if self._parsed is None or self._parsed[0] != changes:
+            parts = memoryview(self.fw_info), memoryview(self.image())
+            self._parsed = changes, parse_loose(*parts, find_chip(self._board.chip))
+            self._simulators = {}
+        model = self._parsed[1].model(model_id)
+        if self._legacy_only and model.generation != "legacy":
+            raise InputError("first-generation firmware cannot read a FlatBuffers setup.bin")
+        return model
 
     def run(self, model_id: int, buffers: Sequence[bytes]) -> list[Node]:
         """Run one model on inputs in their DRAM layouts."""
@@ -69,36 +91,32 @@ def _node(tensor: parser.Tensor, data: bytes, chip: str) -> Node:
     return Node(tensor.index, shape, layout, tensor.radix[0], tensor.scale[0], data)
 
 
-def plausible(board: Machine, fw_info: bytes, models_bytes: int) -> bool:
-    """Whether `fw_info` is a model record whose image fits the DDR."""
+def is_usable(board: Machine, fw_info: bytes, heap_tail: int) -> bool:
+    """Whether `fw_info` is a model record that keeps below what the firmware has allocated."""
     found = stored_info(fw_info.ljust(INFO_BYTES, b"\xff"), board.chip)
     if found is None or len(fw_info) not in range(len(found), INFO_BYTES + 1):
         return False
-    return parse_fw_info(memoryview(found)).image_address + models_bytes <= board.family.ddr[1]
+    info = parse_fw_info(memoryview(found))
+    return max(info.dram_end, info.image_address + info.total_size) < heap_tail
 
 
-def read_flashed(board: Machine) -> tuple[bytes, bytes] | None:
-    """The fw_info.bin and all_models.bin in flash, if there are any."""
-    layout = board.flash.layout
-    fw_info = stored_info(board.flash.read(layout.info_address, INFO_BYTES), board.chip)
-    if fw_info is None:
-        return None
-    size = parse_fw_info(memoryview(fw_info)).total_size
-    if not plausible(board, fw_info, size):
-        return None
-    return fw_info, board.flash.read(layout.models_address, size)
+def flashed_record(board: Machine) -> bytes | None:
+    """The fw_info.bin in flash, if there is one that the firmware takes."""
+    fw_info = stored_info(board.flash.read(board.flash.layout.info_address, INFO_BYTES), board.chip)
+    return fw_info if fw_info and is_usable(board, fw_info, board.family.ddr[1]) else None
 
 
 def write_flashed(board: Machine, fw_info: bytes, all_models: bytes) -> None:
-    """Store a model as firmware does: at its own addresses, reading each part back."""
-    flash, layout = board.flash, board.flash.layout
-    if layout.models_address + len(all_models) > layout.end_address:
-        raise InputError("the model does not fit the flash")
-    flash.erase(layout.info_address)
-    for start, data in ((layout.models_address, all_models), (layout.info_address, fw_info)):
-        for offset in range(0, len(data), layout.unit_bytes):
-            flash.erase(start + offset)
-            flash.program(start + offset, data[offset : offset + layout.unit_bytes])
-        if flash.read(start, len(data)) != data:
-            flash.erase(layout.info_address)
-            raise InputError(f"the data at {start:#x} read back wrong")
+    """Store a model as firmware does: unchecked, and the record first."""
+    write_checked(board, board.flash.layout.info_address, fw_info)
+    write_checked(board, board.flash.layout.models_address, all_models)
+
+
+def write_checked(board: Machine, address: int, data: bytes) -> None:
+    """Erase, program and read back."""
+    flash, unit = board.flash, board.flash.layout.unit_bytes
+    for offset in range(0, len(data), unit):
+        flash.erase(address + offset)
+        flash.program(address + offset, data[offset : offset + unit])
+    if flash.read(address, len(data)) != data:
+        raise InputError(f"the data at {address:#x} read back wrong")

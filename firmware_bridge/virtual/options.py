@@ -26,6 +26,7 @@ class BoardOptions:
     kn_number: int = 0x12345678
     rules: Rules | None = None  # other arithmetic than the simulator's own
     faults: Faults = field(default_factory=Faults)
+    version: tuple[int, int, int] = (2, 1, 0)  # that KDP2 firmware reports
 
     def __post_init__(self) -> None:
         check_choice("strap", self.strap, STRAPS)

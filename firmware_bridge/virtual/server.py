@@ -10,14 +10,16 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
-from firmware_bridge.uart.link import ROM_BAUD
 from firmware_bridge.virtual import ports, usb_wire
 from firmware_bridge.virtual.board import VirtualBoard
+from firmware_bridge.virtual.machine import Program
+from firmware_bridge.virtual.open_stub import OpenStubProgram
 from firmware_bridge.virtual.stub import Stub
-from kneron_mdl.core import programmer
 from kneron_mdl.core.errors import Error
+from kneron_mdl.core.line import ROM_BAUD
 
 _LONGEST_SLEEP_S = 0.5  # Windows delivers Ctrl-C only between waits
+_RESET_DELAY_S = 1.0
 _USB_SEND_WAIT_S = 10.0
 _SOCKET_GREETING_S = 0.05  # pyserial throws away what comes at once after it connects
 
@@ -39,7 +41,8 @@ class BoardServer:
         self._running = True
         self._thread: threading.Thread | None = None
         self._greet_at: float | None = None
-        self._stub_was_used = False
+        self._used_stub: Program | None = None
+        self._reset_at: float | None = None
         self._usb_clients: dict[socket.socket, bytearray] = {}
         self._usb = ports.listen(usb_port)
         self._port: ports.Port
@@ -86,17 +89,32 @@ class BoardServer:
 
     def host_sent(self, data: bytes) -> None:
         baud = self._port.baud()
-        self._stub_was_used = isinstance(self.board.program, Stub) and baud == programmer.BAUD
+        program = self.board.program
+        is_stub = isinstance(program, Stub | OpenStubProgram)
+        self._used_stub = program if is_stub and baud == program.baud else None
+        self._reset_at = None
         self.board.receive(data, self._now(), baud if self.board.options.paced else None)
 
     def host_arrived(self) -> None:
-        # A host that comes back to the ROM's rate has finished with the stub and waits for a reset.
-        if self._stub_was_used and self._port.baud() == ROM_BAUD:
-            self._stub_was_used = False
+        is_socket = isinstance(self._port, ports.SocketPort)
+        self._greet_at = self._now() + (_SOCKET_GREETING_S if is_socket else 0)
+        if isinstance(self.board.program, Stub) and self._waits_for_reset():
+            self._greet_at = None
             self.board.reset()
-        else:
-            is_socket = isinstance(self._port, ports.SocketPort)
-            self._greet_at = self._now() + (_SOCKET_GREETING_S if is_socket else 0)
+
+    def _waits_for_reset(self) -> bool:
+        """A host that comes back to the ROM's rate has finished with the stub."""
+        program = self.board.program
+        return program is self._used_stub and self._port.baud() == ROM_BAUD != program.baud
+
+    def _press_reset_if_due(self, now: float) -> None:
+        """Not at once: a host listens for a moment before it looks for our running stub."""
+        if not self._waits_for_reset():
+            self._reset_at = None
+        elif self._reset_at is None:
+            self._reset_at = now + _RESET_DELAY_S
+        elif self._reset_at <= now:
+            self.board.reset()
 
     def _now(self) -> float:
         return time.monotonic() - self._epoch
@@ -108,6 +126,7 @@ class BoardServer:
         for key, _ in self._selector.select(max(sleep_s, 0)):
             key.data()
         now = self._now()
+        self._press_reset_if_due(now)
         if self._greet_at is not None and self._greet_at <= now:
             self._greet_at = None
             board.host_arrived()

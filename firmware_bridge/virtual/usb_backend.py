@@ -14,6 +14,7 @@ from firmware_bridge.families import VENDOR_ID
 from firmware_bridge.virtual import usb_wire
 from firmware_bridge.virtual.board import VirtualBoard
 from firmware_bridge.virtual.ports import LOOPBACK
+from firmware_bridge.virtual.usb_function import LOG_ENDPOINT
 from firmware_bridge.virtual.usb_wire import HEADER, IDENTITY, SETUP, Operation, Status
 from kneron_mdl._support.extras import require
 
@@ -180,7 +181,7 @@ class VirtualUsbBackend(IBackend):
             bLength=7,
             bDescriptorType=5,
             bEndpointAddress=dev.endpoints[ep],
-            bmAttributes=2,
+            bmAttributes=3 if dev.endpoints[ep] == LOG_ENDPOINT else 2,
             wMaxPacketSize=dev.packet_bytes,
         )
 
@@ -209,6 +210,8 @@ class VirtualUsbBackend(IBackend):
     def bulk_read(self, dev_handle: Any, ep: int, intf: int, buff: Any, timeout: int) -> int:
         size = struct.pack("<I", len(buff))
         return _fill(buff, self._transact(dev_handle, Operation.READ, ep, size, timeout))
+
+    intr_read = bulk_read
 
     def ctrl_transfer(
         self,

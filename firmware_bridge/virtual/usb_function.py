@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from firmware_bridge.virtual.machine import Machine
 from kneron_mdl.core.kdp2 import END_MARK
+from kneron_mdl.core.line import ROM_BAUD
 
+LOG_ENDPOINT = 0x83
 MAX_BULK_BYTES = 128 << 20  # no board has more memory
 
 Then = Callable[[bytes], None]
@@ -15,10 +17,15 @@ class Stall(Exception):
     """The device refuses a control request."""
 
 
-class BulkData:
-    """Announced bytes that are still coming in."""
+class Gone(Exception):
+    """The device leaves the bus instead of answering."""
 
-    def __init__(self, size: int, then: Then) -> None:
+
+class BulkData:
+    """Announced bytes that are still coming in. Unless `in_parts`, a short packet ends them."""
+
+    def __init__(self, size: int, then: Then, in_parts: bool = False) -> None:
+        self.in_parts = in_parts
         self.size = size
         self.then = then
         self.data = bytearray()
@@ -40,6 +47,7 @@ class UsbFunction:
         self.product_id = family.kdp_product_id if first_generation else family.product_id
         self.packet_bytes = family.packet_bytes
         self.receiving = True
+        self._log_text: bytes | None = None
         self._replies: deque[bytes] = deque()
         self._bulk: BulkData | None = None
         self._mark_due = False
@@ -68,7 +76,8 @@ class UsbFunction:
         if mark_due:
             self.board.complain("a transfer filled its last packet, but no end mark followed")
         bulk = self._bulk
-        if bulk is not None and len(transfer) < bulk.missing:
+        goes_on = bulk is not None and (bulk.in_parts or len(transfer) % self.packet_bytes == 0)
+        if bulk is not None and goes_on and len(transfer) < bulk.missing:
             bulk.data += transfer
             return
         self._mark_due = len(transfer) % self.packet_bytes == 0
@@ -93,12 +102,23 @@ class UsbFunction:
         """Queue one transfer for the host."""
         self._replies.append(transfer)
 
-    def expect(self, size: int, then: Then) -> None:
-        """Call `then` with the next `size` bytes."""
+    def expect(self, size: int, then: Then, in_parts: bool = False) -> None:
+        """Call `then` with the next `size` bytes, or with fewer if the transfer ends early."""
         if size:
-            self._bulk = BulkData(size, then)
+            self._bulk = BulkData(size, then, in_parts)
         else:
             then(b"")
+
+    def log(self, line: str) -> None:
+        """Print on UART0, and on USB unless the last line still waits there."""
+        text = f"[{self.board.now:.3f}]{self.board.family.after_log_time}{line}\n".encode()
+        self.board.send(text, ROM_BAUD)
+        self._log_text = self._log_text or text + b"\0"
+
+    def read_log(self) -> bytes | None:
+        """The line that waits on the log's endpoint."""
+        text, self._log_text = self._log_text, None
+        return text
 
     def leave(self, action: Callable[[], None]) -> None:
         """Hand over to another program, once the transfer has had any end mark that is due."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from firmware_bridge.families import DFU_DOWNLOAD, DFU_IN, DFU_OUT, DFU_STATUS
+from firmware_bridge.families import DFU_DOWNLOAD, DFU_IN, DFU_LAST_OUT, DFU_OUT, DFU_STATUS
 from firmware_bridge.virtual.kdp2_service import system_info
 from firmware_bridge.virtual.machine import Machine
-from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Stall, UsbFunction
+from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Gone, Stall, UsbFunction
 from kneron_mdl.core import kdp2, programmer
 from kneron_mdl.core.kdp import word, words
 
@@ -36,10 +36,10 @@ class FlashLoader(UsbFunction):
     ) -> bytes:
         if request == kdp2.REBOOT:
             self.board.reset()
-        elif request == kdp2.EMPTY_QUEUES:
-            self.clear()
-        else:
+            raise Gone
+        if request != kdp2.EMPTY_QUEUES:
             raise Stall
+        self.clear()
         return b""
 
 
@@ -59,8 +59,11 @@ class DfuRom(UsbFunction):
     ) -> bytes:
         if (request_type, request) == (DFU_IN, DFU_STATUS):
             return bytes((0, 0, 0, 0, self._state, 0))
-        if (request_type, request) != (DFU_OUT, DFU_DOWNLOAD) or value not in (0, self._blocks):
+        types = (DFU_OUT,) if data else (DFU_OUT, DFU_LAST_OUT)
+        if request_type not in types or request != DFU_DOWNLOAD or value not in (0, self._blocks):
             raise Stall
+        if not data and request_type == DFU_OUT:
+            self.board.complain("a real ROM is only known to take the last block with type 0x20")
         self._blocks = value + 1
         self._state = _DFU_DOWNLOADING if data else _DFU_APP_IDLE if value else _DFU_IDLE
         return b""

@@ -6,7 +6,13 @@ from enum import IntEnum
 from firmware_bridge.virtual.board import VirtualBoard
 from firmware_bridge.virtual.faults import PowerCut
 from firmware_bridge.virtual.machine import Machine
-from firmware_bridge.virtual.usb_function import MAX_BULK_BYTES, Stall, UsbFunction
+from firmware_bridge.virtual.usb_function import (
+    LOG_ENDPOINT,
+    MAX_BULK_BYTES,
+    Gone,
+    Stall,
+    UsbFunction,
+)
 
 MARK = b"KVU1"  # the digit is the version of these messages
 # Mark, operation or status, the board's start that is meant, an argument, the payload's length.
@@ -51,6 +57,8 @@ def answer(board: VirtualBoard, request: bytes) -> bytes:
         payload = _transact(usb, operation, endpoint, request[HEADER.size :])
     except (Stall, struct.error):
         return message(Status.STALLED, board.starts)
+    except Gone:
+        return message(Status.GONE, board.starts)
     except PowerCut:
         board.lose_power()
         return message(Status.GONE, board.starts)
@@ -73,17 +81,24 @@ def _transact(usb: UsbFunction, operation: int, endpoint: int, payload: bytes) -
         return usb.control(request_type, request, value, index, payload[SETUP.size :])[:length]
     if endpoint not in usb.endpoints or bool(endpoint & 0x80) != (operation == Operation.READ):
         raise Stall
+    if endpoint == LOG_ENDPOINT:
+        return usb.read_log()
     if operation == Operation.READ:
         data = usb.read(struct.unpack("<I", payload)[0])
-        return data if data is not None and _crosses(board, data) else None
-    if not usb.receiving or not _crosses(board, payload):
+        return data if data is not None and _carried(board, data) == len(data) else None
+    if not usb.receiving:
         return None
-    usb.write(payload)
-    return b""
+    carried = _carried(board, payload)
+    if carried == len(payload):
+        usb.write(payload)
+        return b""
+    if whole_packets := carried - carried % usb.packet_bytes:
+        usb.write(payload[:whole_packets])
+    return None
 
 
-def _crosses(board: Machine, data: bytes) -> bool:
+def _carried(board: Machine, data: bytes) -> int:
     carried, powerless = board.carry(data)
     if powerless:
         raise PowerCut
-    return len(carried) == len(data)
+    return len(carried)

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import click
@@ -13,6 +14,8 @@ import click
 from kneron_mdl import __version__
 from kneron_mdl._support.guard import one_job
 from kneron_mdl._support.notices import KneronWarning, printable
+from kneron_mdl._support.progress import current_display
+from kneron_mdl.cli._common import progress_display
 from kneron_mdl.core.errors import Error
 
 __all__ = ["cli", "main"]
@@ -51,7 +54,10 @@ _COMMANDS = {
     "Boards": {
         "devices": "List simulators, serial ports and USB devices.",
         "probe": "Name the chip and boot mode on a serial port.",
-        "flash": "Write a model to a board and verify it.",
+        "flash": "Write a model or firmware to a board, or only verify it.",
+        "info": "Say which firmware and models a board holds.",
+        "read-flash": "Copy a board's flash, or its model, to a file.",
+        "log": "Show what a board's firmware prints.",
         "monitor": "Decode the text stream of the UART-out firmware.",
         "certify": "Compare a board's arithmetic with the simulator's.",
         "emulate": "Serve a virtual board.",
@@ -66,7 +72,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        module = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -79,6 +86,7 @@ class _LazyGroup(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        ctx.call_on_close(partial(current_display.reset, current_display.set(progress_display)))
         with warnings.catch_warnings(), one_job(), _printable_usage_errors():
             warnings.simplefilter("default", KneronWarning)
             warnings.showwarning = _show_warning

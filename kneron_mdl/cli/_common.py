@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import click
 
 from kneron_mdl._support.guard import note_input, note_output, read_with
 from kneron_mdl._support.notices import printable
-from kneron_mdl._support.progress import Progress
+from kneron_mdl._support.progress import Progress, current_display
 
 
 class _Number(click.ParamType):
@@ -66,6 +66,16 @@ def progress_display() -> Iterator[Progress]:
 
     A terminal gets bars with the time left; a log gets a line at each quarter of a stage.
     """
+    with _open_display() as progress:
+        token = current_display.set(lambda: nullcontext(progress))  # a terminal has room for one
+        try:
+            yield progress
+        finally:
+            current_display.reset(token)
+
+
+@contextmanager
+def _open_display() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         quarters: dict[str, int] = {}
 

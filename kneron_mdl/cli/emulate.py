@@ -22,6 +22,7 @@ from kneron_mdl.core.flash_maps import find_flash_map
 _TCP_PORT = click.IntRange(0, 65535)
 _CONSOLE_HELP = f"Type `reset` to press reset, `reset {'|'.join(STRAPS)}` to move the strap first."
 _SHOWN_COMPLAINTS = 100
+_VERSIONS = {"2.1.0": (2, 1, 0), "2.2.0": (2, 2, 0)}
 
 
 @click.command("emulate")
@@ -35,6 +36,14 @@ _SHOWN_COMPLAINTS = 100
     help="Where the board boots from; uart is the ROM's menu.",
 )
 @click.option("--firmware", type=click.Choice(FIRMWARES), default="kdp2", show_default=True)
+@click.option(
+    "--firmware-version",
+    "version",
+    type=click.Choice(_VERSIONS),
+    default="2.1.0",
+    show_default=True,
+    help="That KDP2 reports; the second is that of Kneron PLUS 3.1.",
+)
 @map_options
 @click.option(
     "--socket", "use_socket", is_flag=True, help="Serve the UART as socket://, not a pty."
@@ -50,7 +59,8 @@ _SHOWN_COMPLAINTS = 100
     "faults",
     multiple=True,
     help="lose=RATE, corrupt=RATE, stray=RATE, nak=RATE, bad-block=ADDRESS, wrong-strap, deaf, "
-    "or after N bytes: silence=N, unplug=N, power-cut=N.",
+    "or after N bytes: silence=N, unplug=N, power-cut=N. For --device uart: ddr-bytes=N, "
+    "stuck-ddr, no-npu, blank-npu, npu-error, npu-hang, lost-run-reply.",
 )
 @click.option("--seed", type=int, default=0, help="Of the faults.")
 @click.option("--rule", "rules", multiple=True, metavar="NAME=CHOICE", help="Other arithmetic.")
@@ -75,6 +85,7 @@ def command(
     moves = [settings.pop(name) for name in ("info_address", "models_address", "flash_bytes")]
     settings["flash_map"] = find_flash_map(chip, settings["flash_map"]).moved(*moves)
     settings["rules"] = parse_rules(chip, rules) if rules else None
+    settings["version"] = _VERSIONS[settings["version"]]
     options = BoardOptions(faults=Faults.parse(faults, seed), **settings)
     board = VirtualBoard(chip, flash_file, options, _Complaints())
     if use_socket and serial_port is None:

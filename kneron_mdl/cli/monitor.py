@@ -7,6 +7,7 @@ from dataclasses import asdict
 import click
 
 from firmware_bridge.uart import monitor
+from firmware_bridge.uart.link import ONLY_PORT
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._board_options import PORT_HELP, SECONDS
 from kneron_mdl.cli._common import chip_option, json_option
@@ -16,7 +17,7 @@ from kneron_mdl.reports.boards import describe_frame
 
 
 @click.command("monitor")
-@click.option("--port", required=True, help=PORT_HELP)
+@click.option("--port", default=ONLY_PORT, help=PORT_HELP)
 @click.option("--start", type=click.Choice(monitor.CAMERAS), help="Start this camera first.")
 @chip_option("chip", "KL520 or KL720; their keys for --start differ.")
 @click.option("--frames", type=click.IntRange(1), help="Stop after this many frames.")

@@ -19,6 +19,7 @@ ECHO = 0x08
 MEMORY_WRITE_BULK = 0x09
 RESET = 0x20
 STATUS = 0x21
+UPDATE_FIRMWARE = 0x22
 UPDATE_MODEL = 0x23
 KN_NUMBER = 0x25
 MODEL_LIST = 0x26
@@ -52,6 +53,8 @@ BAD_PARAMETER = 248
 OUT_OF_MEMORY = 250
 BAD_CHECKSUM = 251
 FLASH_FAILED = 252
+TRANSFER_FAILED = 253
+NO_ROOM = 254
 NOT_STARTED = 255
 BAD_IMAGE = 256
 UNKNOWN_COMMAND = 0xFFFF
@@ -64,7 +67,8 @@ _ERRORS = (
     (OUT_OF_MEMORY, "out of memory"),
     (BAD_CHECKSUM, "authentication or checksum failure"),
     (FLASH_FAILED, "flash failure"),
-    (253, "data transfer failure"),
+    (TRANSFER_FAILED, "data transfer failure"),
+    (NO_ROOM, "no room in the flash"),
     (NOT_STARTED, "no start command yet"),
     (BAD_IMAGE, "bad image"),
     (UNKNOWN_COMMAND, "the firmware does not know this command"),

@@ -45,6 +45,9 @@ JOB_WORD = 2
 NUMBER_WORD = 6
 RESULT_NUMBER_WORD = 83
 
+PICTURE_TOO_SMALL = 22
+BAD_WIDTH = 23
+NO_SUCH_MODEL = 35
 UNKNOWN_JOB = 100
 INFERENCE_FAILED = 101
 OUT_OF_DDR = 102
@@ -53,21 +56,34 @@ WRONG_SIZE = 107
 CANNOT_PREPROCESS = 108
 NO_MODEL_INFO = 109
 WRONG_INPUT_COUNT = 110
+INPUT_TOO_LARGE = 111
 BAD_CROP = 112
 BAD_IMAGE = 201
 
 _ERRORS = (
+    (21, "the model is not valid"),
+    (PICTURE_TOO_SMALL, "the picture is narrower or shorter than the model's input"),
+    (BAD_WIDTH, "the picture's width does not fill whole words"),
+    (31, "the data does not have the announced size"),
+    (NO_SUCH_MODEL, "the model is not loaded"),
     (UNKNOWN_JOB, "unknown job"),
     (INFERENCE_FAILED, "the inference failed"),
     (OUT_OF_DDR, "out of DDR memory"),
     (103, "timeout"),
-    (MODEL_NOT_LOADED, "the model is not loaded"),
+    (
+        MODEL_NOT_LOADED,
+        "the model is not loaded, because its record is unusable or it is too large",
+    ),
+    (105, "no memory for the post-processing's settings"),
+    (106, "no room for the post-processing's settings"),
     (WRONG_SIZE, "the image's size does not match the model"),
     (CANNOT_PREPROCESS, "this pre-processing is not supported"),
     (NO_MODEL_INFO, "there is no model"),
     (WRONG_INPUT_COUNT, "wrong number of inputs"),
-    (111, "bad model input size"),
+    (INPUT_TOO_LARGE, "it pre-processes only for inputs up to 1023 x 2047"),
     (BAD_CROP, "bad crop"),
+    (122, "it could not send on USB"),
+    (123, "it could not receive on USB"),
     (BAD_IMAGE, "bad image"),
     (202, "pre-processing failed"),
 )
@@ -92,6 +108,12 @@ def update_model(info_bytes: int, models_bytes: int, reboot: bool) -> bytes:
     """Announce a model for flash. This is the first generation's command, one word longer."""
     head = kdp.REQUEST_MARK + struct.pack("<HHH", 0, kdp.UPDATE_MODEL, 8)
     return head + words(info_bytes << 16, models_bytes, int(reboot))
+
+
+def update_firmware(module: int, reboot: bool) -> bytes:
+    """Announce firmware for the flash of a KL720: for its SCPU (1) or its NCPU (2)."""
+    head = kdp.REQUEST_MARK + struct.pack("<HHH", 0, kdp.UPDATE_FIRMWARE, 4)
+    return head + words(module, int(reboot))
 
 
 def queue_code(count: int, size_bytes: int) -> int:

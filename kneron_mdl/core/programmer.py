@@ -1,4 +1,4 @@
-"""Frames of the flash programmer, the stub firmware that is sent through the boot ROM."""
+"""Frames of the stubs, the small programs that are sent through the boot ROM."""
 
 import struct
 
@@ -20,14 +20,24 @@ ERASE_UNIT = 0x1002
 READ = 0x1003
 WRITE = 0x1004
 RUN = 0x1005
+# Only our own stub has these.
+IDENTIFY = 0x2000  # answers with its chip, its version and MAX_DATA_BYTES
+STEPS = 0x2001  # takes `register_steps`, and answers how many were completed
+CHECKSUM = 0x2002  # the CRC-32 of any length of DDR
+NOTE = 0x2003  # keeps the address field unless it is 0, and answers with what it keeps
+FLASH_ID = 0x2004
+FLASH_CHECKSUM = 0x2005
+FLASH_TO_MEMORY = 0x2006  # takes the address in flash and the size
 
 DATA = 1
 ACK = 4
 BAD_CRC = 7
+REFUSED = 8
 CHIP_ERASED = b"ERASE"
 
 REQUEST_MARK = b"\x83\xa5"
 REPLY_MARK = b"\x53\xa5"
+_WITH_DATA = (WRITE, MEMORY_WRITE, STEPS, FLASH_TO_MEMORY)
 
 
 def _frame(mark: bytes, code: int, address: int, length: int, data: bytes) -> bytes:
@@ -38,7 +48,8 @@ def _frame(mark: bytes, code: int, address: int, length: int, data: bytes) -> by
 def request(command: int, address: int = 0, length: int = 0, data: bytes = b"") -> bytes:
     """A host's frame. Send it in one write: the stub takes a pause for the end of a frame."""
     length = length or len(data)
-    if not 0 <= address <= 0xFFFFFFFF or not 0 <= length <= MAX_DATA_BYTES:
+    limit = 0xFFFFFFFF if command in (CHECKSUM, FLASH_CHECKSUM) else MAX_DATA_BYTES
+    if not 0 <= address <= 0xFFFFFFFF or not 0 <= length <= limit:
         raise InputError("a programmer frame cannot hold %d bytes at %#x" % (length, address))
     return _frame(REQUEST_MARK, command, address, length, bytes(data))
 
@@ -59,7 +70,7 @@ def request_size(head: bytes) -> int:
     if len(head) < HEADER_BYTES:
         return HEADER_BYTES
     command, _, length = struct.unpack("<III", head[4:HEADER_BYTES])
-    return HEADER_BYTES + (length if command in (WRITE, MEMORY_WRITE) else 0)
+    return HEADER_BYTES + (length if command in _WITH_DATA else 0)
 
 
 def parse_request(frame: bytes) -> "tuple[int, int, int, bytes] | None":

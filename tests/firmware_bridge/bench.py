@@ -12,10 +12,14 @@ import numpy as np
 import kneron_mdl as km
 from firmware_bridge import flash, plan_flash
 from firmware_bridge.families import find_family
+from firmware_bridge.stub import stub_image
+from firmware_bridge.uart import rom
+from firmware_bridge.uart.ram_loader import RamLoader
 from firmware_bridge.virtual import BoardOptions, DirectLink, Faults, VirtualBoard
 from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl import parser
 from kneron_mdl.compiler.targets import kl520 as codegen
+from kneron_mdl.core import programmer
 from kneron_mdl.core.flash_maps import find_flash_map
 from kneron_mdl.parser.model import Tensor
 from tests.compiler.targets.kl520.networks import Network
@@ -53,6 +57,14 @@ def runnable(chip, seed=0):
     features = net.conv(net.conv("x", 24, activation="leaky"), 20, stride=2)
     scores = net.dense(net.average(net.conv(features, 32, 1)), 10)
     return codegen.generate({7: net.graph(scores, features)}).nef
+
+
+@cache
+def upsampling():
+    """A KL520 NEF with a CPU knot."""
+    net = Network((3, 8, 8), 0)
+    larger = net.upsample(net.conv("x", 8))
+    return codegen.generate({7: net.graph(net.conv(larger, 4))}).nef
 
 
 @cache
@@ -122,6 +134,31 @@ def on_usb(virtual, source, model_id=None, **options):
 def on_serial(virtual, source, **options):
     options["link"] = DirectLink(virtual)
     return km.Session(source, device="serial", device_options=options)
+
+
+def on_uart(virtual, source, **options):
+    options["link"] = DirectLink(virtual)
+    return km.Session(source, device="uart", device_options=options)
+
+
+def stock_board(chip, **options):
+    return board(find_flash_map(chip).name, **options)
+
+
+def with_open_stub(virtual):
+    """A link to our stub, freshly started."""
+    link = DirectLink(virtual)
+    rom.start_program(link, virtual.chip, stub_image(virtual.chip))
+    link.set_baud(programmer.BAUD)
+    return link
+
+
+def with_ram_loader(virtual):
+    link = DirectLink(virtual)
+    rom.start_program(link, virtual.chip, stub(virtual.chip))
+    client = RamLoader(link, virtual.family.stub_address)
+    client.greet()
+    return client
 
 
 def noise(session, seed=0):

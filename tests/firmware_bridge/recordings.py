@@ -103,3 +103,30 @@ class RecordedUsb(UsbLink):
 
     def reconnect(self):
         pass
+
+
+def phases(shared, chip, *names):
+    """The recorded register steps of these phases, in this order, with their numbers parsed."""
+    recorded = rows(shared, f"{chip.lower()}_registers")
+    return [
+        {
+            key: int(value, 16) if str(value).startswith("0x") else value
+            for key, value in row.items()
+        }
+        for name in names
+        for row in recorded
+        if row["phase"] == name
+    ]
+
+
+def check_writes(accesses, recorded):
+    """`accesses` are ("write", address, old, new) and ("sleep",)."""
+    changes = [row for row in recorded if row["op"] in ("write", "modify", "clear", "sleep")]
+    assert len(accesses) == len(changes) > 0
+    for access, row in zip(accesses, changes, strict=True):
+        if row["op"] == "sleep":
+            assert access == ("sleep",)
+            continue
+        _, address, old, new = access
+        mask = {"write": 0xFFFFFFFF, "clear": 0}.get(row["op"], row.get("mask"))
+        assert (address, new) == (row["address"], old & ~mask | row.get("value", 0)), row

@@ -67,12 +67,13 @@ def test_flash_runs_the_model_afterwards_on_either_link(kneron, files, monkeypat
     kneron("run", "KL520.nef", "in.png", "--out", "sim")
     with BoardServer(bench.board()) as server:
         run = "--run", "in.png", "--", "--out"
-        result = kneron(*flash_arguments("KL520", server.port_name), *run, "serial")
-        assert "Set the strap back" in result.stderr
+        result = kneron(*flash_arguments("KL520", server.port_name), *run, "uart")
+        assert "load model" in result.stderr
+        server.reset("flash")
         monkeypatch.setenv("KNERON_MDL_VIRTUAL_USB", str(server.usb_port))
         assert "usb:0x12345678" in kneron("devices").stdout
         kneron("flash", "KL520.nef", "--device", "usb", *run, "usb", input="y\n")
-    kneron("compare", "sim", "serial")
+    kneron("compare", "sim", "uart")
     kneron("compare", "sim", "usb")
 
 

@@ -10,7 +10,6 @@ from firmware_bridge.kdp_client import KdpClient
 from firmware_bridge.model_image import ModelImage
 from firmware_bridge.uart import rom
 from firmware_bridge.uart.kdp_channel import UartChannel
-from firmware_bridge.uart.programmer import Programmer
 from firmware_bridge.usb import boot as usb_boot
 from firmware_bridge.usb.kdp2_client import Kdp2Client
 from firmware_bridge.usb.kdp_channel import UsbChannel
@@ -19,6 +18,7 @@ from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl.core import kdp, kdp2, programmer, xmodem
 from kneron_mdl.core.errors import DeviceError
 from kneron_mdl.core.kdp import word, words
+from kneron_mdl.core.stub_client import Programmer
 from tests.firmware_bridge import bench, recordings
 from tests.firmware_bridge.bench import stand_in
 from tests.firmware_bridge.recordings import RecordedLink, RecordedUsb
@@ -234,7 +234,10 @@ def test_the_virtual_board_answers_the_vendors_kdp2(shared, corpus, chip):
     recorded = [line.data for line in lines if not line.to_device]
     assert [info, model, loaded, ready] == [recorded[n] for n in (0, 1, 2, 6)]
     assert (ddr[:8], ddr[12:], stored[:12]) == (recorded[3][:8], bytes(4), recorded[7][:12])
-    assert kdp2.parse_result(picture, kdp2.IMAGE_JOB)[:2] == (word(recorded[4], 82), 7)
+    if chip == "KL520":  # only the script takes a picture of 8 x 8
+        assert word(picture, 3) == kdp2.PICTURE_TOO_SMALL
+    else:
+        assert kdp2.parse_result(picture, kdp2.IMAGE_JOB)[:2] == (word(recorded[4], 82), 7)
     assert word(tensor, 3) == kdp2.WRONG_SIZE  # 1024 bytes are not this model's input
     assert bench.held(board, it=next((corpus / MODELS[chip][0]).glob("*.nef"))) == "it"
     assert not board.complaints

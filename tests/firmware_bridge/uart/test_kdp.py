@@ -2,6 +2,7 @@ import pytest
 
 from firmware_bridge.uart import rom
 from firmware_bridge.virtual import DirectLink
+from kneron_mdl.core import kdp
 from kneron_mdl.core.errors import DeviceError
 from tests.firmware_bridge import bench
 from tests.firmware_bridge.bench import (
@@ -15,7 +16,7 @@ from tests.firmware_bridge.bench import (
 def test_a_serial_board_at_its_menu_is_booted_and_runs_its_own_copy():
     nef = runnable("KL520")
     board = bench.board(holding=nef)
-    with on_serial(board, nef) as session:
+    with on_serial(board, nef, verify="no") as session:
         assert board.injector.traffic_bytes < len(nef) / 4
         check_against_simulator(session, nef)
 
@@ -32,8 +33,12 @@ def test_a_serial_board_that_cannot_infer_is_diagnosed():
         on_serial(board, nef)
 
 
+def is_bulk(data):
+    return len(data) == 4096 and not data.startswith(kdp.REPLY_MARK)
+
+
 def test_a_model_that_is_damaged_on_the_uart_does_not_run():
     board = booted("kl520")
-    board.injector.spoil = lambda data: data[:-1] + b"!" if len(data) == 4096 else data
+    board.injector.spoil = lambda data: data[:-1] + b"!" if is_bulk(data) else data
     with pytest.raises(DeviceError, match="damaged on its way"):
         on_serial(board, runnable("KL520"))

@@ -72,23 +72,24 @@ def test_the_result_of_an_abandoned_request_is_passed_over(client):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        (kdp2.data_job(1, 8, 256), "not loaded"),
-        (kdp2.data_job(1, 7, 256), "size does not match"),
-        (kdp2.image_job(1, 7, 256, (8, 8, 1, 1, 0x0D, 1)), "size does not match"),
-        (kdp2.image_job(1, 7, 256, (8, 8, 1, 2, 0x0D, 1)), "not supported"),
-        (kdp2.image_job(1, 7, 256, (8, 9, 2, 1, 0x0D, 1)), "bad image"),
-        (kdp2.image_job(1, 7, 256, (8, 8, 2, 1, 0x0D, 1), ((4, 4, 8, 8),)), "bad crop"),
+        (kdp2.data_job(1, 8, 512), "not loaded"),
+        (kdp2.data_job(1, 7, 512), "size does not match"),
+        (kdp2.image_job(1, 7, 512, (64, 8, 2, 1, 0x20, 1)), r"narrower or shorter.*\(22\)"),
+        (kdp2.image_job(1, 7, 512, (32, 16, 1, 1, 0x20, 1)), "size does not match"),
+        (kdp2.image_job(1, 7, 512, (32, 16, 1, 2, 0x20, 1)), "not supported"),
+        (kdp2.image_job(1, 7, 512, (32, 17, 2, 1, 0x20, 1)), "bad image"),
+        (kdp2.image_job(1, 7, 512, (32, 16, 2, 1, 0x20, 1), ((24, 4, 16, 8),)), "bad crop"),
     ],
 )
 def test_the_virtual_firmware_refuses_with_the_real_codes(client, header, message):
     with pytest.raises(DeviceError, match=message):
-        client.infer([(header, bytes(256))])
+        client.infer([(header, bytes(512))])
 
 
 def test_each_crop_has_a_result_that_says_where_the_picture_went(client):
-    crops = ((0, 0, 16, 8), (8, 0, 8, 8))
-    client.link.write(kdp2.image_job(5, 7, 512, (16, 8, 2, 3, 0x0D, 1), crops))
+    crops = ((0, 0, 32, 16), (16, 0, 16, 16))
+    client.link.write(kdp2.image_job(5, 7, 512, (32, 16, 2, 3, 0x20, 1), crops))
     client.link.write(bytes(512))
     first, second = client.link.drain()
-    assert [word(first, n) for n in range(6, 17)] == [1, 16, 8, 16, 8, 4, 4, 0, 0, 16, 16]
+    assert [word(first, n) for n in range(6, 17)] == [1, 32, 16, 16, 8, 4, 4, 0, 0, 16, 16]
     assert [word(result, n) for result in (first, second) for n in (84, 85)] == [0, 0, 1, 1]

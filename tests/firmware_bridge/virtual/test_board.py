@@ -6,12 +6,12 @@ from firmware_bridge.kdp_client import KdpClient
 from firmware_bridge.model_image import ModelImage
 from firmware_bridge.uart import rom
 from firmware_bridge.uart.kdp_channel import UartChannel
-from firmware_bridge.uart.link import drain
-from firmware_bridge.uart.programmer import Programmer
 from firmware_bridge.virtual import BoardServer, DirectLink
 from kneron_mdl.core import kdp, programmer
 from kneron_mdl.core.errors import DeviceError
 from kneron_mdl.core.kdp import word, words
+from kneron_mdl.core.line import drain
+from kneron_mdl.core.stub_client import Programmer
 from tests.firmware_bridge import bench
 from tests.firmware_bridge.bench import (
     booted,

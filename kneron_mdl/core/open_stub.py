@@ -1,0 +1,104 @@
+"""Our own stub, whose source is in `firmware_bridge/stub`: its image's header, and its client."""
+
+import struct
+
+from kneron_mdl.core import programmer as frames
+from kneron_mdl.core.checksums import crc32
+from kneron_mdl.core.errors import DeviceError, InputError
+from kneron_mdl.core.kdp import word, words
+from kneron_mdl.core.line import Deadline, Link, drain
+from kneron_mdl.core.register_steps import STEP_BYTES, unpack
+from kneron_mdl.core.stub_client import Programmer
+
+VERSION = 1
+BAUDS = (921600, 460800, 230400, 115200)  # the UART's divisor is 2, 4, 8 and 16
+
+_HEADER_AT = 32  # three words: the mark, the chip and the divisor
+_MARK = b"KMDL"
+_HELLO_WAIT_S = 0.3
+
+
+def describe_image(image: bytes) -> "tuple[str, int] | None":
+    """The chip and the baud rate of an image of our stub, or None for any other program."""
+    if len(image) < _HEADER_AT + 12:
+        return None
+    mark, chip, divisor = struct.unpack_from("<4sII", image, _HEADER_AT)
+    return ("KL%x" % chip, 2 * frames.BAUD // divisor) if mark == _MARK and divisor else None
+
+
+def with_baud(image: bytes, baud: int) -> bytes:
+    """The image, set to talk at another rate from its start."""
+    if baud not in BAUDS:
+        raise InputError("the stub talks at %s baud, not at %r" % (repr(BAUDS)[1:-1], baud))
+    return image[: _HEADER_AT + 8] + words(2 * frames.BAUD // baud) + image[_HEADER_AT + 12 :]
+
+
+def running_chip(link: Link, baud: int) -> "str | None":
+    """The chip on which this version of our stub is running already, if it is."""
+    link.set_baud(baud)
+    for _ in range(3):  # it may be inside a frame that an earlier host gave up
+        link.write(frames.request(frames.IDENTIFY))
+        heard, reply, deadline = b"", None, Deadline(link, _HELLO_WAIT_S)
+        while not reply and not deadline.passed:
+            reply, heard = frames.find_reply(heard + link.poll(deadline.left))
+        if reply and len(reply[1]) == 12 and word(reply[1], 1) == VERSION:
+            return "KL%x" % word(reply[1], 0)
+        if reply == (frames.ACK, b"") and not drain(link, 0.05):  # a stub of the vendor's
+            break
+    return None
+
+
+class OpenStub(Programmer):
+    """Our stub, loaded at `idle_address`. It answers only once the work is done."""
+
+    has_checksums = True
+    _idle_command = frames.MEMORY_READ
+    _poll_s = 0.7  # it gives a broken frame 0.5 s
+
+    def holds(self, address: int, data: bytes) -> bool:
+        return self._word(frames.FLASH_CHECKSUM, address, len(data), "checksum") == crc32(data)
+
+    def erase(self, address: int) -> None:
+        self._ask(frames.request(frames.ERASE_UNIT, address, 1), 0, "erase at %#x" % address)
+
+    def flash_id(self) -> int:
+        """The flash chip's maker, type and size code, from the lowest byte up."""
+        return self._word(frames.FLASH_ID, 0, 0, "request for the flash's id")
+
+    def copy_flash(self, source: int, address: int, size: int) -> None:
+        """Have the board copy whole words from its flash to its DDR."""
+        request = frames.request(frames.FLASH_TO_MEMORY, address, data=words(source, size))
+        self._ask(request, 0, "copy from the flash at %#x" % source)
+
+    def read_memory(self, address: int, size: int) -> bytes:
+        """Whole words of DDR or of registers."""
+        return self._read(frames.MEMORY_READ, address, size)
+
+    def write_memory(self, address: int, data: bytes) -> None:
+        """Store whole words in DDR."""
+        self._write(frames.MEMORY_WRITE, address, data)
+
+    def memory_holds(self, address: int, data: bytes) -> bool:
+        """Whether the DDR has `data` there."""
+        return self._word(frames.CHECKSUM, address, len(data), "checksum") == crc32(data)
+
+    def note(self, value: int = 0) -> int:
+        """A number that the stub keeps until the next reset. 0 only reads it."""
+        return self._word(frames.NOTE, value, 0, "request for the stub's note")
+
+    def run_steps(self, steps: bytes, what: str, repeatable: bool = True) -> None:
+        """Carry out `register_steps` in one frame, so that they keep their timing."""
+        done = word(self._ask(frames.request(frames.STEPS, data=steps), 4, what, repeatable), 0)
+        if done < len(steps) // STEP_BYTES:
+            raise wait_failed(what, unpack(steps)[done])
+
+    def _word(self, command: int, address: int, length: int, what: str) -> int:
+        return word(self._ask(frames.request(command, address, length), 4, what), 0)
+
+
+def wait_failed(what: str, step: "tuple[int, ...]") -> DeviceError:
+    """The error for a wait step that gave up."""
+    return DeviceError(
+        "the %s did not finish: bits %#x of the register %#x never became %#x"
+        % (what, step[2], step[1], step[3])
+    )
