@@ -26,6 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.compiler.targets.kl520 import vendor_listing
 
 RATES = ("window_products", "point_products", "values")
+MULTIPLIERS = {"KL520": 576, "KL720": 1024}  # the advertised 0.35 and 1.4 TOPS at their clocks
 MOBILENET, REGNET = (
     CORPUS / "kl520_mobilenet/models_520.nef",
     CORPUS / "kl720_regnetx/models_720.nef",
@@ -67,7 +68,9 @@ def fitted(chip: str, streams: Mapping[str, Traffic], names: Iterable[str]) -> T
         trial = timing(logarithms)
         return np.log([milliseconds(streams[x], trial) / PUBLISHED[chip][x] for x in names])
 
-    return timing(least_squares(errors, np.log([500.0, 500.0, 10.0]), ftol=1e-4).x)
+    # No rate can exceed the chip's multipliers, of which a depthwise result takes nine.
+    highest = np.log(MULTIPLIERS[chip] / np.array([1, 1, 9]))
+    return timing(least_squares(errors, highest - 1, bounds=(-np.inf, highest), ftol=1e-4).x)
 
 
 def accuracy(chip: str, vendor: dict[str, Traffic], ours: dict[str, Traffic]) -> bool:

@@ -4,11 +4,11 @@ from kneron_mdl.npu_sim.timing import Timing
 
 TIMING = Timing(
     clock_hz=700e6,
-    dram_bytes_per_second=8e9,
+    dram_bytes_per_second=8e9,  # assumed, not fitted
     rows_at_once=1,
     window_channels=16,
     point_channels=16,
-    window_products=730,
-    point_products=450,
-    values=32,
+    window_products=761,
+    point_products=479,
+    values=114,  # the multipliers' limit; the published times would allow more
 )
