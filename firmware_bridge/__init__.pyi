@@ -4,6 +4,7 @@ from .board import Mismatch as Mismatch
 from .board import StoredModels as StoredModels
 from .certification import Certificate as Certificate
 from .certification import certify as certify
+from .certification import certify_saved as certify_saved
 from .comparison import TensorDifference as TensorDifference
 from .comparison import compare_tensors as compare_tensors
 from .flash_contents import FlashContents as FlashContents

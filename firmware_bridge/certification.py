@@ -4,13 +4,15 @@ import hashlib
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from firmware_bridge.rule_search import Case, RuleSearch, unused_rules
+from firmware_bridge.saved_runs import read_case
 from kneron_mdl import __version__, dram_formats, parser
+from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.npu_sim.program import candidates
@@ -80,7 +82,9 @@ def certify(
     `tries` limits the simulations spent on looking for other rules; 0 only compares.
     """
     if not is_board(device) or runs < 1 or seed < 0:
-        raise InputError("certify needs a board (usb or serial:PORT), a run and a seed from 0")
+        raise InputError(
+            "certify needs a board (usb or serial:PORT) or saved outputs, a run and a seed from 0"
+        )
     nef = parser.load(source)
     models = nef.models if model_id is None else (nef.model(model_id),)
     # Small inputs first: the search simulates the first case that differs most often.
@@ -95,26 +99,62 @@ def certify(
             for number in range(runs):
                 inputs = seeded_inputs(model, seed, number)
                 cases.append(Case(model, inputs, board.run_raw(*inputs)))
-                records.append(_record(cases[-1], number, simulator.run_raw(*inputs)))
+                style = STYLES[number % len(STYLES)]
+                records.append(_record(cases[-1], style, simulator.run_raw(*inputs)))
                 progress("run on the board", len(cases), runs * len(models))
             stable &= _digest(board.run_raw(*inputs)) == records[-1].board_sha256
 
+    verdict = _verdict(records) if stable else "unstable"
     kind = device.partition(":")[0]
-    facts = (nef.target, kind, zlib.crc32(nef.all_models), seed, records)
-    equal = not any(record.differing for record in records)
-    if not stable:
-        return Certificate("unstable", *facts)
+    compared = Certificate(verdict, nef.target, kind, zlib.crc32(nef.all_models), seed, records)
+    return _with_rules(compared, cases, unused, tries, progress) if stable else compared
+
+
+def certify_saved(
+    source: Source,
+    saved: Sequence[tuple[PathLike, PathLike]],
+    model_id: int | None = None,
+    *,
+    tries: int = 500,
+    progress: Progress = silent,
+) -> Certificate:
+    """Like `certify`, for a board that we have no link to.
+
+    Each pair names an input and the output that the board gave for it without pre-processing:
+    a file with the raw buffer, or the stored integers in a .npy file or a folder of them.
+    """
+    if not saved:
+        raise InputError("certify needs at least one saved input with its output")
+    nef = parser.load(source)
+    model = nef.model(model_id)
+    cases = [read_case(model, *pair) for pair in saved]
+    with Session(nef, model.id) as simulator:
+        records = [_record(case, "saved", simulator.run_raw(*case.inputs)) for case in cases]
+    checksum = zlib.crc32(nef.all_models)
+    compared = Certificate(_verdict(records), nef.target, "saved", checksum, 0, records)
+    return _with_rules(compared, cases, unused_rules(model), tries, progress)
+
+
+def _verdict(records: Sequence[RunRecord]) -> str:
+    return "unexplained" if any(record.differing for record in records) else "equal"
+
+
+def _with_rules(
+    compared: Certificate, cases: Sequence[Case], unused: set[str], tries: int, progress: Progress
+) -> Certificate:
+    """The certificate with the rules that give the board's outputs, if they can be found."""
     if not tries:
-        return Certificate("equal" if equal else "unexplained", *facts)
-    choices = {rule: each for rule, each in candidates(nef.target).items() if rule not in unused}
+        return compared
+    open_rules, equal = candidates(compared.chip), compared.verdict == "equal"
+    choices = {rule: each for rule, each in open_rules.items() if rule not in unused}
     search = RuleSearch(cases, choices, progress)
     rules = Rules() if equal else search.find(tries)
-    return Certificate(
-        "equal" if equal else "other-rules" if rules else "unexplained",
-        *facts,
+    return replace(
+        compared,
+        verdict="other-rules" if rules and not equal else compared.verdict,
         rules=rules,
         undecided=search.alternatives(rules) if rules else {},
-        unused=[rule for rule in candidates(nef.target) if rule in unused],
+        unused=[rule for rule in open_rules if rule in unused],
         simulations=search.simulations,
         exhausted=search.exhausted,
     )
@@ -145,12 +185,12 @@ def _styled(noise: np.ndarray, style: str) -> np.ndarray:
     return (patches >> 1) + (noise >> 4) if style == "patches" else np.where(patches < 0, -128, 127)
 
 
-def _record(case: Case, number: int, expected: Sequence[np.ndarray]) -> RunRecord:
+def _record(case: Case, style: str, expected: Sequence[np.ndarray]) -> RunRecord:
     pairs = zip(case.outputs, expected, strict=True)
     gaps = np.concatenate([np.abs(a.astype(np.int64) - b).reshape(-1) for a, b in pairs])
     return RunRecord(
         case.model.id,
-        STYLES[number % len(STYLES)],
+        style,
         _digest(case.inputs),
         _digest(case.outputs),
         gaps.size,

@@ -18,7 +18,7 @@ from kneron_mdl.graph import MaxPool
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.simulator import Simulator
-from kneron_mdl.npu_sim.steps import Compute
+from kneron_mdl.npu_sim.steps import computations
 from kneron_mdl.parser import Model
 
 RULING_OUT = "rule out others"  # the stage that follows once some rules fit
@@ -41,15 +41,25 @@ class Case:
 
 def unused_rules(model: Model) -> set[str]:
     """The rules that no command of the model depends on."""
-    steps = [step for step in decode(model).steps if isinstance(step, Compute)]
+    steps = [part for step in decode(model).steps for part in computations(step)]
     finishes = [step.finish for step in steps]
     pools: list[MaxPool] = [step.pool for step in steps if step.pool]
+    copies = [step for step in steps if step.unit == "PFUNC" and not step.finish.global_sum]
     used = {
+        "block_": any(finish.sum_shift.max() > 0 for finish in finishes),
         "scale_": any(finish.scale for finish in finishes),
         "slope_": any(finish.slope for finish in finishes),
         "total_": any(finish.global_sum for finish in finishes),
         "average_": any(finish.global_sum for finish in finishes),
         "pool_": any(max(pool.pads) > 0 for pool in pools),
+        "shift_": any(
+            finish.bias_shift.max() > 0 or (finish.gain is not None and finish.gain.min() < 0)
+            for finish in finishes
+        ),
+        "low_bit": any(finish.bits == 15 for finish in finishes),
+        "narrow_": any(
+            step.operands[0].packing.span == 2 and step.finish.bits == 8 for step in copies
+        ),
     }
     absent = tuple(prefix for prefix, present in used.items() if not present)
     return {rule for rule in Rules.__dataclass_fields__ if rule.startswith(absent)}

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
-from firmware_bridge.certification import STYLES, certify
+from firmware_bridge.certification import STYLES, certify, certify_saved
 from firmware_bridge.rule_search import RULING_OUT
 from kneron_mdl._support.files import atomic_writer
 from kneron_mdl._support.notices import printable
@@ -14,6 +15,7 @@ from kneron_mdl.cli._common import NUMBER, PATH, json_option, output_option, pro
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.reports.agreement import describe_certificate
 
+_FOR_BOARDS = ("device", "runs", "seed")
 _FAILURES = {
     "other-rules": "the board follows other rules than the simulator; please send us the report",
     "unexplained": "the board differs from the simulator, and no rules that were tried explain it",
@@ -24,6 +26,14 @@ _FAILURES = {
 @click.command("certify")
 @click.argument("file", type=PATH)
 @click.option("--device", default="usb", show_default=True, help="The board.")
+@click.option(
+    "--saved",
+    type=(PATH, PATH),
+    multiple=True,
+    metavar="INPUT OUTPUT",
+    help="In place of a board: an input, and the raw output that a board gave for it. "
+    "Repeat it for more.",
+)
 @click.option("--model", "model_id", type=NUMBER, help="Use only this model of the file.")
 @output_option("out", "The report.", default="certify.json", show_default=True)
 @click.option(
@@ -46,6 +56,7 @@ _FAILURES = {
 def command(
     file: Path,
     device: str,
+    saved: tuple[tuple[Path, Path], ...],
     model_id: int | None,
     out: Path,
     runs: int,
@@ -57,16 +68,18 @@ def command(
 
     The report holds no weights and no outputs.
     """
-    with atomic_writer(out, [file]) as report, progress_display() as progress:
-        result = certify(
-            file,
-            device,
-            model_id,
-            runs=runs,
-            seed=seed,
-            tries=tries,
-            progress=_explaining(progress),
-        )
+    given = click.get_current_context().get_parameter_source
+    if saved and any(given(name) is ParameterSource.COMMANDLINE for name in _FOR_BOARDS):
+        raise click.UsageError("--saved takes the place of --device, --runs and --seed")
+    inputs = [file, *(path for pair in saved for path in pair)]
+    with atomic_writer(out, inputs) as report, progress_display() as display:
+        progress = _explaining(display)
+        if saved:
+            result = certify_saved(file, saved, model_id, tries=tries, progress=progress)
+        else:
+            result = certify(
+                file, device, model_id, runs=runs, seed=seed, tries=tries, progress=progress
+            )
         text = json.dumps(result.to_json(), indent=2)
         report.write(text.encode() + b"\n")
     click.echo(text if as_json else f"{describe_certificate(result)}\nReport: {printable(out)}")
