@@ -6,13 +6,16 @@ import re
 import shlex
 import subprocess
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests.conftest import ROOT
 
 _BLOCK = re.compile(r"(?:<!-- (\S+) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+_FIXED_PORTS = FileLock(Path(tempfile.gettempdir(), "kneron-mdl-manual.lock"))
 
 
 def section(page, heading=None):
@@ -71,6 +74,7 @@ class Reader:
             return
         command = [Path(sysconfig.get_path("scripts"), program), *arguments]
         if command[-1] == "&":
+            self._servers.enter_context(_FIXED_PORTS)
             server = subprocess.Popen(command[:-1], stdout=subprocess.PIPE, text=True)
             self._servers.enter_context(server)
             self._servers.callback(server.terminate)
