@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 DELIMITERS = ",;\t| "
 
@@ -39,3 +40,8 @@ def as_number(cell: object) -> int | None:
     if re.fullmatch(r"\d(\.\d+)?[eE]\+0?[0-8]", text) and float(text).is_integer():
         return int(float(text))
     return None
+
+
+def counts_rows(numbers: Sequence[int | None]) -> bool:
+    """Whether a column reads 0, 1, 2, ... or 1, 2, 3, ..."""
+    return any(list(numbers) == list(range(start, start + len(numbers))) for start in (0, 1))

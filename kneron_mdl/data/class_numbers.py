@@ -114,16 +114,21 @@ def category_positions(categories: Sequence[tuple[int, str]], names: Collection[
     return {position for position, (_, name) in enumerate(categories) if folded(name) in wanted}
 
 
-def warn_if_order_differs(theirs: Sequence[str], ours: Sequence[str]) -> None:
-    """For a data set that labels by number, and has a list of class names of its own."""
+def warn_if_names_differ(theirs: Sequence[str], ours: Sequence[str], used: Iterable[int]) -> None:
+    """For a data set that labels by the numbers `used`, and has class names of its own."""
     look_up = name_finder(ours)
-    for number, name in enumerate(theirs):
-        if (index := look_up(name)) not in (None, number):
-            warn(
-                f"the data set calls class {number} {name!r}, but that is the model's class "
-                f"{index}; its boxes are matched by number"
-            )
-            return
+    differing = [
+        f"{number} is {theirs[number]!r}, not {ours[number]!r}"
+        for number in sorted(used)
+        if number < min(len(theirs), len(ours))
+        and theirs[number] not in ("", ours[number])
+        and look_up(theirs[number]) != number
+    ]
+    if differing:
+        warn(
+            f"the data set names its classes otherwise than the model ({_some(differing)}); "
+            "its boxes are matched by number"
+        )
 
 
 def name_finder(labels: Sequence[str]) -> Callable[[str], int | None]:

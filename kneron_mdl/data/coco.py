@@ -16,7 +16,7 @@ from kneron_mdl.data.samples import MAX_BOXES, Dataset, Sample
 
 MAX_COCO_BYTES = 1 << 30
 
-_CROWD = {"0": False, "false": False, "none": False, "0.0": False, "1": True, "true": True}
+_CROWD = {"0": False, "false": False, "none": False, "1": True, "true": True}
 
 
 def read_coco(path: Path, folder: Path, encoding: str | None = None) -> Dataset:
@@ -24,12 +24,12 @@ def read_coco(path: Path, folder: Path, encoding: str | None = None) -> Dataset:
     text = read_text(path, MAX_COCO_BYTES, encoding)
     with _naming(path, ""):
         document = json.loads(text, object_hook=_without_outlines)
-        categories = sorted((int(c["id"]), str(c["name"])) for c in document["categories"])
+        categories = sorted((int(_key(c["id"])), str(c["name"])) for c in document["categories"])
         if any(category["name"] is None for category in document["categories"]):
             raise ValueError("a category has no name")
         if len(dict(categories)) != len(categories):
             raise ValueError("two categories have the same id")
-        images = {str(image["id"]): image for image in document["images"]}
+        images = {_key(image["id"]): image for image in document["images"]}
         if len(images) != len(document["images"]):
             raise ValueError("two images have the same id")
         annotations = list(document["annotations"])
@@ -39,18 +39,22 @@ def read_coco(path: Path, folder: Path, encoding: str | None = None) -> Dataset:
     for position, entry in enumerate(annotations, 1):
         name = entry.get("id") if isinstance(entry, dict) else None
         with _naming(path, f"annotation {f'number {position}' if name is None else name}: "):
-            if (own := boxes.get(str(entry["image_id"]))) is None:
+            if (own := boxes.get(_key(entry["image_id"]))) is None:
                 raise ValueError(f"the image {entry['image_id']!r} is unknown")
             if len(own) == MAX_BOXES:
                 raise ValueError(f"its image has more than {MAX_BOXES} boxes")
             own.append(_box(entry, classes))
 
-    pictures, findings, samples = ListedPictures(_folders(path, folder)), Findings(), []
+    pictures, findings, samples = (
+        ListedPictures([*_folders(path, folder), path.parent]),
+        Findings(),
+        [],
+    )
     with _naming(path, "an image: "):
         # In the order of pycocotools, which decides between boxes with equal scores.
         for image in sorted(images.values(), key=lambda x: (isinstance(x["id"], str), x["id"])):
             name = str(image["file_name"]).replace("\\", "/")
-            own, size = boxes[str(image["id"])], _stated_size(image)
+            own, size = boxes[_key(image["id"])], _stated_size(image)
             samples.append(Sample(name, pictures.take(name), boxes=own, id=image["id"], size=size))
     pictures.note_unlisted(findings, path)
     findings.warn()
@@ -67,6 +71,11 @@ def _naming(path: Path, place: str) -> Iterator[None]:
         raise FormatError(f"{path} is not a sound COCO file: {place}{error}") from error
 
 
+def _key(value: Any) -> str:
+    """Programs write one id as 3, 3.0 and "3"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
     entry.pop("segmentation", None)  # most of a COCO file, and not needed
     return entry
@@ -78,11 +87,11 @@ def _folders(path: Path, folder: Path) -> list[Path]:
     places = [folder, folder / "images", folder / split, folder / "images" / split, folder / "data"]
     if folder.name == "annotations":
         places += _folders(path, folder.parent)
-    return [place for place in places if place.is_dir()] or [folder]
+    return places
 
 
 def _box(entry: dict[str, Any], classes: dict[int, int]) -> list[float]:
-    if (index := classes.get(int(entry["category_id"]))) is None:
+    if (index := classes.get(int(_key(entry["category_id"])))) is None:
         raise ValueError(f"the category {entry['category_id']!r} is unknown")
     if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
         raise ValueError("its bbox is not a list of x, y, width and height")
@@ -90,7 +99,7 @@ def _box(entry: dict[str, Any], classes: dict[int, int]) -> list[float]:
     area = float(entry.get("area") or width * height)
     if not all(map(math.isfinite, (x, y, width, height, area))) or min(width, height, area) < 0:
         raise ValueError(f"its bbox {entry['bbox']} is not finite, or has a negative size")
-    if (crowd := _CROWD.get(str(entry.get("iscrowd")).lower())) is None:
+    if (crowd := _CROWD.get(_key(entry.get("iscrowd")).lower())) is None:
         raise ValueError("its iscrowd is neither 0 nor 1")
     return [index, x, y, width, height, area, crowd]
 

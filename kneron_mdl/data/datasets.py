@@ -1,13 +1,16 @@
 """Recognising how a data set is laid out."""
 
+import os
+import re
 from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.notices import warn
+from kneron_mdl._support.text import decode_text, read_text
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.data.coco import read_coco
+from kneron_mdl.data.coco import MAX_COCO_BYTES, read_coco
 from kneron_mdl.data.folders import visible_names, walk_classes, walk_pictures
 from kneron_mdl.data.label_table import LabelTable
 from kneron_mdl.data.pictures import has_picture_suffix
@@ -17,6 +20,8 @@ from kneron_mdl.data.yolo import read_yolo
 RESULT_FILES = ("predictions.csv", "detections.json", "report.json")  # `eval --out` writes them
 
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_OTHER_LISTS = (".txt", ".json", ".jsonl")
+_PROBED_LISTS, _PROBED_BYTES = 100, 4096
 
 
 def open_dataset(
@@ -51,6 +56,8 @@ def open_dataset(
         folder, listing = folder.parent, folder
     listing = listing or (_find_coco(folder) if boxes else _find_table(folder, encoding))
     if boxes and listing and not listing.is_dir():
+        if listing.suffix.lower() in (".yaml", ".yml", ".txt", ".csv", ".xml"):
+            raise InputError(f"{listing} is no COCO .json file; for YOLO labels, name the folder")
         dataset = read_coco(listing, folder, encoding)
     elif boxes:
         dataset = read_yolo(folder, listing, encoding, yolo_lines)
@@ -83,9 +90,14 @@ def _open_table(path: Path, folder: Path, encoding: str | None) -> LabelTable:
 
 def _find_coco(folder: Path) -> Path | None:
     found = _files(folder, (".json",)) + _files(folder / "annotations", (".json",))
-    if (folder / "labels").is_dir():
-        found = [path for path in found if path.name != "notes.json"]  # Label Studio's, for YOLO
+    has_yolo_folder = (folder / "labels").is_dir()
+    if has_yolo_folder or len(found) > 1:  # some may hold class names or a tool's notes
+        found = list(filter(_lists_annotations, found)) or ([] if has_yolo_folder else found)
     return _only(found)
+
+
+def _lists_annotations(path: Path) -> bool:
+    return '"annotations"' in read_text(path, MAX_COCO_BYTES, errors="replace")
 
 
 def _find_table(folder: Path, encoding: str | None) -> Path | None:
@@ -96,7 +108,18 @@ def _find_table(folder: Path, encoding: str | None) -> Path | None:
             warn(f"{path} has no row with a picture and a label, and is not used")
         for path in _files(folder, _WORKBOOKS):
             warn(f"{path} is not used; if it holds the labels, save its sheet as CSV")
+        for path in filter(_mentions_a_picture, _files(folder, _OTHER_LISTS)[:_PROBED_LISTS]):
+            warn(f"{path} is not used; if it holds the labels, give a table with --annotations")
+            break
     return _only(found)
+
+
+def _mentions_a_picture(path: Path) -> bool:
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as stream:
+        start = decode_text(stream.read(_PROBED_BYTES), errors="replace")
+    return any(map(has_picture_suffix, re.findall(r"[\w.]+", start)))
 
 
 def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:

@@ -16,7 +16,7 @@ _CONVENTIONS = {
 _SCALE_TOLERANCE = 0.02  # 127/128 and 255/256 count as a scale of 1
 # Calibration by percentile clips 0.01%; pictures in 0..1 in place of -0.5..0.5 clip about 20%.
 _CLIPPED_SHARE = 0.01
-_TOLERATED_EXCESS = 1.1  # a value that is cut by less than a tenth is not counted
+_TOLERATED_EXCESS = 1.1  # values that are cut by less than a tenth are no cause
 _FAR_OUT_SHARE = 0.25  # beyond twice the range, as are pixels left at 0..255
 _FEWEST_STEPS = 2  # 0..1 in place of 0..255 spans one
 
@@ -28,9 +28,9 @@ def check_clipping(real: np.ndarray, tensor: Scaled, bits: int, what: str) -> bo
     if max(real.max(initial=0), -real.min(initial=0)) <= edge.min():
         return False
     sizes = np.abs(real)
-    share = np.count_nonzero(sizes > edge) / real.size
-    if share <= _CLIPPED_SHARE:
+    if np.count_nonzero(sizes > edge) <= _CLIPPED_SHARE * real.size:
         return False
+    share = np.count_nonzero(sizes > limit) / real.size
     far = "far " if np.count_nonzero(sizes > 2 * limit) > _FAR_OUT_SHARE * real.size else ""
     warn(
         f"{share:.0%} of the values in {what} lie {far}outside the tensor's range of "

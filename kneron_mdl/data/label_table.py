@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from kneron_mdl._support.notices import Findings
 from kneron_mdl._support.text import read_text
 from kneron_mdl.core.errors import FormatError
-from kneron_mdl.data.cells import DELIMITERS, as_number, is_comment, title_key
+from kneron_mdl.data.cells import DELIMITERS, as_number, counts_rows, is_comment, title_key
 from kneron_mdl.data.listed_pictures import ListedPictures
 from kneron_mdl.data.pictures import has_picture_suffix
 from kneron_mdl.data.samples import Sample
@@ -22,7 +23,7 @@ PREDICTION_COLUMNS = ("picture", "label", "class", "name", "confidence", "top5",
 _PROBED_ROWS, _PROBED_COLUMNS, _PROBED_CHARACTERS = 100, 64, 1 << 20
 _LABEL_TITLES = {
     *("label", "labels", "class", "category", "target", "truth", "groundtruth"),
-    *("classname", "classid", "labelname", "labelid"),
+    *("classname", "classid", "labelname", "labelid", "truelabel", "trueclass"),
 }
 _PICTURE_TITLES = (  # the most telling first
     {"picture", "image", "img", "photo", "imagepath", "imgpath", "imagefile", "imagename"},
@@ -30,7 +31,8 @@ _PICTURE_TITLES = (  # the most telling first
     {"imageid", "imgid", "pictureid", "photoid", "fileid"},
     {"id", "name"},
 )
-_INDEX_TITLES = {"", "index", "unnamed0", "row", "no", "nr"}
+_PICTURE_WORD = re.compile("image|img|picture|photo|file|path|fname")
+_INDEX_TITLES = {"", "index", "idx", "unnamed0", "unnamed01", "row", "no", "nr"}
 _KNOWN_TITLES = _LABEL_TITLES.union(*_PICTURE_TITLES)
 
 
@@ -48,12 +50,14 @@ class LabelTable:
     def __init__(self, path: Path, folder: Path, encoding: str | None = None) -> None:
         self._path, self._folder = path, folder
         self._text = read_text(path, MAX_TABLE_BYTES, encoding)
-        self._pictures = ListedPictures([folder, folder / "images"])
+        self._pictures = ListedPictures([folder, folder / "images", path.parent])
         start = self._text[:_PROBED_CHARACTERS]
         probes = {choice: self._probe(start, choice) for choice in DELIMITERS}
         self._delimiter = max(probes, key=lambda choice: len(self._with_pictures(probes[choice])))
         self._start = probes[self._delimiter]
         self._body = self._with_pictures(self._start)
+        self._numbered_header = self._find_numbered_header()
+        self._body = [row for row in self._body if row is not self._numbered_header]
 
     @property
     def names_pictures(self) -> bool:
@@ -110,7 +114,7 @@ class LabelTable:
             for row in self._rows(self._text, self._delimiter):
                 if header and (row.line <= header.line or row.cells == header.cells):
                     continue
-                is_title = len(row.cells) == 1 and row.line < self._body[0].line
+                is_title = not header and len(row.cells) == 1 and row.line < self._body[0].line
                 is_remark = is_title or is_comment(" ".join(row.cells))
                 if not is_remark or self._is_picture(row.cells[0]):
                     yield row
@@ -128,6 +132,14 @@ class LabelTable:
             if len(row.cells) > 1 and any(map(self._is_picture, row.cells[:_PROBED_COLUMNS]))
         ]
 
+    def _find_numbered_header(self) -> _Row | None:
+        """pandas calls columns 0, 1, ... unless told otherwise, and there may be a picture 0."""
+        first, *below = self._start or [_Row(0, [])]
+        titles = [cell for cell in first.cells if cell]
+        is_numbered = len(titles) > 1 and titles == list(map(str, range(len(titles))))
+        has_suffixes = any(has_picture_suffix(cell) for row in below for cell in row.cells)
+        return first if is_numbered and has_suffixes else None
+
     def _header(self) -> _Row | None:
         """The last row above the pictures with a title that we know, or else unlike any below."""
         above = [row for row in self._start if row.line < self._body[0].line and len(row.cells) > 1]
@@ -138,15 +150,18 @@ class LabelTable:
             for row in above
             if all(cell not in below and as_number(cell) is None for cell in row.cells)
         ]
-        return next(reversed(known or unlike), None)
+        return next(reversed(known or unlike), self._numbered_header)
 
     def _titles(self, header: _Row | None) -> list[str]:
         if header is None:
             return []
         # R leaves the column of row numbers without even an empty title.
         longer = all(len(row.cells) == len(header.cells) + 1 for row in self._body)
-        counts = all(as_number(row.cells[0]) == n for n, row in enumerate(self._body, 1))
+        counts = self._counts_rows(0) and self._body[0].cells[0] == "1"
         return ["", *header.cells] if longer and counts else header.cells
+
+    def _counts_rows(self, column: int) -> bool:
+        return counts_rows([as_number(row.cell(column)) for row in self._body])
 
     def _picture_column(self, titles: list[str], wanted: str | None, label: str | None) -> int:
         if wanted is not None:
@@ -157,6 +172,7 @@ class LabelTable:
             found.pop(self._named_column(titles, label), None)
         # Each test narrows the columns down, unless none passes it.
         tests = (
+            lambda column: _PICTURE_WORD.search(keys.get(column, "")) and any(found[column]),
             lambda column: any(has_picture_suffix(row.cell(column)) for row in self._body),
             lambda column: keys.get(column) not in _LABEL_TITLES,
             lambda column: any(found[column]),
@@ -170,6 +186,16 @@ class LabelTable:
             columns = list(filter(test, columns)) or columns
         if len({tuple(found[column]) for column in columns}) != 1:
             raise self._undecided("pictures", columns or [0], titles, "--picture-column")
+        if keys.get(columns[0]) == "id" and self._counts_rows(columns[0]):  # it may be an index
+            rivals = [
+                column
+                for column, paths in found.items()
+                if keys.get(column) not in _INDEX_TITLES | _LABEL_TITLES
+                and len(set(paths) - {None}) == len(paths)
+                and paths != found[columns[0]]
+            ]
+            if rivals and len(titles) > 2:
+                raise self._undecided("pictures", columns + rivals, titles, "--picture-column")
         if keys.get(columns[0]) in _INDEX_TITLES | _LABEL_TITLES:
             for column, key in keys.items():
                 if any(key in known for known in _PICTURE_TITLES[:3]) or key == "id":
@@ -197,6 +223,14 @@ class LabelTable:
         titled = [
             index for index, key in keys.items() if key in _LABEL_TITLES and index != pictures
         ]
+        if len(self._body) > 1:
+            indices = {index for index, key in keys.items() if key in {*_INDEX_TITLES, "id"}}
+            others = [i for i in others if not (i in indices and self._counts_rows(i))]
+        if not others and not titled:
+            raise FormatError(
+                f"{self._path} has no column of labels, unless --label-column names one; "
+                f"its header is {titles}"
+            )
         unindexed = [index for index in others if keys.get(index) not in _INDEX_TITLES]
         for candidates in (titled, others, unindexed):
             if len(candidates) == 1:

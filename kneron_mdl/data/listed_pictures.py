@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 
@@ -10,20 +11,23 @@ from kneron_mdl._support.guard import file_identity, note_input
 from kneron_mdl._support.notices import Findings
 from kneron_mdl.data.cells import as_number
 from kneron_mdl.data.folders import walk_pictures
-from kneron_mdl.data.pictures import has_picture_suffix
+from kneron_mdl.data.pictures import PICTURE_SUFFIXES, has_picture_suffix
 
-_OMITTED_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".PNG", ".bmp", ".tif", ".webp")
+_USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".PNG")
+_OMITTED_SUFFIXES = (*_USUAL_SUFFIXES, *sorted(PICTURE_SUFFIXES.difference(_USUAL_SUFFIXES)))
+_REMEMBERED_NAMES = 1024  # a table is probed cell by cell, and most cells repeat
 
 
 class ListedPictures:
     """Looks for each name in `folders`, in their order."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
+        self._folders = [*filter(os.path.isdir, dict.fromkeys(folders))] or folders
         self._listed: set[int] = set()
         self._parents: set[str] = set()
+        self.find = lru_cache(_REMEMBERED_NAMES)(self._find)
 
-    def find(self, name: str) -> Path | None:
+    def _find(self, name: str) -> Path | None:
         """The file that a name stands for, with or without its ending."""
         name = name.replace("\\", "/")
         if not name or "\0" in name:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kneron_mdl._support.guard import file_identity
-from kneron_mdl._support.notices import Findings
+from kneron_mdl._support.notices import Findings, warn
 from kneron_mdl._support.text import read_text
 from kneron_mdl.core.errors import Error, FormatError, InputError
 from kneron_mdl.data.cells import as_number, is_comment, text_lines
@@ -50,7 +51,8 @@ def read_yolo(
     if long_lines not in (None, *LONG_LINES):
         raise InputError(f"long YOLO lines are {' or '.join(LONG_LINES)}, not {long_lines!r}")
     described = _describing_files(label_folder or folder)
-    long_lines = long_lines or ("pose" if any(map(_states_keypoints, described)) else None)
+    settings = next((path for path in described if path.suffix == ".yaml"), None)
+    long_lines = long_lines or ("pose" if settings and _states_keypoints(settings) else None)
     samples = _samples(folder, label_folder, encoding, long_lines)
     return Dataset("YOLO labels", samples, class_names=_class_names(described, encoding))
 
@@ -67,7 +69,7 @@ def _describing_files(folder: Path) -> list[Path]:
 def _states_keypoints(path: Path) -> bool:
     try:
         text = read_text(path, MAX_LABELS_BYTES, errors="replace")
-        return path.suffix == ".yaml" and "kpt_shape" in parse_document(text, path.suffix)
+        return "kpt_shape" in parse_document(text, path.suffix)
     except (Error, TypeError):
         return False
 
@@ -223,8 +225,10 @@ def _kind_of_long_lines(files: Iterator[Path], encoding: str | None) -> str:
     long = (line for file in files for line in _lines(file, encoding) if len(line.values) > 4)
     lines = list(islice(long, _PROBED_LINES))
     lengths = {len(line.values) for line in lines}
-    if len(lengths) > 1 or max(lengths) > 3 * _PROBED_POINTS or lengths == {5}:
-        return "outline"  # every pose has the same keypoints
+    if len(lengths) > 1:
+        return "pose" if all(_has_visibilities(line.values[4:]) for line in lines) else "outline"
+    if max(lengths) > 3 * _PROBED_POINTS or lengths == {5}:
+        return "outline"
     fitting = [
         kind
         for kind, fits in (("pose", _is_pose), ("outline", _is_outline))
@@ -235,13 +239,24 @@ def _kind_of_long_lines(files: Iterator[Path], encoding: str | None) -> str:
             f"{lines[0].place}: its {max(lengths)} numbers may be a box with keypoints or an "
             "outline; say which with --yolo-lines pose or --yolo-lines outline"
         )
+    if fitting == ["outline"]:  # keypoints outside their box may form one too
+        warn(
+            f"{lines[0].place}: its {max(lengths)} numbers are taken for an outline; "
+            "settle that with --yolo-lines outline or --yolo-lines pose"
+        )
     return fitting[0]
+
+
+def _has_visibilities(keypoints: ArrayLike) -> bool:
+    """Triples of x, y, and 0, 1 or 2."""
+    values = np.asarray(keypoints)
+    return len(values) % 3 == 0 and bool(np.isin(values[2::3], (0, 1, 2)).all())
 
 
 def _is_pose(values: np.ndarray) -> bool:
     """A box, then triples that end in a visibility, or points that lie in that box."""
     centre, size, rest = values[:2], values[2:4], values[4:]
-    if len(rest) % 3 == 0 and (len(rest) % 2 or np.isin(rest[2::3], (0, 1, 2)).all()):
+    if _has_visibilities(rest) or len(rest) % 6 == 3:  # an outline's count is even
         return True
     if len(rest) % 2 or (abs(centre - 0.5) + size / 2 > 0.5 + _SLACK).any():
         return False

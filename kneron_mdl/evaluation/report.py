@@ -14,7 +14,7 @@ from kneron_mdl.data.class_numbers import (
     category_positions,
     number_classes,
     pair_categories,
-    warn_if_order_differs,
+    warn_if_names_differ,
 )
 from kneron_mdl.data.samples import Dataset, Sample
 from kneron_mdl.evaluation.ground_truth import frame_conflict, note_odd_boxes
@@ -96,9 +96,12 @@ class Scoring:
                 "and there is no COCO .json file; name the labels with --annotations, or give "
                 "--unlabelled"
             )
+        if self._with_boxes and not self._box_counts:
+            warn("the labels hold no box, so there is no mAP")
         if not categories:
             self._to_dataset = {index: position for position, index in enumerate(self._classes)}
-            warn_if_order_differs(self.dataset.class_names, self._labels[self._classes.start :])
+            own_names = self._labels[self._classes.start :]
+            warn_if_names_differ(self.dataset.class_names, own_names, self._box_counts)
             return
         self._to_dataset = pair_categories(
             categories, self._classes, self._labels, self._box_counts, skipped

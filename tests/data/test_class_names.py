@@ -47,6 +47,16 @@ def read(tmp_path):
         ("a.csv", "ClassId,SignName\n1,big dog\n0,café"),
         ("a.csv", 'index,mid,display_name\n0,/m/1,café\n1,/m/2,"big dog"'),
         ("a.csv", ",name,colour\n0,café,brown\n1,big dog,black"),
+        ("a.csv", "name,code\nbig dog,1\ncafé,0"),
+        ("a.csv", ",target,name\n0,1,big dog\n1,0,café"),
+        ("a.csv", "id,name,number\n0,café,500\n1,big dog,300"),
+        ("a.csv", '"big dog","1"\n"café","0"'),
+        ("a.txt", "1 -> big dog\n0 -> café"),
+        ("a.txt", '"café",\n"big dog"'),
+        ("a.json", '[["big dog", 1], ["café", 0]]'),
+        ("a.json", '[{"value": 1, "label": "big dog"}, {"value": 0, "label": "café"}]'),
+        ("a.json", '{"ids": [1, 0], "names": ["big dog", "café"]}'),
+        ("a.json", '{"classes": ["big dog", "café"], "class_to_idx": {"big dog": 1, "café": 0}}'),
         ("a.json", '["caf\\u00e9", "big dog"]'),
         ("a.json", '{"1": ["big", "dog"], "0": "café"}'),
         ("a.json", '{"big dog": 1, "café": 0}'),
@@ -75,6 +85,8 @@ def test_every_form_gives_the_same_names(read, name, text):
         ["30 - limit", "50 - limit"],
         ["cat,255,0,0", "dog,0,255,0"],
         ["[PAD]", "[UNK]", "#", "{"],
+        sorted(f"{number}_{letter}" for number, letter in enumerate("abcdefghijk")),
+        ["digit 2", "digit 0", "digit 1"],
         ["no entry", "name tag", "class 1"],
         ["label", "name", "date"],
         ["tench, Tinca tinca", "label, tag", "goldfish"],
@@ -95,6 +107,10 @@ def test_names_that_look_like_more(read, names):
         ("a.txt", "{0: 'cat',\n 0: 'dog'}", "stands twice"),
         ("a.csv", "id,name\n0,cat\n,dog\n1,hen", "no class number"),
         ("a.txt", "50 - limit\n30 - zone", "neither count up"),
+        ("a.txt", "dog 1\ncat 0", "lines such as 'dog 1'"),
+        ("a.txt", "[2] dog\n[1] cat", "lines such as"),
+        ("a.csv", "index,id,name\n0,1,dog\n1,0,cat", "'index' or 'id'"),
+        ("a.csv", "name,rank\ndog,2\ncat,1", "'rank' may be"),
         ("a.csv", "id,name\n", "no names stand under"),
         ("a.json", '{"pet": "dog"}', "neither"),
         ("a.json", '{"0": 0, "1": 1, "2": 3, "3": 4, "4": 2}', "keys or its values"),
@@ -107,6 +123,10 @@ def test_names_that_look_like_more(read, names):
 def test_what_is_unclear_is_named(read, name, text, message):
     with pytest.raises(km.FormatError, match=message):
         read(text, name)
+
+
+def test_names_may_be_digits(read):
+    assert read("index,label\n0,1\n1,0", "a.csv") == ["1", "0"]
 
 
 def test_a_legacy_encoding_must_be_named(read):
@@ -127,7 +147,8 @@ def test_the_number_of_classes_settles_what_a_file_leaves_open(read):
 
 
 def test_the_lists_that_finetune_once_wrote_keep_their_order(read):
-    assert read("\n".join(FOLDERS), "new.labels.txt") == FOLDERS
+    for folders in (FOLDERS, [name.replace(" ", ". ") for name in FOLDERS], ["a 2", "b 1"]):
+        assert read("\n".join(folders), "new.labels.txt") == folders
     assert number_classes(["0 a", "1 b"], 2, read("0 a\n1 b")) == {"0 a": 0, "1 b": 1}
 
 

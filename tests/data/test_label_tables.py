@@ -174,12 +174,48 @@ def by_id(tmp_path):
         "label,id\n3,1\n0,2\n9,0",
         "class,Bild\n3,1\n0,2\n9,0",
         "id,image,label\n7,1,3\n8,2,0\n9,0,9",
+        "id,img_name,label\n0,1,3\n1,2,0\n2,0,9",
+        "image,label,mask\n1,3,4.png\n2,0,5.png\n0,9,6.png",
+        ",0,1\n0,1.png,3\n1,2.png,0\n2,0.png,9",
         '"id","label"\n"1",1,3\n"2",2,0\n"3",0,9',
         "id,label\n1.0,3.000000e+00\n2.0,0.0\n0.0,9.000000",
     ],
 )
 def test_a_header_says_which_numbers_name_pictures(by_id, text):
     assert by_id(text) == [("1", 3), ("2", 0), ("0", 9)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,frame,label\n0,1,3\n1,2,0\n2,0,3", "'id' or 'frame'"),
+        (",file\n0,1.png\n1,2.png", "no column of labels"),
+        ("file,true_label,class\n1.png,3,4", "'true_label' or 'class'"),
+    ],
+)
+def test_a_column_that_may_be_something_else_is_asked_about(by_id, tmp_path, text, message):
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(km.FormatError, match=message):
+        list(open_dataset(tmp_path).samples)
+
+
+def test_a_broken_first_row_is_no_title(read):
+    with pytest.warns(km.KneronWarning) as caught:
+        read("file,label\nsub/1.png;cat\nsub/2 b.jpg,dog")
+    assert "name no picture and are left out: line 2" in str(caught[0].message)
+
+
+def test_names_may_start_from_the_table_s_own_folder(read, tmp_path):
+    (tmp_path / "list.csv").write_text("sub/1.png,cat\nsub/2 b.jpg,dog")
+    samples = open_dataset(tmp_path / "sub", tmp_path / "list.csv").samples
+    assert [sample.path.is_file() for sample in samples] == [True, True]
+
+
+def test_a_list_of_another_kind_is_named(folders):
+    (folders / "classes.txt").write_text("red\nblue")
+    (folders / "metadata.jsonl").write_text('{"file_name": "red/0.png", "label": 2}')
+    with pytest.warns(km.KneronWarning, match=r"metadata\.jsonl is not used"):
+        open_dataset(folders)
 
 
 def test_without_a_header_only_one_column_may_name_pictures(by_id, tmp_path):

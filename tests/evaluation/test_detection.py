@@ -260,15 +260,14 @@ def test_every_yolo_file_is_used_or_named(score, scenes):
     assert [str(warning.message) for warning in caught] == [
         "1 picture(s) have no YOLO file and count as background: images/2.png",
         "1 YOLO file(s) belong to no picture and are left out: Labels/two.txt",
-        "the data set calls class 0 'green', but that is the model's class 1; its boxes are "
-        "matched by number",
+        "the data set names its classes otherwise than the model (0 is 'green', not 'red', "
+        "1 is 'red', not 'green'); its boxes are matched by number",
     ]
     (scenes / "images/0.txt").write_text("0 0.5 0.5 0.1 0.1")
     with pytest.raises(km.InputError, match="has labels in both"):
         score()
 
 
-@pytest.mark.filterwarnings("ignore:.*background")
 @pytest.mark.parametrize(
     "form",
     [
@@ -279,7 +278,7 @@ def test_every_yolo_file_is_used_or_named(score, scenes):
         "{left} {top} {right} {top} {x} {bottom}",
     ],
 )
-def test_poses_and_outlines_give_their_boxes(score, scenes, form):
+def test_poses_and_outlines_give_their_boxes(score, scenes, form, recwarn):
     for number, rows in enumerate(TRUTHS[:2]):
         lines = []
         for index, *box in rows:
@@ -290,6 +289,37 @@ def test_poses_and_outlines_give_their_boxes(score, scenes, form):
             )
         (scenes / f"images/{number}.txt").write_text("\n".join(lines))
     assert score()["map"] == RIGHT_MAP
+    said = any("taken for an outline" in str(warning.message) for warning in recwarn)
+    assert said == form.startswith("{left}")
+
+
+@pytest.mark.filterwarnings("ignore:.*background")
+def test_classes_may_have_keypoints_of_their_own(scenes):
+    (scenes / "images/0.txt").write_text("0 .5 .5 .2 .2 .5 .5 1 .6 .6 1\n1 .5 .5 .2 .2 .5 .5 2")
+    boxes = next(iter(open_dataset(scenes, boxes=True).samples)).boxes
+    assert [box[3:5] for box in boxes] == [[0.2, 0.2]] * 2
+
+
+def test_other_json_files_are_no_coco_files(score, coco, scenes):
+    coco[1]()
+    (scenes / "names.json").write_text('["a", "b"]')
+    assert score()["map"] == RIGHT_MAP
+
+
+def test_ids_are_whole_numbers_and_no_boxes_give_no_map(score, coco):
+    document, save = coco
+    for entry in document["annotations"]:
+        entry |= {key: float(entry[key]) for key in ("image_id", "category_id", "iscrowd")}
+    save()
+    assert score()["map"] == RIGHT_MAP
+    entry["category_id"] += 0.5
+    save()
+    with pytest.raises(km.FormatError, match="not a sound COCO file: annotation"):
+        score()
+    document["annotations"].clear()
+    save()
+    with pytest.warns(km.KneronWarning, match="hold no box"):
+        assert score()["map"] is None
 
 
 @pytest.mark.filterwarnings("ignore:.*background")
