@@ -1,6 +1,6 @@
 """A legal graph as the planner sees it: operations, on tensors that have a format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -86,6 +86,7 @@ class Op(Generic[AnyLayout]):
     output: PlannedTensor[AnyLayout]
     pool: MaxPool | None = None  # the layer itself, or a 2x2 pool that follows it at once
     row_factor: int = 1  # the rows of the result that each row of the input becomes
+    seconds_by_rows: dict[tuple[int, int], float] = field(default_factory=dict)  # the planner's
 
     @cached_property
     def is_knot(self) -> bool:
@@ -100,6 +101,10 @@ class Op(Generic[AnyLayout]):
     @cached_property
     def weight_bytes(self) -> int:
         """What each band fetches."""
+        raise NotImplementedError
+
+    def work(self, read: int, made: int) -> Iterator[tuple[Layer, Shape]]:
+        """What a band that reads and makes so many rows computes: layers, with their inputs."""
         raise NotImplementedError
 
     @cached_property

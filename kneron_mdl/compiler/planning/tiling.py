@@ -1,8 +1,9 @@
 """Cutting the operations into chains, and the chains into bands of rows.
 
 Within a chain a tensor may stay on the chip; between chains it goes through DRAM. A longer chain
-saves such transfers, but needs more bands, and each band fetches the weights again. The cheapest
-cuts are found by dynamic programming. What fits on a chip is for its `ChainDraft` to say.
+saves such transfers, but needs more bands, and each band fetches the weights again and computes the
+rows that it shares. Dynamic programming finds the cuts that take the least time by the chip's
+`Timing`. What fits on a chip is for its `ChainDraft` to say.
 """
 
 from abc import ABC, abstractmethod
@@ -14,13 +15,14 @@ from typing import Any, ClassVar, Generic, NamedTuple
 from kneron_mdl.compiler.planning.ops import AnyOp, Op, PlannedTensor, Rows
 from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Conv
 from kneron_mdl.npu_sim.steps import ceil_div
+from kneron_mdl.npu_sim.timing import Timing
 
 Bands = tuple[Rows, ...]
 
-# A rough exchange rate, so that rows which are computed twice are not free.
-_PRODUCTS_PER_BYTE = 256
+# Weights load beside the arithmetic, but the camera and the CPUs need DRAM too. So this share of
+# their time always counts, which also decides between plans that are equally quick.
+_WEIGHT_SHARE = 0.5
 
 
 class Effort(NamedTuple):
@@ -37,7 +39,7 @@ class Cut(NamedTuple):
     start: int
     stop: int
     bands: int
-    cost: int
+    cost: float  # seconds
     memory: int  # an estimate of the work buffer that is in use meanwhile
 
 
@@ -68,11 +70,12 @@ class ChainDraft(ABC, Generic[AnyOp]):
     """A chain that grows backwards, as the rows of a layer follow from those of its readers."""
 
     chip: ClassVar[Chip]
+    timing: ClassVar[Timing]
 
     def __init__(self, bands: int) -> None:
         self.bands = bands
         self.stages: list[ChainStage[AnyOp]] = []  # the last one first
-        self.cost = 0
+        self.cost = 0.0
         self.local_bytes = 0
         self._wanted: dict[PlannedTensor[Any], Bands] = {}
         self._reads: Counter[PlannedTensor[Any]] = Counter()
@@ -131,10 +134,8 @@ class ChainDraft(ABC, Generic[AnyOp]):
         self._move(result, made, stage.stores + len(result.sinks))
         if stage.stores and not result.pinned and self._reads[result] == result.readers:
             self.local_bytes += tallest(made) * result.row_bytes
-        self.cost += self.bands * op.weight_bytes
-        if isinstance(op.layer, Conv):
-            products = op.layer.weights.size * op.inputs[0].shape[2] * _total(made) * op.window[1]
-            self.cost += products // _PRODUCTS_PER_BYTE
+        for read, rows in zip(stage.input_rows, made, strict=True):
+            self.cost += self._band_seconds(op, (read[1] - read[0], rows[1] - rows[0]))
         return True
 
     def is_transferable(self) -> bool:
@@ -152,9 +153,16 @@ class ChainDraft(ABC, Generic[AnyOp]):
             if t.pinned or t in at_end or self._reads[t] > self._reads_on_chip[t] + first.count(t)
         )
 
+    def _band_seconds(self, op: AnyOp, rows: tuple[int, int]) -> float:
+        if rows not in op.seconds_by_rows:
+            busy = sum(self.timing.arithmetic_seconds(*each) for each in op.work(*rows))
+            fetching = self.timing.dram_seconds(op.weight_bytes)
+            op.seconds_by_rows[rows] = max(busy, fetching) + _WEIGHT_SHARE * fetching
+        return op.seconds_by_rows[rows]
+
     def _move(self, tensor: PlannedTensor[Any], bands: Bands, times: int) -> None:
         if times:
-            self.cost += times * _total(bands) * tensor.row_bytes
+            self.cost += times * self.timing.dram_seconds(_total(bands) * tensor.row_bytes)
             self._untransferable += times * (not self.can_transfer(tensor, tallest(bands)))
 
 
@@ -212,7 +220,7 @@ def _cuts_before(
         yield Cut(stop - 1, stop, 1, 0, sum((live[stop - 1] | live[stop]).values()))
         return
     # More bands are of use only for chains that start earlier than any so far.
-    earliest, cost_from_earliest = stop, 0
+    earliest, cost_from_earliest = stop, 0.0
     for bands in _band_counts(last.output.rows):
         longest = effort.longest_whole if bands == 1 else effort.longest_banded
         if stop - earliest >= longest or not earliest or ops[earliest - 1].is_knot:
@@ -222,7 +230,8 @@ def _cuts_before(
             if not draft.prepend(ops[start]):
                 break
             if start == known:
-                saving = 2 * sum(t.size for t in {*live[known], *ops[known].inputs})
+                cut_off = sum(t.size for t in {*live[known], *ops[known].inputs})
+                saving = 2 * draft.timing.dram_seconds(cut_off)
                 if draft.cost - cost_from_earliest > effort.patience * saving:
                     return
             if start >= known or not draft.is_transferable():

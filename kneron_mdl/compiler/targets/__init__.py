@@ -13,12 +13,16 @@ TARGETS = ("KL520", "KL720")
 DEFAULT_TARGET = TARGETS[0]
 
 
-def find_target(target: str | Target = DEFAULT_TARGET) -> Target:
-    """The target for a chip's name. A `Target` is returned as it is."""
+def find_target(target: str | Target = DEFAULT_TARGET, *, inferred_modes: bool = False) -> Target:
+    """The target for a chip's name. A `Target` is returned as it is.
+
+    `inferred_modes` allows modes that no real stream has, where they are quicker.
+    """
     if isinstance(target, Target):
         return target
     name = find_chip(target).name
     if name not in TARGETS:
         known = " and the ".join(TARGETS)
         raise UnsupportedError(f"the compiler writes code for the {known} only, not the {name}")
-    return import_module(f"{__name__}.{name.lower()}").TARGET
+    found: Target = import_module(f"{__name__}.{name.lower()}").TARGET
+    return type(found)(inferred_modes=True) if inferred_modes else found

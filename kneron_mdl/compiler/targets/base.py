@@ -63,6 +63,10 @@ class Target(ABC):
     max_channels: int  # of any tensor
     max_input_channels = MAX_INPUT_CHANNELS
 
+    def __init__(self, inferred_modes: bool = False) -> None:
+        """`inferred_modes` allows modes that no real stream has, where they are quicker."""
+        self.inferred_modes = inferred_modes
+
     @property
     def name(self) -> str:
         """The chip's name, for messages and file headers."""
@@ -103,7 +107,7 @@ class Target(ABC):
     ) -> Compiled:
         """Compile fixed-point graphs, given by model id, into one NEF.
 
-        `preference` is "performance" (least DRAM traffic), "memory" (smallest work buffer) or
+        `preference` is "performance" (least time on the chip), "memory" (smallest work buffer) or
         "compile-time". It never changes a result.
         """
         check_preference(preference)

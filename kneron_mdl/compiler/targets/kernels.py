@@ -114,3 +114,15 @@ def result_size(layer: Conv | MaxPool, shape: Shape) -> tuple[int, int]:
     """The rows and columns that a layer makes of an input of this shape."""
     rows, columns = window_counts(shape[1:], layer.kernel, layer.strides, layer.pads)
     return rows, columns
+
+
+def exact_pads(layer: Conv | MaxPool, counts: Sequence[int], size: Sequence[int]) -> Pads:
+    """The pads with which the last window ends at the edge. A negative one crops."""
+    bottom, right = (
+        (counts[axis] - 1) * layer.strides[axis]
+        + layer.kernel[axis]
+        - layer.pads[axis]
+        - size[axis]
+        for axis in (0, 1)
+    )
+    return layer.pads[0], layer.pads[1], bottom, right

@@ -1,6 +1,7 @@
 """The sizes that the KL720's commands must keep to, for the linter and the code generator."""
 
 from kneron_mdl.npu_sim.kl720 import records
+from kneron_mdl.npu_sim.kl720.features import POOLS
 from kneron_mdl.npu_sim.kl720.nmem import ROWS
 from kneron_mdl.npu_sim.steps import ceil_div
 
@@ -20,8 +21,8 @@ SUM_SHIFTS, DENSE_SUM_SHIFTS = (-8, -4, 0, 4, 8, 12, 16), (-14, -10)
 MAX_FINE_GAIN, MAX_RELU_GAIN = 5, 3
 FETCH_ALIGNMENT = 32
 CONV_FLAG, GAP_FLAG, RELU_FLAG, POOL_FLAGS = 0x04, 0x08, 0x10, 0x22  # of a record
-CONVERT, POOL_2X2 = 1, 5  # PFUNC.mode
-POOL_2X2_WINDOW = 2  # POOL.mode
+# By a pool's size and stride: PFUNC.mode and POOL.mode, for 16 channels at a time.
+POOL_MODES = {window: modes for modes, window in POOLS.items() if modes[0]}
 BY_COLUMN = 2  # PFUNC.oformat
 
 

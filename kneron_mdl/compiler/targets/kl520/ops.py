@@ -1,5 +1,6 @@
 """An operation in one of the KL520's modes, and the on-chip memory that it needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,8 +11,10 @@ from kneron_mdl.compiler.targets.kl520 import geometry
 from kneron_mdl.compiler.targets.kl520.dense import dense_entries, dense_needs_column
 from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, Layout, View
 from kneron_mdl.core.chips import KL520
-from kneron_mdl.graph import Conv
+from kneron_mdl.graph import Conv, FixedFinish, Layer, Pass
 from kneron_mdl.npu_sim.kl520.records import CONV1, CONV3, DENSE, DEPTHWISE, record_size
+from kneron_mdl.npu_sim.kl520.timing import TIMING
+from kneron_mdl.npu_sim.steps import Shape
 
 NO_COMMAND = -1  # in place of a mode, for a knot, a concat or a slice
 _GROUP_SIZES = (16, 8, 4, 2, 1)
@@ -51,6 +54,10 @@ class KL520Op(Op[Layout]):
             return 0
         count = self.output.shape[0] * self.passes[0] * self.passes[1]
         return count * record_size(self.mode, self.record_inputs)
+
+    def work(self, read: int, made: int) -> Iterator[tuple[Layer, Shape]]:
+        channels, _, columns = self.inputs[0].shape
+        yield self.layer or Pass("", (), (), FixedFinish.neutral(1)), (channels, read, columns)
 
     def input_view(self, rows: int) -> View:
         source = self.inputs[0]
@@ -99,7 +106,7 @@ class BankDraft(ChainDraft[KL520Op]):
     """Each bank holds one tensor, so an operation finds on the chip only the result and the input
     of the one before it, and only if it wants exactly those rows."""
 
-    chip = KL520
+    chip, timing = KL520, TIMING
 
     def fits(self, stage: ChainStage[KL520Op]) -> bool:
         return fits(stage, stage.op.group_sizes[-1])

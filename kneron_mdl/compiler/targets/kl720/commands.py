@@ -10,8 +10,10 @@ from kneron_mdl.compiler.targets.kl720.finishes import has_activation
 from kneron_mdl.compiler.targets.kl720.geometry import FoldedView, Layout, Span, span
 from kneron_mdl.compiler.targets.kl720.ops import Run, Task
 from kneron_mdl.core.chips import KL720
+from kneron_mdl.graph import MaxPool
 from kneron_mdl.npu_sim.isa import instruction_set
 from kneron_mdl.npu_sim.kl720 import records, sizes
+from kneron_mdl.npu_sim.kl720.features import CONVERT
 from kneron_mdl.npu_sim.kl720.sizes import GROUP
 from kneron_mdl.npu_sim.steps import ENTRY
 
@@ -21,6 +23,8 @@ WORK, OUTPUT, INPUT = range(3)  # the banks of the transfers
 _WDMA_QUEUE, _CONV_QUEUE, _PFUNC_QUEUE, _GETW_QUEUE = range(1, 5)
 _RESET = 7  # of a SYNC
 _END = 0x81
+_PFUNC_ZEROS = ("PIROW", "PFMAP2", "PFMCROP", "PZPAD", "NZPAD", "PNEXT1")
+_LOWEST = 0x8080  # a pool's padding: the units are unknown, and this gives -128 in any of them
 
 
 class Band(NamedTuple):
@@ -73,20 +77,17 @@ class Stream:
             last = number == len(commands) - 1
             self._command("CONV", registers, _CONV_QUEUE, inc=int(number > 0), last=int(last))
 
-    def pfunc(self, source: Band, result: Band, pools: bool) -> None:
-        """Pool the layer's result, or convert it to 16W1C8B."""
-        channels = GROUP * source.layout.planes if pools else source.layout.channels
+    def pfunc(self, source: Band, result: Band, pool: MaxPool | None) -> None:
+        """Pool the layer's result, or else convert it to 16W1C8B."""
+        channels = GROUP * source.layout.planes if pool else source.layout.channels
         size = (source.height, source.layout.columns)
         registers: Registers = {name: {} for name in _PFUNC_ZEROS} | {
-            "PFUNC": {"mode": sizes.POOL_2X2}
-            if pools
-            else {"mode": sizes.CONVERT, "oformat": sizes.BY_COLUMN},
+            **(_pool(pool) if pool else {"PFUNC": {"mode": CONVERT, "oformat": sizes.BY_COLUMN}}),
             "PFMAP0": {"row": size[0], "col": size[1]},
             "PFMAP1": {"ch": channels},
             "PFMOUT": {"row_out": size[0], "col_out": size[1]},
             "PNEXT0": {"ch_end": channels - 1},
             "PNEXT2": {"line_cg": result.height},
-            **({"POOL": {"mode": sizes.POOL_2X2_WINDOW}} if pools else {}),
             **_view("PI", source),
             **_view("PO", result),
         }
@@ -142,7 +143,14 @@ class Stream:
                     self._words.append(self._isa.encode_write(half, value, {"queue": queue}))
 
 
-_PFUNC_ZEROS = ("PIROW", "PFMAP2", "PFMCROP", "PZPAD", "NZPAD", "PNEXT1")
+def _pool(pool: MaxPool) -> Registers:
+    mode, window = sizes.POOL_MODES[pool.kernel[0], pool.strides[0]]
+    return {
+        "PFUNC": {"mode": mode},
+        "POOL": {"mode": window},
+        "PZPAD": dict(zip("tlbr", pool.pads, strict=True)),
+        "NZPAD": {"v": _LOWEST} if any(pool.pads) and not pool.zero_padding else {},
+    }
 
 
 def _view(name: str, band: Band, step: int = 1, turn: int = 0) -> Registers:
@@ -172,6 +180,9 @@ def _transfer(outside: str, address: str, inside: str, band: Band, transfer: Tra
 
 def spans(task: Task, source: Band, made: Rows) -> dict[tuple[int, int], tuple[Span, Span]]:
     """What each pass reads for these rows of the result. A pass over padding alone is left out."""
+    if task.skips:
+        first = made[0] - source.rows[0] // 2
+        return {(0, 0): (Span(0, first, made[1] - made[0], 0), Span(0, 0, task.size[1], 0))}
     border = 2 * (task.mode in sizes.WINDOWED)
     rows, columns = task.sums(0, made), task.sums(1, (0, task.size[1]))
     found = {
@@ -188,12 +199,14 @@ def conv_commands(
     task: Task, source: Band, made: Rows, result: Band, sums_x: int, interleaves: bool = False
 ) -> Iterator[Registers]:
     """The registers of each CONV command of a task, for these rows of its result."""
-    size = {"row": source.height, "col": task.shape[2]}
+    step = 1 + task.skips
+    size = {"row": source.height // step, "col": task.shape[2] // step}
     dense = task.mode == records.DENSE
     common: Registers = {name: {} for name in ("IROW", "NZPAD", "NEXT1")} | {
         "FMAP0": {"row": sizes.DENSE_ROWS, "col": 1} if dense else size,
         "NEXT2": {"line_cg": result.height},
         **_view("FM", source),
+        "NMEM_FM2": {"s": step, "l": task.skips},
         **_view("ST", result, result.layout.turns if interleaves else 1, task.turn),
     }
     if scratch := task.partial_sums(made):
@@ -212,7 +225,7 @@ def conv_commands(
         several = sizes.has_partial_sums(task.mode, len(run.inputs), len(crops) > 1)
         channels = {
             "FMAP1": {"ch": len(run.inputs) // (sizes.DENSE_ROWS if dense else 1)},
-            "FMAP2": {"line": (task.first_group + run.inputs.start // GROUP) * source.height},
+            "FMAP2": {"line": (task.first_group + run.inputs.start // GROUP) * size["row"]},
             "NEXT0": {"ch_start": run.outputs.start, "ch_end": run.outputs.stop - 1},
         }
         for number, crop in enumerate(crops):
@@ -245,7 +258,7 @@ def _crop(rows: Span, columns: Span, size: dict[str, int]) -> Registers:
 def _stages(task: Task) -> Registers:
     """What happens to the finished sums."""
     finish, settings = task.finish, {}
-    if task.stride == 2:
+    if task.stride == 2 and not task.skips:
         settings["TRIM"] = {"w": 1, "hm": 1}
     if finish.global_sum:
         settings["GAP"] = {"col_acc": 1, "mul": int(finish.global_sum.multiplier.factor[0])}

@@ -48,7 +48,9 @@ class KL720Emitter(Emitter[KL720Op]):
         """Also checks the stream against the rules that all real ones obey."""
         model, report = super().build(model_id, progress)
         faults = Faults(model_id)
-        lint.check(model, faults)
+        # Any pool but the real one breaks rule P1, and is there because the user allowed it.
+        own_pools = any(inferred.is_unseen(op.pool) for op in self.lowered.ops if op.pool)
+        lint.check(model, faults, waived=["P1"] if own_pools else [])
         if findings := faults.findings():
             raise Error(
                 f"the compiler has made a faulty stream; please report this: {findings[0].message}"
@@ -98,7 +100,7 @@ class KL720Emitter(Emitter[KL720Op]):
             destination = pair if op.adds else computed
             self._compute(op, task, source, rows, destination, at.get("sums", 0), len(op.tasks) > 1)
         if op.pfunc_layout:
-            self._stream.pfunc(computed, result, pools=op.pool is not None)
+            self._stream.pfunc(computed, result, op.band_pool(made))
         self._band_starts[op.output] = made[0]
         self._store(stage, result, made[0])
         self._stream.end_step()
@@ -115,8 +117,7 @@ class KL720Emitter(Emitter[KL720Op]):
     ) -> None:
         key = (task, tuple(commands.spans(task, source, rows)))
         if key not in self._records:
-            pooled = op.pool is not None and task is op.tasks[-1]
-            self._records[key] = records_of(*key, pooled)
+            self._records[key] = records_of(*key, op.pool if task is op.tasks[-1] else None)
         self.weights += self._records[key]
         self._stream.compute(
             list(commands.conv_commands(task, source, rows, result, sums_x, interleaves))

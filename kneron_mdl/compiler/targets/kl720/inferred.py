@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kneron_mdl.compiler.targets.kl720.finishes import SLOPE_SHIFT
 from kneron_mdl.compiler.targets.kl720.ops import KL720Op, Task
-from kneron_mdl.graph import Conv
+from kneron_mdl.graph import Conv, MaxPool
 from kneron_mdl.npu_sim.kl720 import records, sizes
 
 # The largest values in real streams.
@@ -14,16 +14,26 @@ _SEEN_AVERAGE = (7, 7)
 
 def forms_of(op: KL720Op) -> Iterator[str]:
     """The forms that only the vendor's generator, or this project's reasoning, vouches for."""
+    if pool := op.pool:
+        if (pool.kernel, pool.strides) != ((2, 2), (2, 2)):
+            yield f"the chip's {pool.kernel[0]}x{pool.kernel[0]} pool with stride {pool.strides[0]}"
+        if any(pool.pads):
+            yield f"a pool that pads with {0 if pool.zero_padding else -128}"
     if op.row_factor > 1:
         yield "a store that skips rows, to repeat or space them"
     if op.output.layout.turns > 1:
-        yield f"{op.output.layout.turns} interleaved copies that are read as one wider tensor"
+        yield "interleaved copies that are read as one wider tensor"
     if op.output.shape[2] > _SEEN_COLUMNS or op.inputs[0].shape[2] > _SEEN_COLUMNS:
         yield f"over {_SEEN_COLUMNS} columns"
     for task in op.tasks:
         yield from _task_forms(task)
         if isinstance(task.layer, Conv):
             yield from _conv_forms(task, task.layer)
+
+
+def is_unseen(pool: MaxPool) -> bool:
+    """Whether it is other than the one pool of real streams."""
+    return (pool.kernel, pool.strides) != ((2, 2), (2, 2)) or max(pool.pads) > 0
 
 
 def _task_forms(task: Task) -> Iterator[str]:
@@ -48,7 +58,7 @@ def _conv_forms(task: Task, layer: Conv) -> Iterator[str]:
         yield f"padding of over {_SEEN_PAD}"
     if task.mode == records.DEPTHWISE and (padded or task.stride > 1):
         yield "a depthwise layer with padding or a stride"
-    if task.mode not in sizes.WINDOWED and (any(layer.pads) or task.stride > 1):
+    if task.mode not in sizes.WINDOWED and (any(layer.pads) or task.stride > 1) and not task.skips:
         yield "a 1x1 layer that pads, crops or skips rows and columns"
     if (
         task.mode == records.CONV3

@@ -34,9 +34,9 @@ from kneron_mdl.npu_sim.steps import BY_CHANNEL, BY_COLUMN, RGBA, Packing, Shape
 _tasks: LayerTable[tuple[tuple[str, ...], list[Task]]] = LayerTable("the KL720's code generator")
 
 
-def lower(graph: Graph) -> Lowered[KL720Op]:
+def lower(graph: Graph, own_pools: bool) -> Lowered[KL720Op]:
     """A fixed-point graph as the operations of the KL720."""
-    return _Lowering(restated(graph)).run()
+    return _Lowering(restated(graph, own_pools)).run()
 
 
 def plain_copy(shape: Shape) -> Task:

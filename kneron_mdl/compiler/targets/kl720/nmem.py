@@ -17,6 +17,7 @@ from kneron_mdl.compiler.targets.kl720.geometry import Layout
 from kneron_mdl.compiler.targets.kl720.ops import KL720Op
 from kneron_mdl.core.chips import KL720
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
+from kneron_mdl.npu_sim.kl720.timing import TIMING
 
 _CAPACITY_STEP = 128  # columns
 
@@ -34,7 +35,7 @@ class _Stay:
 
 
 class NmemDraft(ChainDraft[KL720Op]):
-    chip = KL720
+    chip, timing = KL720, TIMING
 
     def __init__(self, bands: int, capacity: int = COLUMNS) -> None:
         super().__init__(bands)
@@ -75,7 +76,7 @@ class NmemDraft(ChainDraft[KL720Op]):
     def _keep(self, tensor: PlannedTensor[Layout], stay: _Stay) -> None:
         """Lengthen a stay over the later ones of its tensor, as far as there is room."""
         later, used = self._stays[tensor], self._used
-        while later and _covers(stay.rows, later[-1].rows):
+        while later and _serves(stay.rows, later[-1]):
             other = later[-1]
             between, during = slice(other.first + 1, stay.last), slice(other.last, other.first + 1)
             growth = stay.columns - other.columns
@@ -140,9 +141,13 @@ def _reads_something(stage: ChainStage[KL720Op]) -> bool:
     return first_stop > 0 and last_start < stage.op.inputs[0].rows
 
 
-def _covers(bands: Bands, others: Bands) -> bool:
-    pairs = zip(bands, others, strict=True)
-    return bands == others or all(a[0] <= b[0] and b[1] <= a[1] for a, b in pairs)
+def _serves(bands: Bands, reader: _Stay) -> bool:
+    """Whether a later stage can read its input from these rows."""
+    if bands == reader.rows:
+        return True
+    if reader.stage.op.tasks[0].skips and any(row % 2 for band in bands for row in band):
+        return False
+    return all(a[0] <= b[0] and b[1] <= a[1] for a, b in zip(bands, reader.rows, strict=True))
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,7 @@
 """An operation of the KL720: one to three layers for its CONV unit, and what follows them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from kneron_mdl.compiler.planning.ops import Op, Rows
 from kneron_mdl.compiler.targets.kernels import pass_count
 from kneron_mdl.compiler.targets.kl720.geometry import FoldedView, Layout, folded_view
 from kneron_mdl.compiler.targets.restating import fixed_finish
-from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, Pass
+from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, Layer, MaxPool, Pass
 from kneron_mdl.npu_sim.kl720 import records, sizes
 from kneron_mdl.npu_sim.kl720.sizes import GROUP
 from kneron_mdl.npu_sim.steps import BY_CHANNEL, BY_COLUMN, ENTRY, Shape, ceil_div
@@ -52,6 +52,11 @@ class Task:
     def stride(self) -> int:
         """Along both axes."""
         return self.layer.strides[0] if isinstance(self.layer, Conv) else 1
+
+    @cached_property
+    def skips(self) -> bool:
+        """Whether its stride comes from a view of every second row and column."""
+        return self.mode == records.CONV1 and self.stride == 2
 
     @cached_property
     def size(self) -> tuple[int, ...]:
@@ -99,7 +104,7 @@ class Task:
         start, stop = made[0] * self.stride - pad, (made[1] - 1) * self.stride - pad + 1
         at_edge = stop + self.kernel[axis] - 1 >= self.shape[1 + axis]
         # With a stride, real streams make an even number of sums.
-        return range(start, stop + (self.stride == 2 and at_edge))
+        return range(start, stop + (self.stride == 2 and (at_edge or self.skips)))
 
     def has_partial_sums(self, run: Run) -> bool:
         """Whether a run adds up more than one block."""
@@ -159,9 +164,11 @@ class KL720Op(Op[Layout]):
     def window(self) -> tuple[int, int, int]:
         task = self.tasks[-1]
         top = task.layer.pads[0] if isinstance(task.layer, Conv) else 0
-        if self.pool:
-            return task.kernel[0] + task.stride, 2 * task.stride, top
-        return task.kernel[0], task.stride, top
+        kernel, step = 2 if task.skips else task.kernel[0], task.stride
+        if pool := self.pool:
+            kernel, top = kernel + (pool.kernel[0] - 1) * step, top + pool.pads[0] * step
+            step *= pool.strides[0]
+        return kernel, step, top
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -189,8 +196,38 @@ class KL720Op(Op[Layout]):
         if self.is_global:
             return 0, rows
         if self.pool:
-            return 2 * made[0], 2 * made[1] if made[1] < self.output.rows else rows
+            start, stop = self._pooled_rows(self.pool, made)
+            return max(start, 0), min(stop, rows) if made[1] < self.output.rows else rows
         return made[0] // self.row_factor, made[1] // self.row_factor
+
+    def band_pool(self, made: Rows) -> MaxPool | None:
+        """Its pool, with the padding of the band that makes these rows."""
+        if not self.pool:
+            return None
+        (start, stop), (_, left, _, right) = self._pooled_rows(self.pool, made), self.pool.pads
+        below = stop - self.tasks[-1].size[0]
+        return replace(self.pool, pads=(max(-start, 0), left, max(below, 0), right))
+
+    @staticmethod
+    def _pooled_rows(pool: MaxPool, made: Rows) -> Rows:
+        size, step, top = pool.kernel[0], pool.strides[0], pool.pads[0]
+        return made[0] * step - top, (made[1] - 1) * step - top + size
+
+    def work(self, read: int, made: int) -> Iterator[tuple[Layer, Shape]]:
+        for task in self.tasks:
+            channels, _, columns = task.shape
+            if task.mode not in sizes.CHANNELWISE:
+                products = sum(len(run.outputs) * len(run.inputs) for run in task.runs)
+                channels = products // task.runs[-1].outputs.stop
+            step = 1 + task.skips
+            yield task.layer, (channels, read // step, columns // step)
+        channels, _, columns = self.output.shape
+        copy = Pass("", (), (), FixedFinish.neutral(1))
+        if self.pfunc_layout:
+            rows = made * self.pool.strides[0] if self.pool else made
+            yield self.pool or copy, (channels, rows, self.pfunc_layout.columns)
+        if self.row_factor > 1:
+            yield copy, (channels, made, columns)
 
     def views(self, made: Rows) -> dict[str, FoldedView]:
         """The on-chip memory that it needs besides its inputs, by the names of the areas."""

@@ -11,10 +11,11 @@ import numpy as np
 
 from kneron_mdl.compiler.targets import kernels
 from kneron_mdl.compiler.targets.finishes import channels_of, has_neutral_sums
-from kneron_mdl.compiler.targets.kernels import depthwise_copy, result_size
-from kneron_mdl.compiler.targets.kl720 import finishes, support
+from kneron_mdl.compiler.targets.kernels import exact_pads, result_size
+from kneron_mdl.compiler.targets.kl720 import finishes, pools, support
 from kneron_mdl.compiler.targets.kl720.finishes import has_activation, legal_finish
 from kneron_mdl.compiler.targets.kl720.geometry import Layout
+from kneron_mdl.compiler.targets.kl720.resampling import padded_copy, repeated, resample
 from kneron_mdl.compiler.targets.restating import Restating, fixed_finish
 from kneron_mdl.compiler.walker import in_place_of
 from kneron_mdl.core.chips import KL720
@@ -34,7 +35,6 @@ from kneron_mdl.graph import (
     Slice,
 )
 from kneron_mdl.graph.dispatch import LayerTable
-from kneron_mdl.graph.shapes import Pads
 from kneron_mdl.npu_sim.kl720 import sizes
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
 from kneron_mdl.npu_sim.kl720.sizes import GROUP
@@ -42,11 +42,14 @@ from kneron_mdl.npu_sim.steps import BY_CHANNEL, ceil_div
 
 WIDE_SUM_SHIFT = 16  # a dense layer's 32-bit sums lose this many bits besides their record's shift
 _RESTATE: LayerTable[Layer | str] = LayerTable("the KL720's code generator")
+_RESTATE.register(MaxPool)(pools.composed_pool)
+_RESTATE.register(Resample)(resample)
 
 
-def restated(graph: Graph) -> Graph:
-    """The graph in the chip's layers."""
-    return Restating(graph, KL720.name, _check, _RESTATE).run()
+def restated(graph: Graph, own_pools: bool) -> Graph:
+    """The graph in the chip's layers, with or without those pools that no real stream has."""
+    rules = (_check, pools.own_pool, _RESTATE) if own_pools else (_check, _RESTATE)
+    return Restating(graph, KL720.name, *rules).run()
 
 
 def only_leaves(name: str, graph: Graph, readers: Sequence[Layer]) -> bool:
@@ -60,10 +63,6 @@ def _check(layer: Layer, walk: Restating) -> None:
             walk.check_operand(name)
         if reason := support.shape_refusal(layer, [walk.shape(name) for name in layer.inputs]):
             raise UnsupportedError(reason)
-
-
-def _copy(walk: Restating, source: str, pads: Pads = (0, 0, 0, 0)) -> Conv:
-    return replace(depthwise_copy(walk.chw(source)[0]), pads=pads)
 
 
 @_RESTATE.register(Conv)
@@ -92,47 +91,38 @@ def _with_simplest_strides(layer: Conv, walk: Restating) -> Conv:
     moving = [stride for stride, count in zip(layer.strides, counts, strict=True) if count > 1]
     rows, columns = layer.strides if len(moving) == 2 else (max(moving, default=1),) * 2
     layer = replace(layer, strides=(rows, columns))
-    return replace(layer, pads=_exact_pads(layer, counts, shape[1:]))
-
-
-def _exact_pads(layer: Conv | MaxPool, counts: Sequence[int], size: Sequence[int]) -> Pads:
-    """The pads with which the last window ends at the edge. A negative one crops."""
-    bottom, right = (
-        (counts[axis] - 1) * layer.strides[axis]
-        + layer.kernel[axis]
-        - layer.pads[axis]
-        - size[axis]
-        for axis in (0, 1)
-    )
-    return layer.pads[0], layer.pads[1], bottom, right
+    return replace(layer, pads=exact_pads(layer, counts, shape[1:]))
 
 
 def _in_halving_steps(layer: Conv, walk: Restating) -> Layer | None:
-    """The chip's only stride is 2 along both axes, and its 1x1 convolutions have none of use."""
+    """The chip's only stride is 2 along both axes, and for a 1x1 convolution only on even sizes."""
     source, (down, across) = layer.inputs[0], layer.strides
     pointwise = layer.kernel == (1, 1) and source != walk.picture
     if (down, across) == (1, 1):
         return None
     if pointwise and not layer.is_depthwise:
-        pick = replace(_copy(walk, source, layer.pads), strides=layer.strides)
+        even_folds = Layout(BY_CHANNEL, *walk.chw(source)[::2]).view(1).width % 2 == 0
+        if (down, across) == (2, 2) and layer.pads == (0, 0, -1, -1) and even_folds:
+            return None
+        pick = replace(padded_copy(walk, source, layer.pads), strides=layer.strides)
         picked = walk.insert(pick, f"{layer.name}/picked", source)
         return replace(layer, inputs=(picked,), strides=(1, 1), pads=(0, 0, 0, 0))
     if (down, across) == (2, 2):
         return None
     if min(down, across) > 1:
         halved = walk.insert(replace(layer, strides=(2, 2)), f"{layer.name}/stride_2", source)
-        rest = replace(_copy(walk, halved), strides=(down // 2, across // 2))
+        rest = replace(padded_copy(walk, halved), strides=(down // 2, across // 2))
         return in_place_of(layer, rest, halved)
     last = replace(layer, pads=(0, 0, 0, 0))
     if not pointwise or any(layer.pads[:2]) or max(layer.pads) > 0:
         source = walk.insert(replace(layer, strides=(1, 1)), f"{layer.name}/stride_1", source)
-        last = _copy(walk, source)
+        last = padded_copy(walk, source)
     # Doubling the axis that has no stride gives it one.
-    doubled = _repeated(walk, source, 1 + (down == 1), 1 + (across == 1), layer.name)
+    doubled = repeated(walk, source, 1 + (down == 1), 1 + (across == 1), layer.name)
     last = replace(last, strides=(max(down, 2), max(across, 2)))
     counts = result_size(layer, walk.chw(layer.inputs[0]))
     return in_place_of(
-        layer, replace(last, pads=_exact_pads(last, counts, walk.chw(doubled)[1:])), doubled
+        layer, replace(last, pads=exact_pads(last, counts, walk.chw(doubled)[1:])), doubled
     )
 
 
@@ -185,102 +175,12 @@ def _pass(layer: Pass, walk: Restating) -> str:
     return walk.add(Concat(layer.name, tuple(pieces), layer.outputs))
 
 
-@_RESTATE.register(MaxPool)
-def _pool(layer: MaxPool, walk: Restating) -> Layer | str:
-    """Along each axis, a 2x2 pool halves an even window that has an even stride.
-
-    On doubled samples, less the first, it shortens any window by one; with the first it changes
-    nothing, which serves an axis that is done.
-    """
-    source = walk.planar(layer.inputs[0])
-    counts = result_size(layer, walk.chw(source))
-    source = _padded_for_pool(layer, walk, source, _exact_pads(layer, counts, walk.chw(source)[1:]))
-    # For a single window any stride will do, and one that stays even halves it to the end.
-    axes = [
-        (kernel, stride if count > 1 else 1 << kernel.bit_length())
-        for kernel, stride, count in zip(layer.kernel, layer.strides, counts, strict=True)
-    ]
-    while max(kernel for kernel, _ in axes) > 1:
-        halves = [kernel % 2 == stride % 2 == 0 for kernel, stride in axes]
-        source = _repeated(walk, source, 2 - halves[0], 2 - halves[1], layer.name)
-        skips = [
-            int(kernel > 1 and not half) for (kernel, _), half in zip(axes, halves, strict=True)
-        ]
-        axes = [
-            (kernel // 2, stride // 2) if half else (kernel - skip, stride)
-            for (kernel, stride), half, skip in zip(axes, halves, skips, strict=True)
-        ]
-        wanted = [
-            (count - 1) * stride + kernel
-            for (kernel, stride), count in zip(axes, counts, strict=True)
-        ]
-        pool = MaxPool("", (), (), (2, 2), (2, 2), (-skips[0], -skips[1], 0, 0))
-        pads = _exact_pads(pool, wanted, walk.chw(source)[1:])
-        if min(pads) < -1 or any(skips):
-            source = walk.insert(_copy(walk, source, pads), f"{layer.name}/cropped", source)
-        pool = replace(pool, pads=(0, 0, 0, 0))
-        if list(counts) == wanted and max(kernel for kernel, _ in axes) == 1:
-            return walk.add(in_place_of(layer, pool, source))
-        source = walk.add(walk.named(pool, f"{layer.name}/pooled", source))
-    pick = replace(_copy(walk, source), strides=(axes[0][1], axes[1][1]))
-    return in_place_of(
-        layer, replace(pick, pads=_exact_pads(pick, counts, walk.chw(source)[1:])), source
-    )
-
-
-def _padded_for_pool(layer: MaxPool, walk: Restating, source: str, pads: Pads) -> str:
-    """The source with its padding, and cropped at the top and on the left."""
-    top, left, bottom, right = (max(pad, 0) for pad in pads)
-    outer = (top, left, bottom, right)
-    if any(outer) and not layer.zero_padding and source not in walk.never_negative:
-        source, outer = walk.padded_with_lowest(source, outer, layer.name), (0, 0, 0, 0)
-    pads = (outer[0] + min(pads[0], 0), outer[1] + min(pads[1], 0), outer[2], outer[3])
-    return (
-        walk.insert(_copy(walk, source, pads), f"{layer.name}/padded", source)
-        if any(pads)
-        else source
-    )
-
-
 @_RESTATE.register(Operator)
 def _operator(layer: Operator, walk: Restating) -> Layer:
-    resample = support.as_resample(layer, walk.shape(layer.inputs[0]), walk.shape(layer.outputs[0]))
-    if resample is layer:
+    picks = support.as_resample(layer, walk.shape(layer.inputs[0]), walk.shape(layer.outputs[0]))
+    if picks is layer:
         raise UnsupportedError(f"the NPU has no {layer.op_type}, and compiled models have no knots")
-    return resample
-
-
-@_RESTATE.register(Resample)
-def _resample(layer: Resample, walk: Restating) -> Layer | str:
-    source = walk.planar(layer.inputs[0])
-    rows, columns = map(support.repetition, (layer.rows, layer.columns), walk.chw(source)[1:])
-    *first_factors, last_factor = support.prime_factors(columns.factor) or [1]
-    for factor in first_factors:
-        wider = _repeat(walk, source, (1, False), (factor, columns.spaced))
-        source = walk.add(walk.named(wider, f"{layer.name}/widened", source))
-    last = _repeat(walk, source, rows[:2], (last_factor, columns.spaced))
-    pads = (rows.before, columns.before, rows.after, columns.after)
-    if rows.factor * last_factor > 1:
-        if not any(pads):
-            return walk.add(in_place_of(layer, last, source))
-        source = walk.add(walk.named(last, f"{layer.name}/repeated", source))
-    return in_place_of(layer, _copy(walk, source, pads), source)
-
-
-def _repeat(walk: Restating, source: str, *axes: tuple[int, bool]) -> Resample:
-    """For the rows and for the columns: a factor, and whether zeros stand in for the copies."""
-    picks = []
-    for size, (factor, spaced) in zip(walk.chw(source)[1:], axes, strict=True):
-        sample, phase = np.divmod(np.arange(size * factor), factor)
-        picks.append(np.where(spaced & (phase > 0), -1, sample))
-    return Resample("", (), (), picks[0], picks[1])
-
-
-def _repeated(walk: Restating, source: str, down: int, across: int, base: str) -> str:
-    if down * across == 1:
-        return source
-    layer = _repeat(walk, source, (down, False), (across, False))
-    return walk.add(walk.named(layer, f"{base}/doubled", source))
+    return picks
 
 
 @_RESTATE.register(Concat)

@@ -98,7 +98,7 @@ def _no_reason(layer: Layer, shape: Shape) -> None:
 
 @_REASONS.register(Add, Pass)
 def _average_reason(layer: Add | Pass | Conv, shape: Shape) -> str | None:
-    count = math.prod(layer.result_shape([(1, *shape)] * len(layer.inputs))[1:])
+    count = math.prod(layer.result_shape([(1, *shape)] * 2)[1:])
     if layer.finish.pools and count > MAX_AVERAGE:
         return f"it averages {count} values; the NPU's limit is {MAX_AVERAGE}"
     return None

@@ -7,6 +7,7 @@ from kneron_mdl.compiler.targets.base import NumberFormat, Target
 from kneron_mdl.compiler.targets.kernels import groups_align, kernel_passes, pass_count, ungrouped
 from kneron_mdl.compiler.targets.kl720 import finishes, support
 from kneron_mdl.compiler.targets.kl720.emit import KL720Emitter
+from kneron_mdl.compiler.targets.kl720.inferred import is_unseen
 from kneron_mdl.compiler.targets.kl720.lower import lower
 from kneron_mdl.compiler.targets.methods import describe
 from kneron_mdl.core.chips import KL720
@@ -45,7 +46,7 @@ class KL720Target(Target):
     def method(self, layer: Layer) -> tuple[str, str]:
         if isinstance(layer, Operator | Resample):
             return "npu", "interleaved copies, through DRAM"
-        if isinstance(layer, MaxPool) and (layer.kernel, layer.strides) != ((2, 2), (2, 2)):
+        if isinstance(layer, MaxPool) and is_unseen(layer) and not self.inferred_modes:
             return "npu", "max pooling, composed of 2x2 pools on doubled rows and columns"
         return "npu", describe(layer)
 
@@ -65,7 +66,7 @@ class KL720Target(Target):
         return record * pass_count(shape[1]) * pass_count(shape[2])
 
     def emitter(self, graph: Graph, preference: str) -> KL720Emitter:
-        return KL720Emitter(lower(graph), preference)
+        return KL720Emitter(lower(graph, own_pools=self.inferred_modes), preference)
 
 
 TARGET = KL720Target()

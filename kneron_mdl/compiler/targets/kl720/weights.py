@@ -7,27 +7,26 @@ import numpy as np
 from kneron_mdl.compiler.targets.kl720.finishes import SLOPE_BITS, has_activation
 from kneron_mdl.compiler.targets.kl720.ops import Run, Task
 from kneron_mdl.compiler.targets.kl720.rewrite import WIDE_SUM_SHIFT
-from kneron_mdl.graph import Conv, Dense
+from kneron_mdl.graph import Conv, Dense, MaxPool
 from kneron_mdl.npu_sim.kl720 import records, sizes
 from kneron_mdl.npu_sim.kl720.sizes import GROUP
 from kneron_mdl.npu_sim.steps import ENTRY
 
 _UNUSED_RELU, _UNUSED_GAP = 0x04, 0x0E  # what real records have in these bytes
-_POOL_MODE = 2
 
 
-def records_of(task: Task, passes: Sequence[tuple[int, int]], pooled: bool) -> bytes:
+def records_of(task: Task, passes: Sequence[tuple[int, int]], pool: MaxPool | None) -> bytes:
     """For these of the task's passes. A pool's records follow those of every 16 channels."""
     headers = _headers(task)
     parts = [_run_records(task, run, passes, headers) for run in task.runs]
-    if not pooled:
+    if pool is None:
         return b"".join(part.tobytes() for part in parts)
     (batches,) = parts
     step = GROUP // sizes.BATCHES[task.mode]
-    pool = _blank_headers(_POOL_MODE, GROUP, GROUP)
-    pool["flags"] = sizes.POOL_FLAGS
+    own = _blank_headers(sizes.POOL_MODES[pool.kernel[0], pool.strides[0]][1], GROUP, GROUP)
+    own["flags"] = sizes.POOL_FLAGS
     return b"".join(
-        batches[at : at + step].tobytes() + pool.tobytes() for at in range(0, len(batches), step)
+        batches[at : at + step].tobytes() + own.tobytes() for at in range(0, len(batches), step)
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from kneron_mdl.npu_sim.isa import Command, InstructionSet, instruction_set, words
-from kneron_mdl.npu_sim.kl720.lint.steps import Rules, Step, is_barrier
+from kneron_mdl.npu_sim.kl720.lint.steps import Step, Verdicts, is_barrier
 from kneron_mdl.npu_sim.kl720.sizes import GROUP
 from kneron_mdl.npu_sim.steps import ENTRY, ceil_div
 from kneron_mdl.parser.model import Model
@@ -17,21 +17,21 @@ _PFUNC = "PFUNC PIROW PFMAP0 PFMAP1 PFMAP2 PFMCROP PFMOUT PZPAD NZPAD PNEXT0 PNE
 _STAGES = {"trim": "TRIM", "gap": "GAP", "relu": "RELU"}
 
 
-def check(model: Model, steps: Sequence[Step], rules: Rules) -> None:
+def check(model: Model, steps: Sequence[Step], verdicts: Verdicts) -> None:
     """Note what breaks the rules S1 to S5 and Q1 to Q5."""
     isa = instruction_set(model.target)
-    written = _check_words(isa, model, rules)
-    _check_start(steps, rules)
-    _check_end(steps, rules)
+    written = _check_words(isa, model, verdicts)
+    _check_start(steps, verdicts)
+    _check_end(steps, verdicts)
     for step in steps:
         for command, names in _registers_in_use(step):
             unwritten = _first_unwritten(isa, names, written, command.offset)
-            rules.require(not unwritten, "S4", command, f"{unwritten} was never written")
-        _check_parts(step, rules)
-        _check_following(step, rules)
+            verdicts.require(not unwritten, "S4", command, f"{unwritten} was never written")
+        _check_parts(step, verdicts)
+        _check_following(step, verdicts)
 
 
-def _check_words(isa: InstructionSet, model: Model, rules: Rules) -> dict[int, int]:
+def _check_words(isa: InstructionSet, model: Model, verdicts: Verdicts) -> dict[int, int]:
     """Returns the offset at which each register half is first written."""
     written: dict[int, int] = {}
     queues: set[int] = set()  # of the writes since the last command
@@ -41,7 +41,7 @@ def _check_words(isa: InstructionSet, model: Model, rules: Rules) -> dict[int, i
     @cache
     def write(word: int) -> tuple[int, int]:
         fields = isa.write.unpack(word)
-        rules.require(_is_proper(isa, word), "S3", None, "it writes bits that no model may")
+        verdicts.require(_is_proper(isa, word), "S3", None, "it writes bits that no model may")
         return fields["half"], fields["queue"]
 
     for index, word in enumerate(words(model.commands)):
@@ -56,12 +56,12 @@ def _check_words(isa: InstructionSet, model: Model, rules: Rules) -> dict[int, i
                 loop_start = 4 * index + 4
             elif name == "LOOP":
                 short = 4 * index - loop_start <= _LONGEST_LOOP
-                rules.require(short, "S5", None, f"a loop is over {_LONGEST_LOOP} bytes long")
+                verdicts.require(short, "S5", None, f"a loop is over {_LONGEST_LOOP} bytes long")
             elif name == "SYNC":
                 queues.clear()
             elif name != "NOP":
                 problem = f"a register is written on another queue than the {name} after it"
-                rules.require(queues <= {arguments["queue"]}, "Q1", None, problem)
+                verdicts.require(queues <= {arguments["queue"]}, "Q1", None, problem)
                 queues.clear()
     return written
 
@@ -77,22 +77,22 @@ def _is_proper(isa: InstructionSet, word: int) -> bool:
     return bool(has_field) and not firmwares and register.owner != "DMAFT"
 
 
-def _check_start(steps: Sequence[Step], rules: Rules) -> None:
+def _check_start(steps: Sequence[Step], verdicts: Verdicts) -> None:
     before, after = steps[0].commands, steps[1].commands if steps[1:] else []
     only_table = all(x.name == "GETW" and x["GETW.decompress"] for x in before)
     fetches = after and after[0].name == "GETW" and after[0]["MACRO.sd"]
     problem = "the stream does not start with MACRO.sd, a barrier and a GETW"
-    rules.require(only_table and is_barrier(steps[0].closer) and fetches, "S1", None, problem)
+    verdicts.require(only_table and is_barrier(steps[0].closer) and fetches, "S1", None, problem)
 
 
-def _check_end(steps: Sequence[Step], rules: Rules) -> None:
+def _check_end(steps: Sequence[Step], verdicts: Verdicts) -> None:
     interrupts = [command for step in steps for command in step.named("INTR")]
     last = steps[-2].commands[-1:] if steps[1:] else []
     stored = last and last[0].name == "WDMA" and last[0].arguments["back"]
     ends = interrupts == steps[-1].commands and is_barrier(steps[-1].opener)
     sole = [dict(x.arguments) for x in interrupts] == [{"queue": 0, "code": _END}]
     problem = "the stream does not end with a WDMA that has `back`, a barrier and its only INTR"
-    rules.require(stored and ends and sole, "S2", None, problem)
+    verdicts.require(stored and ends and sole, "S2", None, problem)
 
 
 def _views(*names: str) -> str:
@@ -127,7 +127,7 @@ def _first_unwritten(isa: InstructionSet, names: str, written: dict[int, int], o
     return next((x for half, x in _halves(isa, names) if written.get(half, offset) >= offset), "")
 
 
-def _check_parts(step: Step, rules: Rules) -> None:
+def _check_parts(step: Step, verdicts: Verdicts) -> None:
     """A step is loads, a layer, a PFUNC, a store, and loads for later; each on its own queue."""
     places = {"GETW": 0, "RDMA": 1, "CONV": 2, "PFUNC": 3, "WDMA": 4}
     queues = {"GETW": (4,), "RDMA": (0, 2), "CONV": (2,), "WDMA": (1,)}
@@ -135,7 +135,7 @@ def _check_parts(step: Step, rules: Rules) -> None:
     work = [command for command in step.commands if command.name in places]
     for command in work:
         on_queue = command.arguments["queue"] in queues[command.name]
-        rules.require(on_queue, "Q1", command, "it is on the wrong queue")
+        verdicts.require(on_queue, "Q1", command, "it is on the wrong queue")
     if not work:
         return
     order = [5 if (x.name, x.arguments["queue"]) == ("RDMA", 0) else places[x.name] for x in work]
@@ -144,24 +144,24 @@ def _check_parts(step: Step, rules: Rules) -> None:
     closer = step.closer
     closed = is_barrier(closer) or (closer is not None and closer.arguments["abcd"])
     problem = "its step is not loads, one layer, one PFUNC and one WDMA, ended by a full SYNC"
-    rules.require(order == sorted(order) and single and closed, "Q2", work[0], problem)
+    verdicts.require(order == sorted(order) and single and closed, "Q2", work[0], problem)
     for number, conv in enumerate(step.convs):
         flags = conv.command.arguments
         right = (flags["inc"], flags["last"]) == (number > 0, conv is step.convs[-1])
         resumes_first = conv.command["CONV.ch_resume"] and not flags["inc"]
         problem = "`inc` or `last` does not match its place in the layer"
-        rules.require(right and not resumes_first, "Q5", conv.command, problem)
+        verdicts.require(right and not resumes_first, "Q5", conv.command, problem)
     for pfunc in step.pfuncs:
-        rules.require(pfunc.command.arguments["last"], "Q5", pfunc.command, "it lacks `last`")
+        verdicts.require(pfunc.command.arguments["last"], "Q5", pfunc.command, "it lacks `last`")
 
 
-def _check_following(step: Step, rules: Rules) -> None:
+def _check_following(step: Step, verdicts: Verdicts) -> None:
     flags = ("after_conv", "after_pfunc", "after_wdma")
     followers = [x for x in step.commands if any(map(x.arguments.get, flags))]
     if followers:
         has_reset = step.opener is not None and step.opener.arguments["reset"]
-        rules.require(has_reset, "Q3", followers[0], "the SYNC before its step lacks `reset`")
-    if not step.is_seen:
+        verdicts.require(has_reset, "Q3", followers[0], "the SYNC before its step lacks `reset`")
+    if not step.is_known:
         return
     made, flag = None, None  # the latest result: its area, planes and rows
     if step.convs:
@@ -172,7 +172,7 @@ def _check_following(step: Step, rules: Rules) -> None:
     for pfunc in step.pfuncs:
         read = (pfunc.source, ceil_div(pfunc.channels, GROUP), pfunc.size[0])
         follows = [name for name in flags if pfunc.command.arguments.get(name)]
-        rules.require(
+        verdicts.require(
             (made or read, follows) == (read, [flag] * bool(flag)), "Q4", pfunc.command, problem
         )
         made, flag = (pfunc.destination, pfunc.planes, pfunc.rows), "after_pfunc"
@@ -180,4 +180,4 @@ def _check_following(step: Step, rules: Rules) -> None:
         follows = [name for name in flags if store.command.arguments.get(name)]
         read = (store.area, store.planes, store.lines)
         whole = store.length % ENTRY == 0
-        rules.require((made, follows) == (read, [flag]) and whole, "Q4", store.command, problem)
+        verdicts.require((made, follows) == (read, [flag]) and whole, "Q4", store.command, problem)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import records, sizes
-from kneron_mdl.npu_sim.kl720.lint.steps import Area, ConvCommand, Rules, Step, TransferCommand
+from kneron_mdl.npu_sim.kl720.lint.steps import Area, ConvCommand, Step, TransferCommand, Verdicts
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
 from kneron_mdl.npu_sim.steps import ENTRY, ceil_div
 from kneron_mdl.parser.model import Model
@@ -23,22 +23,24 @@ class _Use(NamedTuple):
     writes: bool
 
 
-def check(model: Model, steps: Sequence[Step], rules: Rules) -> None:
+def check(model: Model, steps: Sequence[Step], verdicts: Verdicts) -> None:
     """Note what breaks the rules M1 to M4, D1 and Q6."""
     written: dict[int, Area] = {}  # by their first columns
+    all_known = all(step.is_known for step in steps)
     for step in steps:
         for transfer in (*step.loads, *step.stores):
-            _check_transfer(model, transfer, rules)
-        if not step.is_seen:
-            written.clear()
+            _check_transfer(model, transfer, verdicts)
+        if not step.is_known:
             continue
         uses = list(_uses(step))
         for use in uses:
-            _check_view(use, written, rules)
-        _check_results(step, rules)
+            _check_view(use, verdicts)
+            if all_known:
+                _check_same_view(use, written, verdicts)
+        _check_results(step, verdicts)
         for conv in step.convs:
-            _check_partial_sums(conv, rules)
-        _check_later_loads(step, uses, rules)
+            _check_partial_sums(conv, verdicts)
+        _check_later_loads(step, uses, verdicts)
 
 
 def _uses(step: Step) -> Iterator[_Use]:
@@ -64,24 +66,28 @@ def _uses(step: Step) -> Iterator[_Use]:
     yield from (moved(load, True) for load in later)
 
 
-def _check_view(use: _Use, written: dict[int, Area], rules: Rules) -> None:
-    command, area, lines, writes = use
+def _check_view(use: _Use, verdicts: Verdicts) -> None:
+    command, area, lines, _ = use
     holds = area.y == 0 and area.x < COLUMNS and area.width and lines <= area.lines
     problem = "a view is misplaced, too low for its tensor, or larger than the chip's memory"
-    rules.require(holds and area.columns <= COLUMNS, "M1", command, problem)
+    verdicts.require(holds and area.columns <= COLUMNS, "M1", command, problem)
+
+
+def _check_same_view(use: _Use, written: dict[int, Area], verdicts: Verdicts) -> None:
+    command, area, _, writes = use
     if writes:
         if written.get(area.x) != area:
             for x in [x for x, old in written.items() if old.overlaps(area)]:
                 del written[x]
         written[area.x] = area
-    elif rules.certain:
+    else:
         old = written.get(area.x)
         same_folds = old and (area.entries <= area.width or old.lines == area.lines)
         problem = "it reads a tensor through another view than it was written with"
-        rules.require(old and old.width == area.width and same_folds, "M2", command, problem)
+        verdicts.require(old and old.width == area.width and same_folds, "M2", command, problem)
 
 
-def _check_results(step: Step, rules: Rules) -> None:
+def _check_results(step: Step, verdicts: Verdicts) -> None:
     problem = "its result overlaps another tensor of its step, and not in place"
     used = []
     for conv in step.convs:
@@ -93,48 +99,48 @@ def _check_results(step: Step, rules: Rules) -> None:
             in_place = source.x == result.x and (same_view or unpadded)
             scratch = conv.partial_sums and conv.partial_sums.overlaps(result)
             apart = in_place or not result.overlaps(source)
-            rules.require(apart and not scratch, "M3", conv.command, problem)
+            verdicts.require(apart and not scratch, "M3", conv.command, problem)
     for pfunc in step.pfuncs:
         result = pfunc.destination
         in_place = pfunc.pools and result.x == pfunc.source.x and result.entries <= result.width
         others = [x for x in (*used, pfunc.source) if not (in_place and x.x == result.x)]
-        rules.require(not any(map(result.overlaps, others)), "M3", pfunc.command, problem)
+        verdicts.require(not any(map(result.overlaps, others)), "M3", pfunc.command, problem)
 
 
-def _check_partial_sums(conv: ConvCommand, rules: Rules) -> None:
+def _check_partial_sums(conv: ConvCommand, verdicts: Verdicts) -> None:
     if area := conv.partial_sums:
         rows = conv.sums[0] * (1 + conv.command["NMEM_FM2.l"])
         holds = area.width and area.width % 4 == 0 and area.lines >= rows
         problem = "its view for partial sums is too small, of a wrong width, or overlaps its input"
-        rules.require(holds and not area.overlaps(conv.source), "M4", conv.command, problem)
+        verdicts.require(holds and not area.overlaps(conv.source), "M4", conv.command, problem)
 
 
-def _check_transfer(model: Model, transfer: TransferCommand, rules: Rules) -> None:
+def _check_transfer(model: Model, transfer: TransferCommand, verdicts: Verdicts) -> None:
     command = transfer.command
     name = _BUFFERS[command.name].get(transfer.bank)
-    if not rules.require(name, "D1", command, f"it uses bank {transfer.bank}") or name is None:
+    if not verdicts.require(name, "D1", command, f"it uses bank {transfer.bank}") or name is None:
         return
     size = model.segments[name].size + (model.spare_bytes if name == "work" else 0)
     whole = not any(number % ENTRY for number in transfer.numbers)
     filled = transfer.planes and transfer.lines and transfer.length
     problem = f"it is empty, not in whole entries, or leaves the {name} buffer"
-    rules.require(whole and filled and transfer.end <= size, "D1", command, problem)
+    verdicts.require(whole and filled and transfer.end <= size, "D1", command, problem)
     adjoining = transfer.planes == 1 or command[f"{transfer.unit}_BLK0.line_c"] == transfer.lines
     plain = not transfer.on_chip_fields and command[f"NMEM_{command.name}2"] == 1
     problem = "it skips lines or entries of on-chip memory"
-    rules.require(adjoining and plain, "D1", command, problem)
+    verdicts.require(adjoining and plain, "D1", command, problem)
 
 
-def _check_later_loads(step: Step, uses: Sequence[_Use], rules: Rules) -> None:
+def _check_later_loads(step: Step, uses: Sequence[_Use], verdicts: Verdicts) -> None:
     for load in step.loads:
         command = load.command
         if any(_share_dram(load, store) for store in step.stores):
-            rules.require(False, "Q6", command, "it reads what a WDMA of its step writes")
+            verdicts.require(False, "Q6", command, "it reads what a WDMA of its step writes")
         if command.arguments["queue"] == _LATER:
             others = [use.area for use in uses if use.command.name != "RDMA"]
             others += filter(None, (conv.partial_sums for conv in step.convs))
             problem = "it loads for a later step into memory that its own step uses"
-            rules.require(not any(map(load.area.overlaps, others)), "Q6", command, problem)
+            verdicts.require(not any(map(load.area.overlaps, others)), "Q6", command, problem)
 
 
 def _share_dram(load: TransferCommand, store: TransferCommand) -> bool:

@@ -1,6 +1,6 @@
 """A stream as the linter reads it: steps between SYNCs, and the sizes that their commands imply."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -9,8 +9,9 @@ import numpy as np
 
 from kneron_mdl.npu_sim.isa import Command, execution_order
 from kneron_mdl.npu_sim.kl720 import records, sizes
+from kneron_mdl.npu_sim.kl720.features import CONVERT, POOLS
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
-from kneron_mdl.npu_sim.kl720.sizes import BY_COLUMN, CONVERT, POOL_2X2
+from kneron_mdl.npu_sim.kl720.sizes import BY_COLUMN
 from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.steps import ENTRY, ceil_div
 from kneron_mdl.parser.model import Model
@@ -20,15 +21,16 @@ _ONLY_UNSEEN = ("S3", "S5", "C1", "C3", "C4", "C8", "P1", "W4")
 
 
 @dataclass(frozen=True)
-class Rules:
-    """Reports broken rules by their numbers."""
+class Verdicts:
+    """Reports broken rules by their numbers. Only a `certain` verdict can be an error."""
 
     faults: Faults
     certain: bool
+    waived: Collection[str]
 
     def require(self, holds: object, rule: str, command: Command | None, problem: str) -> bool:
         """Note `problem` unless a condition holds, and return whether it does."""
-        if not holds:
+        if not holds and rule not in self.waived:
             serious = self.certain and rule not in _ONLY_UNSEEN
             note = self.faults.error if serious else self.faults.warning
             note(command, f"rule {rule}: {problem}")
@@ -89,7 +91,7 @@ class ConvCommand:
         )
 
     @property
-    def is_seen(self) -> bool:
+    def is_known(self) -> bool:
         """Whether real streams have its mode and its width of data."""
         wide = self.command["CONV.oformat"] or self.command["CONV.16b"]
         return self.mode in sizes.BATCHES and not wide
@@ -121,7 +123,7 @@ class ConvCommand:
     @property
     def has_partial_sums(self) -> bool:
         """Whether it adds up several blocks, in memory or with `sp`."""
-        return self.is_seen and sizes.has_partial_sums(self.mode, self.inputs, self.in_passes)
+        return self.is_known and sizes.has_partial_sums(self.mode, self.inputs, self.in_passes)
 
     @property
     def partial_sums(self) -> Area | None:
@@ -133,7 +135,7 @@ class ConvCommand:
 
 
 class PfuncCommand:
-    """A PFUNC command: a 2x2 pool, or else a conversion to 16W1C8B."""
+    """A PFUNC command: a pool, or else a conversion to 16W1C8B."""
 
     def __init__(self, command: Command) -> None:
         self.command = command
@@ -141,15 +143,27 @@ class PfuncCommand:
         self.channels = command["PFMAP1.ch"]
         self.size = rows, columns = command["PFMAP0.row"], command["PFMAP0.col"]
         self.planes = ceil_div(self.channels, sizes.GROUP) if self.pools else self.channels
-        self.rows = rows // 2 if self.pools else rows
+        self.window = POOLS.get((command["PFUNC.mode"], command["POOL.mode"]))
         self.source = Area.of(command, "PI", columns)
-        elements = columns // 2 if self.pools else ceil_div(columns, ENTRY)
+        self.rows, elements = rows, ceil_div(columns, ENTRY)
+        if self.window:
+            size, stride = self.window
+            self.rows = (rows + command["PZPAD.t"] + command["PZPAD.b"] - size) // stride + 1
+            elements = (columns + command["PZPAD.l"] + command["PZPAD.r"] - size) // stride + 1
         self.destination = Area.of(command, "PO", elements)
 
     @property
+    def is_known(self) -> bool:
+        """Whether these sizes are what it reads and writes."""
+        command = self.command
+        if self.window:
+            return command["PFUNC"] == command["PFUNC.mode"] > 0 and not command["PFMCROP"]
+        return command["PFUNC"] == BY_COLUMN << 8 | CONVERT
+
+    @property
     def is_seen(self) -> bool:
-        """Whether real streams have its mode and its formats."""
-        return self.command["PFUNC"] in (POOL_2X2, BY_COLUMN << 8 | CONVERT)
+        """Whether real streams have its mode too."""
+        return self.is_known and self.window in (None, (2, 2))
 
 
 class TransferCommand:
@@ -211,12 +225,12 @@ class Step:
         return list(map(TransferCommand, self.named("WDMA")))
 
     @cached_property
-    def is_seen(self) -> bool:
-        """Whether real streams have every kind of work in it."""
+    def is_known(self) -> bool:
+        """Whether it is known what each of its commands reads and writes."""
         waits = self.closer is not None and self.closer.arguments["wfc"]
         others = any(command.name == "?" or command["DMAFT.en"] for command in self.commands)
         units: Sequence[ConvCommand | PfuncCommand] = (*self.convs, *self.pfuncs)
-        return not waits and not others and all(unit.is_seen for unit in units)
+        return not waits and not others and all(unit.is_known for unit in units)
 
 
 def is_barrier(sync: Command | None) -> bool:

@@ -7,37 +7,37 @@ import numpy as np
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import records, sizes
 from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES, TABLE_BYTES, CodeTable
-from kneron_mdl.npu_sim.kl720.lint.steps import ConvCommand, Rules, Step, is_barrier
+from kneron_mdl.npu_sim.kl720.lint.steps import ConvCommand, Step, Verdicts, is_barrier
 from kneron_mdl.npu_sim.kl720.sizes import CONV_FLAG, GAP_FLAG, POOL_FLAGS, RELU_FLAG
 from kneron_mdl.npu_sim.steps import ENTRY
 from kneron_mdl.parser.model import Model
 
 
-def check(model: Model, steps: Sequence[Step], rules: Rules) -> None:
+def check(model: Model, steps: Sequence[Step], verdicts: Verdicts) -> None:
     """Note what breaks the rules W1 to W7, up to the first record that is out of place."""
-    queue = _Queue(model, rules)
+    queue = _Queue(model, verdicts)
     for step in steps:
         fetched = all(queue.fetch(command, step) for command in step.named("GETW"))
-        if not (fetched and step.is_seen and queue.take(step)):
+        if not (fetched and step.is_known and queue.take(step)):
             return
         if is_barrier(step.closer):
             problem = "fetched records are still unused at this barrier"
-            rules.require(not len(queue.headers), "W7", step.closer, problem)
+            verdicts.require(not len(queue.headers), "W7", step.closer, problem)
 
 
 class _Queue:
     """The plain weights that are fetched and not yet used, with each entry read as a header."""
 
-    def __init__(self, model: Model, rules: Rules) -> None:
+    def __init__(self, model: Model, verdicts: Verdicts) -> None:
         self._stored = np.frombuffer(model.weights, np.uint8)
-        self._rules = rules
+        self._verdicts = verdicts
         self._table: CodeTable | None = None
         self._last: tuple[int, np.ndarray] | None = None  # its stored size and its plain entries
         self._queued = 0
         self.headers = np.zeros(0, records.HEADER)
 
     def fetch(self, command: Command, step: Step) -> bool:
-        require = self._rules.require
+        require = self._verdicts.require
         if command.arguments["refetch"]:
             whole = self._last and (command["GETW2.rptr"], command["GETW3"]) == (self._last[0], 0)
             first = is_barrier(step.opener) and command is step.commands[0]
@@ -92,7 +92,7 @@ class _Queue:
     def _next(self, command: Command, count: int, entries: int) -> np.ndarray | None:
         size = count * (1 + entries)
         problem = "its records have not been fetched"
-        if not self._rules.require(size <= len(self.headers), "W5", command, problem):
+        if not self._verdicts.require(size <= len(self.headers), "W5", command, problem):
             return None
         taken, self.headers = self.headers[: size : 1 + entries], self.headers[size:]
         return taken
@@ -103,10 +103,10 @@ class _Queue:
         holds = (
             found is None or ((found["marker"] == 0xFFFF) & (found["flags"] == POOL_FLAGS)).all()
         )
-        return self._rules.require(holds, "W6", command, problem) and found is not None
+        return self._verdicts.require(holds, "W6", command, problem) and found is not None
 
     def _take_conv(self, conv: ConvCommand, channels: int) -> bool:
-        require, command, mode = self._rules.require, conv.command, conv.mode
+        require, command, mode = self._verdicts.require, conv.command, conv.mode
         groups, entries = records.records_per_channel(mode, conv.inputs), records.BODY_ENTRIES[mode]
         found = self._next(command, channels * groups, entries)
         if found is None:

@@ -1,20 +1,14 @@
-"""Fixed-point networks whose numbers the KL720 can hold, and what must hold for their streams."""
+"""Fixed-point networks whose numbers the KL720 can hold."""
 
 import dataclasses
 import math
-import warnings
 
 import numpy as np
 
-from kneron_mdl import npu_sim, parser
 from kneron_mdl.compiler.targets.finishes import every
 from kneron_mdl.compiler.targets.kl720 import TARGET
-from kneron_mdl.graph import Add, FixedFinish, GlobalSum, Multiplier, Pass, Resample, evaluate
-from kneron_mdl.npu_sim.lint import lint
-from kneron_mdl.npu_sim.simulator import Simulator
+from kneron_mdl.graph import Add, FixedFinish, GlobalSum, Multiplier, Pass, Resample
 from tests.compiler.targets.kl520 import networks
-from tests.compiler.targets.kl520.checks import assert_same_arrays
-from tests.graphs import random_inputs
 
 
 class Network(networks.Network):
@@ -68,27 +62,3 @@ class Network(networks.Network):
             sample, phase = np.divmod(np.arange(size * ratio - spaced * (ratio - 1)), ratio)
             picks.append(np.where(spaced & (phase > 0), -1, sample))
         return self.put(Resample, [source], *picks)
-
-
-def compile_graph(graph, preference="performance"):
-    compiled = TARGET.generate({1: graph}, preference)
-    return parser.load(compiled.nef).model(1), compiled.reports[0]
-
-
-def outputs_of(graph, inputs):
-    arrays = evaluate(graph, inputs)
-    return [arrays[name] for name in graph.outputs]
-
-
-def checked(graph, preference="performance", lifts=True):
-    """The stream computes the graph, in known modes, passes the linter and lifts back."""
-    model, report = compile_graph(graph, preference)
-    inputs = random_inputs(graph)
-    expected = outputs_of(graph, inputs)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert_same_arrays(Simulator(model, "reference").run(inputs), expected)
-    assert lint(model) == []
-    if lifts:
-        assert_same_arrays(outputs_of(npu_sim.lift(model), inputs), expected)
-    return report

@@ -1,0 +1,51 @@
+"""Repeating, spacing and padding rows and columns, with copies alone."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kneron_mdl.compiler.targets.kernels import depthwise_copy
+from kneron_mdl.compiler.targets.kl720 import support
+from kneron_mdl.compiler.targets.restating import Restating
+from kneron_mdl.compiler.walker import in_place_of
+from kneron_mdl.graph import Conv, Layer, Resample
+from kneron_mdl.graph.shapes import Pads
+
+
+def padded_copy(walk: Restating, source: str, pads: Pads = (0, 0, 0, 0)) -> Conv:
+    """A layer without names that pads a value with zeros. A negative pad crops."""
+    return replace(depthwise_copy(walk.chw(source)[0]), pads=pads)
+
+
+def resample(layer: Resample, walk: Restating) -> Layer | str:
+    """Plain repetitions, by one prime factor of the columns at a time, and then the padding."""
+    source = walk.planar(layer.inputs[0])
+    rows, columns = map(support.repetition, (layer.rows, layer.columns), walk.chw(source)[1:])
+    *first_factors, last_factor = support.prime_factors(columns.factor) or [1]
+    for factor in first_factors:
+        wider = _repeat(walk, source, (1, False), (factor, columns.spaced))
+        source = walk.add(walk.named(wider, f"{layer.name}/widened", source))
+    last = _repeat(walk, source, rows[:2], (last_factor, columns.spaced))
+    pads = (rows.before, columns.before, rows.after, columns.after)
+    if rows.factor * last_factor > 1:
+        if not any(pads):
+            return walk.add(in_place_of(layer, last, source))
+        source = walk.add(walk.named(last, f"{layer.name}/repeated", source))
+    return in_place_of(layer, padded_copy(walk, source, pads), source)
+
+
+def _repeat(walk: Restating, source: str, *axes: tuple[int, bool]) -> Resample:
+    """For the rows and for the columns: a factor, and whether zeros stand in for the copies."""
+    picks = []
+    for size, (factor, spaced) in zip(walk.chw(source)[1:], axes, strict=True):
+        sample, phase = np.divmod(np.arange(size * factor), factor)
+        picks.append(np.where(spaced & (phase > 0), -1, sample))
+    return Resample("", (), (), picks[0], picks[1])
+
+
+def repeated(walk: Restating, source: str, down: int, across: int, base: str) -> str:
+    """The name of a value with each row `down` times, and each column `across` times."""
+    if down * across == 1:
+        return source
+    layer = _repeat(walk, source, (down, False), (across, False))
+    return walk.add(walk.named(layer, f"{base}/doubled", source))
