@@ -19,8 +19,8 @@ from kneron_mdl.vendor_api.kp.hints import VERSION_PATTERN, read_hints
     "devices",
     multiple=True,
     metavar="DEVICE[@PORT]",
-    help="A device for the script to find: KL520, KL720, sim, or a board of `kneron-mdl devices`. "
-    "Repeat it for more.  [default: two simulators of each chip]",
+    help="A device for the script to find: a chip such as KL720, sim, or a board of "
+    "`kneron-mdl devices`. Repeat it for more.  [default: two simulators of each likely chip]",
 )
 @click.option(
     "--engine",

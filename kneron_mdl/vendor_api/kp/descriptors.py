@@ -1,9 +1,12 @@
 """What loading a model returns. Each class answers to its 1.x, 2.x and 3.x attributes."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from kneron_mdl.core import kdp2, raw_output
+from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.parser import Model, Nef, Tensor
 from kneron_mdl.parser.fw_info import parse_fw_info
 from kneron_mdl.vendor_api.kp.enums import (
@@ -136,11 +139,13 @@ class TensorDescriptor(Value):
 
     @property
     def shape_npu(self) -> list[int]:
-        return list(self.tensor_shape_info.v1.shape_npu)
+        shapes = self.tensor_shape_info.data
+        return list(shapes.shape if isinstance(shapes, TensorShapeInfoV2) else shapes.shape_npu)
 
     @property
     def shape_onnx(self) -> list[int]:
-        return list(self.tensor_shape_info.v1.shape_onnx)
+        shapes = self.tensor_shape_info.data
+        return list(shapes.shape if isinstance(shapes, TensorShapeInfoV2) else shapes.shape_onnx)
 
 
 @dataclass(repr=False)
@@ -219,8 +224,10 @@ def describe_file(nef: Nef | None) -> ModelNefDescriptor:
 
 def result_bytes(model: Model) -> int:
     """The size of the message in which firmware returns this model's outputs."""
-    table = raw_output.table_bytes(model.target, 2, len(model.outputs))
-    return kdp2.RESULT_HEADER_BYTES + table + model.segments["output"].size
+    size = kdp2.RESULT_HEADER_BYTES + model.segments["output"].size
+    with suppress(UnsupportedError):  # the table of outputs is known only where we have a link
+        size += raw_output.table_bytes(model.target, 2, len(model.outputs))
+    return size
 
 
 def describe_quantization(tensor: Tensor) -> QuantizationParameters:
@@ -245,12 +252,21 @@ def _describe_model(model: Model) -> SingleModelDescriptor:
     )
 
 
-def _describe_tensor(tensor: Tensor) -> TensorDescriptor:
-    shapes = TensorShapeInfoV1(
-        list(tensor.shape),
-        list(tensor.onnx_shape or tensor.shape),
-        list(tensor.onnx_to_npu_axes or range(len(tensor.shape))),
+def _describe_shape(tensor: Tensor) -> TensorShapeInfo:
+    shape = list(tensor.shape)
+    if tensor.strides is None:
+        axes = list(tensor.onnx_to_npu_axes or range(len(shape)))
+        return TensorShapeInfo(
+            data=TensorShapeInfoV1(shape, list(tensor.onnx_shape or shape), axes)
+        )
+    row_major = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return TensorShapeInfo(
+        ModelTensorShapeInformationVersion.KP_MODEL_TENSOR_SHAPE_INFO_VERSION_2,
+        TensorShapeInfoV2(shape, row_major, list(tensor.strides)),
     )
+
+
+def _describe_tensor(tensor: Tensor) -> TensorDescriptor:
     layout = tensor.layout.replace("RAW8", "RAW_8").replace("RAW16", "RAW_16")
     return TensorDescriptor(
         tensor.index,
@@ -259,7 +275,7 @@ def _describe_tensor(tensor: Tensor) -> TensorDescriptor:
             f"KP_MODEL_TENSOR_DATA_LAYOUT_{layout}",
             ModelTensorDataLayout.KP_MODEL_TENSOR_DATA_LAYOUT_UNKNOWN,
         ),
-        TensorShapeInfo(data=shapes),
+        _describe_shape(tensor),
         describe_quantization(tensor),
     )
 

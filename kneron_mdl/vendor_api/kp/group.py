@@ -177,7 +177,7 @@ class Connection:
         if target not in SIMULATED_CHIPS:
             raise Refusal(
                 ApiReturnCode.KP_ERROR_UNSUPPORTED_DEVICE_44,
-                f"the model is for the {target}; only the {' and '.join(SIMULATED_CHIPS)} run",
+                f"the model is for the {target}; only the {', '.join(SIMULATED_CHIPS)} run",
             )
         for dongle in self.dongles:
             if dongle.chip != target and (dongle.is_chip_fixed or self._was_chosen_by_chip):

@@ -15,6 +15,7 @@ from kneron_mdl.vendor_api.kp.descriptors import (
     describe_quantization,
 )
 from kneron_mdl.vendor_api.kp.enums import ChannelOrdering, FixedPointDType
+from kneron_mdl.vendor_api.kp.errors import invalid
 from kneron_mdl.vendor_api.kp.values import Value
 
 _CHW = ChannelOrdering.KP_CHANNEL_ORDERING_CHW
@@ -149,6 +150,7 @@ def float_node(
     tensor: Tensor, stored: np.ndarray, ordering: ChannelOrdering
 ) -> InferenceFloatNodeOutput:
     """An output as real values."""
+    _check_ordering(tensor, ordering)
     data = _ordered(dram_formats.dequantize(stored, tensor), ordering)
     return InferenceFloatNodeOutput(tensor.name, tensor.shape, 0, data, ordering)
 
@@ -157,6 +159,7 @@ def fixed_node(
     tensor: Tensor, stored: np.ndarray, ordering: ChannelOrdering
 ) -> InferenceFixedNodeOutput:
     """An output as the chip's integers."""
+    _check_ordering(tensor, ordering)
     return InferenceFixedNodeOutput(
         tensor.name,
         tensor.shape,
@@ -165,6 +168,14 @@ def fixed_node(
         data=_ordered(stored, ordering),
         channels_ordering=ordering,
     )
+
+
+def _check_ordering(tensor: Tensor, ordering: ChannelOrdering) -> None:
+    if tensor.strides is not None and ordering in _AXES:
+        raise invalid(
+            f"this chip's outputs come only in the order of their shape, not as {ordering!s}; "
+            "use KP_CHANNEL_ORDERING_DEFAULT"
+        )
 
 
 def _ordered(nchw: np.ndarray, ordering: ChannelOrdering) -> np.ndarray:
