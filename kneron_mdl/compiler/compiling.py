@@ -186,6 +186,7 @@ def quantize_model(
     network = read_for_chip(source, options.input_shapes, options.end_at, target)
     trimmed = trim(network)
     tail = None if network.tail_problem else to_onnx(trimmed.tail).SerializeToString()
+    head = to_onnx(trimmed.head).SerializeToString() if trimmed.head.layers else None
     if network.tail_problem:
         warn(f"the outputs are those before the tail; {network.tail_problem}")
     progress("Importing", 1, 1)
@@ -217,7 +218,7 @@ def quantize_model(
         files=(*network.files, *data.files),
         float_graph=graph,
         description=ModelDescription(
-            preprocessing, mean, std, options.bgr, trimmed.graph.outputs, tail
+            preprocessing, mean, std, options.bgr, trimmed.graph.outputs, tail, head
         ),
         tail_problem=network.tail_problem,
     )

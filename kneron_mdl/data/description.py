@@ -36,6 +36,8 @@ class ModelDescription:
     bgr: bool = False
     outputs: tuple[str, ...] = ()  # the source's name for each output of the NEF
     tail: bytes | None = field(default=None, repr=False)  # ONNX, from those to the source's outputs
+    # ONNX, from the source's input to the NEF's numbers; None if only the shape may differ.
+    head: bytes | None = field(default=None, repr=False)
 
 
 def description_path(nef_path: PathLike) -> Path:
@@ -48,19 +50,24 @@ def read_description(source: object, model_id: int | None = None) -> ModelDescri
 
     One that is damaged, or was written for other bytes, is not used and gives a warning.
     """
-    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
-        return None
-    path = description_path(source)
-    if not os.path.isfile(path):
-        return None
-    try:
-        models = parse_descriptions(read_text(path, MAX_BYTES), Path(source).read_bytes())
-    except (Error, OSError) as error:
-        warn(f"{path} is not used: {error}; compile the model again, or delete that file")
-        return None
+    models = read_descriptions(source)
     if model_id is None and len(models) == 1:
         (model_id,) = models
     return None if model_id is None else models.get(model_id)
+
+
+def read_descriptions(source: object) -> dict[int, ModelDescription]:
+    """Like `read_description`, for every model by its id."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        return {}
+    path = description_path(source)
+    if not os.path.isfile(path):
+        return {}
+    try:
+        return parse_descriptions(read_text(path, MAX_BYTES), Path(source).read_bytes())
+    except (Error, OSError) as error:
+        warn(f"{path} is not used: {error}; compile the model again, or delete that file")
+        return {}
 
 
 def parse_descriptions(text: str, nef: bytes) -> dict[int, ModelDescription]:
@@ -126,11 +133,12 @@ def _entry(model: ModelDescription) -> dict[str, Any]:
         "bgr": model.bgr,
         "outputs": model.outputs,
         "tail": model.tail and base64.b64encode(model.tail).decode(),
+        "head": model.head and base64.b64encode(model.head).decode(),
     }
 
 
 def _parse_entry(entry: Mapping[str, Any]) -> ModelDescription:
-    options, tail = entry["preprocessing"], entry["tail"]
+    options, tail, head = entry["preprocessing"], entry["tail"], entry.get("head")
     mean, std = (None if x is None else tuple(map(float, x)) for x in (entry["mean"], entry["std"]))
     if not isinstance(entry["bgr"], bool) or not isinstance(entry["outputs"], list):
         raise TypeError("bgr is true or false, and outputs is a list")
@@ -141,4 +149,5 @@ def _parse_entry(entry: Mapping[str, Any]) -> ModelDescription:
         entry["bgr"],
         tuple(map(str, entry["outputs"])),
         None if tail is None else base64.b64decode(tail, validate=True),
+        None if head is None else base64.b64decode(head, validate=True),
     )
