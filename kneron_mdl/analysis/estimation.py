@@ -36,7 +36,9 @@ def estimate(
     """
     nef = load_file(source)
     if nef is None:
-        nef = parser.load(_compiled(source, target, calibration, options, progress or silent))
+        nef = parser.load(
+            compile_for_timing(source, target, calibration, options, progress or silent)
+        )
     elif target and find_chip(target).name != nef.target:
         raise InputError(f"the file is for the {nef.target}; compile it for the {target} first")
     elif calibration is not None or options is not None:
@@ -45,13 +47,14 @@ def estimate(
     return [estimate_model(model) for model in models]
 
 
-def _compiled(
+def compile_for_timing(
     source: Any,
     chip: str | None,
     calibration: "CalibrationData | None",
     options: "CompileOptions | None",
     progress: Progress,
 ) -> bytes:
+    """A NEF of a source model that is calibrated on noise, unless `calibration` is given."""
     from kneron_mdl.compiler import compiling
     from kneron_mdl.compiler.importing import read_for_chip
     from kneron_mdl.compiler.targets import DEFAULT_TARGET, find_target

@@ -43,6 +43,7 @@ _COMMANDS = {
         "quantize": "Write a quantised ONNX file for the host.",
         "export": "Turn a NEF back into ONNX.",
         "finetune": "Teach a compiled classifier new classes.",
+        "toolchain": "Run a script for Kneron's toolchain, without Docker.",
         "asm": "Assemble a listing into NPU commands.",
     },
     "Rearrange files": {

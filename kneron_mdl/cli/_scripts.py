@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from kneron_mdl._support.guard import outside_the_job
 from kneron_mdl._support.notices import printable
 from kneron_mdl.core.errors import Error
 from kneron_mdl.vendor_api.scripts import calling_line, run_script, script_frames
@@ -23,7 +24,8 @@ def run_users_script(script: Path, source: bytes, arguments: Sequence[str]) -> N
     atexit.register(gc.unfreeze)
     filename = os.path.abspath(script)
     try:
-        run_script(script, source, arguments)
+        with outside_the_job():
+            run_script(script, source, arguments)
     except Exception as error:
         if click.get_current_context().find_root().params.get("debug"):
             raise

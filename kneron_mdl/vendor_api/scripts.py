@@ -20,6 +20,15 @@ def new_module(name: str, content: dict[str, Any]) -> ModuleType:
     return module
 
 
+def add_to_search_path(folder: Path) -> None:
+    """Put a folder first for imports, here and in the Python processes started from here."""
+    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if str(folder) not in search_path:
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *filter(None, search_path)])
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
 def run_script(script: Path, source: bytes, arguments: Sequence[str]) -> None:
     """Run as `python SCRIPT` does.
 

@@ -15,10 +15,10 @@ from kneron_mdl.vendor_api import kp
 from kneron_mdl.vendor_api.kp import dongles, enums, errors, group, values
 from kneron_mdl.vendor_api.kp.dongles import Settings
 from kneron_mdl.vendor_api.kp.hints import Hints
-from kneron_mdl.vendor_api.scripts import new_module
+from kneron_mdl.vendor_api.scripts import add_to_search_path, new_module
 
 _VARIABLE = "KNERON_MDL_PLUS"
-_PATH = str(Path(__file__).with_name("_path"))  # holds a `kp` for child processes to find
+_PATH = Path(__file__).with_name("_path")  # holds a `kp` for child processes to find
 
 
 def settings_for(
@@ -46,11 +46,7 @@ def install(settings: Settings | None = None) -> None:
     dongles.configure(settings)
     _register_modules()
     os.environ[_VARIABLE] = json.dumps(dataclasses.asdict(settings))
-    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if _PATH not in search_path:
-        os.environ["PYTHONPATH"] = os.pathsep.join([_PATH, *filter(None, search_path)])
-    if _PATH not in sys.path:
-        sys.path.insert(0, _PATH)
+    add_to_search_path(_PATH)
 
 
 def _register_modules() -> None:

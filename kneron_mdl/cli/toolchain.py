@@ -1,0 +1,30 @@
+"""`kneron-mdl toolchain`: run a script for the vendor's toolchain unchanged."""
+
+from pathlib import Path
+
+import click
+
+from kneron_mdl.cli._common import PATH, progress_display
+from kneron_mdl.cli._scripts import run_users_script
+
+
+@click.command("toolchain", context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=PATH)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
+@click.option(
+    "--data1",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Stands in for /data1 in the paths that ktc is given or chooses.  "
+    "[default: /data1 if it is writable, else the present folder]",
+)
+def command(script: Path, arguments: tuple[str, ...], data1: Path | None) -> None:
+    """Run a script for Kneron's toolchain unchanged, with `import ktc` served by our compiler.
+
+    Options go before SCRIPT; all that follows it is the script's. So is the exit status.
+    """
+    from kneron_mdl.vendor_api.ktc import launcher
+
+    source = script.read_bytes()
+    launcher.install(data1, progress_display)
+    run_users_script(script, source, arguments)
