@@ -1,4 +1,4 @@
-"""The one guard for outputs: none replaces an input or a read-only file.
+"""The one guard for outputs: none replaces an input, another output or a read-only file.
 
 Within `one_job()`, whatever reads a user's file calls `note_input`, and whatever will write one
 calls `note_output`. A clash is refused at whichever of the two comes second.
@@ -21,7 +21,8 @@ _LOOSE_FILES = ("fw_info.bin", "all_models.bin")  # naming one, or their folder,
 class _Ledger:
     def __init__(self) -> None:
         self.inputs: set[int] = set()
-        self.outputs: dict[int, PathLike] = {}
+        self.outputs: dict[int, PathLike] = {}  # those that exist already
+        self.destinations: set[str] = set()
 
 
 _ledger: ContextVar[_Ledger | None] = ContextVar("ledger", default=None)
@@ -70,10 +71,15 @@ def note_input(path: PathLike) -> None:
 
 
 def note_output(path: PathLike) -> None:
-    """The job will write this file. Raises now if it may not, before any work is lost."""
+    """Call once for each file that the job will write. Raises before any work is lost."""
     refuse_overwrite(path)
-    ledger = _ledger.get()
-    if ledger and (identity := file_identity(path)):
+    if (ledger := _ledger.get()) is None:
+        return
+    destination = os.path.normcase(os.path.realpath(path))
+    if destination in ledger.destinations:
+        raise InputError(f"two outputs would be written to {path}; they need different names")
+    ledger.destinations.add(destination)
+    if identity := file_identity(path):
         ledger.outputs[identity] = path
 
 

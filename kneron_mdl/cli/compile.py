@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from kneron_mdl._support.files import write_atomically
+from kneron_mdl._support.guard import note_output
 from kneron_mdl.cli._common import (
     NUMBER,
     OUTPUT,
@@ -20,7 +21,6 @@ from kneron_mdl.cli._compiler_options import is_given, source_options
 from kneron_mdl.cli._image_options import given_fields
 from kneron_mdl.compiler.quantization.options import METHODS, Quantization
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES
-from kneron_mdl.core.errors import InputError
 from kneron_mdl.reports import compilation
 
 
@@ -110,9 +110,7 @@ def command(
         raise click.UsageError("give --calibration once, or once for each model")
     if len(tails) not in (0, len(models)):
         raise click.UsageError("give --tail once for each model, or not at all")
-    written = (output, description_path(output), *tails)
-    if len({path.resolve() for path in written}) < len(written):
-        raise InputError("the NEF, its description and each tail need different names")
+    note_output(description_path(output))
     options = compiling.CompileOptions(**_fields(choices))
     sources = zip(ids, models, data * (len(models) // len(data)), strict=True)
     jobs = {key: (model, samples, options) for key, model, samples in sources}

@@ -12,7 +12,6 @@ from kneron_mdl.cli._common import OUTPUT, PATH, model_option, output_option, pr
 from kneron_mdl.cli._image_options import image_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.compiler.training.options import LOSSES, OPTIMIZERS, REDUCTIONS, TrainingOptions
-from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
 
 if TYPE_CHECKING:
@@ -82,9 +81,6 @@ def command(
     from kneron_mdl.compiler.training.finetuning import finetune, labels_path
 
     note_output(labels_path(output))
-    written = [path for path in (output, labels_path(output), checkpoint, onnx) if path]
-    if len({path.resolve() for path in written}) < len(written):
-        raise InputError("the NEF, labels, checkpoint and ONNX file need different names")
     with progress_display() as progress:
         result = finetune(
             file,

@@ -14,6 +14,7 @@ import numpy as np
 
 from kneron_mdl._support.extras import require
 from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.guard import refuse_overwrite
 from kneron_mdl._support.notices import warn
 from kneron_mdl.core.errors import DeviceError, FormatError, InputError
 
@@ -130,6 +131,7 @@ def video_writer(path: Path, frame_rate: float) -> Iterator[Callable[[int, np.nd
     codec = _CODECS.get(path.suffix.lower())
     if codec is None:
         raise InputError(f"cannot write a video to {path}; end the name in {', '.join(_CODECS)}")
+    refuse_overwrite(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.absolute().with_name(f".{os.urandom(4).hex()}.partial{path.suffix}")
     writer: Any = None

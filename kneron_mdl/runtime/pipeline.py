@@ -1,17 +1,30 @@
-"""A stream of items through stages that work at the same time."""
+"""A stream of items through stages that work at the same time.
 
+Ctrl-C may end a caller at any instruction. So each change under the lock is a series of single
+steps, after any of which the pipeline still works; at worst the caller's own item is lost.
+"""
+
+import math
+import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from kneron_mdl._support.arguments import whole_number
+from kneron_mdl._support.threads import Latch
 from kneron_mdl.core.errors import DeadlineError, InputError, StateError
 from kneron_mdl.runtime.jobs import check_timeout
 from kneron_mdl.runtime.session import Session
 
 Worker = Session | Callable[[Any], Any]
+T = TypeVar("T")
+
+_RECHECK_SECONDS = 0.1  # in case Ctrl-C has ended a caller before it told of its change
 
 
 @dataclass(eq=False)
@@ -21,6 +34,7 @@ class Outcome:
     index: int
     value: Any
     error: BaseException | None = None
+    _is_ready: bool = field(default=False, init=False, repr=False)
 
     def result(self) -> Any:
         """The last stage's value, or the item's error, raised."""
@@ -55,11 +69,11 @@ class Pipeline:
         self._drop = drop
         self._pushed = 0
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)  # for `push` and `pop`
-        self._arrived = [threading.Condition(self._lock) for _ in workers_by_stage]
+        self._process = os.getpid()
+        self._changed = Latch()  # for `push` and `pop`; each change sets and replaces it
+        self._bells: list[SimpleQueue[None]] = [SimpleQueue() for _ in workers_by_stage]
         self._waiting: list[deque[Outcome]] = [deque() for _ in workers_by_stage]
         self._in_order: deque[Outcome] = deque()
-        self._ready: set[Outcome] = set()
         self._finished = self._closed = False
         self._threads = [
             threading.Thread(target=self._work, args=(number, function), daemon=True)
@@ -71,43 +85,20 @@ class Pipeline:
 
     def push(self, item: Any, timeout: float | None = None) -> int:
         """Put an item in, and return its index. It is not copied: leave it unchanged."""
-        timeout = check_timeout(timeout)
-        with self._lock:
-            if not self._drop and not self._changed.wait_for(self._may_push, timeout):
-                raise DeadlineError(f"the pipeline stayed full for {timeout:g} s; pop its results")
-            if self._finished:
-                raise StateError("the pipeline takes no more items after finish() or close()")
-            outcome = Outcome(self._pushed, item)
-            self._pushed += 1
-            if self._is_full():
-                self.dropped += 1
-                if not self._waiting[0]:
-                    return outcome.index
-                self._in_order.remove(self._waiting[0].popleft())
-            self._in_order.append(outcome)
-            self._hand_to(0, outcome)
-            return outcome.index
+        overdue = "the pipeline stayed full for {:g} s; pop its results"
+        return self._when(self._may_push, lambda: self._put(item), timeout, overdue)
 
     def pop(self, timeout: float | None = None) -> Outcome | None:
         """The oldest item's outcome, or None once `finish` was called and all have been popped."""
-        timeout = check_timeout(timeout)
-        with self._lock:
-            if not self._changed.wait_for(self._may_pop, timeout):
-                raise DeadlineError(f"the pipeline gave no result within {timeout:g} s")
-            if self._closed:
-                raise StateError("the pipeline is closed")
-            if not self._in_order:
-                return None
-            outcome = self._in_order.popleft()
-            self._ready.remove(outcome)
-            self._changed.notify_all()
-            return outcome
+        overdue = "the pipeline gave no result within {:g} s"
+        return self._when(self._may_pop, self._take, timeout, overdue)
 
     def finish(self) -> None:
         """Say that no more items come. Those inside can still be popped."""
+        self._refuse_fork()
         with self._lock:
             self._finished = True
-            self._changed.notify_all()
+            self._announce()
 
     def map(self, items: Iterable[Any]) -> Iterator[Outcome]:
         """Push every item and yield the outcomes in order, taking items only as there is room."""
@@ -120,15 +111,17 @@ class Pipeline:
 
     def close(self) -> None:
         """Discard what is inside, once the calls under way have returned. Sessions stay open."""
+        if self._process != os.getpid():
+            return
         with self._lock:
+            for bell in self._bells:
+                bell.put(None)
             self._finished = self._closed = True
-            for condition in (self._changed, *self._arrived):
-                condition.notify_all()
+            self._announce()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
         with self._lock:
-            self._ready.clear()
             for items in (self._in_order, *self._waiting):
                 items.clear()
 
@@ -141,6 +134,52 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _refuse_fork(self) -> None:
+        if self._process != os.getpid():
+            raise StateError("the pipeline was made before a fork, and works only in the parent")
+
+    def _when(
+        self, is_due: Callable[[], bool], act: Callable[[], T], timeout: float | None, overdue: str
+    ) -> T:
+        """Call `act` under the lock, once `is_due` holds."""
+        self._refuse_fork()
+        timeout = check_timeout(timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            with self._lock:
+                if is_due():
+                    return act()
+                changed = self._changed
+            if (left := deadline - time.monotonic()) <= 0:
+                raise DeadlineError(overdue.format(timeout))
+            changed.wait(min(left, _RECHECK_SECONDS))
+
+    def _announce(self) -> None:
+        changed, self._changed = self._changed, Latch()
+        changed.set()
+
+    def _put(self, item: Any) -> int:
+        if self._finished:
+            raise StateError("the pipeline takes no more items after finish() or close()")
+        outcome = Outcome(self._pushed, item)
+        self._pushed += 1
+        while self._is_full():
+            self.dropped += 1
+            if not self._waiting[0]:
+                return outcome.index
+            with suppress(ValueError):  # an interrupted push has left it behind
+                self._in_order.remove(self._waiting[0][0])
+            self._waiting[0].popleft()
+        self._hand_to(0, outcome)
+        self._in_order.append(outcome)
+        return outcome.index
+
+    def _take(self) -> Outcome | None:
+        if self._closed:
+            raise StateError("the pipeline is closed")
+        self._announce()
+        return self._in_order.popleft() if self._in_order else None
+
     def _pop_while(self, condition: Callable[[], bool]) -> Iterator[Outcome]:
         while condition() and (outcome := self.pop()) is not None:
             yield outcome
@@ -149,29 +188,34 @@ class Pipeline:
         return len(self._in_order) >= self.capacity
 
     def _is_next_ready(self) -> bool:
-        return bool(self._in_order) and self._in_order[0] in self._ready
+        return bool(self._in_order) and self._in_order[0]._is_ready
 
     def _may_push(self) -> bool:
-        return self._finished or not self._is_full()
+        return self._drop or self._finished or not self._is_full()
 
     def _may_pop(self) -> bool:
         return self._closed or self._is_next_ready() or (self._finished and not self._in_order)
 
     def _hand_to(self, stage: int, outcome: Outcome) -> None:
         if stage == len(self._waiting) or outcome.error is not None:
-            self._ready.add(outcome)
-            self._changed.notify_all()
+            outcome._is_ready = True
+            self._announce()
         else:
+            if self._bells[stage].empty():
+                self._bells[stage].put(None)
             self._waiting[stage].append(outcome)
-            self._arrived[stage].notify()
 
     def _work(self, stage: int, function: Callable[[Any], Any]) -> None:
-        waiting = self._waiting[stage]
+        waiting, bell = self._waiting[stage], self._bells[stage]
         while True:
+            bell.get()
             with self._lock:
-                self._arrived[stage].wait_for(lambda: waiting or self._closed)
+                if (self._closed or len(waiting) > 1) and bell.empty():
+                    bell.put(None)  # for the next worker that is free
                 if self._closed:
                     return
+                if not waiting:
+                    continue
                 outcome = waiting.popleft()
             try:
                 outcome.value = function(outcome.value)

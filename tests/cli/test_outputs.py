@@ -41,8 +41,9 @@ def arguments_for(command, values):
 @pytest.mark.parametrize("name", cli.list_commands(None))
 def test_no_command_replaces_an_input_or_a_read_only_file(kneron, tmp_path, name):
     command = cli.get_command(None, name)
-    paths = [each for each in command.params if isinstance(each.type, click.Path | click.File)]
-    inputs, outputs = ([each for each in paths if each.type is kind] for kind in (PATH, OUTPUT))
+    kinds = {each: getattr(each.type, "types", [each.type])[0] for each in command.params}
+    paths = [each for each, kind in kinds.items() if isinstance(kind, click.Path | click.File)]
+    inputs, outputs = ([each for each in paths if kinds[each] is kind] for kind in (PATH, OUTPUT))
     assert len(inputs) + len(outputs) == len(paths), "a path has the type PATH or OUTPUT"
     helps = [getattr(each, "help", None) or "" for each in inputs]
     assert [text for text in helps if re.search(r"(?i)\b(write|save|export)\b", text)] == []
@@ -52,6 +53,9 @@ def test_no_command_replaces_an_input_or_a_read_only_file(kneron, tmp_path, name
     for given, written in itertools.product(inputs, outputs):
         line = arguments_for(command, {given: "precious", written: "link"})
         assert "link is also an input" in kneron(name, *line, status=1).stderr
+    for first, second in itertools.combinations(outputs, 2):
+        line = arguments_for(command, {first: "new", second: "./new"})
+        assert "two outputs would be written to" in kneron(name, *line, status=1).stderr
     (tmp_path / "precious").chmod(0o444)
     for written in outputs:
         line = arguments_for(command, {written: "precious"})
@@ -70,6 +74,8 @@ def test_no_command_replaces_an_input_or_a_read_only_file(kneron, tmp_path, name
             "pictures/b.png",
         ),
         ("compile det.onnx --calibration pictures -o pictures/b.png", "pictures/b.png"),
+        ("compile det.onnx --calibration new.json -o new", "new.json"),
+        ("run det.nef pictures/a.png --post yolox --draw det.nef.json", "det.nef.json"),
         ("compile split.onnx --calibration pictures -o weights", "weights"),
         ("quantize split.onnx --mode wo-i8-sym -o weights", "weights"),
         ("pack parts -o parts/manifest.json", "parts/manifest.json"),
@@ -90,6 +96,9 @@ def test_an_input_that_no_flag_names_is_kept_too(
     model = onnx.load_from_string(float_classifier())
     onnx.save(model, "split.onnx", save_as_external_data=True, location="weights", size_threshold=0)
     kneron("extract", classifier, "-o", "parts")
+    shutil.copy("out/output_0.npy", "new.json")
+    if "det.nef" in line:
+        kneron("compile", "det.onnx", "--calibration", "pictures", "-o", "det.nef")
     before = (tmp_path / kept).read_bytes()
     assert "also an input" in kneron(*line.split(), status=1).stderr
     assert (tmp_path / kept).read_bytes() == before

@@ -14,7 +14,7 @@ import warnings
 import numpy as np
 
 import kneron_mdl as km
-from kneron_mdl.runtime import Trace
+from kneron_mdl.runtime import Pipeline, Trace
 from tests.runtime.networks import assert_same, compiled, samples, split
 
 X = samples(1)
@@ -58,6 +58,11 @@ CALLS = [
 
 def interrupt(count):
     rng, armed = random.Random(0), []
+    pipelines = [Pipeline([[abs, abs], str], 3, drop) for drop in (False, True)]
+
+    def stream(_):
+        for pipeline in pipelines:
+            list(pipeline.map(range(5)))
 
     def ctrl_c(*_):
         if armed:
@@ -68,7 +73,7 @@ def interrupt(count):
     sys.unraisablehook = lambda _: None  # an interrupt may land in a finaliser
     cases = [(session, session.run(X)) for session in sessions()]
     for _ in range(count):
-        (session, wanted), call = rng.choices(cases, [6, 2, 1, 1])[0], rng.choice(CALLS)
+        (session, wanted), call = rng.choices(cases, [6, 2, 1, 1])[0], rng.choice([*CALLS, stream])
         try:
             armed.append(True)
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
@@ -81,6 +86,10 @@ def interrupt(count):
                 raise
         assert_same(session.run_async(X, timeout=30).result(), wanted)
         assert_same(session.run(X), wanted)
+        for pipeline in pipelines if call is stream else ():
+            list(pipeline.map([]))
+            pipeline.push(-7, timeout=30)
+            assert pipeline.pop(timeout=30).result() == "7"
     for session, wanted in cases:
         assert_same(session.run(X), wanted)
         session.close()

@@ -1,4 +1,5 @@
 import itertools
+import os
 import threading
 
 import pytest
@@ -99,3 +100,11 @@ def test_dropping_keeps_the_newest_item():
 def test_a_wrong_pipeline_is_refused(arguments):
     with pytest.raises(km.InputError):
         Pipeline(*arguments)
+
+
+def test_a_forked_process_is_told_that_the_workers_stayed_behind(monkeypatch):
+    with Pipeline([abs]) as pipeline, monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(km.StateError, match="before a fork"):
+            pipeline.push(1)
+        pipeline.close()
