@@ -33,6 +33,11 @@ end_at_option = click.option(
     metavar="NAME",
     help="Make this tensor, or the result of this node, an output, and drop what follows.",
 )
+inferred_modes_option = click.option(
+    "--inferred-modes",
+    is_flag=True,
+    help="Also use modes that no real file has, where they are quicker: the KL720's other pools.",
+)
 _PIXEL_OPTIONS = (
     click.option(
         "--mean", type=Reals("R,G,B"), help="The source model takes (pixel - mean) / std."

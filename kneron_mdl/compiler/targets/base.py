@@ -125,6 +125,13 @@ class Target(ABC):
                 f"firmware's default memory map has {(end - first) // 2**20} MiB for models; it "
                 "runs in the simulator, but a board needs firmware with a larger model space"
             )
+        for model, _ in built:
+            if 0 < self.chip.max_tensors < len(model.inputs) + len(model.outputs):
+                warn(
+                    f"model {model.id} has {len(model.outputs)} outputs, and the {self.name} "
+                    f"firmware takes {self.chip.max_tensors} inputs and outputs together; it runs "
+                    "in the simulator, but for a board join some outputs with a Concat"
+                )
         return Compiled(nef, tuple(report for _, report in built), needed)
 
     def takes_inputs(self, graph: Graph) -> bool:

@@ -57,6 +57,7 @@ def finetune(
     model_id: int | None = None,
     checkpoint: PathLike | None = None,
     progress: Progress | None = None,
+    target: str | None = None,
 ) -> FineTuned:
     """Give a classifier a new head, with a class for each subfolder, and train it."""
     classes = _checked_classes(Path(folder))
@@ -69,6 +70,7 @@ def finetune(
         model_id=model_id,
         calibration=folder,
         preprocessing=preprocessing,
+        target=target,
     )
     pictures = _Pictures(paths, [list(classes)[n] for n in numbers], trainer, preprocessing)
     with trainer:

@@ -10,7 +10,7 @@ import numpy as np
 from kneron_mdl import npu_sim, parser
 from kneron_mdl.compiler.compiling import DEFAULT_MODEL_ID, CompileOptions, quantize_model
 from kneron_mdl.compiler.support import float_finish
-from kneron_mdl.compiler.targets import Target, find_target
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.data.calibration import CalibrationData
 from kneron_mdl.dram_formats import Preprocessing
@@ -36,16 +36,17 @@ def open_source(
     model_id: int | None,
     calibration: CalibrationData | None,
     preprocessing: Preprocessing | None,
+    chip: str | None = None,
 ) -> Origin:
     """From a compiled model in any form that `km.load` takes, or whatever the compiler takes."""
     if isinstance(source, parser.Model):
-        return _lifted(source, ())
+        return _lifted(source, (), chip)
     if not is_source_model(source):
         files = (Path(source),) if isinstance(source, str | os.PathLike) else ()
-        return _lifted(parser.load(source).model(model_id), files)
+        return _lifted(parser.load(source).model(model_id), files, chip)
     if calibration is None:
         raise InputError("a model that is not compiled yet needs calibration inputs")
-    target = find_target()
+    target = find_target(chip or DEFAULT_TARGET)
     model = quantize_model(source, calibration, CompileOptions(preprocessing=preprocessing), target)
     finishes = {layer.outputs[0]: float_finish(layer) for layer in model.float_graph.layers}
     clamps = {name: f.high for name, f in finishes.items() if f and f.high is not None}
@@ -53,11 +54,16 @@ def open_source(
     return Origin(model.graph, target, model_id, model.files, clamps=clamps)
 
 
-def _lifted(model: parser.Model, files: tuple[Path, ...]) -> Origin:
+def _lifted(model: parser.Model, files: tuple[Path, ...], chip: str | None) -> Origin:
+    if chip and find_target(chip).name != model.target:
+        raise InputError(
+            f"model {model.id} is for the {model.target}; move it to the {chip} first, with "
+            f"`kneron-mdl compile --target {chip}`"
+        )
     try:
         target = find_target(model.target)
     except UnsupportedError as error:
         raise UnsupportedError(
-            f"model {model.id}: {error}. To train it, start from `kneron-mdl export --plain`"
+            f"model {model.id}: {error}. To train it, first move it with `kneron-mdl compile`"
         ) from error
     return Origin(npu_sim.lift(model), target, model.id, files, model.version)

@@ -30,7 +30,7 @@ class Trainer:
     """Trains the last layers of a model, with the chip's arithmetic in every forward pass.
 
     `source` is a compiled model, or an ONNX, TFLite or built one with `calibration` inputs
-    and their `preprocessing`, as for compiling.
+    and their `preprocessing` and `target`, as for compiling.
     `classes` replaces a classifier's head with a new one of that many outputs.
     """
 
@@ -43,11 +43,12 @@ class Trainer:
         model_id: int | None = None,
         calibration: CalibrationData | None = None,
         preprocessing: Preprocessing | None = None,
+        target: str | None = None,
     ) -> None:
         options = options or TrainingOptions()
         if classes is not None and not 2 <= classes <= 8192:
             raise InputError(f"a classifier has 2 to 8192 classes, not {classes}")
-        self._origin = origin = open_source(source, model_id, calibration, preprocessing)
+        self._origin = origin = open_source(source, model_id, calibration, preprocessing, target)
         self._split = split(origin, options.layers, classes, options.seed)
         self._learner = Learner(self._split, options)
         self._stack: ExitStack | None = ExitStack()

@@ -150,7 +150,7 @@ def _lay_out(
     """The whole kernel, each tap's pass, and where the kernel's first tap is."""
     corner = corners.min(axis=0)
     size = corners.max(axis=0) - corner + tiles[0].shape[2:]
-    if size.max() > MAX_KERNEL_SIDE:
+    if size.max() > MAX_KERNEL_SIDE and size.prod() > len(tiles) * used[0].size:
         raise NotLiftable("the passes of one layer lie too far apart to be one kernel")
     weights = np.zeros((*tiles[0].shape[:2], *size), np.int8)
     numbers, taken = np.zeros(size, np.int32), np.zeros(size, bool)

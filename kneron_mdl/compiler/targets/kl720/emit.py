@@ -15,6 +15,7 @@ from kneron_mdl.compiler.targets.kl720.nmem import NmemDraft, Places, allocate
 from kneron_mdl.compiler.targets.kl720.ops import KL720Op, Task
 from kneron_mdl.compiler.targets.kl720.weights import records_of
 from kneron_mdl.core.errors import Error, UnsupportedError
+from kneron_mdl.graph import MaxPool
 from kneron_mdl.npu_sim.kl720 import lint, records
 from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.steps import ENTRY
@@ -62,9 +63,10 @@ class KL720Emitter(Emitter[KL720Op]):
         self._records.clear()
         for stage in chain:
             self.note(stage.op, *inferred.forms_of(stage.op))
+        tasks = list(map(self._tasks, chain, places))
         for number in range(len(chain[0].output_rows)):
-            for stage, own in zip(chain, places, strict=True):
-                self._run(stage, own, number)
+            for stage, own_places, own_tasks in zip(chain, places, tasks, strict=True):
+                self._run(stage, own_places, own_tasks, number)
             if len(self.weights) >= _MAX_WEIGHT_BYTES:
                 raise UnsupportedError("the model needs over 256 MiB for its weights")
 
@@ -72,7 +74,21 @@ class KL720Emitter(Emitter[KL720Op]):
         self.fetched_bytes = len(self.weights)
         return self._stream.finished(len(self.weights)), ()
 
-    def _run(self, stage: ChainStage[KL720Op], places: Places, number: int) -> None:
+    def _tasks(self, stage: ChainStage[KL720Op], places: Places) -> Sequence[Task]:
+        """An operation's tasks, given which rows of their inputs are on the chip."""
+        op = stage.op
+        if op.tasks[0].mode == records.BYPASS:
+            needed = tuple(map(op.task_rows, stage.output_rows))
+        else:
+            needed = stage.input_rows
+        if all(held.rows == needed for held in places.inputs):
+            return op.tasks
+        self.note(op, inferred.PART_OF_A_BAND)
+        return [task.for_some_rows for task in op.tasks]
+
+    def _run(
+        self, stage: ChainStage[KL720Op], places: Places, tasks: Sequence[Task], number: int
+    ) -> None:
         """One band of an operation."""
         op, made = stage.op, stage.output_rows[number]
         rows, at = op.task_rows(made), {name: area.offset for name, area in places.areas.items()}
@@ -83,11 +99,11 @@ class KL720Emitter(Emitter[KL720Op]):
             computed = Band(op.pfunc_layout, made if op.is_global else rows, at["before_pfunc"])
         pair = Band(op.pair_layout, rows, at.get("pair", 0))
         loads = list(stage.loads)
-        for task in op.tasks:
-            if task is not op.tasks[0]:
+        for task in tasks:
+            if task is not tasks[0]:
                 self._stream.end_step()
             if task.mode == records.ADD:
-                self._compute(op, task, pair, rows, computed)
+                self._compute(task, pair, rows, computed)
                 continue
             tensor, held = op.inputs[task.operand], places.inputs[task.operand]
             source = Band(tensor.layout, held.rows[number], held.area.offset)
@@ -98,7 +114,8 @@ class KL720Emitter(Emitter[KL720Op]):
                 )
                 self.read_bytes += source.height * tensor.row_bytes
             destination = pair if op.adds else computed
-            self._compute(op, task, source, rows, destination, at.get("sums", 0), len(op.tasks) > 1)
+            sums_x = at.get("sums", 0)
+            self._compute(task, source, rows, destination, sums_x, len(tasks) > 1, op.pool)
         if op.pfunc_layout:
             self._stream.pfunc(computed, result, op.band_pool(made))
         self._band_starts[op.output] = made[0]
@@ -107,17 +124,17 @@ class KL720Emitter(Emitter[KL720Op]):
 
     def _compute(
         self,
-        op: KL720Op,
         task: Task,
         source: Band,
         rows: Rows,
         result: Band,
         sums_x: int = 0,
         interleaves: bool = False,
+        pool: MaxPool | None = None,
     ) -> None:
         key = (task, tuple(commands.spans(task, source, rows)))
         if key not in self._records:
-            self._records[key] = records_of(*key, op.pool if task is op.tasks[-1] else None)
+            self._records[key] = records_of(*key, pool)
         self.weights += self._records[key]
         self._stream.compute(
             list(commands.conv_commands(task, source, rows, result, sums_x, interleaves))
@@ -134,7 +151,7 @@ class KL720Emitter(Emitter[KL720Op]):
                     self._stream.end_step()
                     zeros = op.spaces_rows and phase > 0
                     copy = scaled_copy(shape, zeros=True) if zeros else plain_copy(shape)
-                    self._compute(op, copy, result, result.rows, result)
+                    self._compute(copy, result, result.rows, result)
                 can_follow = False
                 transfer = self._transfer(whole, channel, first_row + phase)
                 self._stream.store(

@@ -7,6 +7,8 @@ from kneron_mdl.compiler.targets.kl720.ops import KL720Op, Task
 from kneron_mdl.graph import Conv, MaxPool
 from kneron_mdl.npu_sim.kl720 import records, sizes
 
+PART_OF_A_BAND = "a layer that reads only some rows of what is on the chip"
+
 # The largest values in real streams.
 _SEEN_COLUMNS, _SEEN_INPUTS, _SEEN_OUTPUTS, _SEEN_PAD = 224, 512, 1000, 3
 _SEEN_AVERAGE = (7, 7)

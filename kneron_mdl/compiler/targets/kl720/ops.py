@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kneron_mdl.compiler.planning.ops import Op, Rows
-from kneron_mdl.compiler.targets.kernels import pass_count
+from kneron_mdl.compiler.targets.kernels import depthwise_copy, pass_count
 from kneron_mdl.compiler.targets.kl720.geometry import FoldedView, Layout, folded_view
 from kneron_mdl.compiler.targets.restating import fixed_finish
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, Layer, MaxPool, Pass
@@ -85,6 +85,13 @@ class Task:
         runs = list(_sparse_runs(self.layer, outputs))
         products = sum(len(run.outputs) * len(run.inputs) for run in runs)
         return runs if products < _SPARSE * len(outputs) * len(whole.inputs) else [whole]
+
+    @cached_property
+    def for_some_rows(self) -> "Task":
+        """The same, able to read a part of a band. The vendor's generator never crops in mode 0."""
+        if self.mode != records.BYPASS:
+            return self
+        return replace(self, mode=records.SCALE, layer=depthwise_copy(self.shape[0], self.finish))
 
     def groups_of(self, run: Run) -> int:
         """The records of one output channel in one pass."""
