@@ -16,6 +16,7 @@ from kneron_mdl.compiler.planning.tiling import Bands, Chain, ChainDraft, ChainS
 from kneron_mdl.compiler.targets.kl720.geometry import Layout
 from kneron_mdl.compiler.targets.kl720.ops import KL720Op
 from kneron_mdl.core.chips import KL720
+from kneron_mdl.graph import Conv
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
 from kneron_mdl.npu_sim.kl720.timing import TIMING
 
@@ -55,7 +56,7 @@ class NmemDraft(ChainDraft[KL720Op]):
         return draft.stages[::-1]
 
     def fits(self, stage: ChainStage[KL720Op]) -> bool:
-        return _reads_something(stage) and max(_moments(stage)) <= COLUMNS
+        return _bands_are_alike(stage) and max(_moments(stage)) <= COLUMNS
 
     def can_transfer(self, tensor: PlannedTensor[Layout], rows: int) -> bool:
         return True
@@ -131,14 +132,14 @@ def allocate(chain: Chain[KL720Op]) -> tuple[list[Places], int]:
     return places, pack(areas)
 
 
-def _reads_something(stage: ChainStage[KL720Op]) -> bool:
-    """A command cannot work on padding alone."""
-    kernel, stride, top = stage.op.window
-    if stage.op.row_factor > 1:
+def _bands_are_alike(stage: ChainStage[KL720Op]) -> bool:
+    """A command cannot work on padding alone, and bands that lack a pass would not lift."""
+    op, bands = stage.op, stage.output_rows
+    task = op.tasks[-1]
+    if len(bands) == 1 or not isinstance(task.layer, Conv):
         return True
-    last_start = stage.output_rows[-1][0] * stride - top
-    first_stop = (stage.output_rows[0][1] - 1) * stride - top + kernel
-    return first_stop > 0 and last_start < stage.op.inputs[0].rows
+    top, bottom = (task.rows_of_passes(op.task_rows(bands[end])) for end in (0, -1))
+    return bool(top) and top == bottom == task.rows_of_passes((0, task.size[0]))
 
 
 def _serves(bands: Bands, reader: _Stay) -> bool:

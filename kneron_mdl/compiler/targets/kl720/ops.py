@@ -113,6 +113,12 @@ class Task:
         # With a stride, real streams make an even number of sums.
         return range(start, stop + (self.stride == 2 and (at_edge or self.skips)))
 
+    def rows_of_passes(self, made: Rows) -> list[int]:
+        """The kernel rows at which those passes start that meet more than padding."""
+        sums, side = self.sums(0, made), 3 if self.mode in sizes.WINDOWED else 1
+        starts = range(0, self.kernel[0], 3)
+        return [y for y in starts if sums.start + y < self.shape[1] and sums[-1] + y + side > 0]
+
     def has_partial_sums(self, run: Run) -> bool:
         """Whether a run adds up more than one block."""
         return sizes.has_partial_sums(self.mode, len(run.inputs), len(self.passes) > 1)
