@@ -59,13 +59,21 @@ def members(cls):
     return sorted(name for name in names if not name.startswith("_"))
 
 
-def flags(command):
-    return [
-        flag
+def options(command):
+    """By each of their flags."""
+    return {
+        flag: parameter
         for parameter in command.params
         if isinstance(parameter, click.Option)
         for flag in (*parameter.opts, *parameter.secondary_opts)
-    ]
+    }
+
+
+def _flags(command):
+    """A flag that takes a value ends in `=`, followed by its choices if it has any."""
+    for flag, option in options(command).items():
+        choices = "|".join(map(str, getattr(option.type, "choices", ())))
+        yield flag if option.is_flag else f"{flag}={choices}"
 
 
 def _signature(value):
@@ -127,7 +135,7 @@ def lines():
     yield "[kneron-mdl]"
     context = click.Context(cli)
     for name in cli.list_commands(context):
-        yield " ".join([name, *flags(cli.get_command(context, name))])
+        yield " ".join([name, *_flags(cli.get_command(context, name))])
 
 
 if __name__ == "__main__":

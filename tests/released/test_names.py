@@ -20,12 +20,21 @@ SECTIONS = [
 ]
 
 
-def missing_flags(line):
-    name, *flags = line.split()
+def broken_flags(line):
+    name, *released = line.split()
     command = cli.get_command(click.Context(cli), name)
     if command is None:
-        return ["the command is gone"]
-    return [f"{flag} is gone" for flag in flags if flag not in surface.flags(command)]
+        yield "the command is gone"
+        return
+    options = surface.options(command)
+    for flag, equals, choices in (each.partition("=") for each in released):
+        if flag not in options:
+            yield f"{flag} is gone"
+        elif options[flag].is_flag == bool(equals):
+            yield f"{flag} {'no longer takes' if equals else 'now takes'} a value"
+        elif choices and hasattr(options[flag].type, "choices"):
+            lost = set(choices.split("|")).difference(map(str, options[flag].type.choices))
+            yield from (f"{flag} no longer takes {choice}" for choice in lost)
 
 
 def broken_calls(released, value):
@@ -55,7 +64,7 @@ def broken_calls(released, value):
 
 def faults(title, line):
     if title == "kneron-mdl":
-        return missing_flags(line)
+        return list(broken_flags(line))
     path, bracket, rest = line.partition("(")
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, importlib.import_module(title))
@@ -82,6 +91,9 @@ def test_every_released_name_parameter_and_flag_remains(title, lines):
         ("kneron_mdl", "load(source, verify=True, *, unheard_of=1)"),
         ("kneron_mdl", "load()"),
         ("kneron-mdl", "inspect --unheard-of"),
+        ("kneron-mdl", "inspect --json="),
+        ("kneron-mdl", "inspect --html"),
+        ("kneron-mdl", "run --engine=numpy|unheard-of"),
         ("kneron-mdl", "unheard-of"),
     ],
 )
