@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kneron_mdl import parser
-from kneron_mdl._support.notices import KneronWarning
+from kneron_mdl._support.notices import KneronWarning, warn
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.graph import Value
 from kneron_mdl.npu_sim.estimate import Estimate, estimate_model
 from kneron_mdl.runtime.opening import load_file
 
@@ -35,6 +36,8 @@ def estimate(
     on noise unless `calibration` is given, which matters only for the size of composed curves.
     """
     nef = load_file(source)
+    if nef is None and model_id is not None:
+        raise InputError("a model id picks a model of a NEF; a source model has none")
     if nef is None:
         nef = parser.load(
             compile_for_timing(source, target, calibration, options, progress or silent)
@@ -64,8 +67,18 @@ def compile_for_timing(
     with warnings.catch_warnings():
         if calibration is None:
             warnings.simplefilter("ignore", KneronWarning)  # about accuracy on noise
-            graph = trim(read_for_chip(source, options.input_shapes, options.end_at, target)).graph
-            shape = (_NOISE_SAMPLES, *graph.values[graph.inputs[0]].shape[1:])
-            calibration = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32)
+            head = trim(read_for_chip(source, options.input_shapes, options.end_at, target)).head
+            calibration = _noise(head.values[head.inputs[0]])
         model = compiling.quantize_model(source, calibration, options, target, progress)
+    if model.cut:
+        kinds = ", ".join(dict.fromkeys(verdict.op_type for verdict in model.cut))
+        warn(f"the time is without the last {len(model.cut)} node(s) ({kinds}), left to the host")
     return target.generate({compiling.DEFAULT_MODEL_ID: model.graph}, progress=progress).nef
+
+
+def _noise(source_input: Value) -> np.ndarray:
+    """Bytes take all their values, and real numbers those of the device's usual pictures."""
+    shape, rng = (_NOISE_SAMPLES, *source_input.shape), np.random.default_rng(0)
+    if source_input.dtype in ("uint8", "int8"):
+        return rng.integers(0, 256, shape, np.uint8).view(source_input.dtype)
+    return rng.uniform(-0.5, 0.5, shape).astype(np.float32)

@@ -46,16 +46,26 @@ def describe_outline(outline: Sequence[LayerOutline]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for number, (kind, inputs, outputs, offset, stages) in enumerate(outline):
         channels = [f"{inputs} to {outputs} channels"] if outputs else []
-        rows.append(
-            {
-                "name": f"layer_{number}",
-                "type": kind,
-                "details": ", ".join([*channels, *stages, f"command at {offset:#x}"]),
-                **{key: [] for key in ("inputs", "outputs", "shape", "model_outputs")},
-                **{"dtype": None, "weights": 0, "macs": 0, "weight_histogram": None},
-            }
-        )
+        details = ", ".join([*channels, *stages, f"command at {offset:#x}"])
+        rows.append(blank_row(f"layer_{number}", kind) | {"details": details})
     return rows
+
+
+def blank_row(name: str, kind: str) -> dict[str, Any]:
+    """The row of a layer of which nothing more is known."""
+    return {
+        "name": name,
+        "type": kind,
+        "details": "",
+        "inputs": [],
+        "outputs": [],
+        "shape": [],
+        "dtype": None,
+        "weights": 0,
+        "macs": 0,
+        "weight_histogram": None,
+        "model_outputs": [],
+    }
 
 
 def layer_type(layer: Layer) -> str:

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
 from kneron_mdl.analysis import estimate
 from kneron_mdl.cli._common import NUMBER, PATH, chip_option, json_option, progress_display
-from kneron_mdl.cli._compiler_options import Shapes, end_at_option, input_shape_option
+from kneron_mdl.cli._compiler_options import end_at_option, input_shape_option, pixel_options
 from kneron_mdl.reports import estimates
 
 
@@ -24,15 +25,15 @@ from kneron_mdl.reports import estimates
 )
 @input_shape_option
 @end_at_option
+@pixel_options
 @json_option
 def command(
     file: Path,
     model_id: int | None,
     target: str | None,
     data: Path | None,
-    input_shapes: Shapes,
-    end_at: tuple[str, ...],
     as_json: bool,
+    **source_choices: Any,
 ) -> None:
     """Say how fast FILE, a NEF or an ONNX or TFLite network, will run on the chip.
 
@@ -40,10 +41,10 @@ def command(
     and the link to the host are not counted.
     """
     options = None
-    if input_shapes or end_at:
+    if any(source_choices.values()):
         from kneron_mdl.compiler import CompileOptions
 
-        options = CompileOptions(input_shapes, end_at)
+        options = CompileOptions(**source_choices)
     with progress_display() as progress:
         found = estimate(
             file, model_id, target=target, calibration=data, options=options, progress=progress

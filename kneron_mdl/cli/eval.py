@@ -18,7 +18,7 @@ from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.data.cells import as_number
 from kneron_mdl.data.yolo import LONG_LINES
 from kneron_mdl.evaluation.driver import IOU_THRESHOLD, SCORE_THRESHOLD, evaluate
-from kneron_mdl.reports.eval_text import LISTED, report_text
+from kneron_mdl.reports.evaluation.terminal import LISTED, text
 
 
 @click.command("eval")
@@ -77,11 +77,11 @@ def command(
         click.echo(printable(f"Unreadable: {entry['picture']}: {entry['error']}"), err=True)
     if report["unreadable_count"] > LISTED:
         click.echo(f"Unreadable: {report['unreadable_count'] - LISTED} more", err=True)
-    click.echo(json.dumps(report) if as_json else report_text(report))
+    click.echo(json.dumps(report) if as_json else text(report))
     if page:
-        from kneron_mdl.reports.eval_page import render
+        from kneron_mdl.reports.evaluation.page import render_page
 
-        write_atomically(page, render(report, file.name).encode())
+        write_atomically(page, render_page(report, file.name).encode())
 
 
 @contextmanager

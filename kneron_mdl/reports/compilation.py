@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kneron_mdl._support.notices import printable
-from kneron_mdl._support.text import table
+from kneron_mdl._support.text import shape_text, table
 from kneron_mdl.graph import Value
 from kneron_mdl.npu_sim.estimate import estimate_model
 from kneron_mdl.parser import Model, load
@@ -18,13 +18,14 @@ if TYPE_CHECKING:
 
 Report = dict[str, Any]
 
+FORMAT_VERSION = 1
 _NAMES_SHOWN = 3
 
 
 def describe_check(result: "ModelCheck") -> Report:
     """The JSON of `check`."""
     return {
-        "version": 1,
+        "version": FORMAT_VERSION,
         "nodes": [dataclasses.asdict(verdict) for verdict in result.verdicts],
         "compiles": not result.problem,
         "problem": result.problem,
@@ -48,8 +49,9 @@ def check_text(result: "ModelCheck") -> str:
 
 
 def describe(result: "Compilation", path: Path) -> Report:
+    """The JSON of `compile`."""
     return {
-        "version": 1,
+        "version": FORMAT_VERSION,
         "file": str(path),
         "target": result.target,
         "file_bytes": len(result.nef),
@@ -88,6 +90,7 @@ def _tensor(name: str, value: Value) -> Report:
 
 
 def text(report: Report, every_layer: bool) -> str:
+    """What `compile` prints for a result of `describe`."""
     lines = [line for model in report["models"] for line in _model_lines(model, every_layer)]
     sizes = f"{_size(report['file_bytes'])}; it takes {_size(report['dram_bytes'])} on the device"
     lines.append(printable(f"Wrote {report['file']} ({sizes})."))
@@ -97,23 +100,26 @@ def text(report: Report, every_layer: bool) -> str:
 
 def _model_lines(model: Report, every_layer: bool) -> Iterator[str]:
     yield f"Model {model['id']}, calibrated with {model['calibration_samples']} input(s)"
-    yield from _indented(table(list(_facts(model))))
+    yield table(list(_facts(model)), indent=2)
     if model["cut"]:
         yield "Cut off, for your application to do:"
-        yield from _indented(table([(x["name"], x["op_type"], x["reason"]) for x in model["cut"]]))
+        yield table([(x["name"], x["op_type"], x["reason"]) for x in model["cut"]], indent=2)
     yield "Signal-to-noise ratio" + (":" if every_layer else " of the layers that lose most:")
     rows = [
-        (x["name"], x["kind"], _shape(x["shape"]), f"{x['own_snr']} dB", f"{x['snr']} dB")
+        (x["name"], x["kind"], shape_text(x["shape"]), f"{x['own_snr']} dB", f"{x['snr']} dB")
         for x in model["layers" if every_layer else "worst_layers"]
     ]
-    yield from _indented(table([("Layer", "Kind", "Shape", "Alone", "So far"), *rows]))
+    yield table([("Layer", "Kind", "Shape", "Alone", "So far"), *rows], indent=2)
     yield from _inferred_lines(model["inferred"], every_layer)
     yield ""
 
 
 def _facts(model: Report) -> Iterator[tuple[str, str]]:
     source, limit = model["input"], 2.0 ** (7 - model["input"]["radix"])
-    yield "Input", f"{_shape(source['shape'])}, radix {source['radix']} (-{limit:g} to {limit:g})"
+    yield (
+        "Input",
+        f"{shape_text(source['shape'])}, radix {source['radix']} (-{limit:g} to {limit:g})",
+    )
     if options := model["preprocessing"]:
         flags = (
             f"--{key.replace('_', '-')} {options[key]}"
@@ -126,7 +132,7 @@ def _facts(model: Report) -> Iterator[tuple[str, str]]:
         feeds = ", ".join(output["feeds"])
         yield (
             f"Output {index}",
-            f"{_shape(output['shape'])} for {feeds}; signal-to-noise {output['snr']} dB",
+            f"{shape_text(output['shape'])} for {feeds}; signal-to-noise {output['snr']} dB",
         )
     parts = (("weights", "weight"), ("commands", "command"), ("work buffer", "work"))
     yield "Memory", ", ".join(f"{name} {_size(model[f'{key}_bytes'])}" for name, key in parts)
@@ -144,14 +150,6 @@ def _inferred_lines(uses: list[Report], every_layer: bool) -> Iterator[str]:
         shown = list(names)[: None if every_layer else _NAMES_SHOWN]
         more = f" and {len(names) - len(shown)} more (--layers)" if len(shown) < len(names) else ""
         yield printable(f"  {form}: {', '.join(shown)}{more}")
-
-
-def _indented(block: str) -> Iterator[str]:
-    return (f"  {line}" for line in block.split("\n"))
-
-
-def _shape(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
 
 
 def _size(count: int) -> str:

@@ -42,14 +42,17 @@ def if_possible(model: Model, layers: bool = False) -> Estimate | None:
 
 
 def summary(estimate: Estimate) -> str:
+    """The speed, and the knots that it leaves out."""
     knots = f", plus {estimate.cpu_knots} CPU knot(s)" if estimate.cpu_knots else ""
     return speed(estimate.milliseconds) + knots
 
 
 def speed(milliseconds: float) -> str:
+    """A time and its frame rate."""
     rate = 1000 / milliseconds if milliseconds else 0
     frames = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
-    return f"about {milliseconds:,.{1 if milliseconds >= 10 else 2}f} ms ({frames} frames a second)"
+    decimals = 1 if milliseconds >= 10 else 2 if milliseconds >= 0.1 else 3
+    return f"about {milliseconds:,.{decimals}f} ms ({frames} frames a second)"
 
 
 def _layer_table(estimate: Estimate) -> Table:

@@ -7,6 +7,8 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl import analysis, graph, npu_sim
+from kneron_mdl.analysis.estimation import compile_for_timing
+from kneron_mdl.compiler import compiling
 from kneron_mdl.compiler.targets import kl520
 from kneron_mdl.npu_sim.estimate import estimate_model
 from kneron_mdl.npu_sim.timing import Timing, find_timing
@@ -99,3 +101,29 @@ def test_a_source_network_gets_the_time_of_its_compiled_file(kneron, tmp_path):
     assert time("estimate", source, "--calibration", data) == compiled
     assert time("estimate", source) == pytest.approx(compiled, rel=0.05)
     assert time("estimate", source, "--input-shape", "1x3x64x64") > 10 * compiled
+
+
+def test_what_a_source_leaves_to_the_host_is_named():
+    net = networks.Net()
+    model = net.model(net.node("Softmax", "scores", net.conv("first", "x", 3, 8)))
+    with pytest.warns(UserWarning, match=r"without the last 1 node\(s\) \(Softmax\)"):
+        analysis.estimate(model)
+    with pytest.raises(km.InputError, match="a source model has none"):
+        analysis.estimate(model, 3)
+
+
+def test_a_source_that_takes_bytes_is_calibrated_on_all_of_them():
+    net = networks.Net()
+    real = net.node("Cast", "real", "x", to=onnx.TensorProto.FLOAT)
+    model = net.model(net.conv("first", real, 3, 8))
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    nef = compile_for_timing(model, None, None, None, lambda *_: None)
+    assert km.load(nef).model().inputs[0].radix == (-1,)
+
+
+def test_the_models_own_normalisation_reaches_the_compiler(kneron, tmp_path, monkeypatch):
+    seen, quantize = [], compiling.quantize_model
+    monkeypatch.setattr(compiling, "quantize_model", lambda *a: seen.append(a[2]) or quantize(*a))
+    onnx.save(networks.plain(), source := tmp_path / "net.onnx")
+    kneron("estimate", source, "--mean", "1,2,3", "--bgr")
+    assert [(each.mean, each.bgr) for each in seen] == [((1, 2, 3), True)]

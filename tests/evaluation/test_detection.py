@@ -10,7 +10,7 @@ import kneron_mdl as km
 from kneron_mdl.evaluation import evaluate, open_dataset
 from kneron_mdl.evaluation.average_precision import AveragePrecision
 from kneron_mdl.postprocess import Detections
-from kneron_mdl.reports.eval_page import render
+from kneron_mdl.reports.evaluation.page import render_page
 from tests.cli.models import float_detector, save_cells, save_colour
 
 COCO_ORDER = (
@@ -341,4 +341,4 @@ def test_a_detector_is_compared_without_labels(score, tmp_path):
     report = score(against=source, out=tmp_path / "out")
     assert (report["labelled"], report["map"], report["float"]["agreement"]) == (0, None, 1)
     assert len(json.loads((tmp_path / "out/detections.json").read_text())) == 3
-    assert "Box agreement" in render(report, "name")
+    assert "Box agreement" in render_page(report, "name")

@@ -6,7 +6,7 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl.analysis.inspection import Description
-from kneron_mdl.analysis.layer_table import histogram
+from kneron_mdl.analysis.layer_table import blank_row, histogram
 from kneron_mdl.core.errors import Error
 from kneron_mdl.npu_sim.estimate import Estimate
 from kneron_mdl.parser import Model, Nef, Tensor
@@ -99,21 +99,10 @@ def _weights(description: Description, model: Model) -> Description | None:
 
 
 def _node(name: str, kind: str, inputs: Sequence[str], shape: Sequence[int] = ()) -> Description:
-    return {
-        "name": name,
-        "type": kind,
-        "details": "",
-        "inputs": inputs,
-        "outputs": [name],
-        "shape": shape,
-        "weights": 0,
-        "macs": 0,
-        "weight_histogram": None,
-        "model_outputs": [],
-    }
+    return blank_row(name, kind) | {"inputs": inputs, "outputs": [name], "shape": shape}
 
 
-def _outline(model: Description, sources: list[Description]) -> list[Description]:
+def _knots_around_the_npu(model: Description, sources: list[Description]) -> list[Description]:
     """What is known of a model that cannot be lifted: its knots, and the NPU as one step."""
     nodes = [_node("npu", "NPU commands", [source["name"] for source in sources])]
     makers: dict[tuple[str, int], str] = {}
@@ -144,7 +133,7 @@ def _graph(model: Description, estimate: Estimate | None) -> Description:
         for tensor in model[role + "s"]
     ]
     if model["layers"] is None:
-        nodes = sources + _outline(model, sources)
+        nodes = sources + _knots_around_the_npu(model, sources)
         remark = f"Only an outline, as its layers cannot be read: {model['no_layers_because']}"
     elif "only_outlined_because" in model:
         nodes = model["layers"]

@@ -164,7 +164,7 @@ def layer_table(layers: list[Description]) -> Table:
             layer["type"],
             ", ".join(layer["inputs"]),
             shape_text(layer["shape"]),
-            ", ".join(filter(None, [layer["details"], *output_labels(layer)])),
+            ", ".join(filter(None, [layer["details"], *_output_labels(layer)])),
             _count(layer["weights"]),
             _count(layer["macs"]),
         )
@@ -177,7 +177,7 @@ def layer_table(layers: list[Description]) -> Table:
     return Table(title, ("Layer", "Type", "Reads", "Result", "Details", ">Weights", ">MACs"), rows)
 
 
-def output_labels(layer: Description) -> list[str]:
+def _output_labels(layer: Description) -> list[str]:
     return [f"output {index}" for index in layer["model_outputs"]]
 
 

@@ -79,7 +79,7 @@ class ModelConfig:
         _write_report(output_folder(output_dir), nef)
         (timing,) = estimate(nef)
         # Scripts look for the last line, which is the vendor's.
-        return f"{estimates.text([timing])}\n\noutput_fps = {1000 / timing.milliseconds:.6g}"
+        return f"{estimates.text([timing])}\n\noutput_fps = {timing.frames_per_second:.6g}"
 
     def analysis(
         self,

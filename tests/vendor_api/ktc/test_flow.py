@@ -24,7 +24,7 @@ from tests.vendor_api.ktc.models import (
     finished,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:the last .* not in the NEF")
+pytestmark = pytest.mark.filterwarnings("ignore:.*the last . node")
 
 
 def on_each_file(model, given, folder, pictures=PICTURES, **options):

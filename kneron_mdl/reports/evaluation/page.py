@@ -8,12 +8,19 @@ from typing import Any
 
 from PIL import Image
 
-from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import Error
+from kneron_mdl.data.pictures import read_picture
+from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.reports import html
-from kneron_mdl.reports.eval_figures import class_name, headline, percent, worst_confusions
+from kneron_mdl.reports.evaluation.figures import (
+    Report,
+    class_name,
+    decibels,
+    headline,
+    percent,
+    worst_confusions,
+)
 
-Report = dict[str, Any]
 Listing = tuple[str, Sequence[str], Sequence[Sequence[Any]]]  # title, heads, rows
 
 _MATRIX_CLASSES = 24
@@ -21,7 +28,7 @@ _CONFUSIONS = 100
 _THUMBNAIL = (160, 160)
 
 
-def render(report: Report, model_name: str) -> str:
+def render_page(report: Report, model_name: str) -> str:
     """The page for a report of `evaluate`."""
     is_detection = report["task"] == "detection"
     has_classes = not is_detection and report["labelled"]
@@ -30,7 +37,7 @@ def render(report: Report, model_name: str) -> str:
         "evaluation.html",
         title=f"Evaluation of {model_name}",
         report=report,
-        preprocessing=dram_formats.Preprocessing(**report["preprocessing"]),
+        preprocessing=Preprocessing(**report["preprocessing"]),
         headline=headline(report),
         curves={f"IoU {overlap}": values for overlap, values in curves.items()},
         matrix=_matrix(report) if has_classes else None,
@@ -66,7 +73,7 @@ def _boxes(report: Report) -> Iterator[Listing]:
 
 def _remarks(report: Report) -> Iterator[Listing]:
     rows = [
-        (row["name"], row["snr_db"] and f"{row['snr_db']:.1f} dB", f"{row['max_error']:.3g}")
+        (row["name"], decibels(row["snr_db"]), f"{row['max_error']:.3g}")
         for row in report.get("float", {}).get("outputs", ())
     ]
     yield "Against the float model", ("Output", "Signal to noise", "Largest error"), rows
@@ -100,7 +107,7 @@ def _mistakes(report: Report) -> list[dict[str, Any]]:
 
 def _thumbnail(path: str) -> str:
     try:
-        image = Image.fromarray(dram_formats.read_picture(path))
+        image = Image.fromarray(read_picture(path))
     except Error:
         return ""  # it has changed since it was scored
     image.thumbnail(_THUMBNAIL)

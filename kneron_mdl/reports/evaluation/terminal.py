@@ -1,23 +1,29 @@
 """The report of an evaluation as text."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.text import table
 from kneron_mdl.dram_formats import Preprocessing
-from kneron_mdl.reports.eval_figures import class_name, headline, percent, worst_confusions
+from kneron_mdl.reports.evaluation.figures import (
+    Report,
+    class_name,
+    decibels,
+    headline,
+    percent,
+    worst_confusions,
+)
 
 LISTED = 10  # the rows of a list that may be long
 _MATRIX_CLASSES = 12
 
 
-def report_text(report: dict[str, Any]) -> str:
+def text(report: Report) -> str:
     """The figures of a report from `evaluate`, for a terminal."""
     return "\n".join(map(printable, _lines(report)))
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: Report) -> Iterator[str]:
     model = report["model"]
     yield f"Model {model['id']} for {model['target']}; {Preprocessing(**report['preprocessing'])}"
     resumed = f", {report['resumed']} from an earlier run" if report["resumed"] else ""
@@ -26,7 +32,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield from _table([[name, value] for name, value in headline(report)])
     for output in report.get("float", {}).get("outputs", ()):
-        ratio = "none" if output["snr_db"] is None else f"{output['snr_db']:.1f} dB"
+        ratio = decibels(output["snr_db"])
         yield f"{output['name']}: signal to noise {ratio}, largest error {output['max_error']:.3g}"
     if not report["classes"]:
         return
@@ -49,7 +55,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield from _table([["Truth", "Answer", "Pictures"], *rows], text_columns=2)
 
 
-def _matrix(report: dict[str, Any]) -> Iterator[str]:
+def _matrix(report: Report) -> Iterator[str]:
     counts = {(truth, answer): count for truth, answer, count in report["confusion"]}
     numbers = [row["class"] for row in report["classes"]]
     rows = [

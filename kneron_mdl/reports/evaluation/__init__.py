@@ -1,0 +1,1 @@
+"""The two faces of `eval`: text in a terminal, and a web page."""
