@@ -98,7 +98,7 @@ bool flash_read(uint32_t address, uint32_t *into, uint32_t size)
 
 bool flash_erase(uint32_t address)
 {
-    return operate(&erasing, address & ~0xFFFu, 0, 0);
+    return operate(&erasing, address - address % UNIT_BYTES, 0, 0);
 }
 
 bool flash_program(uint32_t address, const uint32_t *data, uint32_t size)

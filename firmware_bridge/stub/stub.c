@@ -22,7 +22,7 @@ enum {
     MEMORY_READ = 0x0001, MEMORY_WRITE = 0x0002, NO_OP = 0x0005, INFO = 0x1000,
     ERASE_UNIT = 0x1002, FLASH_READ = 0x1003, FLASH_WRITE = 0x1004,
     IDENTIFY = 0x2000, STEPS = 0x2001, CHECKSUM = 0x2002, NOTE = 0x2003,
-    FLASH_ID = 0x2004, FLASH_CHECKSUM = 0x2005, FLASH_TO_MEMORY = 0x2006,
+    FLASH_ID = 0x2004, FLASH_CHECKSUMS = 0x2005, FLASH_TO_MEMORY = 0x2006,
 };
 enum { DATA = 1, ACK = 4, BAD_FRAME = 7, REFUSED = 8 };
 
@@ -205,9 +205,9 @@ static uint32_t crc_update(uint32_t polynomial, uint32_t crc, const uint8_t *dat
     return crc;
 }
 
-static uint32_t crc32(uint32_t crc, const void *data, uint32_t size)
+static uint32_t crc32(const void *data, uint32_t size)
 {
-    return ~crc_update(0xEDB88320, ~crc, data, size);
+    return ~crc_update(0xEDB88320, ~0u, data, size);
 }
 
 static uint32_t frame_crc(uint32_t data_bytes)
@@ -262,32 +262,51 @@ static int answer_word(uint32_t value)
 }
 
 #ifdef HAS_FLASH
+/* Both work on several units, since an adapter may add milliseconds to every reply. */
+#define MAX_UNITS 16
+
+static int erase_units(uint32_t address, uint32_t length)
+{
+    for (uint32_t done = 0; done < length; done += UNIT_BYTES)
+        if (!flash_erase(address + done))
+            return FAILED;
+    return 0;
+}
+
+static int checksum_units(uint32_t address, uint32_t length)
+{
+    uint32_t crcs[MAX_UNITS], count = 0;
+    for (uint32_t done = 0; done < length; done += UNIT_BYTES) {
+        uint32_t size = MIN(length - done, UNIT_BYTES);
+        if (!flash_read(address + done, frame.data, size))
+            return FAILED;
+        crcs[count++] = crc32(frame.data, size);
+    }
+    for (uint32_t i = 0; i < count; i++)
+        frame.data[i] = crcs[i];
+    return 4 * count;
+}
+
 static int serve_flash(uint32_t address, uint32_t length)
 {
-    uint32_t source = frame.data[0], size = frame.data[1], crc = 0;
+    uint32_t source = frame.data[0], size = frame.data[1];
+    bool in_flash = inside(0, FLASH_BYTES, address, length);
+    bool few_units = in_flash && length <= MAX_UNITS * UNIT_BYTES;
     switch (frame.code) {
     case FLASH_ID:
         return flash_id(frame.data) ? answer_word(frame.data[0] & 0xFFFFFF) : FAILED;
     case ERASE_UNIT:
-        return inside(0, FLASH_BYTES, address, 1) && flash_erase(address) ? 0 : FAILED;
+        return few_units ? erase_units(address, length) : FAILED;
     case FLASH_WRITE:
-        if (!inside(0, FLASH_BYTES, address, length) || address % 4)
+        if (!in_flash || address % 4)
             return FAILED;
         return flash_program(address, frame.data, length) ? 0 : FAILED;
     case FLASH_READ:
-        if (!inside(0, FLASH_BYTES, address, length) || length > MAX_DATA_BYTES)
+        if (!in_flash || length > MAX_DATA_BYTES)
             return FAILED;
         return flash_read(address, frame.data, length) ? (int)length : FAILED;
-    case FLASH_CHECKSUM:
-        if (!inside(0, FLASH_BYTES, address, length))
-            return FAILED;
-        for (uint32_t done = 0; done < length; done += size) {
-            size = MIN(length - done, MAX_DATA_BYTES);
-            if (!flash_read(address + done, frame.data, size))
-                return FAILED;
-            crc = crc32(crc, frame.data, size);
-        }
-        return answer_word(crc);
+    case FLASH_CHECKSUMS:
+        return few_units ? checksum_units(address, length) : FAILED;
     case FLASH_TO_MEMORY: /* the data is the address in flash, and the size */
         if (length != 8 || (address | size) % 4 || !in_ddr(address, size) ||
             !inside(0, FLASH_BYTES, source, size))
@@ -327,7 +346,7 @@ static int serve(uint32_t address, uint32_t length)
             REG(address + 4 * i) = frame.data[i];
         return 0;
     case CHECKSUM:
-        return in_ddr(address, length) ? answer_word(crc32(0, (void *)address, length)) : FAILED;
+        return in_ddr(address, length) ? answer_word(crc32((void *)address, length)) : FAILED;
     case STEPS: {
         const struct step *steps = (const struct step *)frame.data;
         uint32_t count = length / sizeof *steps;

@@ -29,6 +29,7 @@ void delay(uint32_t microseconds);                              /* at least this
 bool wait_for(uint32_t address, uint32_t mask, uint32_t value); /* false after WAIT_US */
 
 /* kl520_flash.c. Each returns false if the controller or the flash does not finish in time. */
+#define UNIT_BYTES 4096 /* erased at once */
 bool flash_id(uint32_t *id);
 bool flash_read(uint32_t address, uint32_t *into, uint32_t size);
 bool flash_erase(uint32_t address);

@@ -6,6 +6,7 @@ from firmware_bridge.flash_contents import ERASED
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.core.errors import DeviceError
 from kneron_mdl.core.flash_maps import FlashMap
+from kneron_mdl.core.open_stub import MAX_UNITS, OpenStub
 from kneron_mdl.core.programmer import MAX_DATA_BYTES
 from kneron_mdl.core.stub_client import Programmer
 
@@ -13,7 +14,6 @@ WRITE_ROUNDS = 3
 
 _SAMPLE_BYTES = 32
 _WASTED_UNITS = 2  # how much comparing may cost beyond what it has saved
-_UNITS_IN_A_CHECKSUM = 16
 
 Unit = tuple[int, bytes]
 
@@ -34,8 +34,8 @@ class FlashWriter:
 
     def find_stale(self, units: Sequence[Unit]) -> list[Unit]:
         """The units to write. Reading one costs half as much as writing and verifying it."""
-        if self._programmer.has_checksums:
-            return self._wrong_by_checksum("compare", units)
+        if isinstance(self._programmer, OpenStub):
+            return self._wrong_by_checksum(self._programmer, "compare", units)
         stale = []
         credit_bytes = _WASTED_UNITS * self._unit_bytes
         for index, (address, data) in enumerate(units):
@@ -49,9 +49,8 @@ class FlashWriter:
     def write(self, units: Sequence[Unit]) -> None:
         """Erase, write and verify. A unit that comes out wrong gets further tries."""
         for _ in range(WRITE_ROUNDS):
-            for index, (address, _) in enumerate(units):
-                self._programmer.erase(address)
-                self._progress("erase", index + 1, len(units))
+            for address, data in self._runs("erase", units, self._programmer.units_in_an_erase):
+                self._programmer.erase(address, len(data))
             for address, piece in self._pieces("write", units):
                 if piece.strip(ERASED):
                     self._programmer.write(address, piece)
@@ -88,8 +87,8 @@ class FlashWriter:
         return len(data)
 
     def _wrong(self, units: Sequence[Unit]) -> list[Unit]:
-        if self._programmer.has_checksums:
-            return self._wrong_by_checksum("verify", units)
+        if isinstance(self._programmer, OpenStub):
+            return self._wrong_by_checksum(self._programmer, "verify", units)
         wrong = {
             address - address % self._unit_bytes
             for address, piece in self._pieces("verify", units)
@@ -97,16 +96,21 @@ class FlashWriter:
         }
         return [unit for unit in units if unit[0] in wrong]
 
-    def _wrong_by_checksum(self, stage: str, units: Sequence[Unit]) -> list[Unit]:
-        """A frame costs more than the checksum, so neighbours are first tried together."""
-        holds, wrong = self._programmer.holds, []
-        for first in range(0, len(units), _UNITS_IN_A_CHECKSUM):
-            group = units[first : first + _UNITS_IN_A_CHECKSUM]
-            adjacent = group[-1][0] - group[0][0] == (len(group) - 1) * self._unit_bytes
-            if not (adjacent and holds(group[0][0], b"".join(data for _, data in group))):
-                wrong += [unit for unit in group if not holds(*unit)]
-            self._progress(stage, first + len(group), len(units))
-        return wrong
+    def _wrong_by_checksum(self, stub: OpenStub, stage: str, units: Sequence[Unit]) -> list[Unit]:
+        wrong = {at for run in self._runs(stage, units, MAX_UNITS) for at in stub.wrong_units(*run)}
+        return [unit for unit in units if unit[0] in wrong]
+
+    def _runs(self, stage: str, units: Sequence[Unit], most: int) -> Iterator[Unit]:
+        """Up to `most` neighbours joined, so that one request serves them all."""
+        done = 0
+        while done < len(units):
+            address, data = units[done][0], b""
+            for at, more in units[done : done + most]:
+                if at != address + len(data):
+                    break
+                data, done = data + more, done + 1
+            yield address, data
+            self._progress(stage, done, len(units))
 
     def _pieces(self, stage: str, units: Sequence[Unit]) -> Iterator[Unit]:
         done, total = 0, sum(len(data) for _, data in units)

@@ -67,10 +67,8 @@ class Kdp2Client:
             load_firmware(self.link, self._firmware)
         try:
             info = self.system_info(_FIRST_WAIT_S)
-        except (
-            DeviceError,
-            DeadlineError,
-        ):  # it took the request for data that an earlier host owed
+        except (DeviceError, DeadlineError):
+            # It took the request for data that an earlier host owed.
             self.link.drain(transfers=_MOST_STALE_RESULTS)
             info = self.system_info()
         if info.version[:2] not in _KNOWN_VERSIONS:

@@ -182,9 +182,8 @@ class UsbLink:
                 "not; it prints on UART0 (--port)"
             )
         with suppress(DeadlineError), self._watched("give its log", wait_s):
-            return bytes(self.device.handle.read(self._log, _LOG_BYTES, _ms(wait_s))).split(b"\0")[
-                0
-            ]
+            text = bytes(self.device.handle.read(self._log, _LOG_BYTES, _ms(wait_s)))
+            return text.partition(b"\0")[0]
         return b""
 
     def reconnect(self, pause_s: float = _RECONNECT_PAUSE_S) -> None:

@@ -48,7 +48,7 @@ class Kdp2Function(UsbFunction):
         self._commands: dict[int, Callable[[bytes], None]] = {
             kdp2.LOAD_MODEL: self._load_model,
             kdp2.MEMORY_READ: lambda body: self._read(board.memory.read, body),
-            kdp2.MEMORY_WRITE: lambda body: self._write(board.memory.write, body),
+            kdp2.MEMORY_WRITE: lambda body: self._write(board.memory.write, body, kdp2.CUT_SHORT),
             kdp2.SYSTEM_INFO: lambda body: self.send(system_info(board)),
             kdp2.MODEL_INFO: self._describe_models,
             kdp2.LOAD_FLASHED_MODEL: self._load_flashed_model,
@@ -135,10 +135,10 @@ class Kdp2Function(UsbFunction):
         if fits:
             self.send(read(word(body, 0), word(body, 1)))
 
-    def _write(self, write: Callable[[int, bytes], None], body: bytes) -> None:
+    def _write(self, write: Callable[[int, bytes], None], body: bytes, short_code: int = 0) -> None:
         def store(data: bytes) -> None:
             write(word(body, 0), data)
-            self.send(words(0))
+            self.send(words(0 if len(data) == word(body, 1) else short_code))
 
         self.expect(min(word(body, 1), MAX_BULK_BYTES), store)
 

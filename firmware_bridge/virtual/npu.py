@@ -19,7 +19,7 @@ from kneron_mdl.parser.model import Knot, Model, Segment
 _NOISE = np.random.default_rng(0).integers(0, 256, 65521, np.uint8)  # a prime, so no row repeats
 _FILL_BYTES = 1 << 18
 _IDLE_POLLS = 2  # before any work shows
-_WORK_PER_POLL_S = 0.5  # the board must go on answering while a large model is simulated
+_WORK_PER_POLL_S = 0.25  # the board must go on answering while a large model is simulated
 _BUS_ERROR, _COMMAND_ERROR = 0x100, 0x800
 
 
@@ -70,6 +70,7 @@ class VirtualNpu:
         self._settings = [chip.NPU + offset for offset in offsets if offset != RUN]
         self.addresses = {chip.INTERRUPTS, *(s[1] for s in steps), *(chip.NPU + o for o in offsets)}
         self.runs = 0  # writes to RUN
+        self.simulated_s = 0.0  # real time, of which a chip would need a small part
         self._decoded: tuple[list[int], ReferenceEngine] | None = None
         self.reset()
 
@@ -114,19 +115,21 @@ class VirtualNpu:
         if self._options.faults.npu_error:
             self._end(_BUS_ERROR)
             return
-        end = time.process_time() + _WORK_PER_POLL_S
+        start = time.perf_counter()
         try:
-            self._work = self._work or (Stop(0) for _ in self._engine().run(self._ddr))
+            self._work = self._work or self._engine().each_step(self._ddr)
             for step in self._work:
                 if isinstance(step, Stop):
                     self._end(self._chip.STOP)
                     return
-                if time.process_time() > end:
+                if time.perf_counter() - start > _WORK_PER_POLL_S:
                     return
         except Error as error:
             self._fail(str(error))
         else:
             self._end(self._chip.END)
+        finally:
+            self.simulated_s += time.perf_counter() - start
 
     def _end(self, interrupts: int) -> None:
         self._interrupts |= interrupts

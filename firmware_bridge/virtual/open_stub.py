@@ -7,6 +7,7 @@ from firmware_bridge.virtual.machine import Machine, Program
 from kneron_mdl.core import open_stub, register_steps
 from kneron_mdl.core import programmer as frames
 from kneron_mdl.core.kdp import word, words
+from kneron_mdl.core.open_stub import MAX_UNITS, UNIT_BYTES
 from kneron_mdl.core.register_steps import STEP_BYTES
 
 _BYTE_WAIT_S = 0.5
@@ -24,6 +25,11 @@ class _Refused(Exception):
 def _require(condition: object) -> None:
     if not condition:
         raise _Refused
+
+
+def _units(address: int, length: int) -> range:
+    _require(address + length <= _FLASH_BYTES and length <= MAX_UNITS * UNIT_BYTES)
+    return range(address, address + length, UNIT_BYTES)
 
 
 class OpenStubProgram(Program):
@@ -137,9 +143,9 @@ class OpenStubProgram(Program):
             case frames.FLASH_ID:
                 return words(_WINBOND_NOR | (flash.layout.size_bytes - 1).bit_length() << 16)
             case frames.ERASE_UNIT:
-                _require(address < _FLASH_BYTES)
-                flash.erase(address)
-                self._busy_s = board.options.erase_s
+                for at in _units(address, length):
+                    flash.erase(at)
+                    self._busy_s += board.options.erase_s
                 return b""
             case frames.WRITE:
                 _require(address + length <= _FLASH_BYTES and address % 4 == 0)
@@ -148,9 +154,11 @@ class OpenStubProgram(Program):
             case frames.READ:
                 _require(address + length <= _FLASH_BYTES and length <= frames.MAX_DATA_BYTES)
                 return flash.read(address, length)
-            case frames.FLASH_CHECKSUM:
-                _require(address + length <= _FLASH_BYTES)
-                return words(zlib.crc32(flash.read(address, length)))
+            case frames.FLASH_CHECKSUMS:
+                sizes = {
+                    at: min(address + length - at, UNIT_BYTES) for at in _units(address, length)
+                }
+                return words(*(zlib.crc32(flash.read(*each)) for each in sizes.items()))
             case frames.FLASH_TO_MEMORY if length == 8:
                 source, size = word(data, 0), word(data, 1)
                 _require(board.bus.in_ddr(address, size) and source + size <= _FLASH_BYTES)

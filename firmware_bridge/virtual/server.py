@@ -91,14 +91,16 @@ class BoardServer:
         baud = self._port.baud()
         program = self.board.program
         is_stub = isinstance(program, Stub | OpenStubProgram)
-        self._used_stub = program if is_stub and baud == program.baud else None
+        self._used_stub = program if is_stub and baud in (None, program.baud) else None
         self._reset_at = None
         self.board.receive(data, self._now(), baud if self.board.options.paced else None)
 
     def host_arrived(self) -> None:
         is_socket = isinstance(self._port, ports.SocketPort)
         self._greet_at = self._now() + (_SOCKET_GREETING_S if is_socket else 0)
-        if isinstance(self.board.program, Stub) and self._waits_for_reset():
+        # A socket shows no rate, so there a new connection is the sign. Our stub needs no reset.
+        returned = is_socket and self.board.program is self._used_stub
+        if isinstance(self.board.program, Stub) and (returned or self._waits_for_reset()):
             self._greet_at = None
             self.board.reset()
 

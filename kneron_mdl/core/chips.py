@@ -36,7 +36,7 @@ class Chip:
     even_layouts: "tuple[str, ...]" = ()  # they clear bit 0 of a value, as all HL layouts do
 
     # The stock firmware
-    dram: "tuple[int, int] | None" = None  # its model space: first address, end
+    dram: "tuple[int, int] | None" = None  # what the vendor allows models: first address, end
     legacy_knots = False  # it runs the CPU nodes of a legacy setup.bin
     knot_operators = ""  # those that it runs otherwise, with spaces between; "" if not known
     softmax_on_one_axis = False  # otherwise on all from that axis on, as before opset 13
@@ -107,7 +107,7 @@ KL520 = Chip(
     firmware_in_flash=False,
     takes_yuv420=False,
     rgba_alignment=16,
-    dram=(0x60000000, 0x61400000),
+    dram=(0x60000000, 0x60000000 + (35 << 20)),
     legacy_knots=True,
     nmem_bytes=512 * 1024,
     instruction_table="kl520_instructions",
@@ -122,7 +122,7 @@ KL720 = Chip(
     legacy_header=KL720_HEADER,
     input_nodes=True,
     takes_yuv420=False,
-    dram=(0x80220000, 0x85900000),
+    dram=(0x80220000, 0x80220000 + (75 << 20)),
     knot_operators="Add Sub Mul Div Exp Sqrt Cast Reshape Expand Softmax Gather Transpose "
     "InstanceNormalization LpNormalization",
     max_inputs=5,

@@ -47,6 +47,7 @@ RESULT_NUMBER_WORD = 83
 
 PICTURE_TOO_SMALL = 22
 BAD_WIDTH = 23
+CUT_SHORT = 31
 NO_SUCH_MODEL = 35
 UNKNOWN_JOB = 100
 INFERENCE_FAILED = 101
@@ -64,7 +65,7 @@ _ERRORS = (
     (21, "the model is not valid"),
     (PICTURE_TOO_SMALL, "the picture is narrower or shorter than the model's input"),
     (BAD_WIDTH, "the picture's width does not fill whole words"),
-    (31, "the data does not have the announced size"),
+    (CUT_SHORT, "the data does not have the announced size"),
     (NO_SUCH_MODEL, "the model is not loaded"),
     (UNKNOWN_JOB, "unknown job"),
     (INFERENCE_FAILED, "the inference failed"),

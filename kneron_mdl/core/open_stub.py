@@ -12,6 +12,7 @@ from kneron_mdl.core.stub_client import Programmer
 
 VERSION = 1
 BAUDS = (921600, 460800, 230400, 115200)  # the UART's divisor is 2, 4, 8 and 16
+UNIT_BYTES, MAX_UNITS = 4096, 16  # of the flash, and how many one request may cover
 
 _HEADER_AT = 32  # three words: the mark, the chip and the divisor
 _MARK = b"KMDL"
@@ -52,14 +53,29 @@ class OpenStub(Programmer):
     """Our stub, loaded at `idle_address`. It answers only once the work is done."""
 
     has_checksums = True
+    units_in_an_erase = MAX_UNITS
     _idle_command = frames.MEMORY_READ
     _poll_s = 0.7  # it gives a broken frame 0.5 s
 
     def holds(self, address: int, data: bytes) -> bool:
-        return self._word(frames.FLASH_CHECKSUM, address, len(data), "checksum") == crc32(data)
+        return not self.wrong_units(address, data)
 
-    def erase(self, address: int) -> None:
-        self._ask(frames.request(frames.ERASE_UNIT, address, 1), 0, "erase at %#x" % address)
+    def wrong_units(self, address: int, data: bytes) -> "list[int]":
+        """The address of each 4 KiB of `data` that the flash does not have."""
+        wrong = []
+        for start in range(0, len(data), MAX_UNITS * UNIT_BYTES):
+            size = min(len(data) - start, MAX_UNITS * UNIT_BYTES)
+            offsets = range(start, start + size, UNIT_BYTES)
+            request = frames.request(frames.FLASH_CHECKSUMS, address + start, size)
+            crcs = self._ask(request, 4 * len(offsets), "checksum")
+            for index, at in enumerate(offsets):
+                if word(crcs, index) != crc32(data[at : at + UNIT_BYTES]):
+                    wrong.append(address + at)
+        return wrong
+
+    def erase(self, address: int, size: int = 1) -> None:
+        request, work_s = frames.request(frames.ERASE_UNIT, address, size), size / UNIT_BYTES
+        self._ask(request, 0, "erase at %#x" % address, work_s=work_s)  # it gives a unit 1 s
 
     def flash_id(self) -> int:
         """The flash chip's maker, type and size code, from the lowest byte up."""

@@ -16,7 +16,7 @@ NO_OP = 0x0005
 MEMORY_CLEAR = 0x0006
 INFO = 0x1000
 ERASE_CHIP = 0x1001
-ERASE_UNIT = 0x1002
+ERASE_UNIT = 0x1002  # our own stub takes a length of several units
 READ = 0x1003
 WRITE = 0x1004
 RUN = 0x1005
@@ -26,7 +26,7 @@ STEPS = 0x2001  # takes `register_steps`, and answers how many were completed
 CHECKSUM = 0x2002  # the CRC-32 of any length of DDR
 NOTE = 0x2003  # keeps the address field unless it is 0, and answers with what it keeps
 FLASH_ID = 0x2004
-FLASH_CHECKSUM = 0x2005
+FLASH_CHECKSUMS = 0x2005  # a CRC-32 for each 4 KiB, of 16 at most
 FLASH_TO_MEMORY = 0x2006  # takes the address in flash and the size
 
 DATA = 1
@@ -48,7 +48,7 @@ def _frame(mark: bytes, code: int, address: int, length: int, data: bytes) -> by
 def request(command: int, address: int = 0, length: int = 0, data: bytes = b"") -> bytes:
     """A host's frame. Send it in one write: the stub takes a pause for the end of a frame."""
     length = length or len(data)
-    limit = 0xFFFFFFFF if command in (CHECKSUM, FLASH_CHECKSUM) else MAX_DATA_BYTES
+    limit = 0xFFFFFFFF if command in (CHECKSUM, FLASH_CHECKSUMS, ERASE_UNIT) else MAX_DATA_BYTES
     if not 0 <= address <= 0xFFFFFFFF or not 0 <= length <= limit:
         raise InputError("a programmer frame cannot hold %d bytes at %#x" % (length, address))
     return _frame(REQUEST_MARK, command, address, length, bytes(data))

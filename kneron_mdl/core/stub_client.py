@@ -31,6 +31,7 @@ class Programmer:
     """
 
     has_checksums = False  # without them, verifying means reading back
+    units_in_an_erase = 1
     baud = frames.BAUD
     deadline: "Deadline | None" = None  # the caller's, which cuts every wait short
     _idle_command = frames.READ
@@ -77,8 +78,8 @@ class Programmer:
         """Program erased flash. A stub acknowledges even a failure, so verify it."""
         self._write(frames.WRITE, address, data)
 
-    def erase(self, address: int) -> None:
-        """Erase the unit that holds `address`, and wait until the stub listens again."""
+    def erase(self, address: int, size: int = 1) -> None:
+        """Erase the units of a range, `units_in_an_erase` at most, and wait until that is done."""
         self._ask(frames.request(frames.ERASE_UNIT, address, 1), 0, "erase at %#x" % address)
         if self._erase_wait_s is not None:
             pause(self.link, self._erase_wait_s)
@@ -88,10 +89,12 @@ class Programmer:
         """Start the program whose vector table is at `address`."""
         self._ask(frames.request(frames.RUN, address), 0, "start at %#x" % address)
 
-    def _ask(self, request: bytes, size: int, what: str, repeatable: bool = True) -> bytes:
-        """The `size` bytes of a request's reply."""
+    def _ask(
+        self, request: bytes, size: int, what: str, repeatable: bool = True, work_s: float = 0
+    ) -> bytes:
+        """The `size` bytes of a request's reply, which may come only after `work_s`."""
         for _ in range(_TRIES):
-            data = self._attempt(request, size, what)
+            data = self._attempt(request, size, what, work_s)
             if data is not None:
                 return data
             if not repeatable and not self._in_step:
@@ -135,14 +138,14 @@ class Programmer:
                 self._write_bytes = max(self._write_bytes // 2, self._page_bytes)
         raise _too_noisy(what)
 
-    def _attempt(self, request: bytes, size: int, what: str) -> "bytes | None":
+    def _attempt(self, request: bytes, size: int, what: str, work_s: float = 0) -> "bytes | None":
         """The reply's data. After None, `_in_step` says that surely nothing was done."""
         if not self._in_step:
             drain(self.link, _QUIET_S)
             problem = "the board stopped answering during the %s; check its power and the cable"
             self._await_stub(_REPLY_WAIT_S, problem % what)
         self._in_step, self._owed_bytes = False, size
-        code, data = self._exchange(request, size, _REPLY_WAIT_S) or (0, b"")
+        code, data = self._exchange(request, size, _REPLY_WAIT_S + work_s) or (0, b"")
         if code == (frames.DATA if size else frames.ACK) and len(data) == size:
             self._in_step = True
             return data

@@ -127,7 +127,7 @@ def held(virtual, **known):
 
 
 def on_usb(virtual, source, model_id=None, **options):
-    options["backend"] = VirtualUsbBackend(virtual)
+    options.setdefault("backend", VirtualUsbBackend(virtual))
     return km.Session(source, model_id, "usb", device_options=options)
 
 
@@ -189,6 +189,24 @@ def check_against_simulator(session, source):
         assert_same(
             session.run(*(x / 128 for x in inputs)), simulator.run(*(x / 128 for x in inputs))
         )
+
+
+def interrupting(backend, after_bytes):
+    """The backend, with Ctrl-C pressed once so many bytes have gone out."""
+    write = backend.bulk_write
+
+    def cut(device, endpoint, interface, data, timeout):
+        nonlocal after_bytes
+        if len(data) <= after_bytes:
+            after_bytes -= len(data)
+            return write(device, endpoint, interface, data, timeout)
+        backend.bulk_write = write
+        if whole_packets := after_bytes - after_bytes % device.packet_bytes:
+            write(device, endpoint, interface, data[:whole_packets], timeout)
+        raise KeyboardInterrupt
+
+    backend.bulk_write = cut
+    return backend
 
 
 def firmware_folder(folder, chip):

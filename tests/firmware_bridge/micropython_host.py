@@ -1,4 +1,4 @@
-"""Runs the UART example under MicroPython's Unix port, which has no `machine.UART` of its own."""
+"""Runs a UART example under MicroPython's Unix port, which has no `machine.UART` of its own."""
 
 import select
 import socket
@@ -13,6 +13,9 @@ class UART:
         self.poller.register(self.socket, select.POLLIN)
         self.timeout = timeout
 
+    def init(self, baudrate, timeout):
+        self.timeout = timeout
+
     def read(self, count):
         return self.socket.recv(count) if self.poller.poll(self.timeout) else None
 
@@ -21,4 +24,4 @@ class UART:
 
 
 sys.modules["machine"] = sys.modules.get("__main__") or __import__("__main__")
-__import__("uart_module").main("frame.rgb565", 80, 60, 7)
+exec(sys.argv[2])

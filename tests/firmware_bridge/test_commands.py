@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import kneron_mdl as km
+from firmware_bridge.stub import stub_image
 from firmware_bridge.virtual import BoardServer
 from kneron_mdl.dram_formats import Frame as RawFrame
 from tests.conftest import ROOT
@@ -30,12 +31,23 @@ def flash_arguments(chip, port):
     return "flash", f"{chip}.nef", "--port", port, "--stub", f"{chip}.bin", "--yes"
 
 
-def test_mobilenet_is_flashed_restarted_and_run_in_separate_processes(corpus, files):
+def output_of(*arguments):
+    return subprocess.check_output(bench.command(*arguments), text=True)
+
+
+def test_mobilenet_is_flashed_and_gives_the_published_result_in_separate_processes(corpus, files):
     nef, cat = (corpus / "kl520_mobilenet" / name for name in ("models_520.nef", "cat.jpg"))
+    results = json.loads((corpus / "board_results.json").read_text())
+    published = next(each for each in results if each["name"] == "mobilenet_cat")
     with bench.emulator("KL520", "flash.img") as board:
-        options = "--port", board.port, "--stub", "KL520.bin", "--yes", "--chunk-bytes", 4096
-        subprocess.run(bench.command("flash", nef, *options), check=True)
+        run = "--run", corpus / published["input"], "--", "--size", "640x480", "--softmax", "--json"
+        shown = output_of("flash", nef, "--port", board.port, "--yes", *run, "--top", 3)
     assert board.returncode == 0
+    top = json.loads(shown[shown.index("{") :])["outputs"][0]["top"]
+    assert [row["class"] for row in top] == published["expected"]["classes"]
+    np.testing.assert_array_max_ulp(
+        [row["probability"] for row in top], published["expected"]["probabilities"], 2
+    )
     image, loaded = (files / "flash.img").read_bytes(), km.load(nef)
     assert (len(image), image[:0x300000].strip(b"\xff")) == (32 << 20, b"")
     assert image[0x301000:].startswith(loaded.all_models)
@@ -43,10 +55,36 @@ def test_mobilenet_is_flashed_restarted_and_run_in_separate_processes(corpus, fi
     with km.Session(nef) as simulator:
         (expected,) = simulator.run_pictures(cat)
     with bench.emulator("KL520", "flash.img") as board:
-        for device in (f"serial:{board.port}", board.usb):
-            options = "--device", f"{device},model=flash", "--out", device[:3]
-            subprocess.run(bench.command("run", nef, cat, *options), check=True)
+        for device in (f"uart:{board.port}", f"serial:{board.port}", board.usb):
+            output_of("run", nef, cat, "--device", f"{device},model=flash", "--out", device[:3])
             bench.assert_same([np.load(f"{device[:3]}/output_0.npy")], [expected])
+
+
+@pytest.mark.parametrize(
+    ("chip", "make"), [("KL520", bench.upsampling), ("KL720", lambda: bench.runnable("KL720"))]
+)
+def test_a_knot_and_a_kl720_run_without_firmware_in_separate_processes(files, chip, make):
+    (files / "model.nef").write_bytes(make())
+    with bench.emulator(chip, "flash.img", "--flash-bytes", 8 << 20) as board:
+        output_of("run", "model.nef", "in.png", "--device", f"uart:{board.port}", "--out", "out")
+    with km.Session("model.nef") as simulator:
+        expected = simulator.run_pictures("in.png")
+    bench.assert_same([np.load(f"out/output_{n}.npy") for n in range(len(expected))], expected)
+
+
+def test_eval_compare_and_certify_share_one_reset(kneron, files):
+    kneron("demo", "--save", ".")
+    for folder in (files / "pictures").iterdir():
+        for picture in sorted(folder.iterdir())[1:]:
+            picture.unlink()
+    with BoardServer(bench.board()) as server:
+        device = "--device", f"uart:{server.port_name}"
+        score = "eval", "fashion.nef", "pictures", "--labels", "labels.txt"
+        assert kneron(*score, *device).stdout == kneron(*score).stdout
+        starts = server.board.starts
+        assert "values equal" in kneron("compare", "KL520.nef", "in.png", *device).stdout
+        assert "equals" in kneron("certify", "KL520.nef", "--tries", 0, *device).stdout
+        assert (server.board.starts, list(server.board.complaints)) == (starts, [])
 
 
 @pytest.mark.parametrize(("map_name", "serial_port"), [("kl520", None), ("kl720-nand", 0)])
@@ -195,6 +233,23 @@ def test_monitor_starts_a_camera_and_stops_it_again(kneron, map_name):
         assert "no frame came" in kneron(*watch, "--wait", 0.4, status=1).stderr
 
 
+def under_micropython(program, server, call, heap):
+    host = ROOT / "tests" / "firmware_bridge" / "micropython_host.py"
+    return subprocess.run(
+        [
+            program("micropython"),
+            "-X",
+            f"heapsize={heap}",
+            host,
+            server.port_name.split(":")[2],
+            call,
+        ],
+        env={"MICROPYPATH": f"{ROOT}:{ROOT}/examples/micropython"},
+        capture_output=True,
+        text=True,
+    )
+
+
 def test_the_micropython_example_drives_a_module(program, files):
     frame = RawFrame.from_rgb(bench.picture(60, 80))
     (files / "frame.rgb565").write_bytes(frame.data)
@@ -202,14 +257,25 @@ def test_the_micropython_example_drives_a_module(program, files):
         scores = simulator.run_pictures(frame)[0].ravel()
     board = bench.board(strap="flash", holding=bench.runnable("KL520"))
     with BoardServer(board, serial_port=0) as server:
-        arguments = (
-            ROOT / "tests" / "firmware_bridge" / "micropython_host.py",
-            server.port_name.split(":")[2],
-        )
-        output = subprocess.run(
-            [program("micropython"), "-X", "heapsize=160k", *arguments],
-            env={"MICROPYPATH": f"{ROOT}:{ROOT}/examples/micropython"},
-            capture_output=True,
-            text=True,
-        )
+        call = "__import__('uart_module').main('frame.rgb565', 80, 60, 7)"
+        output = under_micropython(program, server, call, "160k")
     assert output.stdout == f"class {scores.argmax()}: {scores.max():.4f}\n", output.stderr
+
+
+@pytest.mark.parametrize(
+    ("chip", "make"), [("KL520", bench.upsampling), ("KL720", lambda: bench.runnable("KL720"))]
+)
+def test_the_micropython_example_drives_a_board_without_firmware(
+    kneron, program, files, chip, make
+):
+    (files / "model.nef").write_bytes(make())
+    (files / "stub.bin").write_bytes(stub_image(chip))
+    kneron("convert", "in.png", "--like", "model.nef", "--tensor", "input:0", "-o", "input.bin")
+    with km.Session("model.nef") as simulator:
+        scores = simulator.run_pictures("in.png")[0].ravel()
+    with BoardServer(bench.stock_board(chip), serial_port=0) as server:
+        call = "__import__('uart_board').main('model.nef', 'input.bin', 'stub.bin')"
+        output = under_micropython(program, server, call, "256k")
+    best = np.argsort(-scores, kind="stable")[:3]
+    assert output.stdout == "".join(f"class {n}: {scores[n]:.4f}\n" for n in best), output.stderr
+    assert not server.board.complaints

@@ -244,8 +244,11 @@ def test_validate_finds_overlapping_outputs_and_odd_versions():
     assert "version 2" in messages(with_word(data, setup_offset(data, 1), 2), "warning")
 
 
-def test_validate_finds_a_model_too_large_for_the_chip():
-    assert "does not fit the KL520" in messages(build_nef([legacy_model(work_size=21 << 20)]))
+@pytest.mark.parametrize(("chip", "limit"), [("KL520", 35 << 20), ("KL720", 75 << 20)])
+def test_validate_allows_the_memory_that_the_vendor_documents(chip, limit):
+    for size, is_too_large in ((limit - 4096, False), (limit, True)):
+        found = messages(build_nef([legacy_model(chip, work_size=size)]))
+        assert (f"does not fit the {chip}" in found) == is_too_large
 
 
 def test_validate_lists_knots_and_the_firmware_needed(kneron, saved):

@@ -131,7 +131,8 @@ def exchanges(link, chip):
         ask(frames.FLASH_ID),
         *(ask(frames.WRITE, at, data=bytes(range(251)) * 2) for at in (0x3000, 0x3002, 32 << 20)),
         ask(frames.READ, 0x31F1, 9),
-        ask(frames.FLASH_CHECKSUM, 0x2FFF, 4500),
+        *(ask(frames.FLASH_CHECKSUMS, 0x2FFF, size) for size in (4500, 0x10001)),
+        *(ask(frames.ERASE_UNIT, at, size) for at, size in ((0, 0x10001), (0x1FFF000, 0x1001))),
         *(
             ask(frames.FLASH_TO_MEMORY, at, data=words(0x3004, 8))
             for at in (ddr, family.stub_address)
@@ -139,6 +140,9 @@ def exchanges(link, chip):
         ask(frames.MEMORY_READ, ddr, 8),
         ask(frames.ERASE_UNIT, 0x3FFF, 1),
         ask(frames.READ, 0x3000, 4),
+        ask(frames.WRITE, 0x4F00, data=bytes(512)),
+        ask(frames.ERASE_UNIT, 0x3000, 0x2000),
+        ask(frames.READ, 0x4FFC, 8),
         ask(frames.NO_OP)[:-1] + b"\1",
         b"xx" + ask(frames.NO_OP)[2:],
     ]

@@ -258,6 +258,63 @@ def test_a_wrong_map_is_noticed_before_anything_is_erased(junk):
     assert held(board, new=new) == "new"
 
 
+@pytest.mark.parametrize(
+    ("actual", "chosen"), [("kl520", "kl520-product"), ("kl520-product", "kl520")]
+)
+def test_the_record_of_the_other_known_map_is_noticed(actual, chosen):
+    files = pair("kl520")
+    board = bench.board(actual, files["old"])
+    with pytest.raises(
+        DeviceError, match=f"as in the map {actual}, so the map {chosen} is probably"
+    ):
+        flash(plan_flash(files["new"], flash_map=chosen), DirectLink(board))
+    flash(plan_flash(files["new"], flash_map=actual), DirectLink(board))
+    assert held(board, **files) == "new"
+
+
+@pytest.mark.parametrize("map_name", MAPS[:2])
+def test_repeating_a_job_with_its_backup_writes_nothing(map_name, tmp_path):
+    files, path = pair(map_name), tmp_path / "old.nef"
+    board = bench.board(map_name, files["old"])
+    assert write(board, files["new"], backup=path).written_units
+    board.reset()
+    assert write(board, files["new"], backup=path).written_units == 0
+    assert km.load(path).all_models == km.load(files["old"]).all_models
+
+
+def test_our_stub_needs_few_requests_and_waits_out_a_slow_flash():
+    files = {name: bulky("KL520", 200_000, name) for name in ("old", "new")}
+    board = bench.board("kl520", files["old"], erase_s=0.9)
+    link = Spy(board)
+    report = flash(plan_flash(files["new"]), link)
+    assert (held(board, **files), report.retries, list(board.complaints)) == ("new", 0, [])
+    assert len(link.requests) < 1.6 * report.written_units
+
+
+def test_our_stub_keeps_within_a_smaller_flash():
+    small = bench.board().flash.layout.moved(size_bytes=4 << 20)
+    board = bench.VirtualBoard("KL520", options=bench.BoardOptions(small))
+    with pytest.raises(InputError, match="has room for 1044480"):
+        flash(plan_flash(bulky("KL520", 1 << 20)), DirectLink(board))
+
+
+def test_cuts_through_our_stub_leave_the_old_model_none_or_the_new_one():
+    files, rng, outcomes = pair("kl520", count=5), random.Random(0), set()
+    plan, board = plan_flash(files["new"]), bench.board("kl520", files["old"])
+    flash(plan, DirectLink(board))
+    total = board.injector.traffic_bytes
+    for start in (0, 0, total - 1200) * 15:
+        fault = {rng.choice(["power_cut", "silence", "unplug"]): rng.randrange(start, total)}
+        board = bench.board("kl520", files["old"], **fault)
+        with pytest.raises(DeviceError):
+            flash(plan, DirectLink(board))
+        outcomes.add(held(board, **files))
+        bench.mend(board)
+        flash(plan, DirectLink(board))
+        assert held(board, **files) == "new"
+    assert outcomes == {"old", "none", "new"}
+
+
 def test_a_record_torn_inside_its_page_does_not_block_the_next_attempt():
     board, new = bench.board(), bulky("KL520", 100)
     board.flash.program(0x300000, bytes(km.load(new).fw_info[:30]))

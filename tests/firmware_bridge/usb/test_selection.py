@@ -4,7 +4,7 @@ import pytest
 import usb.core
 
 import kneron_mdl as km
-from firmware_bridge.usb.link import identify
+from firmware_bridge.usb.link import explain, identify
 from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl.core.errors import DeviceError, InputError
 from tests.firmware_bridge import bench
@@ -64,7 +64,16 @@ def test_permission_and_driver_are_told_from_absence(failure, message):
     backend.open_device = refuse
     with pytest.raises(DeviceError, match=message):
         km.Session(runnable("KL520"), device="usb", device_options={"backend": backend})
+    with pytest.raises(DeviceError, match=message):  # its number cannot be read either
+        km.Session(runnable("KL520"), device="usb:0x12345678", device_options={"backend": backend})
     with pytest.raises(DeviceError, match="no Kneron USB device"):
         on_usb(bench.board(), runnable("KL520"))
     with pytest.raises(DeviceError, match="file is for the KL720"):
         on_usb(booted("kl520"), runnable("KL720"))
+
+
+def test_the_udev_rule_also_serves_a_login_over_ssh(monkeypatch):
+    monkeypatch.setattr("sys.platform", "linux")
+    advice = explain(OSError(errno.EACCES, "Access denied"))
+    assert 'ATTRS{idVendor}=="3231", MODE="0666"' in advice
+    assert "uaccess" not in advice
