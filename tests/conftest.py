@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from kneron_mdl.cli import cli
+from kneron_mdl.cpu_ops import registry
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -39,6 +40,12 @@ def _forbid_skip(report):
         report.outcome = "failed"
         report.longrepr = f"nothing may be skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def _own_operator_registry(monkeypatch):
+    """An operator that one test leaves registered would change the cache keys of later ones."""
+    monkeypatch.setattr(registry, "_custom", {})
 
 
 @pytest.fixture(scope="session")

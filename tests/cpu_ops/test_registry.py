@@ -7,7 +7,6 @@ import pytest
 import kneron_mdl as km
 from kneron_mdl import cpu_ops
 from kneron_mdl.core.operator_codes import operator_code
-from kneron_mdl.cpu_ops import registry
 from kneron_mdl.cpu_ops.table import support_table
 from tests.cpu_ops.knots import kl520_knot, knot, tensor
 from tests.cpu_ops.runtimes import ours
@@ -15,11 +14,6 @@ from tests.docs.pages import examples
 
 SHAPE = (1, 1, 1, 2)
 STORED = np.array([10, -20], np.int8).reshape(SHAPE)
-
-
-@pytest.fixture(autouse=True)
-def _own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_custom", {})
 
 
 def run(made, target="KL720"):
