@@ -23,6 +23,8 @@ Bands = tuple[Rows, ...]
 # Weights load beside the arithmetic, but the camera and the CPUs need DRAM too. So this share of
 # their time always counts, which also decides between plans that are equally quick.
 _WEIGHT_SHARE = 0.5
+# These bound the search where ramps make thousands of operations. Tuned on YOLOX-nano.
+_MOST_ENDS, _LONGEST_STRETCH, _BRIEF_WHOLE, _BRIEF_BANDED = 250, 6, 4, 2
 
 
 class Effort(NamedTuple):
@@ -171,7 +173,21 @@ def find_cuts(
 ) -> list[list[Cut]]:
     """For each operation, the chains that are worth considering among those that end with it."""
     live = _live_buffers(ops)
-    return [list(_cuts_before(ops, draft, stop, effort, live)) for stop in range(1, len(ops) + 1)]
+    ends = _promising_ends(live)
+    brief = effort._replace(longest_whole=_BRIEF_WHOLE, longest_banded=_BRIEF_BANDED)
+    return [
+        list(_cuts_before(ops, draft, stop, effort if stop in ends else brief, live))
+        for stop in range(1, len(ops) + 1)
+    ]
+
+
+def _promising_ends(live: Sequence[dict[PlannedTensor[Any], int]]) -> set[int]:
+    """Where long chains may end: in each stretch of a long network, where least goes to DRAM."""
+    stretch = min(ceil_div(len(live), _MOST_ENDS), _LONGEST_STRETCH)
+    stops, sizes = range(len(live) - 1, 0, -1), [sum(each.values()) for each in live]
+    return {
+        min(stops[at : at + stretch], key=sizes.__getitem__) for at in range(0, len(stops), stretch)
+    }
 
 
 def least_memory(cuts: Sequence[Sequence[Cut]]) -> int:

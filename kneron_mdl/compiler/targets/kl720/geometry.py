@@ -38,6 +38,7 @@ class Layout:
     channels: int
     columns: int
     turns: int = 1  # the commands that each write every so many entries of a line
+    row_factor: int = 1  # the stores that each write every so many rows
 
     @cached_property
     def planes(self) -> int:

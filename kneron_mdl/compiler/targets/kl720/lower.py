@@ -118,9 +118,9 @@ class _Lowering:
         """Whether the one use of a value is to be an output, or a part of one."""
         return self._leaving[name] == 1 == len(self._readers[name]) + (name in self.graph.outputs)
 
-    def _tensor(self, name: str, packing: Packing, turns: int = 1) -> PlannedTensor[Layout]:
+    def _tensor(self, name: str, packing: Packing, *repeats: int) -> PlannedTensor[Layout]:
         shape = self.shape(name)
-        return PlannedTensor(name, shape, Layout(packing, shape[0], shape[2], turns))
+        return PlannedTensor(name, shape, Layout(packing, shape[0], shape[2], *repeats))
 
     def _append(self, op: KL720Op) -> PlannedTensor[Layout]:
         self._ops.append(op)
@@ -135,16 +135,15 @@ class _Lowering:
         operands, tasks = _tasks(layer, self)
         pool = layer if isinstance(layer, MaxPool) else self._following_pool(name, tasks)
         name = pool.outputs[0] if pool else name
-        repeats = isinstance(layer, Resample)
-        converts = not pool and not repeats and self._only_leaves_once(name)
-        result = self._tensor(
-            name, BY_COLUMN if converts else BY_CHANNEL, len(tasks) if repeats else 1
-        )
-        op = self._op(layer, operands, tasks, result)
-        op.pool = pool
+        converts = not pool and not isinstance(layer, Resample) and self._only_leaves_once(name)
         if isinstance(layer, Resample):
-            op.row_factor = len(layer.rows) // tasks[0].shape[1]
-            op.spaces_rows = bool(layer.rows.min() < 0)
+            factor = len(layer.rows) // tasks[0].shape[1]
+            result = self._tensor(name, BY_CHANNEL, len(tasks), factor)
+        else:
+            result = self._tensor(name, BY_COLUMN if converts else BY_CHANNEL)
+        op = self._op(layer, operands, tasks, result)
+        op.pool, op.row_factor = pool, result.layout.row_factor
+        op.spaces_rows = isinstance(layer, Resample) and bool(layer.rows.min() < 0)
         self._append(op)
         if converts:
             self._converted[name] = result

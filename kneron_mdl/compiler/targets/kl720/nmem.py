@@ -8,15 +8,13 @@ for each of its tasks, and any other operation has one.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from kneron_mdl.compiler.planning.memory import Buffer, pack
 from kneron_mdl.compiler.planning.ops import PlannedTensor
 from kneron_mdl.compiler.planning.tiling import Bands, Chain, ChainDraft, ChainStage
 from kneron_mdl.compiler.targets.kl720.geometry import Layout
-from kneron_mdl.compiler.targets.kl720.ops import KL720Op
+from kneron_mdl.compiler.targets.kl720.ops import KL720Op, Needs
 from kneron_mdl.core.chips import KL720
-from kneron_mdl.graph import Conv
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
 from kneron_mdl.npu_sim.kl720.timing import TIMING
 
@@ -56,21 +54,20 @@ class NmemDraft(ChainDraft[KL720Op]):
         return draft.stages[::-1]
 
     def fits(self, stage: ChainStage[KL720Op]) -> bool:
-        return _bands_are_alike(stage) and max(_moments(stage)) <= COLUMNS
+        return max(_needs(stage).moments) <= COLUMNS and _bands_are_alike(stage)
 
     def can_transfer(self, tensor: PlannedTensor[Layout], rows: int) -> bool:
         return True
 
     def hand_over(self, stage: ChainStage[KL720Op]) -> None:
-        op, now = stage.op, len(self._used)
-        self._used += reversed(_moments(stage))
+        op, now, needs = stage.op, len(self._used), _needs(stage)
+        self._used += reversed(needs.moments)
         if op.row_factor == 1:
-            columns = _areas(op, stage.output_rows)["result"]
+            columns = needs.areas["result"]
             self._keep(op.output, _Stay(stage, 0, stage.output_rows, columns, now, now))
         for operand, tensor in reversed(list(enumerate(op.inputs))):
             moment = len(self._used) - 1 - operand
-            columns = _columns(tensor.layout, stage.input_rows)
-            stay = _Stay(stage, operand, stage.input_rows, columns, moment, moment)
+            stay = _Stay(stage, operand, stage.input_rows, needs.inputs[operand], moment, moment)
             self._keep(tensor, stay)
             self._stays[tensor].append(stay)
 
@@ -123,7 +120,7 @@ def allocate(chain: Chain[KL720Op]) -> tuple[list[Places], int]:
         last = now + 2 * op.adds
         own = {
             name: Buffer(columns, now if name == "pair" else last, last)
-            for name, columns in _areas(op, stage.output_rows).items()
+            for name, columns in _needs(stage).areas.items()
         }
         areas += own.values()
         held[op.output] = Held(own["result"], stage.output_rows)
@@ -136,10 +133,14 @@ def _bands_are_alike(stage: ChainStage[KL720Op]) -> bool:
     """A command cannot work on padding alone, and bands that lack a pass would not lift."""
     op, bands = stage.op, stage.output_rows
     task = op.tasks[-1]
-    if len(bands) == 1 or not isinstance(task.layer, Conv):
+    if len(bands) == 1:
+        return True
+    if any(stop - start < op.least_rows for start, stop in stage.input_rows):
+        return False
+    if task.passes == [(0, 0)]:
         return True
     top, bottom = (task.rows_of_passes(op.task_rows(bands[end])) for end in (0, -1))
-    return bool(top) and top == bottom == task.rows_of_passes((0, task.size[0]))
+    return top == bottom == task.rows_of_passes((0, task.size[0]))
 
 
 def _serves(bands: Bands, reader: _Stay) -> bool:
@@ -151,26 +152,22 @@ def _serves(bands: Bands, reader: _Stay) -> bool:
     return all(a[0] <= b[0] and b[1] <= a[1] for a, b in zip(bands, reader.rows, strict=True))
 
 
-@lru_cache(maxsize=4096)
 def _columns(layout: Layout, bands: Bands) -> int:
     return max(layout.view(rows).columns for rows in {stop - start for start, stop in bands})
 
 
-def _areas(op: KL720Op, bands: Bands) -> dict[str, int]:
-    """The columns of each of an operation's own areas, enough for every band."""
-    if bands not in op.areas_by_bands:
-        areas = op.areas_by_bands[bands] = {}
+def _needs(stage: ChainStage[KL720Op]) -> Needs:
+    op, bands = stage.op, stage.output_rows
+    if bands not in op.needs_by_bands:
+        areas: dict[str, int] = {}
         one_of_each_size = {stop - start: (start, stop) for start, stop in bands[:-1]}
         for made in (*one_of_each_size.values(), bands[-1]):
             for name, view in op.views(made).items():
                 areas[name] = max(areas.get(name, 0), view.columns)
-    return op.areas_by_bands[bands]
-
-
-def _moments(stage: ChainStage[KL720Op]) -> list[int]:
-    """The columns that a stage needs for itself at each of its moments."""
-    areas = _areas(stage.op, stage.output_rows)
-    inputs = [_columns(tensor.layout, stage.input_rows) for tensor in stage.op.inputs]
-    if stage.op.adds:
-        return [*(areas["pair"] + columns for columns in inputs), sum(areas.values())]
-    return [inputs[0] + sum(areas.values())]
+        inputs = [_columns(tensor.layout, stage.input_rows) for tensor in op.inputs]
+        own = sum(areas.values())
+        moments = (
+            [*(areas["pair"] + each for each in inputs), own] if op.adds else [inputs[0] + own]
+        )
+        op.needs_by_bands[bands] = Needs(areas, inputs, moments)
+    return op.needs_by_bands[bands]

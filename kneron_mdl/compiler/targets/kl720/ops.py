@@ -27,6 +27,14 @@ class Run(NamedTuple):
     inputs: range
 
 
+class Needs(NamedTuple):
+    """The columns of on-chip memory that an operation takes, enough for each of its bands."""
+
+    areas: dict[str, int]  # its own, by the names of `KL720Op.views`
+    inputs: list[int]
+    moments: list[int]  # all that it uses at once, during each of its moments
+
+
 @dataclass(eq=False)
 class Task:
     """A layer for the CONV unit, which is one step of the stream."""
@@ -161,7 +169,7 @@ class KL720Op(Op[Layout]):
 
     tasks: tuple[Task, ...] = ()
     spaces_rows: bool = False  # the further stores write zeros
-    areas_by_bands: dict[tuple[Rows, ...], dict[str, int]] = field(default_factory=dict)
+    needs_by_bands: dict[tuple[Rows, ...], Needs] = field(default_factory=dict)
 
     @property
     def adds(self) -> bool:
@@ -187,6 +195,12 @@ class KL720Op(Op[Layout]):
     def weight_bytes(self) -> int:
         pool_records = GROUP * self.output.layout.planes if self.pool else 0
         return sum(task.weight_bytes for task in self.tasks) + ENTRY * pool_records
+
+    @cached_property
+    def least_rows(self) -> int:
+        """That a band must read. Among repeated rows, fewer would not show lifting where it is."""
+        factor = max(part.layout.row_factor for tensor in self.inputs for part in tensor.sources)
+        return factor + (factor > 1)
 
     @cached_property
     def pair_layout(self) -> Layout:

@@ -21,11 +21,15 @@ def resample(layer: Resample, walk: Restating) -> Layer | str:
     """Plain repetitions, by one prime factor of the columns at a time, and then the padding."""
     source = walk.planar(layer.inputs[0])
     rows, columns = map(support.repetition, (layer.rows, layer.columns), walk.chw(source)[1:])
+    down = rows[:2]
+    if rows.factor > 2 and columns.factor > 1:  # rows go through DRAM, so while they are short
+        taller = _repeat(walk, source, down, (1, False))
+        source, down = walk.add(walk.named(taller, f"{layer.name}/heightened", source)), (1, False)
     *first_factors, last_factor = support.prime_factors(columns.factor) or [1]
     for factor in first_factors:
         wider = _repeat(walk, source, (1, False), (factor, columns.spaced))
         source = walk.add(walk.named(wider, f"{layer.name}/widened", source))
-    last = _repeat(walk, source, rows[:2], (last_factor, columns.spaced))
+    last = _repeat(walk, source, down, (last_factor, columns.spaced))
     pads = (rows.before, columns.before, rows.after, columns.after)
     if rows.factor * last_factor > 1:
         if not any(pads):

@@ -19,6 +19,7 @@ def bands_of_at_most(rows):
     def is_low(self, stage):
         is_least = stage.op.is_global or tallest(stage.output_rows) <= stage.op.row_factor
         limit = rows + 2 * stage.op.kernel[0] * (stage.op.kernel[0] > 3)  # room for every pass
+        limit = max(limit, 2 * stage.op.least_rows + 2 * stage.op.window[0])
         return fits(self, stage) and (is_least or tallest(stage.input_rows) <= limit)
 
     with mock.patch.object(NmemDraft, "fits", is_low):
