@@ -191,12 +191,12 @@ def quantize_model(
         warn(f"the outputs are those before the tail; {network.tail_problem}")
     progress("Importing", 1, 1)
     data = Calibration.of(calibration)
-    mean, std = (
-        None if x is None else tuple(map(float, np.ravel(x))) for x in (options.mean, options.std)
-    )
     if data.holds_pictures:
         options = _with_pixel_scaling(options, network.pixel_scaling or trimmed.pixel_scaling())
         options = replace(options, preprocessing=options.preprocessing or Preprocessing())
+    mean, std = (
+        None if x is None else tuple(map(float, np.ravel(x))) for x in (options.mean, options.std)
+    )
     graph, preprocessing, normalization = with_device_input(trimmed.graph, options, target)
     if data.holds_pictures and preprocessing:
         shape = graph.values[graph.inputs[0]].shape
@@ -218,7 +218,19 @@ def quantize_model(
         files=(*network.files, *data.files),
         float_graph=graph,
         description=ModelDescription(
-            preprocessing, mean, std, options.bgr, trimmed.graph.outputs, tail, head
+            preprocessing,
+            mean,
+            std,
+            options.bgr,
+            trimmed.graph.outputs,
+            tail,
+            head,
+            tuple(options.end_at),
+            {
+                x: network.graph.values[x].shape
+                for x in network.graph.inputs
+                if options.input_shapes
+            },
         ),
         tail_problem=network.tail_problem,
     )

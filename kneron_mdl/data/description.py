@@ -38,6 +38,8 @@ class ModelDescription:
     tail: bytes | None = field(default=None, repr=False)  # ONNX, from those to the source's outputs
     # ONNX, from the source's input to the NEF's numbers; None if only the shape may differ.
     head: bytes | None = field(default=None, repr=False)
+    end_at: tuple[str, ...] = ()
+    input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # if any were given
 
 
 def description_path(nef_path: PathLike) -> Path:
@@ -132,13 +134,15 @@ def _entry(model: ModelDescription) -> dict[str, Any]:
         "std": model.std,
         "bgr": model.bgr,
         "outputs": model.outputs,
+        "end_at": model.end_at,
+        "input_shapes": dict(model.input_shapes),
         "tail": model.tail and base64.b64encode(model.tail).decode(),
         "head": model.head and base64.b64encode(model.head).decode(),
     }
 
 
 def _parse_entry(entry: Mapping[str, Any]) -> ModelDescription:
-    options, tail, head = entry["preprocessing"], entry["tail"], entry.get("head")
+    options, tail, head = entry["preprocessing"], entry["tail"], entry["head"]
     mean, std = (None if x is None else tuple(map(float, x)) for x in (entry["mean"], entry["std"]))
     if not isinstance(entry["bgr"], bool) or not isinstance(entry["outputs"], list):
         raise TypeError("bgr is true or false, and outputs is a list")
@@ -150,4 +154,6 @@ def _parse_entry(entry: Mapping[str, Any]) -> ModelDescription:
         tuple(map(str, entry["outputs"])),
         None if tail is None else base64.b64decode(tail, validate=True),
         None if head is None else base64.b64decode(head, validate=True),
+        tuple(map(str, entry["end_at"])),
+        {name: tuple(map(int, shape)) for name, shape in entry["input_shapes"].items()},
     )

@@ -22,7 +22,7 @@ from kneron_mdl.data.samples import Dataset
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.evaluation import exports
 from kneron_mdl.evaluation.batches import Backlog
-from kneron_mdl.evaluation.float_model import read_original
+from kneron_mdl.evaluation.float_model import cut_as_compiled, read_original
 from kneron_mdl.evaluation.journal import Journal, open_journal
 from kneron_mdl.evaluation.report import Scoring
 from kneron_mdl.evaluation.scorer import Scorer, Task
@@ -168,13 +168,16 @@ def evaluate(
         )
     nef = parser.load(source)
     model = nef.model(model_id)
+    original = read_original(against, mean, std, bgr)
+    if original and "kneron_mdl" in nef.header.compiler_version:
+        original = cut_as_compiled(original, model, description)
     task = Task(
         parser.nef_bytes(nef),
         model.id,
         preprocessing,
         detector,
         output,
-        read_original(against, mean, std, bgr),
+        original,
         save_outputs,
         device,
         engine,

@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from kneron_mdl._support.files import PathLike
-from kneron_mdl.core.errors import InputError
+from kneron_mdl.core.errors import Error, InputError
 from kneron_mdl.data.arrays import same_but_for_ones
+from kneron_mdl.data.description import ModelDescription
 from kneron_mdl.dram_formats import Preprocessing, dequantize
 from kneron_mdl.dram_formats.preprocessing import input_radix
+from kneron_mdl.graph import Graph, Value
 from kneron_mdl.parser.model import Model
 from kneron_mdl.parser.storage import read_file
 from kneron_mdl.runtime.session import Session
@@ -45,6 +47,41 @@ def read_original(
         return Original(bytes(data), mean, std, bgr=bgr)
     digests = b"".join(hashlib.sha256(read_file(file)).digest() for file in files)
     return Original(bytes(data), mean, std, path, hashlib.sha256(digests).hexdigest(), bgr)
+
+
+def cut_as_compiled(original: Original, compiled: Model, description: ModelDescription) -> Original:
+    """The part of a source model that our compiler has put into a NEF, where that is not all of it.
+
+    A model that is no such source comes back as it is.
+    """
+    from kneron_mdl.compiler.export import to_onnx
+    from kneron_mdl.compiler.importing import read_for_chip
+    from kneron_mdl.compiler.trimming import trim
+
+    source, shapes, ends = (
+        original.path or original.data,
+        description.input_shapes,
+        description.end_at,
+    )
+    try:
+        network = read_for_chip(source, shapes, ends, compiled.target)
+        trimmed = trim(network)
+    except Error:
+        return original
+    part, whole = _edges(trimmed.graph), _edges(network.graph)
+    if [x.shape for x in part] != [x.shape for x in (*compiled.inputs, *compiled.outputs)]:
+        return original
+    only_softmax = all(verdict.op_type.lower() == "softmax" for verdict in trimmed.cut)
+    alike = len(whole) == len(part) and len(whole[0].shape) == 4 and whole[0].dtype == "float32"
+    alike = alike and all(_same_data(a.shape, b.shape) for a, b in zip(whole, part, strict=True))
+    if alike and only_softmax and not (shapes or ends):
+        return original
+    data = to_onnx(trimmed.graph).SerializeToString()
+    return replace(original, data=data, path=None, weights_digest="")
+
+
+def _edges(graph: Graph) -> list[Value]:
+    return [graph.values[name] for name in (*graph.inputs, *graph.outputs)]
 
 
 class FloatModel:

@@ -8,6 +8,7 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl.data import read_description, write_picture
+from tests.compiler.test_tail import detector
 from tests.runtime.networks import Net, assert_same, decibels, reference
 
 pytestmark = pytest.mark.filterwarnings("error::kneron_mdl.KneronWarning")
@@ -123,3 +124,23 @@ def test_another_programs_file_of_that_name_stays(compile_, tmp_path):
 def test_source_outputs_need_a_description(classifier):
     with pytest.raises(km.InputError, match=r"NAME\.nef\.json"):
         km.Session(classifier, source_outputs=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "count"), [([], 4), (["--end-at", "relu1"], 1), (["--input-shape", "1x3x24x16"], 4)]
+)
+def test_eval_compares_what_the_nef_holds_of_the_source(kneron, compile_, options, count):
+    onnx.save(detector().model(), "model.onnx")
+    compile_(*options)
+    report = kneron("eval", "model.nef", "pictures", "--against", "model.onnx", "--json").stdout
+    ratios = [output["snr_db"] for output in json.loads(report)["float"]["outputs"]]
+    assert len(ratios) == count
+    assert min(ratios) > 25
+
+
+def test_eval_leaves_out_an_activation_that_the_nef_lacks(kneron, compile_):
+    net = Net()
+    onnx.save(net.model(net.node("Sigmoid", "mask", net.conv("y", "x", 3, 4))), "model.onnx")
+    compile_()
+    report = kneron("eval", "model.nef", "pictures", "--against", "model.onnx", "--json").stdout
+    assert json.loads(report)["float"]["outputs"][0]["snr_db"] > 25
