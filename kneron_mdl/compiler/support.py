@@ -20,6 +20,12 @@ LAYOUT_OPERATORS = (
     "Unsqueeze",
     "Transpose",
 )
+REPEATS = ("Tile", "Expand")
+MOVES = (
+    *LAYOUT_OPERATORS,
+    *REPEATS,
+    *("DepthToSpace", "SpaceToDepth", "Gather", "Slice", "Split", "Concat"),
+)
 
 
 @dataclass(frozen=True)

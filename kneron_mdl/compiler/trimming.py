@@ -1,7 +1,6 @@
 """Cuts an imported network down to the part that a NEF can hold."""
 
 import functools
-import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,8 +10,10 @@ import numpy as np
 from kneron_mdl.compiler._names import Names
 from kneron_mdl.compiler._onnx import open_session
 from kneron_mdl.compiler.export import to_onnx
+from kneron_mdl.compiler.float_layers import DilatedConv
 from kneron_mdl.compiler.importing.cut import is_trained
-from kneron_mdl.compiler.importing.network import Network
+from kneron_mdl.compiler.importing.network import Network, place_graph
+from kneron_mdl.compiler.rewrites import REWRITES
 from kneron_mdl.compiler.support import (
     OBSTACLE,
     NodeRefused,
@@ -24,7 +25,7 @@ from kneron_mdl.compiler.tail import tail_graph
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.graph import Dense, FloatFinish, Graph, Layer, Pass, Value
+from kneron_mdl.graph import Conv, Dense, FloatFinish, Graph, Layer, Pass, Value
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ class _Trimmer:
         read = {x for layer in head.layers for x in layer.inputs}.union(starts)
         head = replace(head, inputs=tuple(name for name in graph.inputs if name in read))
         slots = self._slots(starts[0], read)
-        core = Graph(tuple(starts), (), tuple(body), graph.values)
-        core = _with_outputs(_with_picture_input(core, self.network.target), [x for x, _ in slots])
+        core = Graph(tuple(starts), tuple(x for x, _ in slots), tuple(body), graph.values)
+        core = _with_own_outputs(_with_picture_input(core, self.network.target))
         stored = [(x, core.values[name]) for (x, _), name in zip(slots, core.outputs, strict=True)]
         hosted = [x for x in graph.layers if x.outputs[0] in self.blame and not only_rearranges(x)]
         return Trimmed(
@@ -180,11 +181,11 @@ class _Trimmer:
         )
 
 
-def _with_outputs(graph: Graph, wanted: list[str]) -> Graph:
+def _with_own_outputs(graph: Graph) -> Graph:
     """Every output of a NEF is a tensor of its own, so repeated ones and the input are copied."""
     names, values, layers = Names.beside(graph), dict(graph.values), list(graph.layers)
     outputs: list[str] = []
-    for name in wanted:
+    for name in graph.outputs:
         output = name
         if name in (*graph.inputs, *outputs):
             output = names.fresh(f"{name}/output")
@@ -195,16 +196,41 @@ def _with_outputs(graph: Graph, wanted: list[str]) -> Graph:
 
 
 def _with_picture_input(graph: Graph, target: Target) -> Graph:
-    """The chip's input is a picture. A vector for dense layers is cut up into one."""
+    """The chip's input is a picture. One with more channels is cut up into such, in its own order.
+
+    Dense layers read that as it is. For others, a first layer puts the channels back.
+    """
     name = graph.inputs[0]
-    shape = graph.values[name].shape
-    if shape[1] <= target.max_input_channels:
+    _, channels, rows, columns = graph.values[name].shape
+    if channels <= target.max_input_channels:
         return graph
-    readers = [layer for layer in graph.layers if name in layer.inputs]
-    if not all(isinstance(layer, Dense) for layer in readers):
+    others = [x for x in graph.layers if name in x.inputs and not isinstance(x, Dense)]
+    unit = np.eye(channels if others else 0, dtype=np.float32)
+    restore: Layer
+    if rows * columns == 1 or not others:
+        shape = target.picture_shape(channels * rows * columns)
+        restore = Dense("", (), (), unit, FloatFinish())
+    else:
+        most = target.max_input_channels if rows > 1 else 1
+        planes = max(n for n in range(1, most + 1) if channels % n == 0)
+        shape = (planes, channels // planes * rows, columns)
+        conv = Conv("", (), (), unit.reshape(channels, planes, -1, 1), FloatFinish())
+        restore = DilatedConv("", (), (), conv, (rows, 1)) if rows > 1 else conv
+    graph = replace(graph, values={**graph.values, name: Value((1, *shape))})
+    if not others:
+        return graph
+    whole = Names.beside(graph).fresh(f"{name}/channels")
+    renamed = {x: tuple(whole if each == name else each for each in x.inputs) for x in others}
+    layers = (
+        replace(restore, name=whole, inputs=(name,), outputs=(whole,)),
+        *(replace(x, inputs=renamed[x]) if x in renamed else x for x in graph.layers),
+    )
+    values = {**graph.values, whole: Value((1, channels, rows, columns))}
+    network = place_graph(replace(graph, layers=layers, values=values), target, REWRITES)
+    if network.verdicts[0].place == "host":
         raise UnsupportedError(
-            f"node {readers[0].name} reads an input of {shape[1]} channels; the "
-            f"{target.name}'s input has at most {target.max_input_channels}"
+            f"the {target.name}'s input has at most {target.max_input_channels} channels, and "
+            f"{channels} of {rows}x{columns} cannot be laid out in those: "
+            f"{network.verdicts[0].reason}"
         )
-    picture = Value((1, *target.picture_shape(math.prod(shape))))
-    return replace(graph, values={**graph.values, name: picture})
+    return network.graph

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import kneron_mdl as km
 from kneron_mdl import compiler
-from tests.compiler.networks import Net, assert_same_function, compiled_snrs
+from tests.compiler.networks import Net, assert_same_function, compiled_snrs, run_onnx, snr
 
 C, H, W = 6, 12, 10
 PER_CHANNEL = np.linspace(-1.5, 2, C).reshape(C, 1, 1)
@@ -165,14 +166,13 @@ ON_CHIP = {
 ON_HOST = {
     "softmax": (steps(("Softmax", {"axis": 1})), "Softmax"),
     "quotient": (lambda n: n.op("Div", n.last, x=n.conv(C, C)), "constants only"),
-    "varying constant": (steps(("Add", np.arange(W) / W)), "position"),
-    "concat rows": (lambda n: n.op("Concat", n.last, x=n.conv(C, C), axis=2), "along the channels"),
+    "varying constant": (steps(("Add", np.arange(H * W).reshape(H, W) / W)), "position"),
     "pad with ones": (steps(("Pad", [0, 0, 1, 1] * 2, 1.0)), "than zero"),
     "mirror": (steps(("Slice", [-1], [-99], [3], [-1])), "picks these pixels"),
     "dilated pool": (pool("MaxPool", 2, 1, dilations=[2, 2]), "dilated"),
     "bicubic": (resize(2, mode="cubic"), "nearest or bilinear"),
-    "rows for columns": (steps(("Transpose", {"perm": [0, 1, 3, 2]})), "exchange"),
-    "other shape": (steps(("Reshape", [1, C, W, H])), "rearrange"),
+    "rows for columns": (steps(resize(2), ("Transpose", {"perm": [0, 1, 3, 2]})), "exchange"),
+    "other shape": (steps(resize(2), ("Reshape", [1, C, 2 * W, 2 * H])), "rearrange"),
 }
 
 
@@ -204,6 +204,21 @@ def test_stays_on_the_host_with_a_reason(name):
 
 
 @pytest.mark.parametrize(
+    "build",
+    [
+        steps(("Mul", PER_CHANNEL.ravel()), ("Transpose", {"perm": [0, 2, 1]}), conv(C, 4, (3,))),
+        steps(lambda n: n.op("MatMul", n.weights(4, C).T), ("Transpose", {"perm": [0, 2, 1]})),
+    ],
+)
+def test_a_sequence_with_its_channels_last_becomes_a_picture_of_a_row_each(build):
+    net = Net((1, 20, C))
+    build(net)
+    x, nef = net.samples(1), compiler.compile_model(net.model(), net.samples(16)).nef
+    with km.Session(nef) as session:
+        assert snr(session.run(x.swapaxes(1, 2)[None]), run_onnx(net.model(), x)) > 28
+
+
+@pytest.mark.parametrize(
     ("shape", "build"),
     [
         ((1, 60), steps(dense(60, 32), ("Relu",), dense(32, 4))),
@@ -212,6 +227,10 @@ def test_stays_on_the_host_with_a_reason(name):
         ((1, 9, 8, 1), steps(("Reshape", [1, 1, 9, 8]), conv(1, 4))),
         ((1, 1, 9, 8), steps(pool("MaxPool", 2, 2))),
         ((1, 4, 9, 8), steps(("Relu",))),
+        ((1, 6, 9, 8), conv(6, 4)),
+        ((1, 7, 3, 8), conv(7, 4)),
+        ((1, 13, 20), conv(13, 4, (3,))),
+        ((1, 10), steps(dense(10, 6), ("Concat", "x", {"axis": 1}), dense(16, 4))),
         (
             (1, 2, 30),
             steps(

@@ -9,7 +9,7 @@ from kneron_mdl.compiler.importing import read_network
 from kneron_mdl.compiler.rewrites import REWRITES
 from kneron_mdl.graph import Conv, Operator, evaluate
 from tests.compiler.networks import Net, assert_same_function, compiled_snrs, run_onnx, snr
-from tests.compiler.test_operators import TO_FIRST, TO_LAST, conv, pool, resize, steps
+from tests.compiler.test_operators import TO_FIRST, TO_LAST, conv, dense, pool, resize, steps
 
 C, H, W = 8, 12, 10
 ASYMMETRIC = {"coordinate_transformation_mode": "asymmetric"}
@@ -126,6 +126,32 @@ EXACT = {
     "subtract a plane": lambda n: n.op("Sub", n.last, x=n.conv(C, 1)),
     "maximum of two": lambda n: n.op("Max", n.last, x=n.conv(C, C)),
     "minimum of two": lambda n: n.op("Min", n.last, x=n.conv(C, C)),
+    "maximum of channels": steps(("Slice", [1], [C], [1]), ("ReduceMax", {"axes": [1]})),
+    "mirrored border": steps(("Pad", [0, 0, 2, 1, 0, 0, 0, 1], {"mode": "reflect"})),
+    "repeated border": steps(("Pad", [0, 0, 0, 2, 0, 0, 1, 0], {"mode": "edge"})),
+    "wrapped border": lambda n: n.op("Concat", n.last, x=n.op("Slice", [-1], [W], [3]), axis=3),
+    "concat rows": lambda n: n.op("Concat", n.last, x=n.conv(C, C, strides=[2, 1]), axis=2),
+    "constant for each column": steps(("Add", np.arange(W) / W)),
+    "rows for columns": steps(("Transpose", {"perm": [0, 1, 3, 2]})),
+    "rows into channels": steps(("Reshape", [1, 3 * C, H // 3, W])),
+    "vector into a picture": steps(
+        ("Flatten",), dense(C * H * W, 4 * 35), ("Relu",), ("Reshape", [1, 4, 5, 7])
+    ),
+    "dense on each column": steps(
+        ("Transpose", {"perm": [0, 3, 1, 2]}),
+        ("Reshape", [1, W, C * H]),
+        lambda n: n.op("MatMul", n.weights(6, C * H).T),
+        ("Unsqueeze", [1]),
+    ),
+    "convolution along the channels": steps(
+        ("GlobalMaxPool",), ("Reshape", [1, 1, C]), conv(1, 1, (3,)), ("Reshape", [1, C, 1, 1])
+    ),
+    "one axis": steps(
+        ("ReduceMax", {"axes": [2], "keepdims": 0}),
+        ("Resize", "", [1.0, 1, 2], {"mode": "linear"}),
+        ("Slice", [0], [-3], [2]),
+        ("Unsqueeze", [2]),
+    ),
     "steep slope": steps(("LeakyRelu", {"alpha": 5.0})),
 }
 
@@ -211,6 +237,32 @@ def test_two_tensors_make_a_product(gate):
     graph = read_network(net.model(), rewrites=REWRITES).graph
     assert [layer.kind for layer in graph.layers[-2:]] == ["Product", "Conv"]
     assert_same_function(net.model(), graph, net.samples(1))
+
+
+SCALES, BIASES = np.linspace(0.5, 2, C), np.linspace(-1, 1, C)
+NORMS = {
+    "instance": steps(("InstanceNormalization", SCALES, BIASES)),
+    "group": steps(
+        ("Reshape", [1, 2, -1]),
+        ("InstanceNormalization", SCALES[:2], BIASES[:2]),
+        ("Reshape", [1, C, H, W]),
+    ),
+    "layer": steps(
+        ("Add", np.linspace(-2, 2, C).reshape(C, 1, 1)),
+        ("Transpose", TO_LAST),
+        ("LayerNormalization", SCALES, BIASES),
+        ("Transpose", TO_FIRST),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_is_made_of_means_curves_and_a_product(name):
+    net = between_convolutions(NORMS[name], opset=17)
+    assert_same_function(net.model(), compiler.import_model(net.model()), net.samples(1))
+    assert compiled_snrs(net, count=12)[0] > 18
+    in_a_session = [layer.kind for layer in read_network(net.model()).graph.layers]
+    assert sum(kind.endswith("Normalization") for kind in in_a_session) == 1
 
 
 def test_focus_and_its_convolution_are_one_layer():

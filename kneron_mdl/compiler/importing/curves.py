@@ -19,7 +19,7 @@ _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _STEPS = frozenset(
     (
         *CURVES,
-        *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Max", "Min", "Clip", "Identity"),
+        *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sign", "Max", "Min", "Clip", "Identity"),
         *("Relu", "LeakyRelu", "PRelu", "HardSigmoid"),
         *_COMPARISONS,
     )
@@ -60,11 +60,13 @@ def try_curve(state: Lowering, node: Operator) -> bool:
         return False
     for name in {x for step in steps for x in step.inputs if x in state.constants}:
         array = state.constants[name]
-        constants[name] = (
-            array.reshape(()) if array.size == 1 else state.per_channel(root, array)[:, None, None]
-        )
+        if array.size == 1:
+            constants[name] = array.reshape(())
+        else:
+            constants[name] = state.per_channel(root, view, array)[:, None, None]
     layer = Curve("", (view.value,), (), "", root, tuple(steps), constants)
-    state.put(node, replace(layer, label=_label(layer)), view.channels_last)
+    label = _label(layer, state.shape(view.value)[1])
+    state.put(node, replace(layer, label=label), view.channels_last)
     state.curves.add(node.outputs[0])
     return True
 
@@ -96,8 +98,8 @@ def _step(state: Lowering, name: str, constants: dict[str, np.ndarray]) -> Opera
     return Operator(maker.name, (quantize.inputs[0], *ends), (name,), "Clip")
 
 
-def _label(layer: Curve) -> str:
-    x = np.linspace(-4, 4, 9, dtype=np.float32).reshape(1, 1, 1, -1)
+def _label(layer: Curve, channels: int) -> str:
+    x = np.tile(np.linspace(-4, 4, 9, dtype=np.float32), (1, channels, 1, 1))
     y = layer.evaluate([x])
     for op_type, label in _LABELS.items():
         known = Operator("", ("x",), ("y",), op_type, opset=_NEWEST_OPSET)

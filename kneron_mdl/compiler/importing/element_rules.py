@@ -1,15 +1,16 @@
 """Rules for the operators that work on each element."""
 
+import contextlib
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from kneron_mdl.compiler.float_layers import PickChannels, Product
 from kneron_mdl.compiler.importing.curves import CURVES, curve, try_curve
-from kneron_mdl.compiler.importing.lowering import Lowering
+from kneron_mdl.compiler.importing.lowering import Lowering, TensorView, image_shape
 from kneron_mdl.compiler.importing.operands import hidden_limit
-from kneron_mdl.compiler.importing.window_rules import resampled
 from kneron_mdl.compiler.support import NotOnNpu
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.graph import Add, FloatFinish, Operator, Pass
@@ -32,15 +33,29 @@ _FINISHES = {
 
 def _step(state: Lowering, node: Operator, name: str, **constants: Any) -> None:
     """Replace a node by a finish whose fields are broadcast against the tensor `name`."""
-    view = state.view(name)
-    fields: dict[str, Any] = {
-        key: state.per_channel(name, np.asarray(constant))
-        for key, constant in constants.items()
-        if constant is not None
-    }
+    arrays = {key: np.asarray(x) for key, x in constants.items() if x is not None}
+    view = _view_for(state, name, arrays.values())
+    fields: dict[str, Any] = {key: state.per_channel(name, view, x) for key, x in arrays.items()}
     if not all(np.isfinite(array).all() for array in fields.values()):
         raise InputError("its constants lead to NaN or infinity")
     state.put(node, Pass("", (view.value,), (), FloatFinish(**fields)), view.channels_last)
+
+
+def _view_for(state: Lowering, name: str, constants: Collection[np.ndarray]) -> TensorView:
+    """The tensor's own view, or else one whose channels are the axis along which these vary."""
+    shape = state.shape(name)
+    axes = {len(shape) - x.ndim + i for x in constants for i, n in enumerate(x.shape) if n > 1}
+    at_hand = name in state.views or name in state.moved
+    if not at_hand or state.node.name in state.tail or not state.is_image(name):
+        return state.view(name)
+    if name in state.views:
+        with contextlib.suppress(NotOnNpu):
+            for constant in constants:
+                state.per_channel(name, state.views[name], constant)
+            return state.views[name]
+    if axes in ({1}, {len(shape) - 1}):
+        return state.arranged(name, image_shape(shape, axes != {1}), axes != {1})
+    return state.view(name)
 
 
 def activation(state: Lowering, node: Operator) -> None:
@@ -90,14 +105,22 @@ def _compare(state: Lowering, node: Operator) -> None:
             scaled, slope = _tensor_and_constant(state, product)
             if scaled == name and slope is not None and (slope <= 1).all():
                 return _step(state, node, name, slope=slope)
-    if not try_curve(state, node):  # max(a, b) is a + relu(b - a)
+    if not try_curve(state, node):
         values, full, last = _operands(state, node)
-        a, b = (_expanded(state, node, x, full) for x in values)
-        low, high = (a, b) if node.op_type == "Max" else (b, a)
-        rectified = FloatFinish(low=np.zeros(full[1], np.float32))
-        gap = state.emit(node, Add("", (high, _negated(state, node, low)), (), rectified))
-        gap = gap if node.op_type == "Max" else _negated(state, node, gap)
-        state.put(node, Add("", (a, gap), (), FloatFinish()), last)
+        a, b = (expanded(state, x, full) for x in values)
+        if node.op_type == "Max":
+            return state.finish(node, larger(state, a, b), last)
+        state.put(node, Add("", (a, negated(state, _excess(state, a, b))), (), FloatFinish()), last)
+
+
+def larger(state: Lowering, a: str, b: str) -> str:
+    """The maximum of two values, as a + relu(b - a)."""
+    return state.emit(Add("", (a, _excess(state, b, a)), (), FloatFinish()))
+
+
+def _excess(state: Lowering, a: str, b: str) -> str:
+    rectified = FloatFinish(low=np.zeros(state.shape(a)[1], np.float32))
+    return state.emit(Add("", (a, negated(state, b)), (), rectified))
 
 
 def _tensor_and_constant(state: Lowering, node: Operator) -> tuple[str, np.ndarray | None]:
@@ -130,8 +153,8 @@ def multiply(state: Lowering, node: Operator) -> None:
     values, full, last = _operands(state, node)
     a, b = sorted(values, key=lambda x: -math.prod(state.shape(x)))
     if state.shape(b)[1:] not in ((full[1], 1, 1), (1, *full[2:])):
-        b = _expanded(state, node, b, full)
-    state.put(node, Product("", (_expanded(state, node, a, full), b), ()), last)
+        b = expanded(state, b, full)
+    state.put(node, Product("", (expanded(state, a, full), b), ()), last)
 
 
 def add(state: Lowering, node: Operator) -> None:
@@ -145,16 +168,17 @@ def add(state: Lowering, node: Operator) -> None:
     if node.op_type == "Add" and (parametric := _prelu_as_sum(state, node)):
         return _step(state, node, parametric[0], slope=parametric[1])
     values, full, last = _operands(state, node)
-    total, *others = (_expanded(state, node, x, full) for x in values)
+    total, *others = (expanded(state, x, full) for x in values)
     for other in others:
-        other = _negated(state, node, other) if sign < 0 else other
-        total = state.emit(node, Add("", (total, other), (), FloatFinish()))
+        other = negated(state, other) if sign < 0 else other
+        total = state.emit(Add("", (total, other), (), FloatFinish()))
     state.finish(node, total, last)
 
 
-def _negated(state: Lowering, node: Operator, x: str) -> str:
+def negated(state: Lowering, x: str) -> str:
+    """Minus a value."""
     finish = FloatFinish(scale=np.full(state.shape(x)[1], -1, np.float32))
-    return state.emit(node, Pass("", (x,), (), finish))
+    return state.emit(Pass("", (x,), (), finish))
 
 
 def _operands(state: Lowering, node: Operator) -> tuple[list[str], tuple[int, ...], bool]:
@@ -179,10 +203,11 @@ def _operands(state: Lowering, node: Operator) -> tuple[list[str], tuple[int, ..
     return values, full, view.channels_last
 
 
-def _expanded(state: Lowering, node: Operator, x: str, full: tuple[int, ...]) -> str:
+def expanded(state: Lowering, x: str, full: tuple[int, ...]) -> str:
+    """A value broadcast to a shape."""
     channels, rows, columns = (np.arange(full[i]) % state.shape(x)[i] for i in (1, 2, 3))
-    x = resampled(state, node, x, rows, columns)
-    return x if state.shape(x) == full else state.emit(node, PickChannels("", (x,), (), channels))
+    x = state.resampled(x, rows, columns)
+    return x if state.shape(x) == full else state.emit(PickChannels("", (x,), (), channels))
 
 
 def _prelu_as_sum(state: Lowering, node: Operator) -> tuple[str, np.ndarray] | None:

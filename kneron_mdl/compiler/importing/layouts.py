@@ -19,9 +19,7 @@ def channels_last(graph: Graph, by_convention: bool = False) -> frozenset[str]:
     images = {name for name, value in graph.values.items() if len(value.shape) == 4}
     last = {}
     for name in images.intersection(graph.inputs):
-        told = _read_as_channels_last(graph, name)
-        guess = by_convention or looks_channels_last(graph.values[name].shape)
-        last[name] = guess if told is None else told
+        last[name] = is_read_channels_last(graph, name, by_convention)
     for layer in graph.layers:
         if layer.kind == "Transpose":
             order = _order(layer)
@@ -36,16 +34,11 @@ def channels_last(graph: Graph, by_convention: bool = False) -> frozenset[str]:
     return frozenset(name for name in (*graph.inputs, *graph.outputs) if last.get(name))
 
 
-def _order(transpose: Layer) -> list[int]:
-    return list(transpose.attributes.get("perm", ())) if isinstance(transpose, Operator) else []
-
-
-def _is_channels_first(layer: Layer) -> bool:
-    return not isinstance(layer, Operator) or layer.op_type in _CHANNELS_FIRST
-
-
-def _read_as_channels_last(graph: Graph, name: str) -> bool | None:
-    reached = {name}
+def is_read_channels_last(graph: Graph, name: str, by_convention: bool = False) -> bool:
+    """Whether the operators that follow take a tensor for NHWC."""
+    shape, reached = graph.values[name].shape, {name}
+    if len(shape) != 4:
+        return False
     for layer in graph.layers:
         if reached.intersection(layer.inputs):
             if layer.kind == "Transpose":
@@ -53,6 +46,14 @@ def _read_as_channels_last(graph: Graph, name: str) -> bool | None:
             if _is_channels_first(layer):
                 return False
             if layer.kind in ("Reshape", "Flatten"):
-                return None
+                break
             reached.update(filter(None, layer.outputs))
-    return None
+    return by_convention or looks_channels_last(shape)
+
+
+def _order(transpose: Layer) -> list[int]:
+    return list(transpose.attributes.get("perm", ())) if isinstance(transpose, Operator) else []
+
+
+def _is_channels_first(layer: Layer) -> bool:
+    return not isinstance(layer, Operator) or layer.op_type in _CHANNELS_FIRST

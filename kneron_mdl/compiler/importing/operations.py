@@ -1,21 +1,26 @@
 """Traces the operations of TFLite and NNAPI as ONNX operators."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler._onnx import element_type
+from kneron_mdl.compiler.importing import mediapipe, window_operations
 from kneron_mdl.compiler.importing.operands import Operand, OperandModel, Operation, hidden_limit
 from kneron_mdl.compiler.importing.tracer import Node, Shapes, Tracer
+from kneron_mdl.compiler.importing.translating import (
+    Options,
+    Translation,
+    cast,
+    constant,
+    int64s,
+    ints,
+)
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 
 OPSET = 17
 FOREIGN_DOMAIN = "tflite"  # for the operations that have no translation here
-
-Options = Mapping[str, Any]
-Translation = Callable[[Tracer, Sequence[str], Options], str | list[str]]
 
 _LIMITS = {"relu6": (0, 6), "relu_n1_to_1": (-1, 1), "relu_0_to_1": (0, 1)}
 _SAME_NAME_IN_ONNX = (
@@ -79,7 +84,7 @@ def _trace(t: Tracer, operation: Operation, inputs: list[str], outputs: list[Ope
     for name in filter(None, inputs):
         if name not in t.values:
             raise FormatError(f"{t.node}: nothing makes its input {name!r}")
-    known = CUSTOM_TRANSLATIONS if operation.domain == FOREIGN_DOMAIN else TRANSLATIONS
+    known = mediapipe.TRANSLATIONS if operation.domain == FOREIGN_DOMAIN else TRANSLATIONS
     if operation.domain not in ("", FOREIGN_DOMAIN) or operation.kind not in known:
         t.declared.update({x.name: x.value for x in outputs if x.shape})
         names, domain = [operand.name for operand in outputs], operation.domain or FOREIGN_DOMAIN
@@ -109,82 +114,13 @@ def _clip(t: Tracer, x: str, low: float, high: float) -> str:
     return t.apply("Clip", x, np.array(low, np.float32), np.array(high, np.float32))
 
 
-def _constant(t: Tracer, name: str) -> np.ndarray:
-    if name not in t.constants:
-        raise UnsupportedError(f"{t.node}: its operand {name!r} must be a constant")
-    return t.constants[name]
-
-
-def _ints(t: Tracer, name: str) -> list[int]:
-    return [int(number) for number in _constant(t, name).ravel()]
-
-
-def _int64(numbers: Sequence[int]) -> np.ndarray:
-    return np.array(numbers, np.int64)
-
-
-def _channels_first(t: Tracer, op_type: str, x: str, *more: Any, **attributes: Any) -> str:
-    result = t.apply(op_type, t.apply("Transpose", x, perm=[0, 3, 1, 2]), *more, **attributes)
-    return t.apply("Transpose", result, perm=[0, 2, 3, 1])
-
-
-def _window(t: Tracer, x: str, kernel: Sequence[int], options: Options) -> dict[str, Any]:
-    strides, pads = list(options.get("strides", (1, 1))), options.get("padding", "valid")
-    if pads == "same":
-        sizes, dilations = t.values[x].shape[1:3], options.get("dilations", (1, 1))
-        totals = [
-            max((-(-size // stride) - 1) * stride + (taps - 1) * dilation + 1 - size, 0)
-            for size, stride, taps, dilation in zip(sizes, strides, kernel, dilations, strict=True)
-        ]
-        pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
-    pads = [0] * 4 if pads == "valid" else [int(pad) for pad in pads]
-    return {"kernel_shape": list(kernel), "strides": strides, "pads": pads}
-
-
-def _conv(order: tuple[int, ...]) -> Translation:
-    def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
-        weights = np.ascontiguousarray(_constant(t, x[1]).transpose(order))
-        window = _window(t, x[0], weights.shape[2:], options)
-        window["dilations"] = list(options.get("dilations", (1, 1)))
-        groups = max(t.values[x[0]].shape[3] // weights.shape[1], 1)
-        return _channels_first(t, "Conv", x[0], weights, *x[2:3], group=groups, **window)
-
-    return translate
-
-
-def _transpose_conv(t: Tracer, x: Sequence[str], options: Options) -> str:
-    weights = np.ascontiguousarray(_constant(t, x[1]).transpose(3, 0, 1, 2))
-    strides, sizes = list(options.get("strides", (1, 1))), t.values[x[2]].shape[1:3]
-    full = [(sizes[i] - 1) * strides[i] + weights.shape[2 + i] for i in (0, 1)]
-    excess = [length - wanted for length, wanted in zip(full, _ints(t, x[0])[1:3], strict=True)]
-    cut = [max(amount, 0) for amount in excess]
-    window = {
-        "pads": [amount // 2 for amount in cut] + [amount - amount // 2 for amount in cut],
-        "output_padding": [max(-amount, 0) for amount in excess],
-    }
-    return _channels_first(t, "ConvTranspose", x[2], weights, *x[3:4], strides=strides, **window)
-
-
-def _transpose_conv_bias(t: Tracer, x: Sequence[str], options: Options) -> str:
-    padding, across, down = np.frombuffer(options["custom_options"], "<i4", 3).tolist()
-    (batch, *sizes, _), (channels, *kernel, _) = t.values[x[0]].shape, t.values[x[1]].shape
-    extra = (down, across) if padding == 1 else kernel
-    rows, columns = (np.subtract(sizes, 1) * (down, across) + extra).tolist()
-    shape = t.set_constant(t.names.fresh("shape"), _int64([batch, rows, columns, channels]))
-    return _transpose_conv(t, [shape, x[1], x[0], x[2]], {"strides": (down, across)})
-
-
-def _pool(op_type: str) -> Translation:
-    return lambda t, x, o: _channels_first(t, op_type, x[0], **_window(t, x[0], o["kernel"], o))
-
-
 def _fully_connected(t: Tracer, x: Sequence[str], options: Options) -> str:
     if options.get("weights_format"):
         raise UnsupportedError(f"{t.node}: its weights are shuffled for one kind of processor")
-    rows = t.apply("Reshape", x[0], _int64([-1, t.values[x[1]].shape[1]]))
+    rows = t.apply("Reshape", x[0], int64s([-1, t.values[x[1]].shape[1]]))
     result = t.apply("Gemm", rows, *x[1:3], transB=1)
     if options.get("keep_dims"):
-        return t.apply("Reshape", result, _int64([*t.values[x[0]].shape[:-1], -1]))
+        return t.apply("Reshape", result, int64s([*t.values[x[0]].shape[:-1], -1]))
     return result
 
 
@@ -208,22 +144,22 @@ def _softmax(t: Tracer, x: Sequence[str], options: Options) -> str:
 
 def _reshape(t: Tracer, x: Sequence[str], options: Options) -> str:
     if len(x) > 1 and x[1] and len(t.values[x[1]].shape) == 1:
-        return t.apply("Reshape", x[0], _cast(t, x[1], "int64"))
-    return t.apply("Reshape", x[0], _int64(options["shape"]))
+        return t.apply("Reshape", x[0], cast(t, x[1], "int64"))
+    return t.apply("Reshape", x[0], int64s(options["shape"]))
 
 
 def _squeeze(t: Tracer, x: Sequence[str], options: Options) -> str:
-    return t.apply("Squeeze", x[0], *([_int64(options["axes"])] if options.get("axes") else []))
+    return t.apply("Squeeze", x[0], *([int64s(options["axes"])] if options.get("axes") else []))
 
 
 def _pad(t: Tracer, x: Sequence[str], options: Options) -> str:
-    amounts = _constant(t, x[1]).T.ravel().astype(np.int64)
-    return t.apply("Pad", x[0], amounts, *(_constant(t, name).reshape(()) for name in x[2:]))
+    amounts = constant(t, x[1]).T.ravel().astype(np.int64)
+    return t.apply("Pad", x[0], amounts, *(constant(t, name).reshape(()) for name in x[2:]))
 
 
 def _mirror_pad(t: Tracer, x: Sequence[str], options: Options) -> str:
     result, mode = x[0], "symmetric" if options.get("symmetric") else "reflect"
-    for axis, amounts in enumerate(_constant(t, x[1])):
+    for axis, amounts in enumerate(constant(t, x[1])):
         if amounts.any():
             if amounts.max() > t.values[result].shape[axis]:
                 raise FormatError(f"{t.node}: it mirrors more than there is")
@@ -234,9 +170,9 @@ def _mirror_pad(t: Tracer, x: Sequence[str], options: Options) -> str:
 
 def _reduce(op_type: str) -> Translation:
     def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
-        axes, keep = _ints(t, x[1]), int(options.get("keep_dims", False))
+        axes, keep = ints(t, x[1]), int(options.get("keep_dims", False))
         if op_type == "ReduceSum":
-            return t.apply(op_type, x[0], _int64(axes), keepdims=keep)
+            return t.apply(op_type, x[0], int64s(axes), keepdims=keep)
         return t.apply(op_type, x[0], axes=axes, keepdims=keep)
 
     return translate
@@ -244,20 +180,16 @@ def _reduce(op_type: str) -> Translation:
 
 def _position_of(op_type: str) -> Translation:
     def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
-        result = t.apply(op_type, x[0], axis=_ints(t, x[1])[0], keepdims=0)
-        return _cast(t, result, options["dtype"])
+        result = t.apply(op_type, x[0], axis=ints(t, x[1])[0], keepdims=0)
+        return cast(t, result, options["dtype"])
 
     return translate
 
 
-def _cast(t: Tracer, x: str, dtype: str) -> str:
-    return t.apply("Cast", x, to=element_type(dtype))
-
-
 def _top_k(t: Tracer, x: Sequence[str], options: Options) -> list[str]:
     values, places = (t.names.fresh(f"{t.node.name}/TopK") for _ in range(2))
-    t.add("TopK", [x[0], _int64(_ints(t, x[1]))], [values, places], {})
-    return [values, _cast(t, places, "int32")]
+    t.add("TopK", [x[0], int64s(ints(t, x[1]))], [values, places], {})
+    return [values, cast(t, places, "int32")]
 
 
 def _floor_divide(t: Tracer, x: Sequence[str], options: Options) -> str:
@@ -273,12 +205,12 @@ def _floor_modulo(t: Tracer, x: Sequence[str], options: Options) -> str:
 def _select(t: Tracer, x: Sequence[str], options: Options) -> str:
     """Unlike in SELECT_V2, a condition with one axis runs along the first."""
     missing = range(len(t.values[x[0]].shape), len(t.values[x[1]].shape))
-    condition = t.apply("Unsqueeze", x[0], _int64(missing)) if missing else x[0]
+    condition = t.apply("Unsqueeze", x[0], int64s(missing)) if missing else x[0]
     return t.apply("Where", condition, *x[1:])
 
 
 def _reverse(t: Tracer, x: Sequence[str], options: Options) -> str:
-    axes = _int64(_ints(t, x[1]))
+    axes = int64s(ints(t, x[1]))
     last, before_first = np.full_like(axes, -1), np.full_like(axes, -(1 << 31))
     return t.apply("Slice", x[0], last, before_first, axes, last)
 
@@ -296,50 +228,35 @@ def _gelu(t: Tracer, x: Sequence[str], options: Options) -> str:
     return t.apply("Mul", times(x[0], 0.5), t.apply("Add", gate, np.ones((), np.float32)))
 
 
-def _resize(mode: str) -> Translation:
-    def translate(t: Tracer, x: Sequence[str], options: Options) -> str:
-        batch, _, _, channels = t.values[x[0]].shape
-        sizes = _int64([batch, channels, *(options.get("size") or _ints(t, x[1]))])
-        transform, rounding = "asymmetric", "floor"
-        if options.get("align_corners"):
-            transform, rounding = "align_corners", "round_prefer_ceil"
-        elif options.get("half_pixel_centers"):
-            transform, rounding = "half_pixel", "round_prefer_ceil"
-        how = {"coordinate_transformation_mode": transform, "nearest_mode": rounding}
-        return _channels_first(t, "Resize", x[0], "", "", sizes, mode=mode, **how)
-
-    return translate
-
-
 def _split(t: Tracer, x: str, axis: int, sizes: list[int]) -> list[str]:
     rest = t.values[x].shape[axis] - sum(sizes) - 1
     outputs = [t.names.fresh(f"{t.node.name}/Split") for _ in sizes]
-    t.add("Split", [x, _int64([rest if n < 0 else n for n in sizes])], outputs, {"axis": axis})
+    t.add("Split", [x, int64s([rest if n < 0 else n for n in sizes])], outputs, {"axis": axis})
     return outputs
 
 
 def _split_evenly(t: Tracer, x: Sequence[str], options: Options) -> list[str]:
     """TFLite gives the axis first; the builder gives it as an option."""
-    axis, count = options["axis"] if len(x) == 1 else _ints(t, x[0])[0], options["count"]
+    axis, count = options["axis"] if len(x) == 1 else ints(t, x[0])[0], options["count"]
     return _split(t, x[-1], axis, [t.values[x[-1]].shape[axis] // count] * count)
 
 
 def _unpack(t: Tracer, x: Sequence[str], options: Options) -> list[str]:
     axis = options.get("axis", 0)
     parts = _split(t, x[0], axis, [1] * options["count"])
-    return [t.apply("Squeeze", part, _int64([axis])) for part in parts]
+    return [t.apply("Squeeze", part, int64s([axis])) for part in parts]
 
 
 def _pack(t: Tracer, x: Sequence[str], options: Options) -> str:
     axis = options.get("axis", 0)
-    return t.apply("Concat", *(t.apply("Unsqueeze", part, _int64([axis])) for part in x), axis=axis)
+    return t.apply("Concat", *(t.apply("Unsqueeze", part, int64s([axis])) for part in x), axis=axis)
 
 
 def _slice(t: Tracer, x: Sequence[str], options: Options) -> str:
-    starts, ends = _ints(t, x[1]), t.values[x[0]].shape
-    spans = zip(starts, _ints(t, x[2]), ends, strict=True)
+    starts, ends = ints(t, x[1]), t.values[x[0]].shape
+    spans = zip(starts, ints(t, x[2]), ends, strict=True)
     stops = [end if size < 0 else start + size for start, size, end in spans]
-    return t.apply("Slice", x[0], _int64(starts), _int64(stops))
+    return t.apply("Slice", x[0], int64s(starts), int64s(stops))
 
 
 def _strided_slice(t: Tracer, x: Sequence[str], options: Options) -> str:
@@ -355,14 +272,14 @@ def _strided_slice(t: Tracer, x: Sequence[str], options: Options) -> str:
         picks = range(picks, picks + 1) if isinstance(picks, int) else picks
         stop = picks.stop if picks.stop >= 0 else -shape[axis] - 1
         bounds.append((picks.start, stop, axis, picks.step))
-    part = t.apply("Slice", x[0], *map(_int64, zip(*bounds, strict=True))) if bounds else x[0]
-    return t.apply("Reshape", part, _int64(result), allowzero=1)
+    part = t.apply("Slice", x[0], *map(int64s, zip(*bounds, strict=True))) if bounds else x[0]
+    return t.apply("Reshape", part, int64s(result), allowzero=1)
 
 
 def _numpy_index(t: Tracer, x: Sequence[str], options: Options) -> list[Any]:
     """What a strided slice's bounds and bit masks stand for."""
     index: list[Any] = []
-    for bit, (start, stop, step) in enumerate(zip(*(_ints(t, n) for n in x[1:4]), strict=True)):
+    for bit, (start, stop, step) in enumerate(zip(*(ints(t, n) for n in x[1:4]), strict=True)):
         flags = {key for key in options if key.endswith("_mask") and options[key] >> bit & 1}
         if flags & {"ellipsis_mask", "new_axis_mask"}:
             index.append(... if "ellipsis_mask" in flags else None)
@@ -391,20 +308,12 @@ def _activation(name: str) -> Translation:
     return lambda t, x, o: _activate(t, x[0], name)
 
 
-def _blocks(op_type: str) -> Translation:
-    return lambda t, x, o: _channels_first(t, op_type, x[0], blocksize=o["block_size"])
-
-
 TRANSLATIONS: dict[str, Translation] = {
     **{kind: _plain(op_type) for kind, op_type in _SAME_AS_IN_ONNX.items()},
     **{name.upper(): _activation(name) for name in ("relu", *_LIMITS)},
-    "CONV_2D": _conv((0, 3, 1, 2)),
-    "DEPTHWISE_CONV_2D": _conv((3, 0, 1, 2)),
-    "TRANSPOSE_CONV": _transpose_conv,
+    **window_operations.TRANSLATIONS,
     "FULLY_CONNECTED": _fully_connected,
     "BATCH_MATMUL": _batch_matmul,
-    "MAX_POOL_2D": _pool("MaxPool"),
-    "AVERAGE_POOL_2D": _pool("AveragePool"),
     "MEAN": _reduce("ReduceMean"),
     "SUM": _reduce("ReduceSum"),
     "REDUCE_MAX": _reduce("ReduceMax"),
@@ -419,16 +328,12 @@ TRANSLATIONS: dict[str, Translation] = {
     "NOT_EQUAL": lambda t, x, o: t.apply("Not", t.apply("Equal", *x)),
     "SELECT": _select,
     "REVERSE_V2": _reverse,
-    "FILL": lambda t, x, o: t.apply("Expand", x[1], _cast(t, x[0], "int64")),
-    "BROADCAST_TO": lambda t, x, o: t.apply("Expand", x[0], _cast(t, x[1], "int64")),
+    "FILL": lambda t, x, o: t.apply("Expand", x[1], cast(t, x[0], "int64")),
+    "BROADCAST_TO": lambda t, x, o: t.apply("Expand", x[0], cast(t, x[1], "int64")),
     "ZEROS_LIKE": lambda t, x, o: t.apply(
         "Expand", np.zeros((), o["dtype"]), t.apply("Shape", x[0])
     ),
-    "GATHER_ND": lambda t, x, o: t.apply("GatherND", x[0], _cast(t, x[1], "int64")),
-    "RESIZE_NEAREST_NEIGHBOR": _resize("nearest"),
-    "RESIZE_BILINEAR": _resize("linear"),
-    "DEPTH_TO_SPACE": _blocks("DepthToSpace"),
-    "SPACE_TO_DEPTH": _blocks("SpaceToDepth"),
+    "GATHER_ND": lambda t, x, o: t.apply("GatherND", x[0], cast(t, x[1], "int64")),
     "SOFTMAX": _softmax,
     "L2_NORMALIZATION": _l2_normalize,
     "LEAKY_RELU": lambda t, x, o: t.apply("LeakyRelu", x[0], alpha=float(o["alpha"])),
@@ -438,20 +343,19 @@ TRANSLATIONS: dict[str, Translation] = {
     "CONCATENATION": lambda t, x, o: t.apply("Concat", *x, axis=o.get("axis", 0)),
     "RESHAPE": _reshape,
     "SQUEEZE": _squeeze,
-    "EXPAND_DIMS": lambda t, x, o: t.apply("Unsqueeze", x[0], _int64(_ints(t, x[1]))),
-    "TRANSPOSE": lambda t, x, o: t.apply("Transpose", x[0], perm=_ints(t, x[1])),
-    "TILE": lambda t, x, o: t.apply("Tile", x[0], _int64(_ints(t, x[1]))),
+    "EXPAND_DIMS": lambda t, x, o: t.apply("Unsqueeze", x[0], int64s(ints(t, x[1]))),
+    "TRANSPOSE": lambda t, x, o: t.apply("Transpose", x[0], perm=ints(t, x[1])),
+    "TILE": lambda t, x, o: t.apply("Tile", x[0], int64s(ints(t, x[1]))),
     "PAD": _pad,
     "PADV2": _pad,
     "MIRROR_PAD": _mirror_pad,
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,
     "SPLIT": _split_evenly,
-    "SPLIT_V": lambda t, x, o: _split(t, x[0], _ints(t, x[2])[0], _ints(t, x[1])),
+    "SPLIT_V": lambda t, x, o: _split(t, x[0], ints(t, x[2])[0], ints(t, x[1])),
     "PACK": _pack,
     "UNPACK": _unpack,
     "GATHER": lambda t, x, o: t.apply("Gather", *x, axis=o.get("axis", 0)),
-    "CAST": lambda t, x, o: _cast(t, x[0], o["dtype"]),
-    "SHAPE": lambda t, x, o: _cast(t, t.apply("Shape", x[0]), o["dtype"]),
+    "CAST": lambda t, x, o: cast(t, x[0], o["dtype"]),
+    "SHAPE": lambda t, x, o: cast(t, t.apply("Shape", x[0]), o["dtype"]),
 }
-CUSTOM_TRANSLATIONS: dict[str, Translation] = {"Convolution2DTransposeBias": _transpose_conv_bias}

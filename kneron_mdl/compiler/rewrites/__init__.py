@@ -32,6 +32,7 @@ REWRITES = (
     Rewrite("zero border", (Resample,), resampling.pad_afterwards),
     Rewrite("zeros between pixels", (Resample,), resampling.space_by_two),
     Rewrite("wide upsampling", (Resample,), resampling.double_first),
+    Rewrite("other border", (Resample,), resampling.add_border),
     Rewrite("other pixels", (Resample,), resampling.upsample_and_skip),
     Rewrite("bilinear, by a simple ratio", (Interpolate,), interpolation.interpolate_exactly),
     Rewrite("other bilinear", (Interpolate,), interpolation.interpolate_on_a_grid, exact=False),

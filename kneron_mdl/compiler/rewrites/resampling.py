@@ -14,7 +14,7 @@ from kneron_mdl.compiler.rewrites.fitting import Fitting
 from kneron_mdl.compiler.support import NotOnNpu
 from kneron_mdl.compiler.walker import in_place_of
 from kneron_mdl.cpu_ops.upsampling import NEAREST, upsampling
-from kneron_mdl.graph import FloatFinish, Layer, Pass, Resample
+from kneron_mdl.graph import Add, FloatFinish, Layer, Pass, Resample
 from kneron_mdl.graph.shapes import window_count
 
 _FINER_GRIDS = (1, 2, 4, 8)  # samples of an upsampling for each one that is kept
@@ -185,6 +185,38 @@ def double_first(layer: Resample, walk: Fitting) -> Layer | None:
         np.arange(len(p)) // (factor // 2) for (p, _), factor in zip(axes, factors, strict=True)
     )
     return None if walk.refusal(step) else then_pick(layer, walk, step, *rest)
+
+
+def add_border(layer: Resample, walk: Fitting) -> Layer | None:
+    """A border of zeros, to which each mirrored or repeated row or column is added."""
+    (x,), axes = layer.inputs, _axes(layer, walk)
+    axis = int(np.array_equal(layer.rows, np.arange(axes[0][1])))
+    picks, size = axes[axis]
+    starts = range(min(len(picks) - size, walk.target.max_pad) + 1)
+    start = next((i for i in starts if np.array_equal(picks[i : i + size], np.arange(size))), None)
+    if start is None or size == 1 or len(picks) - size - start > walk.target.max_pad:
+        return None
+    places = np.arange(len(picks))
+
+    def shifted(x: str, line: np.ndarray) -> str:
+        both = [np.arange(size) for size in walk.shape(x)[2:]]
+        both[axis] = within(line, len(both[axis]))
+        return picked(walk, f"{layer.name}/shifted", x, *both)
+
+    def summed(a: str, b: str) -> str:
+        return walk.insert(Add("", (), (), FloatFinish()), f"{layer.name}/sum", a, b)
+
+    negation = Pass("", (), (), FloatFinish(np.full(walk.shape(x)[1], -1, np.float32)))
+    total = padded = shifted(x, places - start)
+    for place in np.flatnonzero(picks != within(places - start, size)):
+        # Cutting out one row takes a layer for every few rows. Two masked copies differ by it.
+        inward = places - place if place < start else place - places
+        copy = shifted(padded, np.where(inward >= 0, places - place + picks[place] + start, -1))
+        rest = shifted(copy, np.where(inward > 0, places, -1))
+        total = summed(total, summed(copy, walk.insert(negation, f"{layer.name}/minus", rest)))
+    if axis == 0:
+        total = picked(walk, f"{layer.name}/columns", total, places, layer.columns)
+    return in_place_of(layer, Pass("", (), (), FloatFinish()), total)
 
 
 def upsample_and_skip(layer: Resample, walk: Fitting) -> Layer:
