@@ -4,7 +4,7 @@
     uart_module.main("frame.rgb565", 320, 240)
 
 The model is in the module's flash (`kneron-mdl flash`). The module's firmware must answer KDP on a
-UART, which stock firmware does not; see docs/boards.md. The picture is sent piece by piece, so it
+UART, which stock firmware does not; see uart_board.py. The picture is sent piece by piece, so it
 never has to fit the heap.
 """
 

@@ -7,7 +7,7 @@ from tests.docs.pages import run_page, shows
 GUIDES = sorted({path.stem for path in (ROOT / "docs").glob("*.md")} - {"tutorial", "micropython"})
 
 
-@pytest.mark.parametrize("page", [page for page in GUIDES if page != "boards"])
+@pytest.mark.parametrize("page", GUIDES)
 def test_a_page_runs_as_printed(page, folder):
     run_page(page, folder)
 

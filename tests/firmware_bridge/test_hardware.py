@@ -2,7 +2,7 @@
 
 KNERON_MDL_USB    a device name, such as `usb`
 KNERON_MDL_PORT   the serial port of UART0
-KNERON_MDL_STUB   the programmer stub; naming it allows the tests to REPLACE the flashed model
+KNERON_MDL_STUB   the programmer stub, or `ours`; it allows the tests to REPLACE the flashed model
 KNERON_MDL_MODEL  a NEF for the board's chip
 """
 
@@ -35,10 +35,19 @@ def test_the_rom_names_the_chip():
     assert report.chip in (chip, None)
 
 
+def test_the_npu_runs_without_firmware():
+    device = f"uart:{setting('PORT')},wait=60"
+    ask_for_reset()
+    assert certify(setting("MODEL"), device, tries=0).verdict == "equal"
+
+
 def test_a_flashed_model_is_still_there_after_a_reset(tmp_path):
-    port, plan = setting("PORT"), plan_flash(setting("MODEL"), setting("STUB"))
+    port, stub = setting("PORT"), setting("STUB")
+    plan = plan_flash(setting("MODEL"), None if stub == "ours" else stub)
     ask_for_reset()
     print(flash(plan, port, backup=tmp_path / "old.nef", rewrite=True, wait_s=60))
+    ask_for_reset()
+    probe(port, wait_s=60)  # or our stub, which is still running, would answer at once
     ask_for_reset()
     assert flash(plan, port, wait_s=60).written_units == 0
 
