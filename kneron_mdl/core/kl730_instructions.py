@@ -28,7 +28,7 @@ WORD_COMMANDS = (
 _QUEUE = ("queue", 11, 9)
 COMMANDS = (
     ("NOP", 0x0000, (_QUEUE, ("count", 8, 0))),
-    ("SYNC", 0x1008, (("abcd", 2, 2), ("ab", 1, 1), ("wfc", 0, 0))),
+    ("SYNC", 0x1008, (("abcd", 2, 2), ("wfc", 0, 0))),
     ("INTR", 0x2000, (_QUEUE, ("code", 7, 0))),
     ("RDMA", 0x4000, (_QUEUE, ("bank", 8, 6))),
     ("WDMA", 0x5000, (_QUEUE, ("bank", 8, 6), ("back", 5, 5))),

@@ -11,7 +11,7 @@ import numpy as np
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool, Pass
 from kneron_mdl.graph.layers import Pads
-from kneron_mdl.graph.shapes import window_count
+from kneron_mdl.graph.shapes import window_counts
 from kneron_mdl.npu_sim.isa import Command, execution_order
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import ENTRY, Compute, Shape, Step, Stop
@@ -93,6 +93,8 @@ class Decoder(ABC):
             self.command, following = following, next(commands, None)
             if self.command.name == "?":
                 self.unknown(self.command.isa.describe_unknown(self.command.arguments["bits"]))
+            elif self.command.name in ("DO", "LOOP"):
+                self.unknown("nested loops, or loops of another form")
             elif self.command.name == "INTR":
                 if self.ends_model(self.command, following):
                     self._check_stops(self.decoded.steps[first_step:])
@@ -184,35 +186,31 @@ class Decoder(ABC):
 
     def result_shape(self, step: Compute) -> Shape:
         """The shape that a step stores, after checking that its stages fit each other."""
-        channels = len(step.finish.bias)
-        sizes = [
-            len(range(n)[cut]) for n, cut in zip(step.operands[0].shape[1:], step.crop, strict=True)
-        ]
+        layer, finish = step.layer, step.finish
+        channels, size = len(finish.bias), _cut(step.operands[0].shape[1:], step.crop)
         if step.resample:
-            sizes = [len(step.resample.rows), len(step.resample.columns)]
-        if isinstance(step.layer, Conv):
-            sizes = _windows(sizes, step.layer.kernel, step.layer.strides, step.layer.pads)
-        sums = (channels, sizes[0], sizes[1])
-        if min(sums) < 1 or channels * sizes[0] * sizes[1] > _MAX_SUMS:
+            size = len(step.resample.rows), len(step.resample.columns)
+        if isinstance(layer, Conv):
+            size = window_counts(size, layer.kernel, layer.strides, layer.pads)
+        sums = (channels, size[0], size[1])
+        if min(sums) < 1 or channels * size[0] * size[1] > _MAX_SUMS:
             raise self.damaged(f"its sums would have the shape {sums}")
         if step.resumes and (left := self._partial.get(step.core)) != sums:
             raise self.damaged(f"it resumes sums of shape {sums}, but {left} were left")
         if step.unit == "CONV":
             self._partial[step.core] = None if step.finishes else sums
-        sizes = [len(range(n)[cut]) for n, cut in zip(sizes, step.keep, strict=True)]
+        size = _cut(size, step.keep)
         if step.pool:
-            sizes = _windows(sizes, step.pool.kernel, step.pool.strides, step.pool.pads)
-        if min(sizes) < 1:
+            size = window_counts(size, step.pool.kernel, step.pool.strides, step.pool.pads)
+        if min(size) < 1:
             raise self.damaged(f"nothing is left of its sums of shape {sums}")
-        if step.finish.global_sum or isinstance(step.layer, Dense):
+        if finish.global_sum or isinstance(layer, Dense):
             return channels, 1, 1
-        return channels, sizes[0], sizes[1]
+        return channels, size[0], size[1]
 
 
-def _windows(
-    sizes: list[int], kernel: tuple[int, ...], strides: tuple[int, int], pads: tuple[int, ...]
-) -> list[int]:
-    return [window_count(sizes[a], kernel[a], strides[a], pads[a], pads[a + 2]) for a in (0, 1)]
+def _cut(size: tuple[int, ...], cuts: tuple[slice, slice]) -> tuple[int, ...]:
+    return len(range(size[0])[cuts[0]]), len(range(size[1])[cuts[1]])
 
 
 def copy_layer(channels: int, bits: int = 8) -> Pass:

@@ -55,10 +55,13 @@ class InstructionSet:
         self.registers = {number: Fields(name, f) for number, name, f in table.REGISTERS}
         self.numbers = {fields.owner: number for number, fields in self.registers.items()}
         self.default_queue = dict.fromkeys(table.ON_WEIGHT_QUEUE, table.WEIGHT_QUEUE)
-        self.locations = {name: (number, 0, 0xFFFFFFFF) for name, number in self.numbers.items()}
+        self.locations: dict[str, tuple[int, int, int]] = {
+            name: (number, 0, 0xFFFFFFFF) for name, number in self.numbers.items()
+        }
         for number, fields in self.registers.items():
             for name, span in fields.spans.items():
                 self.locations[f"{fields.owner}.{name}"] = (number, *span)
+        self.locate = cache(lambda names: [self.locations[name] for name in names])
 
     def is_write(self, word: int) -> bool:
         return bool(word & self.write_mask == self.write_pattern)
@@ -70,19 +73,21 @@ class InstructionSet:
     def decode_write(self, word: int) -> dict[str, int] | None:
         """The fields of a register write, or None if it has a bit or register of no known use."""
         fields = self.write.unpack(word)
-        fields["half"] += fields.pop("page", 0) * self._page_halves
-        register = self.registers.get(fields["half"] >> 1)
+        half = fields["half"] = fields["half"] + fields.pop("page", 0) * self._page_halves
+        register = self.registers.get(half >> 1)
         if register is None or word & ~(self.write.mask | self.write_mask):
             return None
-        return None if fields["value"] << 16 * (fields["half"] & 1) & ~register.mask else fields
+        return None if fields["value"] << 16 * (half & 1) & ~register.mask else fields
 
     def describe_unknown(self, bits: int) -> str:
         """Bits of no known meaning, in words that are the same for each write to one register."""
+        if not self.is_write(bits):
+            return f"the command bits {bits:#x}"
         fields = self.write.unpack(bits)
         half = fields["half"] + fields.get("page", 0) * self._page_halves
-        if self.word_commands and self.is_write(bits) and half >> 1 not in self.registers:
-            return f"a write to the register at index {half & ~1:#x}"
-        return f"the command bits {bits:#x}"
+        if register := self.registers.get(half >> 1):
+            return f"a write to {register.owner} with bits outside its fields"
+        return f"a write to the register at index {half & ~1:#x}"
 
     def decode_command(self, pattern: int) -> tuple[str, dict[str, int]] | None:
         """The name and arguments of a command, which is half a word or a whole one."""
@@ -134,7 +139,12 @@ class Command:
 
     def __getitem__(self, field: str) -> int:
         number, low, mask = self.isa.locations[field]
-        return int(self.registers[number] >> low & mask)
+        return self.registers[number] >> low & mask
+
+    def read(self, fields: tuple[str, ...]) -> list[int]:
+        """Several fields at once, which is much quicker than one by one."""
+        registers = self.registers
+        return [registers[number] >> low & mask for number, low, mask in self.isa.locate(fields)]
 
 
 def words(stream: Buffer) -> tuple[int, ...]:
@@ -145,85 +155,90 @@ def words(stream: Buffer) -> tuple[int, ...]:
 
 
 def execution_order(target: str, stream: Buffer) -> Iterator[Command]:
-    """Every command but NOP, with loops unrolled and register writes applied."""
+    """Every command but NOP, with loops unrolled and register writes applied.
+
+    A DO or LOOP is among them only where it cannot be followed: inside another loop, or after
+    unknown bits that may be its other end.
+    """
     isa = instruction_set(target)
     registers = [0] * (max(isa.registers) + 1)
-    for body, count in _loops(isa, stream):
+    for body, count in _loops(_items(isa, stream)):
         for _ in range(count):
             for offset, name, fields in body:
-                if name == "ADD_R1":
+                if name == "CONF":
+                    half, value = fields["half"], fields["value"]
+                    number, shift = half >> 1, 16 * (half & 1)
+                    if fields.get("inc"):
+                        value = (value + (registers[number] >> shift)) & 0xFFFF
+                    registers[number] = registers[number] & ~(0xFFFF << shift) | value << shift
+                elif name == "ADD_R1":
                     total = registers[fields["register"]] + registers[isa.numbers["R1"]]
                     registers[fields["register"]] = total & 0xFFFFFFFF
-                    continue
-                if name != "CONF":
+                else:
                     yield Command(offset, name, fields, tuple(registers), isa)
-                    continue
-                number, shift = fields["half"] >> 1, 16 * (fields["half"] & 1)
-                value = fields["value"]
-                if fields.get("inc"):
-                    value = (value + (registers[number] >> shift)) & 0xFFFF
-                registers[number] = registers[number] & ~(0xFFFF << shift) | value << shift
 
 
 _Item = tuple[int, str, dict[str, int]]
 
 
-def _items(isa: InstructionSet, stream: Buffer) -> Iterator[_Item]:
-    # Streams repeat few distinct words, so each is decoded once.
-    decode_write, decode_command = cache(isa.decode_write), cache(isa.decode_command)
-    for index, word in enumerate(words(stream)):
-        if isa.is_write(word):
-            fields = decode_write(word)
-            yield (4 * index, "CONF", fields) if fields else (4 * index, "?", {"bits": word})
-            continue
-        halves = [(4 * index, word & 0xFFFF), (4 * index + 2, word >> 16)]
-        for offset, bits in [(4 * index, word)] if isa.fills_word(word) else halves:
-            name, arguments = decode_command(bits) or ("?", {"bits": bits})
-            if name != "NOP":
-                yield offset, name, arguments
-
-
-def _joining_additions(isa: InstructionSet, items: Iterator[_Item]) -> Iterator[_Item]:
-    """LOAD, ADD and STORE of one register as one ADD_R1. What they do apart is not known."""
-    pending: list[_Item] = []
-    for item in items:
-        if not pending and item[1] != "LOAD":
-            yield item
-            continue
-        pending.append(item)
-        if len(pending) == 3:
-            offset, _, arguments = pending[0]
-            number = arguments["register"]
-            found = [(name, own.get("register")) for _, name, own in pending]
-            is_known = found == [(name, number) for name in ("LOAD", "ADD", "STORE")]
-            yield from (
-                [(offset, "ADD_R1", arguments)] if is_known and number in isa.registers else pending
-            )
-            pending = []
-    yield from pending
-
-
-def _loops(isa: InstructionSet, stream: Buffer) -> list[tuple[list[_Item], int]]:
-    """The stream as runs of items, each with the number of times that it executes."""
+def _items(isa: InstructionSet, stream: Buffer) -> list[_Item]:
     if len(stream) > 4 * MAX_EXECUTED:
         raise UnsupportedError(f"the stream has more than {MAX_EXECUTED} command words")
+    stored = words(stream)
+    decoded = {word: _word_items(isa, word) for word in set(stored)}  # few are distinct
+    items = [
+        (4 * index + offset, name, fields)
+        for index, word in enumerate(stored)
+        for offset, name, fields in decoded[word]
+    ]
+    return _joining_additions(isa, items) if isa.word_commands else items
+
+
+def _word_items(isa: InstructionSet, word: int) -> list[_Item]:
+    if isa.is_write(word):
+        fields = isa.decode_write(word)
+        return [(0, "CONF", fields) if fields else (0, "?", {"bits": word})]
+    parts = [(0, word)] if isa.fills_word(word) else [(0, word & 0xFFFF), (2, word >> 16)]
+    items = ((at, *(isa.decode_command(bits) or ("?", {"bits": bits}))) for at, bits in parts)
+    return [item for item in items if item[1] != "NOP"]
+
+
+def _joining_additions(isa: InstructionSet, items: list[_Item]) -> list[_Item]:
+    """LOAD, ADD and STORE of one register as one ADD_R1. What they do apart is not known."""
+    joined: list[_Item] = []
+    for item in items:
+        joined.append(item)
+        if item[1] == "STORE" and (number := item[2]["register"]) in isa.registers:
+            found = [(name, own.get("register")) for _, name, own in joined[-3:]]
+            if found == [(name, number) for name in ("LOAD", "ADD", "STORE")]:
+                joined[-3:] = [(joined[-3][0], "ADD_R1", item[2])]
+    return joined
+
+
+def _loops(items: list[_Item]) -> list[tuple[list[_Item], int]]:
+    """The stream as runs of items, each with the number of times that it executes."""
+    marks = [index for index, item in enumerate(items) if item[1] in ("DO", "LOOP")]
+    is_all_known = not any(item[1] == "?" for item in items)
     runs: list[tuple[list[_Item], int]] = []
-    body: list[_Item] = []
-    opened = None
-    for item in _joining_additions(isa, _items(isa, stream)):
-        offset, name, arguments = item
-        if name not in ("DO", "LOOP"):
-            body.append(item)
-            continue
-        if name == "DO" and opened is not None:
-            raise UnsupportedError(f"command at {offset:#x}: what nested loops do is unknown")
-        if name == "LOOP" and opened is None:
+    opened: list[int] = []
+    done = 0
+    for index in marks:
+        offset, name, arguments = items[index]
+        if name == "DO":
+            opened.append(index)
+        elif opened:
+            start = opened.pop()
+            if not opened:
+                runs += [
+                    (items[done:start], 1),
+                    (items[start + 1 : index], arguments["repeats"] + 1),
+                ]
+                done = index + 1
+        elif is_all_known:
             raise FormatError(f"command at {offset:#x}: LOOP has no DO before it")
-        runs.append((body, arguments.get("repeats", 0) + 1))
-        body, opened = [], offset if name == "DO" else None
-    if opened is not None:
-        raise FormatError(f"command at {opened:#x}: DO has no LOOP after it")
-    runs.append((body, 1))
+    if opened and is_all_known and not any(index > opened[0] for index in marks):
+        raise FormatError(f"command at {items[opened[0]][0]:#x}: DO has no LOOP after it")
+    runs.append((items[done:], 1))
     total = sum(max(len(body), 1) * count for body, count in runs)
     if total > MAX_EXECUTED:
         raise UnsupportedError(f"loops execute {total} commands; the limit is {MAX_EXECUTED}")

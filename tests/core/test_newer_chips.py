@@ -9,7 +9,7 @@ import pytest
 import kneron_mdl as km
 from kneron_mdl import dram_formats
 from tests.core.test_real_micropython import EXAMPLES
-from tests.npu_sim.kl730_files import nef
+from tests.npu_sim.kl730_files import nef, three_cores
 from tests.npu_sim.test_kl730_commands import NOISE, classifier
 
 
@@ -39,3 +39,18 @@ def test_a_model_is_scheduled_and_decoded(micropython, tmp_path, target):
 def test_a_real_kne_with_strided_outputs_is_too(micropython, corpus, tmp_path):
     x = np.random.default_rng(0).integers(0, 128, (1, 3, 128, 128)).astype(np.int8)
     assert_classifies_as_the_host(micropython, corpus / "kl730_faces/blazeface.nef", x, tmp_path)
+
+
+STREAMS = """
+from kneron_mdl.core.container import Container
+model = Container(open("%s", "rb")).open(0)
+for segment in range(2):
+    print(*[(len(commands), len(weights)) for commands, weights in model.streams(segment)])
+"""
+
+
+def test_a_knes_streams_are_found_in_the_order_that_they_run(micropython, tmp_path):
+    (path := tmp_path / "model.nef").write_bytes(three_cores()[0])
+    first, _, last = km.load(path).model().schedule
+    expected = [str((len(core.commands), len(core.weights))) for core in (first, last)]
+    assert micropython("-c", STREAMS % path).splitlines() == expected

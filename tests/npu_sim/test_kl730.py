@@ -146,6 +146,22 @@ def test_a_model_with_unknown_modes_is_listed_and_refused_with_all_of_them(knero
     assert npu_sim.assemble(kneron("disasm", path).stdout) == model.commands
 
 
+@pytest.mark.parametrize(("old", "new", "feature"), [
+    ("DO\n", "DO\nDO\nLOOP repeats=1\n", "nested loops"),
+    ("DO\n", ".word 0xd0000007\n", "the command bits 0xd0000007"),
+    ("DO\n", "CONF NMEM wrap_mode=1\nDO\n", "another mode of on-chip memory"),
+    ("DO\n", ".word 0xe1b00100\nDO\n", "a write to PCONV with bits outside its fields"),
+    ("SYNC\n", ".half 0x100a\n", "the command bits 0x100a"),
+    ("CONF FMAP.L ch=4\n", "CONF FMAP.L ch=8\n", "what looks like damage"),
+])  # fmt: skip
+def test_nothing_unknown_hides_the_features_after_it(old, new, feature):
+    model = build("strided").model()
+    listing = npu_sim.disassemble("KL730", model.commands).replace(old, new, 1)
+    commands = npu_sim.assemble(listing.replace("post_relu_mode=0", "post_relu_mode=3"))
+    with pytest.raises(km.UnsupportedError, match=f"(?s){feature}.*RELU.post_relu_mode = 3"):
+        Simulator(replace(model, commands=commands))
+
+
 @pytest.mark.parametrize(("command", "register", "fields", "message"), [
     ("RDMA", "RDMA2_SRC0", {"sa": 4096}, "outside the model's buffers"),
     ("RDMA", "RDMA2_BLK1", {"line": 1}, "pairs 32 bytes of DRAM with 12 entries"),

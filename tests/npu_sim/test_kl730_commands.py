@@ -37,9 +37,10 @@ def test_the_commands_of_the_older_chips_serve(kneron, tmp_path, monkeypatch, ta
     best = net.results(NOISE)[0].argmax()
     (picture := tmp_path / "data" / str(best) / "noise.png").parent.mkdir(parents=True)
     dram_formats.write_picture(picture, NOISE[0].transpose(1, 2, 0).view(np.uint8) ^ 128)
+    dram_formats.write_picture("larger.png", np.zeros((20, 20, 3), np.uint8))
     whole_bytes = ("--image-format", "rgba8888")
 
-    assert "done on the host" in kneron("run", "a.nef", picture).stderr
+    assert "done on the host" in kneron("run", "a.nef", "larger.png").stderr
     kneron("run", "a.nef", picture, *whole_bytes, "--raw", "--out", "first")
     np.testing.assert_array_equal(np.load("first/output_0.npy"), net.results(NOISE)[0])
     assert "Top-1  100.00%" in kneron("eval", "a.nef", "data", *whole_bytes).stdout
@@ -49,6 +50,6 @@ def test_the_commands_of_the_older_chips_serve(kneron, tmp_path, monkeypatch, ta
     assert "bit-accurate" not in layers
     kneron("inspect", "a.nef", "--html", "page.html")
     assert "conv_0" in (tmp_path / "page.html").read_text()
-    assert "conv_0" in kneron("diff", "a.nef", "b.nef", status=1).stdout
+    assert "conv_0" in kneron("diff", "a.nef", "b.nef").stdout
     assert "conv_0" in json.dumps(json.loads(kneron("bench", "a.nef", "--json").stdout))
     assert "sound" in kneron("validate", "a.nef").stdout

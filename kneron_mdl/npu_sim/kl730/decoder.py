@@ -1,18 +1,22 @@
 """Commands of the KL730 and the KL630 to steps. What differs between the two is in their `Chip`."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.graph import Add, Conv, FixedFinish
-from kneron_mdl.npu_sim.decoder import Decoder, LayerOutline, copy_layer, max_pool
+from kneron_mdl.graph.finishes import Finish
+from kneron_mdl.graph.shapes import Pads
+from kneron_mdl.npu_sim.decoder import DecodedStream, Decoder, LayerOutline, copy_layer, max_pool
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl730 import features, records
+from kneron_mdl.npu_sim.kl730.inputs import CoreInput, CoreInputs
 from kneron_mdl.npu_sim.kl730.layers import SUM_BITS, ConvSettings, average_layer, conv_layer
-from kneron_mdl.npu_sim.kl730.nmem import ByteList, RingView, no_entries, padded_rows
+from kneron_mdl.npu_sim.kl730.nmem import ByteList, RingView, no_entries, read_view
 from kneron_mdl.npu_sim.kl730.records import GROUP
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
@@ -21,7 +25,7 @@ from kneron_mdl.npu_sim.steps import (
     BY_CHANNEL_15,
     BY_COLUMN,
     ENTRY,
-    RGBA,
+    EVERYTHING,
     Compute,
     Deferred,
     Gather,
@@ -38,6 +42,8 @@ _END = 0x81
 _USUAL_RUN_VALUE = 0x38000001  # `go`, and three bits that presumably select the rounding
 _MAX_QUEUED_BYTES = 1 << 30  # refetches included; the real models queue 0.2 to 4 MB
 _PACKINGS = {features.BYTES: BY_CHANNEL, features.WORDS: BY_CHANNEL_15, features.COLUMNS: BY_COLUMN}
+_STEP_FIELDS = ("CONV.mode", "CONV.ch_resume", "CONV.full_ch", "PCONV.trim", "CONV.oformat")
+_EVEN_COLUMNS = (slice(None), slice(None, None, 2))
 
 
 class Kl730Decoder(Decoder):
@@ -54,13 +60,23 @@ class Kl730Decoder(Decoder):
         self._chip = find_chip(model.target)
         self._ring_entries = self._chip.nmem_bytes // ENTRY
         self._ring = records.WeightRing(self._chip.weight_ring_bytes)
+        self._inputs = CoreInputs(self._ring_entries)
         self._queues = records.RecordQueues()
         self._queued_bytes = 0
         self._from_dram = True  # whether the records in the queues were fetched, or only repeated
+        self._fetches: dict[bytes, list[records.Record]] = {}  # tiles repeat the same few
         self._layers: dict[ConvSettings, Conv | Add] = {}
+        self._padded_layers: dict[tuple[Conv, Pads], Conv] = {}
+        self._damage: FormatError | None = None
         self._just_refetched = False
         # The position of a layer, by the offset of a command and by its `features.summary`.
         self._layer_at: dict[int | tuple[str, int, int], int] = {}
+
+    def decode(self, earlier: DecodedStream | None = None) -> DecodedStream:
+        decoded = super().decode(earlier)
+        if self._damage and len(decoded.missing) == 1:
+            raise self._damage
+        return decoded
 
     def check(self, command: Command) -> None:
         if command.name in ("CONV", "PFUNC"):
@@ -69,9 +85,14 @@ class Kl730Decoder(Decoder):
         if command.name == "GETW" and not command["GETW.decompress"]:
             try:
                 self._fetch(command)  # here, so that unknown records are found after other features
-            except FormatError:
-                if not self.decoded.missing:
-                    raise
+            except FormatError as damage:
+                self._note_damage(damage)
+
+    def _note_damage(self, damage: FormatError) -> None:
+        """So few modes are known that an unknown one can look like damage. Go on looking."""
+        if not self.decoded.missing:
+            self._damage = damage
+            self.unknown(f"what looks like damage ({damage})")
 
     def ends_model(self, command: Command, following: Command | None) -> bool:
         code, run_value = command.arguments["code"], self.model.run_value
@@ -90,13 +111,15 @@ class Kl730Decoder(Decoder):
     def translate(self, command: Command) -> Step | None:
         if command.name == "GETW":
             return None
-        if command.name in features.BANKS:
-            return self._transfer(command)
         try:
+            if command.name in features.BANKS:
+                return self._transfer(command)
             return self._conv(command) if command.name == "CONV" else self._pfunc(command)
         except records.UnknownRecord as feature:
             self.unknown(str(feature))
-            return None
+        except FormatError as damage:
+            self._note_damage(damage)
+        return None
 
     def _enter_layer(self, command: Command) -> None:
         """Find a command's layer: an earlier one in a loop, a series or after a refetch."""
@@ -111,7 +134,8 @@ class Kl730Decoder(Decoder):
         self.layer = self._layer_at[command.offset] = self._layer_at[summary] = layer
         self._just_refetched = False
         if command.name == "PFUNC" or command["CONV.full_ch"]:
-            outline[layer] = outline[layer]._replace(stages=tuple(features.stage_names(command)))
+            stages = tuple(features.stage_names(command))
+            outline[layer] = LayerOutline(*summary, outline[layer].offset, stages)
 
     def _fetch(self, command: Command) -> None:
         self._just_refetched = bool(command.arguments["refetch"])
@@ -129,17 +153,19 @@ class Kl730Decoder(Decoder):
         self._queued_bytes += len(data)
         if self._queued_bytes > _MAX_QUEUED_BYTES:
             raise self.damaged(f"the stream has queued over {_MAX_QUEUED_BYTES} bytes of weights")
-        with self.naming_the_place():
-            for record in records.split_records(data):
-                if problem := records.record_form_problem(record, self._chip.bias_bits):
-                    self.unknown(problem)
-                elif record.kind != records.FILLER and not self.decoded.missing:
-                    self._queues.append(record)
+        if data not in self._fetches:
+            with self.naming_the_place():
+                self._fetches[data] = list(filter(self._is_known, records.split_records(data)))
+        if not self.decoded.missing:
+            self._queues.extend(self._fetches[data])
 
-    def _view(self, starts: tuple[str, ...], stem: str, *parts: int | str) -> RingView:
-        """A view from the names of its starts, and of its COUNT, DEPTH, STEP and GSTEP."""
-        names = (f"{stem}{part}" for part in parts)
-        return RingView.of(self.command, self._ring_entries, starts, *names)
+    def _is_known(self, record: records.Record) -> bool:
+        if problem := records.record_form_problem(record, self._chip.bias_bits):
+            self.unknown(problem)
+        return not problem
+
+    def _view(self, starts: tuple[str, ...], stem: str, parts: str) -> RingView:
+        return read_view(self.command, self._ring_entries, starts, stem, parts)
 
     def _check_fit(self, entries: int) -> None:
         if not 0 < entries <= self._ring_entries:
@@ -151,7 +177,7 @@ class Kl730Decoder(Decoder):
         outside, block = features.transfer_registers(command)
         start, line_pitch, plane_pitch, length = (command[f"{outside}{n}"] for n in range(4))
         planes, lines = command[f"{block}0.ch"], command[f"{block}1.line"]
-        view = self._view((f"NMEM_{command.name}0",), f"NMEM_{command.name}", 1, 2, 3, 4)
+        view = self._view((f"NMEM_{command.name}0",), f"NMEM_{command.name}", "1 2 3 4")
         self._check_fit(view.entry_count)
         size = planes * lines * length
         if size != view.entry_count * ENTRY:
@@ -176,18 +202,16 @@ class Kl730Decoder(Decoder):
         fits = inputs == outputs or mode not in (records.DEPTHWISE, records.SCALE, records.ADD)
         if not (cores and inputs and outputs and fits):
             raise self.damaged(f"it makes {outputs} channels of {inputs} on {len(cores)} cores")
-        operands = [self._operands(command, core) for core in cores]
+        with self.naming_the_place():
+            each_core = [self._inputs.of(command, core) for core in cores]
         settings = self._take_records(command)
-        if settings not in self._layers:
-            self._layers[settings] = conv_layer(settings)
-        parts = [
-            self._core_step(command, core, own, self._layers[settings])
-            for core, own in zip(cores, operands, strict=True)
-        ]
-        self._note_unconfirmed(parts[0].finish)
-        taken = (*settings.biases, *(record for group in settings.weights for record in group))
-        fetched = sum(len(record.data) for record in taken) if self._from_dram else 0
-        return Together(command.offset, (replace(parts[0], weight_bytes=fetched), *parts[1:]))
+        if (layer := self._layers.get(settings)) is None:
+            layer = self._layers[settings] = conv_layer(settings)
+            self._note_unconfirmed(layer.finish)
+        taken = chain(settings.biases, *settings.weights) if self._from_dram else ()
+        fetched = sum(len(record.data) for record in taken)
+        parts = [self._core_step(own, layer, fetched * (own.core == cores[0])) for own in each_core]
+        return Together(command.offset, tuple(parts))
 
     def _take_records(self, command: Command) -> ConvSettings:
         mode, cores, inputs = command["CONV.mode"], command["CONV.core_en"], command["FMAP.ch"]
@@ -206,8 +230,8 @@ class Kl730Decoder(Decoder):
                 bool(stores and command["CONV.oformat"]),
             )
 
-    def _note_unconfirmed(self, finish: FixedFinish) -> None:
-        if finish.gain is None:
+    def _note_unconfirmed(self, finish: Finish) -> None:
+        if not isinstance(finish, FixedFinish) or finish.gain is None:
             return
         shifts_right = finish.bias_shift.max() > 0 or finish.gain.min() < 0
         self.inferred("a fine_shift or gain_shift that drops bits", shifts_right)
@@ -215,60 +239,40 @@ class Kl730Decoder(Decoder):
             below = (np.ldexp(finish.high + 1, finish.gain) < 2 ** (SUM_BITS - 1)).any()
             self.inferred("a clamp below full scale", below)
 
-    def _operands(self, command: Command, core: int) -> tuple[NmemTensor, ...]:
-        mode, stem = command["CONV.mode"], f"NMEM_FM{core}_"
-        top, bottom = command[f"CPAD{core}.t"], command[f"CPAD{core}.b"]
-        a, b = (self._view((f"{stem}{x}0",), stem, 0, 1, x + "1", x + "2") for x in "AB")
-        packing = {records.CONV_RGBA: RGBA, records.ADD: BY_CHANNEL_15}.get(mode, BY_CHANNEL)
-        channels, columns = command["FMAP.ch"], command[f"FMAP{core}.col"]
-        self._check_fit(a.entry_count)
-        rows = (a.rows - 1) * command[stem + "2.row_s"] + 3 if mode == records.DEPTHWISE else a.rows
-        if (
-            channels != a.groups * packing.channels
-            or (mode == records.CONV_RGBA and a.groups > 1)
-            or not 0 < columns <= a.columns * packing.columns
-            or top + command[f"FMAP{core}.row"] + bottom != rows
-        ):
-            raise self.damaged(f"the input view of core {core} does not have the input's size")
-
-        def plane(view: RingView, above: int, below: int) -> tuple[int, RingView, int]:
-            used = -(-columns // packing.columns)
-            return above, replace(view, rows=view.rows - above - below, columns=used), below
-
-        if mode == records.DEPTHWISE:
-            c = replace(a, starts=(command[stem + "C0"],))
-            tensors = [(plane(a, top, 0), plane(b, 0, 0), plane(c, 0, bottom))]
-        else:
-            views = (a, b) if mode == records.ADD else (a,)
-            tensors = [(plane(view, top, bottom),) for view in views]  # type: ignore[misc]
-        shape = (channels, a.rows * len(tensors[0]), columns)
-        return tuple(NmemTensor(packing, shape, Deferred(padded_rows, (t,))) for t in tensors)
-
-    def _core_step(
-        self, command: Command, core: int, operands: tuple[NmemTensor, ...], layer: Conv | Add
-    ) -> Compute:
-        pads = (0, command[f"CPAD{core}.l"], 0, command[f"CPAD{core}.r"])
-        first, count = command[f"FMCROP{core}.st"], command[f"FMCROP{core}.out"]
-        finishes = bool(command["CONV.full_ch"])
+    def _core_step(self, source: CoreInput, layer: Conv | Add, fetched: int) -> Compute:
+        mode, resumes, finishes, trims, result_format = self.command.read(_STEP_FIELDS)
+        result = None
+        if finishes:
+            stem = f"NMEM_ST{source.core}_"
+            view = self._view((stem + "0",), stem, "1 2 3 4")
+            shape = (GROUP * view.groups, view.rows, view.columns)
+            result = self._filling(view, _PACKINGS[result_format], shape, self.command[stem + "5"])
         step = Compute(
-            command.offset,
+            self.command.offset,
             "CONV",
-            command["CONV.mode"],
-            operands,
-            replace(layer, pads=pads) if isinstance(layer, Conv) and any(pads) else layer,
-            crop=(slice(None), slice(first, first + count if count else None)),
-            resumes=bool(command["CONV.ch_resume"]),
-            finishes=finishes,
-            keep=(slice(None), slice(None, None, 2 if finishes and command["PCONV.trim"] else 1)),
-            core=core,
+            mode,
+            source.operands,
+            self._padded(layer, source.pads),
+            crop=source.crop,
+            resumes=bool(resumes),
+            finishes=bool(finishes),
+            keep=_EVEN_COLUMNS if finishes and trims else EVERYTHING,
+            result=result,
+            core=source.core,
+            weight_bytes=fetched,
         )
-        shape = self.result_shape(step)
-        if not finishes:
-            return step
-        stem = f"NMEM_ST{core}_"
-        view = self._view((stem + "0",), stem, 1, 2, 3, 4)
-        packing = _PACKINGS[command["CONV.oformat"]]
-        return replace(step, result=self._filling(view, packing, shape, command[stem + "5"]))
+        made = self.result_shape(step)
+        if result and result.shape != made:
+            raise self.damaged(f"a tensor of shape {made} does not fill a view of {result.shape}")
+        return step
+
+    def _padded(self, layer: Conv | Add, pads: Pads) -> Conv | Add:
+        """One object for all tiles with this padding, so that lifting need not compare weights."""
+        if not (isinstance(layer, Conv) and any(pads)):
+            return layer
+        if (layer, pads) not in self._padded_layers:
+            self._padded_layers[layer, pads] = replace(layer, pads=pads)
+        return self._padded_layers[layer, pads]
 
     def _filling(
         self, view: RingView, packing: Packing, shape: Shape, lanes: int = ALL_LANES
@@ -281,8 +285,8 @@ class Kl730Decoder(Decoder):
         return NmemTensor(packing, shape, Deferred(RingView.entries, (view,)), lanes=lanes)
 
     def _dealt_view(self, stem: str, starts: str) -> RingView:
-        view = self._view(tuple(stem + letter for letter in starts), stem, 0, 1, 2, 3)
-        return replace(view, rows=self.command[stem + "4.total_row"])
+        view = self._view(tuple(stem + letter for letter in starts), stem, "0 1 2 3")
+        return view._replace(rows=self.command[stem + "4.total_row"])
 
     def _pfunc(self, command: Command) -> Compute | Gather:
         mode, result_format = command["PFUNC.mode"], command["PFUNC.oformat"]

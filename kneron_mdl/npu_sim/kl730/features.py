@@ -2,7 +2,7 @@
 
 from kneron_mdl.npu_sim.decoder import Decoder
 from kneron_mdl.npu_sim.isa import Command
-from kneron_mdl.npu_sim.kl730.records import ADD, CONV1, CONV_RGBA, DENSE, DEPTHWISE, SCALE
+from kneron_mdl.npu_sim.kl730.records import ADD, CONV1, CONV_RGBA, DENSE, DEPTHWISE, GROUP, SCALE
 from kneron_mdl.npu_sim.steps import ALL_LANES, ENTRY
 
 POOL, CONVERT, FILL, GATHER = range(4)
@@ -76,6 +76,7 @@ def stage_names(command: Command) -> list[str]:
 
 def check(notes: Decoder, command: Command) -> None:
     """Note what a command uses that is unknown or unconfirmed."""
+    notes.unknown("NMEM (another mode of on-chip memory)", command["NMEM"])
     if command.name == "CONV":
         _check_conv(notes, command)
     elif command.name == "PFUNC":
@@ -108,41 +109,41 @@ def _check_transfer(notes: Decoder, command: Command) -> None:
 
 
 def _check_conv(notes: Decoder, command: Command) -> None:
-    mode, stores = command["CONV.mode"], command["CONV.full_ch"]
+    mode, stores, cores = command["CONV.mode"], command["CONV.full_ch"], cores_of(command)
     is_known = notes.expect("CONV.mode", *_CONV_KINDS)
     for field, meaning in _STAGES.items():
-        notes.unknown(f"{field} ({meaning})", command[field] and (stores or field == "HS"))
+        if (stores or field == "HS") and command[field]:
+            notes.unknown(f"{field} ({meaning})")
     if stores and command["PCONV.trim"]:
         notes.expect("TRIM.mode", 1)
     if stores and command["PCONV.post_relu"]:
         notes.expect("RELU.post_relu_mode", 0, 1)
-    for core in cores_of(command):
-        notes.expect_zero([f"NEXT{core}.ch_shift"])
-        if stores:
-            _check_lanes(notes, f"NMEM_ST{core}_5", f"NMEM_ST{core}_2")
+    notes.expect_zero([f"NEXT{core}.ch_shift" for core in cores])
+    for core in cores if stores else ():
+        _check_lanes(notes, f"NMEM_ST{core}_5", f"NMEM_ST{core}_2")
     if not is_known:
         return
     for flag, own_mode in (("CONV.16b", ADD), ("CONV.acc", DENSE)):
-        value = command[flag]
-        notes.unknown(f"{flag} = {value} in CONV mode {mode}", value != (mode == own_mode))
-    in_series = command["CONV.ch_resume"] or not stores
-    notes.unknown("partial sums of several output groups", in_series and command["NEXT.ch"] > 16)
-    notes.unknown("output channels that are no whole groups", command["NEXT.ch"] % 16)
-    for core in cores_of(command):
+        if (value := command[flag]) != (mode == own_mode):
+            notes.unknown(f"{flag} = {value} in CONV mode {mode}")
+    in_series, outputs = command["CONV.ch_resume"] or not stores, command["NEXT.ch"]
+    notes.unknown("partial sums of several output groups", in_series and outputs > GROUP)
+    notes.unknown("output channels that are no whole groups", outputs % GROUP)
+    for core in cores:
         _check_core(notes, command, mode, core)
 
 
 def _check_core(notes: Decoder, command: Command, mode: int, core: int) -> None:
-    view, pad = f"NMEM_FM{core}_", f"CPAD{core}."
-    size = command[view + "1.size"]
-    notes.unknown(f"inputs of size {size} in CONV mode {mode}", size != 1 + (mode == ADD))
+    view = f"NMEM_FM{core}_"
+    if (size := command[view + "1.size"]) != 1 + (mode == ADD):
+        notes.unknown(f"inputs of size {size} in CONV mode {mode}")
     if mode == DEPTHWISE:
-        rows = max(command[pad + "t"], command[pad + "b"])
+        rows = max(command[f"CPAD{core}.t"], command[f"CPAD{core}.b"])
         notes.unknown("several rows of padding in a depthwise layer", rows > 1)
         unequal = any(command[f"{view}A{n}"] != command[f"{view}B{n}"] for n in (1, 2))
         notes.unknown("a depthwise layer whose rows lie at unequal steps", unequal)
     elif mode == ADD:
-        changed = command[pad + "l"] or command[pad + "r"] or command[f"FMCROP{core}"]
+        changed = command[f"CPAD{core}.l"] or command[f"CPAD{core}.r"] or command[f"FMCROP{core}"]
         notes.unknown("an add that pads or crops columns", changed)
     elif mode == DENSE:
         pixels = command[view + "0.row_num"] * command[view + "0.col_num"]
@@ -150,8 +151,8 @@ def _check_core(notes: Decoder, command: Command, mode: int, core: int) -> None:
 
 
 def _check_lanes(notes: Decoder, lanes: str, depth: str) -> None:
-    is_masked = notes.command[lanes] != ALL_LANES
-    notes.unknown("ch_wen with several groups", is_masked and notes.command[depth + ".chg_num"] > 1)
+    if notes.command[lanes] != ALL_LANES:
+        notes.unknown("ch_wen with several groups", notes.command[depth + ".chg_num"] > 1)
 
 
 def _check_pfunc(notes: Decoder, command: Command) -> None:

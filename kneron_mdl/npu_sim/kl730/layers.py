@@ -30,18 +30,20 @@ class ConvSettings(NamedTuple):
 def conv_layer(settings: ConvSettings) -> Conv | Add:
     """The layer without its padding. A depthwise one reads three rows for each that it makes."""
     mode, groups = settings.mode, settings.weights
-    finish = _finish(settings)
     if mode == records.ADD:
-        factors = records.add_factors([group[0] for group in groups])
-        return Add("", (), (), finish, factors=factors)
-    finish = replace(finish, sum_shift=records.sum_shifts(groups))
+        finish = _finish(settings, np.zeros(GROUP * len(groups), np.int32))
+        return Add("", (), (), finish, factors=records.add_factors([group[0] for group in groups]))
+    finish = _finish(settings, records.sum_shifts(groups))
     weights = records.unpack_weights(mode, groups, settings.inputs)
     if mode in (records.DEPTHWISE, records.SCALE):
         return Conv("", (), (), weights, finish, (weights.shape[2], 1), groups=len(weights))
     # Each record is a block. Where that cannot show, the layer is the same whichever way a stream
     # stores its weights. A layer has one size of block, so the unjoined records decide.
-    is_unjoined = np.repeat([len(group) > 1 for group in groups], GROUP)
-    in_blocks = (is_unjoined & _blocks_can_show(weights, finish.sum_shift)).any()
+    is_unjoined = [len(group) > 1 for group in groups]
+    in_blocks = (
+        any(is_unjoined)
+        and (np.repeat(is_unjoined, GROUP) & _blocks_can_show(weights, finish.sum_shift)).any()
+    )
     return Conv("", (), (), weights, finish, block_channels=GROUP if in_blocks else None)
 
 
@@ -52,16 +54,17 @@ def _blocks_can_show(weights: np.ndarray, shift: np.ndarray) -> np.ndarray:
     return np.asarray(can_saturate | (shift > 0) & (earlier > 0))
 
 
-def _finish(settings: ConvSettings) -> FixedFinish:
-    finish = replace(FixedFinish.neutral(GROUP * len(settings.weights)), width=SUM_BITS)
+def _finish(settings: ConvSettings, sum_shift: np.ndarray) -> FixedFinish:
+    zeros = np.zeros(len(sum_shift), np.int32)
     if not settings.biases:
-        return finish
-    zeros = finish.bias
+        return FixedFinish(sum_shift, zeros, zeros, zeros, width=SUM_BITS)
     bias, fine_shift, gain_shift = records.bias_and_shifts(settings.biases, settings.bias_bits)
-    return replace(
-        finish,
+    return FixedFinish(
+        sum_shift,
+        sum_gain=zeros,
         bias=bias,
         bias_shift=fine_shift,
+        width=SUM_BITS,
         low=zeros if settings.rectifies else None,
         high=None if settings.clamp is None else zeros + min(256 * settings.clamp, 2**23 - 1),
         gain=-gain_shift,

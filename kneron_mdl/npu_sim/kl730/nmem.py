@@ -1,6 +1,8 @@
 """On-chip memory of the KL730 and the KL630: a flat ring of entries, addressed through views."""
 
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,39 +10,18 @@ from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.steps import ENTRY, NO_ENTRY
 
 
-@dataclass(frozen=True)
-class RingView:
+class RingView(NamedTuple):
     """Groups, rows and columns of elements, each of `size` entries that follow each other."""
 
+    ring_entries: int  # a power of two
     starts: tuple[int, ...]  # the rows are dealt out to these in turn
     groups: int
     rows: int
     columns: int
     size: int
-    steps: tuple[int, int, int]  # in entries, to the next group, row and column
-    ring_entries: int
-
-    @classmethod
-    def of(
-        cls,
-        command: Command,
-        ring_entries: int,
-        starts: tuple[str, ...],
-        count: str,
-        depth: str,
-        step: str,
-        group_step: str,
-    ) -> "RingView":
-        """The view in the registers with these names."""
-        return cls(
-            tuple(command[start] for start in starts),
-            command[f"{depth}.chg_num"],
-            command[f"{count}.row_num"],
-            command[f"{count}.col_num"],
-            command[f"{depth}.size"],
-            (command[group_step], command[f"{step}.row_offset"], command[f"{step}.col_offset"]),
-            ring_entries,
-        )
+    group_step: int  # in entries
+    row_step: int
+    column_step: int
 
     @property
     def entry_count(self) -> int:
@@ -49,21 +30,46 @@ class RingView:
 
     def entries(self) -> np.ndarray:
         """The entries' numbers, as (groups, rows, entries in a row)."""
-        group_step, row_step, column_step = self.steps
-        turn, start = np.divmod(np.arange(self.rows), len(self.starts))
-        rows = np.array(self.starts)[start] + turn * row_step
-        row = (np.arange(self.columns)[:, None] * column_step + np.arange(self.size)).ravel()
-        numbers = (np.arange(self.groups)[:, None] * group_step + rows)[..., None] + row
-        return numbers % self.ring_entries
+        starts = self.starts
+        from_start = _distances(len(starts), *self[2:])
+        start = np.resize(starts, self.rows)[:, None] if starts[1:] else starts[0]
+        return (from_start + start) & self.ring_entries - 1
 
 
-def padded_rows(planes: tuple[tuple[int, RingView, int], ...]) -> np.ndarray:
+@lru_cache(maxsize=32)  # the cores, passes and tiles of a layer share a few
+def _distances(
+    turns: int, groups: int, rows: int, columns: int, size: int, *steps: int
+) -> np.ndarray:
+    group_step, row_step, column_step = steps
+    row = (np.arange(columns)[:, None] * column_step + np.arange(size)).ravel()
+    row_starts = np.arange(groups)[:, None] * group_step + np.arange(rows) // turns * row_step
+    return row_starts[..., None] + row
+
+
+def read_view(
+    command: Command, ring_entries: int, starts: tuple[str, ...], stem: str, parts: str
+) -> RingView:
+    """The view in these start registers, and in the COUNT, DEPTH, STEP and GSTEP registers whose
+    names are `stem` and each word of `parts`."""
+    return RingView(ring_entries, tuple(command.read(starts)), *command.read(_fields(stem, parts)))
+
+
+@cache
+def _fields(stem: str, parts: str) -> tuple[str, ...]:
+    count, depth, step, group_step = (stem + part for part in parts.split())
+    sizes = (f"{depth}.chg_num", f"{count}.row_num", f"{count}.col_num", f"{depth}.size")
+    return *sizes, group_step, f"{step}.row_offset", f"{step}.col_offset"
+
+
+def padded_rows(*planes: tuple[int, RingView, int]) -> np.ndarray:
     """The entries of (rows of zeros, view, rows of zeros) for each plane, their rows taking turns.
 
     A depthwise layer has a plane for each row of its kernel; so the three rows under the kernel
     follow each other here, wherever they are stored.
     """
     top, first, bottom = planes[0]
+    if not (top or bottom or planes[1:]):
+        return first.entries()
     shape = (first.groups, top + first.rows + bottom, len(planes), first.columns * first.size)
     numbers = np.full(shape, NO_ENTRY)
     for index, (top, view, _) in enumerate(planes):

@@ -4,7 +4,8 @@ A record is a header entry and a body, and serves one group of 16 output channel
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -97,12 +98,16 @@ class RecordQueues:
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    def append(self, record: Record) -> None:
-        """Queue a record of a known kind, or take note of a core mask."""
-        if record.mode == CORE_MASK:
-            self._cores[record.kind] = record.fields[0]
-        else:
-            self._queues[record.kind].append(Record(record.data, self._cores[record.kind]))
+    def extend(self, records: Iterable[Record]) -> None:
+        """Queue records of the known kinds, take note of core masks, and drop fillers."""
+        for data, _ in records:
+            kind = data[0]
+            if kind == FILLER:
+                continue
+            if data[1] & ~_JOINED == CORE_MASK:
+                self._cores[kind] = data[4]
+            else:
+                self._queues[kind].append(Record(data, self._cores[kind]))
 
     def take(self, kind: int, mode: int, cores: int = 0) -> Record:
         """The next record of a kind, which must be of this mode and for these cores."""
@@ -126,9 +131,14 @@ class RecordQueues:
 def _lists(packed: Sequence[bytes], bits: int, signed: bool = True) -> np.ndarray:
     """Lists of 16 numbers, each packed without gaps from its lowest bit, joined as int32."""
     digits = np.unpackbits(np.frombuffer(b"".join(packed), np.uint8), bitorder="little")
-    worth = 1 << np.arange(bits, dtype=np.int32)
-    worth[-1] *= -1 if signed else 1
-    return np.asarray(digits.reshape(-1, bits) @ worth, np.int32)
+    return np.asarray(digits.reshape(-1, bits) @ _bit_values(bits, signed), np.int32)
+
+
+@cache
+def _bit_values(bits: int, signed: bool) -> np.ndarray:
+    values = 1 << np.arange(bits, dtype=np.int32)
+    values[-1] *= -1 if signed else 1
+    return values
 
 
 def _expect(holds: bool, otherwise: str) -> None:
@@ -136,25 +146,24 @@ def _expect(holds: bool, otherwise: str) -> None:
         raise UnknownRecord(otherwise)
 
 
-def _weight_bytes(record: Record, size: int) -> bytes:
+def _weight_bytes(record: Record, mode: int, inputs: int) -> bytes:
     """The weights of a record, with those that it leaves out as zeros."""
-    what = f"{'joined ' * record.joined}CONV record of mode {record.mode}"
-    if record.joined:
-        _expect(len(record.body) == size, f"a {what} of an unexpected length")
-        return record.body
-    _expect(ENTRY <= len(record.body) <= ENTRY + size, f"a {what} of an unexpected length")
-    _expect(not any(record.body[:ENTRY]), f"a {what} whose first entry is not zeros")
-    return record.body[ENTRY:].ljust(size, b"\0")
+    body, joined = record.body, record.joined
+    size = GROUP * (inputs if joined and mode != SCALE else _CHANNEL_BYTES[mode])
+    if mode not in (CONV1, DENSE) and joined != (mode == SCALE):
+        problem = "in a form that this mode is not known to have"
+    elif len(body) != size if joined else not ENTRY <= len(body) <= ENTRY + size:
+        problem = "of an unexpected length"
+    elif not joined and any(body[:ENTRY]):
+        problem = "whose first entry is not zeros"
+    else:
+        return body if joined else body[ENTRY:].ljust(size, b"\0")
+    raise UnknownRecord(f"a {'joined ' * joined}CONV record of mode {mode} {problem}")
 
 
 def unpack_weights(mode: int, groups: Sequence[Sequence[Record]], inputs: int) -> np.ndarray:
     """The int8 (out, in, rows, columns) in the CONV records of each output group."""
-    parts = []
-    for record in (record for group in groups for record in group):
-        is_usual = mode in (CONV1, DENSE) or record.joined == (mode == SCALE)
-        _expect(is_usual, f"a CONV record of mode {mode} with joined = {record.joined:d}")
-        each = inputs if record.joined and mode != SCALE else _CHANNEL_BYTES[mode]
-        parts.append(_weight_bytes(record, GROUP * each))
+    parts = [_weight_bytes(record, mode, inputs) for group in groups for record in group]
     flat = np.frombuffer(b"".join(parts), np.int8)
     if mode == DEPTHWISE:  # columns from right to left, each from the top
         weights = flat.reshape(-1, 1, 3, 3)[:, :, ::-1].swapaxes(2, 3)
@@ -172,10 +181,9 @@ def sum_shifts(groups: Sequence[Sequence[Record]]) -> np.ndarray:
     """Each output channel's shift of its sums."""
     for first, *others in groups:
         _expect(not any(first.fields[10:]), "spare header bytes of a CONV record in use")
+        headers = {(record.data[1], record.data[4:ENTRY]) for record in others}
         _expect(
-            all(
-                other.data[1] == first.data[1] and other.fields == first.fields for other in others
-            ),
+            headers <= {(first.data[1], first.fields)},
             "record headers that differ between the input groups of a layer",
         )
     return _lists([group[0].fields[:10] for group in groups], 5)
@@ -191,20 +199,22 @@ def add_factors(records: Sequence[Record]) -> np.ndarray:
 
 def record_form_problem(record: Record, bias_bits: int) -> str | None:
     """What is unknown about a record, as far as that shows without its command."""
-    if record.kind == FILLER:
-        return "a filler record with a body" if record.body else None
-    if record.kind not in KIND_NAMES:
-        return f"weight records of the kind {record.kind:#04x}"
-    name, entries = KIND_NAMES[record.kind], len(record.body) // ENTRY
-    if record.mode == CORE_MASK and record.kind != PFUNC:
-        return "a core mask with a body" if record.body else None
-    if record.kind == CONV:
+    kind = record.kind
+    if kind == CONV and record.mode != CORE_MASK:
         return None  # its command has the same mode
+    entries = len(record.data) // ENTRY - 1
+    if kind == FILLER:
+        return "a filler record with a body" if entries else None
+    if kind not in KIND_NAMES:
+        return f"weight records of the kind {kind:#04x}"
+    if record.mode == CORE_MASK and kind != PFUNC:
+        return "a core mask with a body" if entries else None
+    name = KIND_NAMES[kind]
     if record.data[1]:
         return f"{name} records of mode {record.data[1]}"
-    if entries != (1 if record.kind == PFUNC else 1 + bias_bits // 8):
+    if entries != (1 if kind == PFUNC else 1 + bias_bits // 8):
         return f"{name} records of {entries} entries"
-    spare = record.body if record.kind == PFUNC else record.fields
+    spare = record.body if kind == PFUNC else record.fields
     return f"spare bytes of a {name} record in use" if any(spare) else None
 
 

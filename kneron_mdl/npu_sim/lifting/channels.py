@@ -1,7 +1,7 @@
 """Joins layers that a stream runs a few channels at a time, and drops padding channels."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -13,54 +13,50 @@ from kneron_mdl.npu_sim.lifting.nodes import Run, Runs, TracedTensor, channel_co
 # The arrays of a layer that do not run along its output channels.
 _SHARED = ("passes", "parts")
 _BY_OPERAND = "factors"  # it has a row of channels for each operand
+_PLAIN = (type(None), int, str, tuple, np.ndarray)
 
 AnyLayer = TypeVar("AnyLayer")
 
 
-def outline(item: Any, name: str = "") -> Any:
+def _has_parts(item: Any) -> bool:
+    """Whether it is a dataclass. Asked very often, and `is_dataclass` is slow at saying no."""
+    return not isinstance(item, _PLAIN) and is_dataclass(item)
+
+
+def outline(item: Any) -> Hashable:
     """What two chunks of one layer have in common."""
-    if is_dataclass(item):
-        own = (outline(getattr(item, f.name), f.name) for f in fields(item) if f.name != "groups")
-        return (type(item), *own)
-    if isinstance(item, np.ndarray):
-        return item.tobytes() if name in _SHARED else item.shape[1:] * (name != _BY_OPERAND)
-    return item
-
-
-def fingerprint(item: Any) -> Any:
-    """A key that is the same for layers that are the same, weights included."""
-    if is_dataclass(item):
-        return (type(item), *map(fingerprint, vars(item).values()))
-    return (item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
+    if item is None:
+        return None
+    own: list[Hashable] = [type(item)]
+    for name, part in vars(item).items():
+        if isinstance(part, np.ndarray):
+            own.append(
+                part.tobytes() if name in _SHARED else part.shape[1:] * (name != _BY_OPERAND)
+            )
+        elif name != "groups":
+            own.append(outline(part) if _has_parts(part) else part)
+    return tuple(own)
 
 
 def per_channel(items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Any:
     """The first item, with each per-channel array replaced by `combine` of those of all items."""
-    if isinstance(items[0], np.ndarray):
-        return combine(items)
-    if not is_dataclass(items[0]) or isinstance(items[0], type):
-        return items[0]
-    names = [f.name for f in fields(items[0]) if f.name not in _SHARED]
-    changes = {}
-    for name in names:
-        own = [getattr(item, name) for item in items]
-        if name == _BY_OPERAND and own[0] is not None:
-            changes[name] = combine([rows.T for rows in own]).T
-        else:
-            changes[name] = per_channel(own, combine)
-    return replace(items[0], **changes)
+    parts = dict(vars(items[0]))
+    for name, part in parts.items():
+        if isinstance(part, np.ndarray) and name not in _SHARED:
+            own = [getattr(item, name) for item in items]
+            parts[name] = combine([x.T for x in own]).T if name == _BY_OPERAND else combine(own)
+        elif _has_parts(part):
+            parts[name] = per_channel([getattr(item, name) for item in items], combine)
+    return type(items[0])(**parts)
 
 
-def channel_bytes(layer: Layer, groups: int) -> np.ndarray:
-    """The bytes of all per-channel arrays, in a row for each of that many equal groups."""
-    rows = [np.zeros((groups, 0), np.uint8)]
-
-    def note(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        rows.append(np.ascontiguousarray(arrays[0]).view(np.uint8).reshape(groups, -1))
-        return arrays[0]
-
-    per_channel([layer], note)
-    return np.concatenate(rows, axis=1)
+def channel_arrays(item: Any) -> Iterator[np.ndarray]:
+    """All per-channel arrays of a layer, with the channels first."""
+    for name, part in vars(item).items():
+        if isinstance(part, np.ndarray) and name not in _SHARED:
+            yield part.T if name == _BY_OPERAND else part
+        elif _has_parts(part):
+            yield from channel_arrays(part)
 
 
 class ChunkJoiner:
@@ -239,7 +235,7 @@ def drop_padding_channels(node: TracedTensor, used: int) -> None:
 
 def _weighted_count(layer: Conv, axis: int) -> int:
     """The output (axis 0) or input (1) channels up to the last one that has a weight."""
-    has_weight = np.moveaxis(layer.weights, axis, 0).any(axis=(1, 2, 3))
+    has_weight = layer.weights.any(axis=(1 - axis, 2, 3))
     return 1 + int(np.flatnonzero(has_weight).max(initial=0))
 
 

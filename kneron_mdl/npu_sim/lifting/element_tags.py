@@ -82,8 +82,10 @@ class TaggedMemory:
 
     def lanes(self, entries: np.ndarray) -> np.ndarray:
         """The tags of the entries' bytes, along a new last axis."""
-        tags = entries[..., None] + _LANES
         is_listed = entries < 0
+        if is_listed.all():
+            return self._table.take(~entries, axis=0)
+        tags = entries[..., None] + _LANES
         tags[is_listed] = self._table[~entries[is_listed]]
         return tags
 
@@ -105,16 +107,22 @@ class TaggedMemory:
 
     def write_bytes(self, memory: np.ndarray, addresses: np.ndarray, tags: np.ndarray) -> None:
         """Change single bytes of `nmem` or `dram`."""
-        touched, which = np.unique(addresses.ravel() // ENTRY, return_inverse=True)
+        numbers, lane = np.divmod(addresses.ravel(), ENTRY)
+        first = numbers.min()
+        is_touched = np.bincount(numbers - first) > 0
+        touched = np.flatnonzero(is_touched) + first
         lanes = self.lanes(memory[touched])
-        lanes[which, addresses.ravel() % ENTRY] = tags.ravel()
+        lanes[np.cumsum(is_touched)[numbers - first] - 1, lane] = tags.ravel()
         memory[touched] = self.entries(lanes)
 
     def read(self, place: NmemTensor) -> Tagged:
         """The elements of a tensor in on-chip memory."""
         packing, (channels, rows, columns) = place.packing, place.shape
         tags = self.nmem[place.entries()]
-        is_whole = packing.channels == ENTRY and channels % ENTRY == 0 and tags.min() >= 0
+        bits_in_use = int(np.bitwise_or.reduce(tags, axis=None))
+        is_whole = packing.channels == ENTRY and channels % ENTRY == 0 and bits_in_use >= 0
+        if is_whole and packing.span == 1 and not bits_in_use & 3 * WIDE:
+            return Tagged(tags, ENTRY)
         if not is_whole:
             tags = self.lanes(tags)
         tags = (
@@ -124,7 +132,7 @@ class TaggedMemory:
         )
         if is_whole:
             return Tagged(tags, ENTRY)
-        by_channel = np.moveaxis(tags.reshape(len(tags), rows, -1, packing.channels), 3, 1)
+        by_channel = tags.reshape(len(tags), rows, -1, packing.channels).transpose(0, 3, 1, 2)
         return Tagged(by_channel.reshape(-1, *by_channel.shape[2:])[:channels, :, :columns], 1)
 
     def write(self, place: NmemTensor, values: Tagged) -> None:
@@ -138,7 +146,7 @@ class TaggedMemory:
             padded = np.full(size, ZERO << TENSOR_SHIFT)
             padded[: place.shape[0], :, : place.shape[2]] = values.by_channel()
             by_group = padded.reshape(groups, packing.channels, *size[1:])
-            tags = np.moveaxis(by_group, 1, 3).reshape(groups, rows, count, ENTRY)
+            tags = by_group.transpose(0, 2, 3, 1).reshape(groups, rows, count, ENTRY)
         if packing.span == 2:
             tags = np.stack([low_bytes(tags), tags], axis=3).reshape(
                 *numbers.shape, *tags.shape[3:]

@@ -12,6 +12,7 @@ from kneron_mdl.graph import Conv, Layer, MaxPool, Pass, Resample, Value
 from kneron_mdl.graph.shapes import window_counts
 
 _LOWEST = -128
+_EVERY = np.arange(-128, 128, dtype=np.int8)
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,12 @@ def _copies(layer: Conv | Pass) -> bool:
         return False
     if finish.bias.any():
         return False
-    every = np.tile(np.arange(-128, 128, dtype=np.int8), (1, len(finish.bias), 1, 1))
     unmoved = (
         replace(layer, strides=(1, 1), pads=(0, 0, 0, 0)) if isinstance(layer, Conv) else layer
     )
-    return np.array_equal(unmoved.evaluate([every]), every)
+    # Most layers change the largest values, which is far quicker to find.
+    trials = (np.tile(values, (1, len(finish.bias), 1, 1)) for values in (_EVERY[::255], _EVERY))
+    return all(np.array_equal(unmoved.evaluate([x]), x) for x in trials)
 
 
 def _bordered(picks: np.ndarray, size: int) -> np.ndarray | None:

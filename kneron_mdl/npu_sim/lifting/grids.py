@@ -181,7 +181,8 @@ class Tensors:
         node.operands = tuple(map(self.runs, tiled.operands))
         source = self.common_grid([source for operand in tiled.operands for source in operand])
         computed = np.concatenate(tiled.computed)
-        for rows, columns in map(_axes, tiled.padding):
+        if any(map(len, tiled.padding)):
+            rows, columns = _axes(np.concatenate(tiled.padding))
             inside = (source[0].start <= rows) & (rows <= source[0][-1])
             if (inside & (source[1].start <= columns) & (columns <= source[1][-1])).any():
                 raise NotLiftable("it pads inside a tensor")
@@ -190,7 +191,7 @@ class Tensors:
             grid = _covering(rows), _covering(columns)
             layer = _on_whole_input(layer, tiled, source, grid)
         elif isinstance(layer, SummingLayer) and layer.finish.pools:
-            if not len(computed) == len(np.unique(computed)) == len(source[0]) * len(source[1]):
+            if not len(computed) == len(set(computed.tolist())) == len(source[0]) * len(source[1]):
                 raise NotLiftable("it adds up only a part of a tensor")
             grid = (range(_MARGIN, _MARGIN + 1),) * 2
         else:

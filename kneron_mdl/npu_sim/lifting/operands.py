@@ -10,6 +10,8 @@ from kneron_mdl.npu_sim.lifting.element_tags import (
     FIRST_TENSOR,
     PADDING,
     POSITION_MASK,
+    POSITION_SHIFT,
+    TENSOR_SHIFT,
     ZERO,
     Tagged,
     positions,
@@ -18,6 +20,7 @@ from kneron_mdl.npu_sim.lifting.element_tags import (
 from kneron_mdl.npu_sim.lifting.grids import Source, split_offset
 
 NOWHERE = -1  # the position of padding
+_ZEROS = ZERO << TENSOR_SHIFT
 
 
 class Scrambled(Exception):
@@ -31,32 +34,44 @@ def find_sources(operand: Tagged, weighted: np.ndarray) -> tuple[tuple[Source, .
     """
     tags, span = operand
     is_real = tensor_numbers(tags[0]) != PADDING
-    tags = tags if is_real.all() else tags[:, is_real]
+    is_padded = not is_real.all()
+    tags = tags[:, is_real] if is_padded else tags
+    if not tags.size:
+        raise Scrambled
     needed = weighted.reshape(-1, span).any(axis=1)
-    numbers = tensor_numbers(tags)
-    is_data = numbers.min(axis=1, initial=FIRST_TENSOR) >= FIRST_TENSOR
-    if not (is_real.any() and is_data.any()):
+    is_data = tags.min(axis=1) >= FIRST_TENSOR << TENSOR_SHIFT
+    leader = positions(tags[np.argmax(is_data * (1 + needed))])
+    corners = tags[:, :1]
+    is_data &= (tags - corners == leader - leader[0] << POSITION_SHIFT).all(axis=1)
+    if not is_data.all() and (
+        not is_data.any() or (tensor_numbers(tags[needed & ~is_data]) != ZERO).any()
+    ):
         raise Scrambled
-    leader = tags[np.argmax(is_data.astype(int) + (is_data & needed))]
-    corners = tags[:, 0]
-    is_data &= (
-        tags - corners[:, None] == (leader & POSITION_MASK) - (leader[0] & POSITION_MASK)
-    ).all(axis=1)
-    if not is_data.any() or (numbers[needed & ~is_data] != ZERO).any():
-        raise Scrambled
-    shifts = positions(corners) - positions(leader[:1])
-    goes_on = np.where(is_data[1:], np.diff(corners) == span, True) & (is_data[1:] == is_data[:-1])
-    starts = [0, *(np.flatnonzero(~goes_on) + 1).tolist()]
-    sources = []
-    for start, stop in zip(starts, [*starts[1:], len(corners)], strict=True):
-        first, count = int(corners[start]) & CHANNEL_MASK, (stop - start) * span
-        source = Source(int(numbers[start, 0]), first, first + count, int(shifts[start]))
-        sources.append(source if is_data[start] else Source(ZERO, 0, count))
+    sources = _runs(corners[:, 0].tolist(), is_data.tolist(), span, int(leader[0]))
     if len({(s.number, s.shift) for s in sources}) > len({s.number for s in sources}):
         raise Scrambled  # the channels are pixels of one tensor
+    if not is_padded:
+        return sources, leader
     places = np.full(len(is_real), NOWHERE)
-    places[is_real] = positions(leader)
-    return tuple(sources), places
+    places[is_real] = leader
+    return sources, places
+
+
+def _runs(corners: list[int], is_data: list[bool], span: int, origin: int) -> tuple[Source, ...]:
+    """The runs of channels among the first tags of rows that stand for `span` channels each."""
+    runs: list[list[int]] = []  # the first tag, and the number of channels
+    for corner, is_own in zip(corners, is_data, strict=True):
+        tag = corner if is_own else _ZEROS
+        if runs and tag == (sum(runs[-1]) if is_own else runs[-1][0]):
+            runs[-1][1] += span
+        else:
+            runs.append([tag, span])
+    sources = []
+    for tag, count in runs:
+        first, place = tag & CHANNEL_MASK, (tag & POSITION_MASK) >> POSITION_SHIFT
+        shift = 0 if tag == _ZEROS else place - origin
+        sources.append(Source(tag >> TENSOR_SHIFT, first, first + count, shift))
+    return tuple(sources)
 
 
 def cut_sources(sources: Sequence[Source], start: int, stop: int) -> tuple[Source, ...]:
@@ -82,17 +97,31 @@ def aligned(sources: Sequence[Source], places: np.ndarray, to: np.ndarray) -> tu
 def find_kernel(taps: np.ndarray) -> tuple[list[int], np.ndarray]:
     """From the (taps, results) positions read: each tap's offset, and each result's position."""
     is_real = taps != NOWHERE
-    first, *others = np.argsort(-is_real.sum(axis=1), kind="stable").tolist()
-    places, offsets = taps[first], [0] * len(taps)
-    for tap in others:
-        both = is_real[tap] & (places != NOWHERE)
-        offsets[tap] = int(taps[tap, both.argmax()] - places[both.argmax()])
-        moved = taps[tap] - offsets[tap]
-        if not both.any() or (both & (moved != places)).any():
-            raise Scrambled
-        places = np.where(is_real[tap], moved, places)
+    is_inner = is_real.all(axis=0)
+    if is_inner.any():  # one result shows all offsets
+        shown = taps[:, is_inner.argmax()]
+        offsets = (shown - shown[0]).tolist()
+    else:
+        offsets = _offsets_by_pairs(taps, is_real)
+    moved = taps - np.array(offsets)[:, None]
+    places = np.where(is_real, moved, NOWHERE).max(axis=0)
+    if (is_real & (moved != places)).any():
+        raise Scrambled
     if places.min() < 0:
         raise Scrambled  # a result of nothing but padding has no position
     rows, columns = zip(*map(split_offset, offsets), strict=True)
     middle = ((min(rows) + max(rows)) // 2 << AXIS_BITS) + (min(columns) + max(columns)) // 2
     return [offset - middle for offset in offsets], places + middle
+
+
+def _offsets_by_pairs(taps: np.ndarray, is_real: np.ndarray) -> list[int]:
+    """Each tap's offset, from a result that it shares with one whose offset is known."""
+    first, *others = np.argsort(-is_real.sum(axis=1), kind="stable").tolist()
+    places, offsets = taps[first], [0] * len(taps)
+    for tap in others:
+        both = is_real[tap] & (places != NOWHERE)
+        if not both.any():
+            raise Scrambled
+        offsets[tap] = int(taps[tap, both.argmax()] - places[both.argmax()])
+        places = np.where(is_real[tap], taps[tap] - offsets[tap], places)
+    return offsets

@@ -11,7 +11,6 @@ import numpy as np
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.dram_formats.layouts import SlotMap, place
 from kneron_mdl.graph import Conv, Rearrange
-from kneron_mdl.graph.shapes import pad
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.lifting.element_tags import (
     FIRST_TENSOR,
@@ -177,10 +176,7 @@ class TileTracer:
             self._tensors.nodes[number].traffic.written += step.size
 
     def _compute(self, parts: Sequence[Compute]) -> None:
-        reads = [
-            Read(step, tuple(self._operand(step, p) for p in range(len(step.operands))))
-            for step in parts
-        ]
+        reads = [Read(step, self._operands(step)) for step in parts]
         self._joiner.fetched.weights += parts[0].weight_bytes
         self._series = [*(self._series if parts[0].resumes else ()), reads]
         if not parts[0].finishes:
@@ -189,12 +185,21 @@ class TileTracer:
             if step.result:
                 self._memory.write(step.result, result)
 
-    def _operand(self, step: Compute, index: int) -> Tagged:
-        tags, span = self._memory.read(step.operands[index])
-        tags = tags[:, step.crop[0], step.crop[1]]
-        if isinstance(step.layer, Conv) and any(step.layer.pads):
-            tags = pad(tags, step.layer.pads, PADDING << TENSOR_SHIFT)
-        return Tagged(tags, span)
+    def _operands(self, step: Compute) -> tuple[Tagged, ...]:
+        _, left, _, right = step.layer.pads if isinstance(step.layer, Conv) else (0, 0, 0, 0)
+        operands = []
+        for tags, span in map(self._memory.read, step.operands):
+            tags = tags[:, step.crop[0], step.crop[1]]
+            operands.append(Tagged(_widened(tags, left, right) if left or right else tags, span))
+        return tuple(operands)
+
+
+def _widened(tags: np.ndarray, left: int, right: int) -> np.ndarray:
+    """With columns of padding. Rows of padding are among the operand's own entries."""
+    wider = np.empty((*tags.shape[:2], left + tags.shape[2] + right), tags.dtype)
+    wider.fill(PADDING << TENSOR_SHIFT)
+    wider[:, :, left : left + tags.shape[2]] = tags
+    return wider
 
 
 def _identity(tensor: Tensor) -> Hashable:
