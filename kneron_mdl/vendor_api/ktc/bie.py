@@ -52,9 +52,8 @@ def read_bie(path: Path) -> Quantized:
             if json.loads(archive.read(_MANIFEST))["version"] > VERSION:
                 raise UnsupportedError(f"a newer kneron_mdl wrote {path}; upgrade to read it")
             nef = archive.read(_NEF)
-            (description,) = parse_descriptions(
-                decode_text(archive.read(_DESCRIPTION)), nef
-            ).values()
+            text = decode_text(archive.read(_DESCRIPTION))
+            (description,) = parse_descriptions(text, nef).values()
     except UnsupportedError:
         raise
     except Exception as error:  # zipfile reports damage in many ways

@@ -66,9 +66,8 @@ def _parsed_shapes(texts: Sequence[str], names: Sequence[str]) -> dict[str, tupl
     shapes = {}
     for text in [texts] if isinstance(texts, str) else texts:
         name, _, sizes = text.rpartition(":")
-        if not all(x.strip().isdecimal() for x in sizes.split(",")) or not (
-            name or len(names) == 1
-        ):
+        are_numbers = all(size.strip().isdecimal() for size in sizes.split(","))
+        if not are_numbers or (not name and len(names) > 1):
             raise InputError(f"an input shape reads like '{names[0]}:1,3,224,224', not {text!r}")
         shapes[name or names[0]] = tuple(map(int, sizes.split(",")))
     return shapes

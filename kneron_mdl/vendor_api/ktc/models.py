@@ -73,6 +73,7 @@ class ModelConfig:
         if self._quantized is not None:
             nef = self._quantized.nef
         else:
+            _require_fixed_sizes(require_model(self.onnx_model))
             with display.progress() as progress:
                 nef = compile_for_timing(self.onnx_model, self._chip, None, None, progress)
         nef = parser.build_nef([self._labelled(nef)])
@@ -213,6 +214,15 @@ def _compilable_chip(platform: str) -> str:
         f"we cannot compile for the platform {platform!r}; choose {choices}, or run this script in "
         "the vendor's toolchain"
     )
+
+
+def _require_fixed_sizes(model: onnx.ModelProto) -> None:
+    for name, value in declared_inputs(model).items():
+        if -1 in value.shape[1:]:
+            raise InputError(
+                f"the input {name!r} has open sizes; call analysis() first, or fix them as in "
+                f"kneronnxopt.optimize(model, overwrite_input_shapes=['{name}:1,3,224,224'])"
+            )
 
 
 def _calibration(

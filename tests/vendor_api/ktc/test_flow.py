@@ -105,6 +105,8 @@ def test_a_model_of_vectors(tmp_path):
 
 def test_open_sizes_come_from_the_data(tmp_path):
     model = classifier(shape=("n", 3, "h", "w"))
+    with pytest.raises(km.InputError, match="overwrite_input_shapes"):
+        ktc.ModelConfig(1, "0001", "520", onnx_model=model).evaluate()
     for got in on_each_file(model, UNSEEN, tmp_path):
         assert_close(got, reference(model, UNSEEN))
 
