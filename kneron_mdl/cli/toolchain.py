@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from kneron_mdl.cli._common import PATH, progress_display
+from kneron_mdl.cli._common import OUTPUT, PATH, progress_display
 from kneron_mdl.cli._scripts import run_users_script
 
 
@@ -13,7 +13,7 @@ from kneron_mdl.cli._scripts import run_users_script
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
 @click.option(
     "--data1",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=OUTPUT,
     metavar="DIR",
     help="Stands in for /data1 in the paths that ktc is given or chooses.  "
     "[default: /data1 if it is writable, else the present folder]",

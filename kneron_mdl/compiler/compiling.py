@@ -36,6 +36,7 @@ from kneron_mdl.compiler.trimming import Trimmed, trim
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples, evenly
 from kneron_mdl.data.description import ModelDescription, write_described
+from kneron_mdl.data.input_checks import check_calibration
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.dram_formats.preprocessing import RADIX, input_radix
 from kneron_mdl.graph import Graph
@@ -205,6 +206,8 @@ def quantize_model(
         samples = _array_samples(data, trimmed)
         samples = samples.then(swap_red_and_blue) if options.bgr else samples
         samples = samples.then(normalization.to_device) if normalization else samples
+        if preprocessing:
+            check_calibration(samples, preprocessing, strict=normalization is None)
     radix = input_radix(preprocessing) if preprocessing else None
     fixed = quantize_region(graph, target, samples, None, options.quantization, radix, progress)
     model = QuantizedModel(

@@ -1,11 +1,15 @@
 """Warnings about inputs that give a plausible but wrong answer."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl._support.notices import warn
+from kneron_mdl.core.errors import InputError
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.dram_formats.fixed_point import Scaled
+from kneron_mdl.dram_formats.preprocessing import picture_tensor
 from kneron_mdl.parser.model import Tensor
 
 # For each input radix, the usual training conventions and the mode that gives each.
@@ -19,6 +23,8 @@ _CLIPPED_SHARE = 0.01
 _TOLERATED_EXCESS = 1.1  # values that are cut by less than a tenth are no cause
 _FAR_OUT_SHARE = 0.25  # beyond twice the range, as are pixels left at 0..255
 _FEWEST_STEPS = 2  # 0..1 in place of 0..255 spans one
+_UNUSABLE_SHARE = 0.1  # of calibration values that the input cannot store
+_PIXEL_MODES = ("kneron", "yolo", "tensorflow")  # the narrowest ranges first
 
 
 def check_clipping(real: np.ndarray, tensor: Scaled, bits: int, what: str) -> bool:
@@ -28,8 +34,12 @@ def check_clipping(real: np.ndarray, tensor: Scaled, bits: int, what: str) -> bo
     if max(real.max(initial=0), -real.min(initial=0)) <= edge.min():
         return False
     sizes = np.abs(real)
-    if np.count_nonzero(sizes > edge) <= _CLIPPED_SHARE * real.size:
+    by_sample = (sizes > edge).reshape(len(real) if real.ndim > 1 else 1, -1).mean(axis=1)
+    if by_sample.max() <= _CLIPPED_SHARE:
         return False
+    if len(by_sample) > 1 and by_sample.mean() <= _CLIPPED_SHARE:
+        worst = int(by_sample.argmax())
+        return check_clipping(real[worst : worst + 1], tensor, bits, f"sample {worst} of {what}")
     share = np.count_nonzero(sizes > limit) / real.size
     far = "far " if np.count_nonzero(sizes > 2 * limit) > _FAR_OUT_SHARE * real.size else ""
     warn(
@@ -56,6 +66,43 @@ def check_values(real: np.ndarray, stored: np.ndarray, tensor: Tensor, what: str
         "are they normalised as the calibration data was?"
     )
     return True
+
+
+def check_calibration(samples: Iterable[np.ndarray], options: Preprocessing, strict: bool) -> None:
+    """Warn if the device cannot make such inputs of pictures with these options.
+
+    The options settle the input's radix, so with `strict`, clipping much is an error.
+    """
+    shares = np.mean([_shares_outside(sample, options) for sample in samples], axis=0)
+    unstorable, foreign, *foreign_by_mode = shares
+    if foreign <= _CLIPPED_SHARE:
+        return
+    black, white = _pixel_range(options)
+    modes = zip(_PIXEL_MODES, foreign_by_mode, strict=True)
+    fitting = next((mode for mode, share in modes if share <= _CLIPPED_SHARE), None)
+    advice = f"give --normalize {fitting}" if fitting and strict else "check --mean and --std"
+    message = (
+        f"{foreign:.0%} of the calibration values lie outside the {black:.2g} to {white:.2g} that "
+        f"normalize {options.normalize} makes of a picture; {advice}, or give no image option"
+    )
+    if strict and unstorable > _UNUSABLE_SHARE:
+        raise InputError(message)
+    warn(message)
+
+
+def _shares_outside(sample: np.ndarray, options: Preprocessing) -> list[float]:
+    """Of what the input can store, of the range of `options`, and of each usual mode's."""
+    limit = 2.0 ** (7 - picture_tensor((1, 1, 1, 1), options).radix[0])
+    usual = (Preprocessing(normalize=mode) for mode in _PIXEL_MODES)
+    ranges = [(-limit, limit), *map(_pixel_range, (options, *usual))]
+    return [
+        float(np.mean(abs(sample - (low + high) / 2) > (high - low) / 2 * _TOLERATED_EXCESS))
+        for low, high in ranges
+    ]
+
+
+def _pixel_range(options: Preprocessing) -> tuple[float, float]:
+    return dram_formats.input_range(picture_tensor((1, 1, 1, 1), options), options)
 
 
 def check_channels(channels: int, options: Preprocessing) -> None:

@@ -137,6 +137,8 @@ def _bits_to_drop(image: "Image") -> int:
         raise UnsupportedError(f"has values from {low} to {high}; save it with 8 or 16 bits")
     if 0 < high <= 0xFF and image.mode.startswith("I;16"):
         warn("a 16-bit picture has no value above 255, so it is read as an 8-bit one")
+    if 0xFF < high <= 0xFFF:
+        warn("a 16-bit picture uses 12 bits at most, so its top byte is nearly black")
     return 8 if high > 0xFF else 0
 
 
@@ -146,6 +148,10 @@ def _upright_rgb(image: "Image") -> np.ndarray:
     image.load()
     with suppress(Exception):  # viewers show a photo whose metadata is damaged, too
         ImageOps.exif_transpose(image, in_place=True)
+    if image.mode in ("RGBA", "LA"):
+        *colours, alpha = np.ptp(image.getextrema(), axis=1)
+        if alpha and not any(colours):
+            warn("a picture is drawn in its transparency alone, which is dropped; flatten it")
     image.info.pop("transparency", None)
     shift = _bits_to_drop(image) if image.mode.startswith(("I", "F")) else None
     # Band by band, a large photo is not held several times over.

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kneron_mdl._support.guard import note_input
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
 from kneron_mdl.parser.model import Model
 from kneron_mdl.parser.nef import Header, Nef
@@ -139,6 +140,8 @@ def refuse_unpacked_edits(folder: Path, nef: Nef) -> None:
     if not (folder / MANIFEST).is_file() or not any(folder.glob("model_*/*.bin")):
         return
     manifest = read_manifest(folder / MANIFEST)
+    for name in manifest.checksums:
+        note_input(folder / name)
     edited = [
         name
         for name, crc in manifest.checksums.items()

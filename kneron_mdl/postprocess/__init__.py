@@ -2,7 +2,7 @@
 
 from kneron_mdl.data.class_names import read_labels
 from kneron_mdl.postprocess.boxes import Detections, iou, nms
-from kneron_mdl.postprocess.classes import softmax, top_classes
+from kneron_mdl.postprocess.classes import probabilities, softmax, top_classes
 from kneron_mdl.postprocess.detector import DETECTORS, Detector
 from kneron_mdl.postprocess.drawing import draw_boxes
 
@@ -13,6 +13,7 @@ __all__ = [
     "draw_boxes",
     "iou",
     "nms",
+    "probabilities",
     "read_labels",
     "softmax",
     "top_classes",

@@ -25,7 +25,7 @@ def probabilities(scores: ArrayLike, float32: bool = False, step: float = 0.0) -
     values = np.asarray(scores)
     if is_distribution(values, step):
         return values.astype(np.float64)
-    return softmax(values, float32=float32)
+    return softmax(values.ravel(), float32=float32).reshape(values.shape)
 
 
 def is_distribution(values: np.ndarray, step: float = 0.0) -> bool:

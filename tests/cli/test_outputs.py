@@ -79,6 +79,7 @@ def test_no_command_replaces_an_input_or_a_read_only_file(kneron, tmp_path, name
         ("compile split.onnx --calibration pictures -o weights", "weights"),
         ("quantize split.onnx --mode wo-i8-sym -o weights", "weights"),
         ("pack parts -o parts/manifest.json", "parts/manifest.json"),
+        ("export parts -o parts/container.bin", "parts/container.bin"),
         ("export parts -o parts/all_models.bin", "parts/all_models.bin"),
     ],
 )

@@ -120,6 +120,13 @@ def test_deep_pictures_with_values_to_255_are_not_black():
         read_picture(encoded(Image.fromarray(wide - 256), "TIFF"))
 
 
+def test_a_picture_that_comes_out_black_is_named():
+    with pytest.warns(km.KneronWarning, match="12 bits at most"):
+        read_picture(encoded(Image.fromarray(RGB[..., 0].astype(np.uint16) * 16)))
+    with pytest.warns(km.KneronWarning, match="transparency alone"):
+        assert not read_picture(encoded(Image.fromarray(np.dstack([0 * RGB, RGB[..., 0]])))).any()
+
+
 @pytest.mark.parametrize("progressive", [False, True])
 def test_a_jpeg_may_lack_its_end_marker_but_nothing_else(progressive):
     noise = np.random.default_rng(1).integers(0, 256, (40, 56, 3), np.uint8)

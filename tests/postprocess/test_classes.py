@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from kneron_mdl.postprocess import softmax, top_classes
-from kneron_mdl.postprocess.classes import probabilities
+from kneron_mdl.postprocess import probabilities, softmax, top_classes
 
 
 @pytest.mark.filterwarnings("error")
@@ -24,6 +23,7 @@ def test_the_lower_index_wins_a_tie():
 
 def test_only_what_sums_to_one_is_spared_the_softmax():
     assert probabilities([0.1, 0.5]) == pytest.approx([0.4013, 0.5987], abs=1e-4)
+    assert probabilities(np.ones((1, 2, 1, 1))).ravel().tolist() == [0.5, 0.5]
     rounded = np.array([0.7] + [0] * 999)  # the other 0.3 was spread too thin for eight bits
     assert probabilities(rounded, step=1 / 256)[0] == 0.7
     assert probabilities(rounded)[0] < 0.01

@@ -21,6 +21,13 @@ def test_the_ends_of_the_range_and_exact_small_values_are_fine(session, x, value
     session.run(np.full_like(x, value))
 
 
+def test_one_clipped_sample_does_not_hide_in_a_batch(session, x):
+    batch = np.concatenate([x] * 50)
+    batch[7, 0] = 0.75
+    with pytest.warns(km.KneronWarning, match="33% of the values in sample 7 of input 0"):
+        session.run(batch)
+
+
 def test_one_outlier_is_fine(session, x):
     x.flat[5] = 100
     session.run(x)
