@@ -16,7 +16,7 @@ from kneron_mdl.compiler.channels import propagate
 from kneron_mdl.compiler.fusion import is_linear, upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
 from kneron_mdl.compiler.quantization.options import Quantization
-from kneron_mdl.compiler.quantization.preparing import is_average
+from kneron_mdl.compiler.quantization.preparing import is_average, is_rigid
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets import NumberFormat
@@ -27,6 +27,7 @@ from kneron_mdl.graph import Add, Conv, Dense, Graph, Layer
 # the powers in `_with_margin`.
 _MARGIN = 1.08
 _OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
+_OUTPUT_GROWTH, _FEW_VALUES = 1.3, 16  # of the distances from the mean; more with so few values
 _AVERAGE_MARGIN = 1.4  # an average has only one number a sample to go by
 _SETTLED_PEAK_RATIO = 0.68  # from here on, the calibration data has shown how far a channel goes
 _INACTIVE_SHARE = 1 / 2  # of the median range, for a channel that calibration hardly activates
@@ -69,6 +70,7 @@ class Factors:
         self._slots: dict[str, np.ndarray] = {}
         self._count = 0
         self._exact_copies: set[str] = set()
+        self._rigid_copies: dict[str, np.ndarray] = {}  # the source of each channel
         self._computed: list[Layer] = []
         self._number_channels({*rescaled, *self._outputs})
         self._root = np.arange(self._count)
@@ -92,7 +94,7 @@ class Factors:
     def finalize(self, layer: Layer) -> None:
         """Fix the factors of a layer's result, now that those of its inputs are final."""
         name = layer.outputs[0]
-        if name in self._exact_copies:
+        if name in self._exact_copies or name in self._rigid_copies:
             return
         roots = self._roots(name)
         if is_average(layer):
@@ -130,7 +132,9 @@ class Factors:
             else:
                 number(name)
                 self._computed.append(layer)
-                rigid.update(self._slots[name].tolist() if is_average(layer) else ())
+                if sources is not None:  # it takes the same factors, unless a tie widens them
+                    self._rigid_copies[name] = sources
+                rigid.update(self._slots[name].tolist() if is_rigid(layer, self._numbers) else ())
 
     def _tie_as_the_chip_demands(self) -> None:
         for layer in self._computed:
@@ -167,7 +171,11 @@ class Factors:
         for name in self._free_inputs:
             self._want(name, self._wanted(name))
         rectified = rectified_operands(self.graph)
-        free = [layer for layer in self._computed if not is_average(layer)]
+        free = [
+            layer
+            for layer in self._computed
+            if not is_average(layer) and layer.outputs[0] not in self._rigid_copies
+        ]
         for layer in free:
             name = layer.outputs[0]
             self._want(name, self._capped(layer, self._wanted(name, name in rectified)))
@@ -218,7 +226,7 @@ class Factors:
         """The range that a value asks for, with no channel under `floor` times the median."""
         seen, options = self.statistics[name], self.options
         if name in self._outputs:
-            return np.full_like(seen.peak, _OUTPUT_MARGIN * seen.peak.max() or 1.0)
+            return np.full_like(seen.peak, _output_limit(seen) or 1.0)
         sizes = seen.peak
         if options.method == "mse":
             sizes = seen.least_error()
@@ -233,7 +241,7 @@ class Factors:
         """For each slot, the magnitude at which it alone would overdrive a layer that reads it."""
         effects = np.full(self._count, _NARROWEST)
         for layer in self._computed:
-            if isinstance(layer, Conv | Dense):
+            if isinstance(layer, Conv | Dense) and layer.outputs[0] not in self._rigid_copies:
                 roots, limits = (
                     self._roots(layer.inputs[0]),
                     self._limits[self._roots(layer.outputs[0])],
@@ -263,6 +271,9 @@ class Factors:
         name = layer.outputs[0]
         if is_average(layer):
             self._limits[self._roots(name)] = self._average_limits(layer)
+            return
+        if name in self._rigid_copies:
+            self._want(name, self._limits[self._roots(layer.inputs[0])][self._rigid_copies[name]])
             return
         seen, finish = self.statistics[name], float_finish(layer)
         assert finish is not None
@@ -314,6 +325,14 @@ def rectified_operands(graph: Graph) -> set[str]:
     readers = Counter([*graph.outputs, *(name for layer in graph.layers for name in layer.inputs)])
     adds = (x for x in graph.layers if isinstance(x, Add) and x.finish.low is not None)
     return {name for layer in adds for name in layer.inputs if readers[name] == 1}
+
+
+def _output_limit(seen: Statistics) -> float:
+    """The margin is for what varies. An autoencoder's outputs are mostly a constant."""
+    growth = _OUTPUT_GROWTH + _FEW_VALUES / max(seen.count, 1)
+    ends = seen.mean + growth * (np.stack([seen.low, seen.high]) - seen.mean)
+    peak = seen.peak.max()
+    return float(np.clip(np.abs(ends).max(), _MARGIN * peak, _OUTPUT_MARGIN * peak))
 
 
 def _with_margin(sizes: np.ndarray, peak_ratio: float, floor: float = 0) -> np.ndarray:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kneron_mdl.compiler.quantization.rounding import rounded_across_channels, rounded_kernels
-from kneron_mdl.compiler.quantization.statistics import Statistics
+from kneron_mdl.compiler.quantization.statistics import MAX_COVARIANCE_CHANNELS, Statistics
 from kneron_mdl.compiler.targets import NumberFormat
 from kneron_mdl.compiler.targets.finishes import every
 from kneron_mdl.compiler.weights import weights_by_channel
@@ -135,9 +135,7 @@ class _WeightsInSteps:
         self.mean = (x.seen.mean * x.factor).reshape(groups, 1, -1)
         self.square = (x.seen.square * x.factor**2).reshape(groups, 1, -1)
         self.kernel = layer.weights.shape[2:]
-        self.covariance = x.seen.covariance
-        if self.covariance is not None:
-            self.covariance = self.covariance * np.outer(x.factor, x.factor)
+        self.x = x
         self.measured = x.seen.count > 0
         self.energy = np.repeat(
             self.square.sum(axis=2).ravel() * weights.shape[3], weights.shape[1]
@@ -155,8 +153,11 @@ class _WeightsInSteps:
         """The int8 weights, and the mean number of steps that rounding them has taken away."""
         powers = (2.0**exponent).astype(np.float32)
         exact = self.weights * powers.reshape(len(self.weights), -1, 1, 1)
-        if self.kernel == (1, 1) and self.covariance is not None and len(exact) == 1:
-            whole = rounded_across_channels(exact[..., 0], self.covariance)[..., None]
+        groups, _, channels, taps = exact.shape
+        excerpt = self.x.seen.excerpt
+        if excerpt is not None and groups == taps == 1 and 1 < channels <= MAX_COVARIANCE_CHANNELS:
+            inputs = excerpt * self.x.factor.astype(np.float32)[:, None]
+            whole = rounded_across_channels(exact[..., 0], inputs)[..., None]
         elif self.kernel:
             whole = rounded_kernels(exact, *self.kernel)
         else:
@@ -300,7 +301,7 @@ def _activated(
     factor, shift = context.y.factor, context.numbers.slope_shift
     channels = len(factor)
     if finish.low is not None:
-        high = _clamp(finish, factor, gain) if context.numbers.clamps else None
+        high = _clamp(finish, factor, gain, context.numbers)
         fixed = replace(fixed, low=every(channels, 0), high=high)
     elif finish.slope is not None or gain:
         slope = np.ones(channels) if finish.slope is None else finish.slope
@@ -310,13 +311,14 @@ def _activated(
     return replace(fixed, gain=every(channels, gain))
 
 
-def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int) -> np.ndarray | None:
-    """The one clamp for all channels, unless saturation comes first in any of them."""
-    if finish.high is None:
+def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int, numbers: NumberFormat) -> np.ndarray | None:
+    """The one clamp for all channels, if the range of any of them reaches the upper limit.
+
+    Where saturation does the work, it changes no result, but tells an export to keep the limit.
+    """
+    if finish.high is None or (finish.high * factor).min() > 127 * (1 + CLAMP_TOLERANCE):
         return None
-    steps = float((finish.high * factor).max())
-    if steps >= 127 / (1 + CLAMP_TOLERANCE):
-        return None
+    steps = min(float((finish.high * factor).max()), 127) if numbers.clamps else 127
     return every(len(factor), round(steps * 2 ** (8 - gain)))
 
 

@@ -17,15 +17,15 @@ class Quantization:
     equalize: bool = True  # give each inner channel a scale of its own
     bias_correction: bool = True  # cancel the mean error of the rounded weights
     # Decibels that the ramps which stand for curves and products must leave of the outputs. Each
-    # 6 more take about 1.4 times the ramps.
-    ramp_snr: float = 23.0
+    # 6 more take about 1.4 times the ramps. None: as many as rounding leaves, from 23 to 36.
+    ramp_snr: float | None = None
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise InputError(f"unknown method {self.method!r}; choose from {', '.join(METHODS)}")
         if not 90 <= self.percentile <= 100:
             raise InputError(f"the percentile is {self.percentile}; expected 90 to 100")
-        if not 0 <= self.ramp_snr <= 60:
+        if self.ramp_snr is not None and not 0 <= self.ramp_snr <= 60:
             raise InputError(f"ramp_snr is {self.ramp_snr}; expected 0 to 60 decibels")
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 from kneron_mdl.compiler.float_layers import depthwise
 from kneron_mdl.compiler.fusion import is_linear
 from kneron_mdl.compiler.support import float_finish
-from kneron_mdl.compiler.targets import Target
+from kneron_mdl.compiler.targets import NumberFormat, Target
 from kneron_mdl.compiler.walker import Walk, in_place_of, rewrite
 from kneron_mdl.compiler.weights import with_finish, with_scale_folded
 from kneron_mdl.core.errors import InputError, UnsupportedError
@@ -28,8 +28,8 @@ def prepare(
         layer = with_scale_folded(layer) if isinstance(layer, Conv | Dense) else layer
         return walk.add(target.fit(layer, walk.shape(layer.inputs[0])))
 
-    as_depthwise = partial(_pass_as_depthwise, target)
-    graph = rewrite(graph, _average_alone, _add_alone, as_depthwise, group_sums)
+    add_alone, as_depthwise = partial(_add_alone, target), partial(_pass_as_depthwise, target)
+    graph = rewrite(graph, _average_alone, add_alone, as_depthwise, group_sums)
     walk = _Rescaling(graph, target, set(graph.inputs).difference(free_edges), free_edges)
     return walk.run(), walk.repeats
 
@@ -46,6 +46,16 @@ def is_average(layer: Layer) -> bool:
     """Whether a float layer ends in a global average."""
     finish = float_finish(layer)
     return finish is not None and finish.global_average
+
+
+def is_rigid(layer: Layer, numbers: NumberFormat) -> bool:
+    """Whether a layer's result cannot take the factors of another value.
+
+    A global average has one multiplier for all channels. Without a clamp, the range is the limit.
+    """
+    finish = float_finish(layer)
+    saturates = finish is not None and finish.high is not None and not numbers.clamps
+    return saturates or is_average(layer)
 
 
 def require_npu(graph: Graph, target: Target) -> None:
@@ -82,9 +92,9 @@ def _average_alone(layer: Layer, walk: Walk) -> Layer | None:
     return _split(layer, rest, FloatFinish(global_average=True), walk)
 
 
-def _add_alone(layer: Layer, walk: Walk) -> Layer | None:
+def _add_alone(target: Target, layer: Layer, walk: Walk) -> Layer | None:
     finish = float_finish(layer)
-    if isinstance(layer, Add) and finish and _is_affine(finish):
+    if isinstance(layer, Add) and finish and (_is_affine(finish) or is_rigid(layer, target.numbers)):
         return _split(layer, FloatFinish(), finish, walk)
     return None
 
@@ -110,8 +120,8 @@ def _pass_as_depthwise(target: Target, layer: Layer, walk: Walk) -> Layer | None
 class _Rescaling(Walk):
     """Adds a rescale where an Add or an output needs a factor that its operand cannot take.
 
-    That is so for the `rigid` values, such as inputs, whose factor is a power of two, and for
-    global averages, which have one multiplier for all channels.
+    That is so for the `rigid` values, such as inputs, whose factor is a power of two, and for the
+    results of layers that are `is_rigid`.
     """
 
     def __init__(
@@ -127,8 +137,8 @@ class _Rescaling(Walk):
         if isinstance(layer, Add):
             layer = replace(layer, inputs=tuple(map(self._operand, layer.inputs)))
         inherits = float_finish(layer) is None and not self._rigid.isdisjoint(layer.inputs)
-        if inherits or is_average(layer):
-            if result in self._outputs:
+        if inherits or is_rigid(layer, self._target.numbers):
+            if result in self._outputs and (inherits or is_average(layer)):
                 copy = self.add(replace(layer, outputs=(self._copy(result),)))
                 return self._rescale(copy, result)
             self._rigid.add(result)
@@ -138,7 +148,7 @@ class _Rescaling(Walk):
         """Where an Add cannot rescale, its result's factor would spread to all that it reads."""
         maker = self.maker(name)
         finish = maker and float_finish(maker)
-        is_private = finish and finish.high is None and self.has_one_reader(name)
+        is_private = finish and self.has_one_reader(name)
         if name not in self._rigid and (self._target.numbers.rescale_shifts or is_private):
             return name
         return self._rescale(name, self._copy(name))

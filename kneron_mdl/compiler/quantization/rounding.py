@@ -5,6 +5,7 @@ import numpy as np
 # Tuned on ResNet-18 and ResNet-50 with the photographs of benchmarks/compiler_accuracy.py.
 _NEIGHBOUR_CORRELATION = 0.6
 _DAMPING = 0.02  # of a measured covariance, as a share of each variance
+_DAMPING_FOR_CHANCE = 0.1  # the same, times the channels for each position that was seen
 
 
 def rounded_kernels(exact: np.ndarray, rows: int, columns: int) -> np.ndarray:
@@ -13,11 +14,14 @@ def rounded_kernels(exact: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return _rounded(exact, _NEIGHBOUR_CORRELATION ** np.hypot(y[:, None] - y, x[:, None] - x))
 
 
-def rounded_across_channels(exact: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Round the last axis, the input channels, whose covariance in steps has been measured."""
-    variance = np.maximum(covariance.diagonal(), 0)
+def rounded_across_channels(exact: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """Round the last axis, the input channels, given (channels, positions) of them in steps."""
+    centred = (inputs - inputs.mean(axis=1, keepdims=True)).astype(np.float32)
+    covariance = (centred @ centred.T).astype(np.float64) / inputs.shape[1]
+    damping = _DAMPING + _DAMPING_FOR_CHANCE * len(inputs) / inputs.shape[1]
+    variance = covariance.diagonal()
     order = np.argsort(-variance, kind="stable")  # the weak channels are left with the last errors
-    damped = covariance + np.diag(_DAMPING * (variance + variance.mean()) + 1 / 12)
+    damped = covariance + np.diag(damping * (variance + variance.mean()) + 1 / 12)
     return _rounded(exact[..., order], damped[np.ix_(order, order)])[..., np.argsort(order)]
 
 

@@ -1,8 +1,9 @@
 """What calibration data does to each channel of each value, and the range to keep for it."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,21 @@ import numpy as np
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler._onnx import open_session
 from kneron_mdl.compiler.export import to_onnx
+from kneron_mdl.compiler.float_layers import Curve
 from kneron_mdl.compiler.support import float_finish
-from kneron_mdl.compiler.walker import Walk, rewrite
+from kneron_mdl.compiler.walker import Walk, pruned, rewrite
 from kneron_mdl.compiler.weights import with_finish
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer, Pass
+from kneron_mdl.data.calibration import Samples
+from kneron_mdl.graph import Conv, Dense, FloatFinish, Graph, Layer, Pass
 
 Sample = Sequence[np.ndarray] | np.ndarray  # one array for each input of a graph
 
 _MAX_TAIL = 4096
 _INPUT_TAIL_SHARE = 0.01  # halving an input's range never pays if it clips more than this
-_MAX_COVARIANCE_CHANNELS = 512
-_POSITIONS_FOR_COVARIANCE = 4  # a channel, in all; with fewer the matrix is mostly chance
-_COVARIANCE_POSITIONS = 256  # about this many of each sample
+MAX_COVARIANCE_CHANNELS = 512
+_EXCERPT_POSITIONS = 4096
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +42,24 @@ class Statistics:
     count: int = 0  # numbers seen in a channel; 0 where mean and square are only guesses
     tail: np.ndarray | None = None  # (channels, k): the largest magnitudes seen, descending
     lowest_sum: np.ndarray | None = None  # before a slope, which may hide it
-    covariance: np.ndarray | None = None  # between the channels, where a 1x1 kernel reads them
+    # (channels, k): the values at some places of all samples, where a curve or a 1x1 kernel reads.
+    excerpt: np.ndarray | None = None
 
     @classmethod
     def from_range(cls, low: np.ndarray, high: np.ndarray) -> "Statistics":
         """With moments that are typical of such a range."""
         size = np.maximum(high, -low)
         return cls(low, high, (low + high) / 8, (size / 4) ** 2)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Statistics"]) -> "Statistics":
+        """For values of one size, side by side. It has what all of them have."""
+        arrays: dict[str, Any] = {"tail": None, "lowest_sum": None, "excerpt": None}
+        for key in vars(parts[0]):
+            each = [getattr(part, key) for part in parts]
+            if all(isinstance(x, np.ndarray) for x in each) and len({x[0].size for x in each}) == 1:
+                arrays[key] = np.concatenate(each)
+        return replace(parts[0], **arrays, count=min(part.count for part in parts))
 
     @property
     def peak(self) -> np.ndarray:
@@ -58,9 +72,14 @@ class Statistics:
         return np.sqrt(np.maximum(self.square - self.mean**2, 0))
 
     def of_channels(self, channels: np.ndarray) -> "Statistics":
-        """For a value that is made of these channels, before any covariance was measured."""
+        """For a value that is made of these channels."""
         arrays = {key: x[channels] for key, x in vars(self).items() if isinstance(x, np.ndarray)}
         return replace(self, **arrays)
+
+    def shifted(self, offset: np.ndarray) -> "Statistics":
+        """For this value plus a number for each channel."""
+        low, high, mean = self.low + offset, self.high + offset, self.mean + offset
+        return Statistics(low, high, mean, self.deviation**2 + mean**2, self.peak_ratio, self.count)
 
     def clipped(self, low: np.ndarray, high: np.ndarray) -> "Statistics":
         """For a value of which nothing beyond these limits matters."""
@@ -108,15 +127,24 @@ def from_ranges(graph: Graph, ranges: Mapping[str, tuple[Any, Any]]) -> dict[str
     return found
 
 
+def scattered(samples: Sequence[Sample], count: int) -> Sequence[Sample]:
+    """One of each `count`th of the samples, at irregular steps, since their kinds may alternate."""
+    count = min(count, len(samples))
+    ends = np.arange(count + 1) * len(samples) // count
+    picks = ends[:-1] + np.arange(count) * _GOLDEN_RATIO % 1 * np.diff(ends)
+    return Samples(picks.astype(int).tolist(), samples.__getitem__)
+
+
 def float_runs(
     graph: Graph, samples: Iterable[Sample], wanted: Container[str] | None = None
 ) -> Iterator[dict[str, np.ndarray]]:
     """The values of a float graph, all or the `wanted` ones, for each sample, by ONNX Runtime."""
     names = [x.outputs[0] for x in graph.layers if wanted is None or x.outputs[0] in wanted]
-    session = open_session(to_onnx(graph, names))
+    session = open_session(to_onnx(pruned(graph, names))) if names else None
     for number, sample in enumerate(samples):
         feeds = _feeds(graph, sample, number)
-        yield {**feeds, **dict(zip(names, session.run(None, feeds), strict=True))}
+        results = session.run(None, feeds) if session else ()
+        yield {**feeds, **dict(zip(names, results, strict=True))}
 
 
 def _feeds(graph: Graph, sample: Sample, number: int) -> dict[str, np.ndarray]:
@@ -135,73 +163,43 @@ def _feeds(graph: Graph, sample: Sample, number: int) -> dict[str, np.ndarray]:
 
 
 def measure(
-    graph: Graph, samples: Sequence[Sample], tail_share: float, progress: Progress
-) -> dict[str, Statistics]:
-    """Run the samples. Of each channel, the largest `tail_share` of the magnitudes are kept too."""
-    observers = _observers(graph, graph.values, len(samples), tail_share)
-    pointwise = {name: _CovarianceObserver() for name in _pointwise_inputs(graph)}
-    probed, sums = _with_sums_before_slopes(graph)
-    lowest: dict[str, Any] = dict.fromkeys(sums, 0.0)
-    progress("Calibrating", 0, len(samples))
-    for number, arrays in enumerate(float_runs(probed, samples)):
-        for name, probe in sums.items():
-            lowest[name] = np.minimum(lowest[name], arrays[probe].min(axis=(0, 2, 3)))
-        _observe(graph, observers, arrays, number)
-        for name, moments in pointwise.items():
-            moments.add(arrays[name].reshape(arrays[name].shape[1], -1))
-        progress("Calibrating", number + 1, len(samples))
-    covariances = {name: observer.result() for name, observer in pointwise.items()}
-    return {
-        name: replace(
-            observer.statistics(), lowest_sum=lowest.get(name), covariance=covariances.get(name)
-        )
-        for name, observer in observers.items()
-    }
-
-
-def survey(
     graph: Graph,
     samples: Sequence[Sample],
-    names: Container[str],
+    names: Collection[str],
     tail_share: float,
     progress: Progress,
 ) -> dict[str, Statistics]:
-    """Like `measure` for some values alone, and without what only rounding weights needs."""
-    observers = _observers(graph, names, len(samples), tail_share)
-    for number, arrays in enumerate(float_runs(graph, samples, observers)):
-        _observe(graph, observers, arrays, number)
-        progress("Calibrating curves", number + 1, len(samples))
-    return {name: observer.statistics() for name, observer in observers.items()}
-
-
-def _observers(
-    graph: Graph, names: Container[str], samples: int, tail_share: float
-) -> dict[str, "_ChannelObserver"]:
-    observers = {}
-    for name in (*graph.inputs, *(layer.outputs[0] for layer in graph.layers)):
+    """Run the samples. Of each channel, the largest `tail_share` of the magnitudes are kept too."""
+    excerpted, observers = set(_excerpted_values(graph)), {}
+    for name in names:
         share = _INPUT_TAIL_SHARE if name in graph.inputs else tail_share
-        length = math.ceil(samples * math.prod(graph.values[name].shape[2:]) * share) + 8
-        if name in names:
-            observers[name] = _ChannelObserver(min(length, _MAX_TAIL) if share else 0)
-    return observers
+        length = math.ceil(len(samples) * math.prod(graph.values[name].shape[2:]) * share) + 8
+        places = math.ceil(_EXCERPT_POSITIONS / len(samples)) if name in excerpted else 0
+        observers[name] = _ChannelObserver(min(length, _MAX_TAIL) if share else 0, places)
+    probed, sums = _with_sums_before_slopes(graph)
+    sums = {name: probe for name, probe in sums.items() if name in observers}
+    lowest: dict[str, Any] = dict.fromkeys(sums, 0.0)
+    progress("Calibrating", 0, len(samples))
+    for number, arrays in enumerate(float_runs(probed, samples, {*names, *sums.values()})):
+        for name, probe in sums.items():
+            lowest[name] = np.minimum(lowest[name], arrays[probe].min(axis=(0, 2, 3)))
+        for name, observer in observers.items():
+            if not observer.add(arrays[name].reshape(arrays[name].shape[1], -1)):
+                maker = next((layer.name for layer in graph.layers if name in layer.outputs), name)
+                raise InputError(f"layer {maker} overflows on calibration sample {number}")
+        progress("Calibrating", number + 1, len(samples))
+    return {
+        name: replace(observers.pop(name).statistics(), lowest_sum=lowest.get(name))
+        for name in names
+    }
 
 
-def _observe(
-    graph: Graph,
-    observers: Mapping[str, "_ChannelObserver"],
-    arrays: Mapping[str, np.ndarray],
-    number: int,
-) -> None:
-    for name, observer in observers.items():
-        if not observer.add(arrays[name].reshape(arrays[name].shape[1], -1)):
-            maker = next((layer.name for layer in graph.layers if name in layer.outputs), name)
-            raise InputError(f"layer {maker} overflows on calibration sample {number}")
-
-
-def _pointwise_inputs(graph: Graph) -> set[str]:
-    convolutions = (x for x in graph.layers if isinstance(x, Conv) and x.groups == 1)
-    pointwise = (x for x in convolutions if x.weights.shape[2:] == (1, 1))
-    return {x.inputs[0] for x in pointwise if x.weights.shape[1] <= _MAX_COVARIANCE_CHANNELS}
+def _excerpted_values(graph: Graph) -> Iterator[str]:
+    for layer in graph.layers:
+        channels = graph.values[layer.inputs[0]].shape[1]
+        mixes_channels = isinstance(layer, Conv | Dense) and layer.weights[0].size == channels
+        if isinstance(layer, Curve) or (mixes_channels and channels <= MAX_COVARIANCE_CHANNELS):
+            yield layer.inputs[0]
 
 
 def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
@@ -220,8 +218,10 @@ def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
 
 
 class _ChannelObserver:
-    def __init__(self, tail_length: int) -> None:
+    def __init__(self, tail_length: int, places: int) -> None:
         self.tail_length = tail_length
+        self.places = places  # of each sample, for the excerpt
+        self.excerpts: list[np.ndarray] = []
         self.count = self.samples = 0
         self.sum_of_highs: Any = 0.0
         self.low: Any = np.inf
@@ -241,6 +241,8 @@ class _ChannelObserver:
             self.sum_of_highs = self.sum_of_highs + np.maximum(high, 0)
             self.total = self.total + np.einsum("cp->c", x).astype(np.float64)
             self.squares = self.squares + np.einsum("cp,cp->c", x, x).astype(np.float64)
+        if self.places and len(self.excerpts) < _EXCERPT_POSITIONS:
+            self.excerpts.append(x.take(_some_places(x.shape[1], self.places, self.samples), 1))
         if self.tail_length:
             magnitudes = np.abs(x) if self.tail is None else np.hstack([self.tail, np.abs(x)])
             first = max(magnitudes.shape[1] - self.tail_length, 0)
@@ -255,28 +257,12 @@ class _ChannelObserver:
         # A prior of two samples at half the peak keeps a handful of samples from scoring near 1.
         ratios = (self.sum_of_highs[active] / self.high[active] + 1) / (self.samples + 2)
         peak_ratio = float(np.median(ratios)) if active.any() else 1.0
-        return Statistics(self.low, self.high, *moments, peak_ratio, self.count, tail)
-
-
-class _CovarianceObserver:
-    def __init__(self) -> None:
-        self.count = 0
-        self.total: Any = 0.0
-        self.products: Any = 0.0
-
-    def add(self, x: np.ndarray) -> None:
-        # Float64 keeps the matrix positive when a channel's mean dwarfs its variation.
-        stride = (x.shape[1] // _COVARIANCE_POSITIONS) | 1  # an odd one visits many columns
-        some = x[:, ::stride].astype(np.float64)
-        self.count += some.shape[1]
-        self.total = self.total + some.sum(axis=1)
-        self.products = self.products + some @ some.T
-
-    def result(self) -> np.ndarray | None:
-        """None if there were too few positions to tell."""
-        mean = self.total / self.count
-        return (
-            self.products / self.count - np.outer(mean, mean)
-            if self.count > _POSITIONS_FOR_COVARIANCE * len(mean)
-            else None
+        excerpt = np.hstack(self.excerpts) if self.excerpts else None
+        return Statistics(
+            self.low, self.high, *moments, peak_ratio, self.count, tail, excerpt=excerpt
         )
+
+
+@lru_cache(maxsize=16)  # a network has few sizes of plane
+def _some_places(size: int, count: int, seed: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(seed).choice(size, min(count, size), replace=False))

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.compiler.float_layers import Curve, depthwise
+from kneron_mdl.compiler.float_layers import Curve
 from kneron_mdl.compiler.fusion import fused
+from kneron_mdl.compiler.quantization.calibrating import Calibrator
 from kneron_mdl.compiler.quantization.curves.dithering import DitheringWalk
 from kneron_mdl.compiler.quantization.curves.fitting import Polyline, PolylineFitter
 from kneron_mdl.compiler.quantization.curves.products import SquaringWalk
@@ -18,18 +19,16 @@ from kneron_mdl.compiler.quantization.curves.ramps import RampWalk
 from kneron_mdl.compiler.quantization.curves.walking import Knowledge
 from kneron_mdl.compiler.quantization.gradients import gradients
 from kneron_mdl.compiler.quantization.noise import decibels, varying_energy
-from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, float_runs
+from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, float_runs, scattered
 from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Fitting
-from kneron_mdl.data.calibration import evenly
 from kneron_mdl.graph import Conv, Graph, Layer
 
 RAMP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
-_GRADIENT_SAMPLES = 8
+# Samples differ a thousandfold in how sensitive they are, so as many are taken as time allows.
+_GRADIENT_SAMPLES, _GRADIENT_VALUES = (8, 32), 1.5e8
+_USUAL_SNR = (23, 36)  # decibels; in between, the ramps may err as much as rounding does
 _USUAL_STEPS = 110  # from 0 to a channel's peak, once it has its margin
 _SHARE_OF_A_CHANNEL = 1 / 16  # of the noise budget, for its rounding; tuned on YOLOX-nano
-
-# The statistics of some values of a graph.
-Survey = Callable[[Graph, set[str]], Mapping[str, Statistics]]
 
 
 @dataclass(frozen=True)
@@ -47,28 +46,30 @@ class Approximation:
 def approximate(
     graph: Graph,
     known: Knowledge,
-    survey: Survey,
-    samples: Sequence[Sample] | None,
-    wanted_snr: float,
+    calibrator: Calibrator,
+    wanted_snr: float | None,
     progress: Progress,
 ) -> tuple[Graph, tuple[Approximation, ...]]:
     """The graph with the fewest ramps that keep the outputs at `wanted_snr` before rounding.
 
-    `known` has the statistics of the graph's values, and gains those of new ones. Without samples,
-    an error is taken to reach the outputs at the strength that it has.
+    `known` gains the statistics of the new values. Without samples, an error is taken to reach the
+    outputs at the strength that it has.
     """
-    squaring, budget = SquaringWalk(graph, known), 10 ** (-wanted_snr / 10)
+    calibrator.complete(graph)
+    squaring = SquaringWalk(graph, known)
     graph = squaring.run()
+    calibrator.complete(graph)
     curves = {layer.outputs[0]: layer for layer in graph.layers if isinstance(layer, Curve)}
-    if terms := {curves[name].inputs[0] for name in squaring.origins}:
-        known.statistics.update(survey(graph, terms))
     profiles = {name: Profile(x, known.statistics[x.inputs[0]]) for name, x in curves.items()}
-    if samples is not None:
-        _observe(graph, known, profiles, evenly(samples, _GRADIENT_SAMPLES), progress)
-    # A ramp takes one layer to make it, and its share of one to add it up.
-    one_ramp = depthwise(np.ones((1, 1)), 64)
-    each = 2 * squaring.seconds(one_ramp, (1, 64, 8, 8)) / 64**2
-    seconds = [each * math.prod(graph.values[name].shape) for name in curves]
+    if calibrator.samples is not None:
+        size = sum(math.prod(value.shape) for value in graph.values.values())
+        count = int(np.clip(_GRADIENT_VALUES / size, *_GRADIENT_SAMPLES))
+        _observe(graph, known, profiles, scattered(calibrator.samples, count), progress)
+    if wanted_snr is None:
+        rounding = sum(noise.sum() for noise in known.noises.values()) or 1
+        wanted_snr = float(np.clip(decibels(1, rounding), *_USUAL_SNR))
+    budget = 10 ** (-wanted_snr / 10)
+    seconds = [squaring.seconds_for_a_ramp(name) for name in curves]
     lines, known.noise_per_second = _fit(profiles, seconds, budget, progress)
     graph = RampWalk(graph, known, lines).run()
     graph = DitheringWalk(graph, known, budget * _SHARE_OF_A_CHANNEL).run()
@@ -106,8 +107,7 @@ def _observe(
     runs = [[run[name] for name in outputs] for run in float_runs(graph, samples, outputs)]
     energies = [varying_energy(np.concatenate(own)) / len(runs) for own in zip(*runs, strict=True)]
     scales = [1 / math.sqrt(energy * len(outputs)) if energy else 0 for energy in energies]
-    made = {x.outputs[0] for x in graph.layers if isinstance(x, Conv | Curve)}
-    rounded = made & known.statistics.keys()
+    rounded = {x.outputs[0] for x in graph.layers if isinstance(x, Conv | Curve)}
     random, signs = np.random.default_rng(0), np.array([-1, 1], np.float32)
     for number, values in enumerate(float_runs(graph, samples)):
         progress("Weighing curves", number, len(samples))
@@ -148,7 +148,10 @@ def _fit(
         for column, count in enumerate(RAMP_COUNTS):
             line = fitter.fit(count)
             candidates[row].append(line)
-            noises[row, column] = profile.noise(line(profile.x) - profile.y)
+            error = line(profile.x) - profile.y
+            # A curve that had no effect on these samples may have one on others.
+            unseen = profile.own_noise(error) / len(profiles)
+            noises[row, column] = max(profile.noise(error), unseen)
             if noises[row, column] < budget / len(profiles) / 4:
                 break
     progress("Fitting ramps", len(profiles), len(profiles))

@@ -55,7 +55,7 @@ class SquaringWalk(CalibratedWalk):
         mean = seen.mean.astype(np.float32)
         centring = Pass("", (), (), FloatFinish(bias=-mean))
         centred = self.add(self.named(centring, f"{layer.name}/centred", b))
-        self.known.statistics[centred] = Statistics.from_range(seen.low - mean, seen.high - mean)
+        self.known.statistics[centred] = seen.shifted(-mean)
         rows, columns = (
             np.arange(size) % own for size, own in zip(plane, self.shape(b)[2:], strict=True)
         )

@@ -31,24 +31,17 @@ class Profile:
         self.x = self._centre + self._width * np.sinh(first + self._step * np.arange(POINTS))
         self.y = self._evaluate(self.x)
         self._counts, self._energy = np.zeros_like(self.x), np.zeros_like(self.x)
+        if seen.excerpt is not None:
+            self._counts = self._totals(self._nearest(seen.excerpt), None)
         self._gradients: list[np.ndarray] = []
+        self._observed = 0  # values of each channel, with their gradients
 
     def observe(self, x: np.ndarray, gradient: np.ndarray) -> None:
         """Take in the curve's input for one sample, and the gradient at its result."""
-        centre, width, first, step = (
-            a.astype(np.float32) for a in (self._centre, self._width, self._first, self._step)
-        )
-        places = (np.arcsinh((x.reshape(len(step), -1) - centre) / width) - first) / step
-        nearest = (places + 0.5).clip(0, POINTS - 1).astype(np.intp)
-        bins = (nearest + POINTS * np.arange(len(step))[:, None]).ravel()
-        weights = gradient.ravel().astype(np.float64)
-        counts, sums, squares = (
-            np.bincount(bins, each, self.x.size).reshape(self.x.shape)
-            for each in (None, weights, weights**2)
-        )
-        self._counts += counts
-        self._energy += squares
-        self._gradients.append(sums.astype(np.float32))
+        nearest, weights = self._nearest(x), gradient.ravel().astype(np.float64)
+        self._gradients.append(self._totals(nearest, weights).astype(np.float32))
+        self._energy += self._totals(nearest, np.square(weights, out=weights))
+        self._observed += x.size // len(self.x)
 
     def density(self) -> np.ndarray:
         """The share of a channel's values that is expected near each point."""
@@ -57,8 +50,7 @@ class Profile:
 
     def weights(self) -> np.ndarray:
         """How much an error at each point counts: half by frequency, half by its effect."""
-        observed = self._counts.sum(axis=1, keepdims=True)
-        by_effect = _shares(self._energy) * observed / (observed + _PRIOR_COUNT)
+        by_effect = _shares(self._energy) * self._observed / (self._observed + _PRIOR_COUNT)
         return _shares(self.density() + by_effect) + _FLOOR / POINTS
 
     def noise(self, error: np.ndarray) -> float:
@@ -78,6 +70,23 @@ class Profile:
         density = self.density()
         variation = self.y - (density * self.y).sum(axis=1, keepdims=True)
         return float((density * error**2).sum() / max((density * variation**2).sum(), 1e-30))
+
+    def _nearest(self, x: np.ndarray) -> np.ndarray:
+        """For each value, the index of its nearest point among those of all channels."""
+        centre, width, first, step = (
+            a.astype(np.float32) for a in (self._centre, self._width, self._first, self._step)
+        )
+        places = x.reshape(len(step), -1) - centre
+        places /= width
+        np.arcsinh(places, out=places)
+        places /= step
+        places += 0.5 - first / step
+        nearest = places.clip(0, POINTS - 1, out=places).astype(np.intp)
+        nearest += POINTS * np.arange(len(step))[:, None]
+        return nearest.ravel()
+
+    def _totals(self, nearest: np.ndarray, amounts: np.ndarray | None) -> np.ndarray:
+        return np.bincount(nearest, amounts, self.x.size).reshape(self.x.shape)
 
     def _evaluate(self, x: np.ndarray) -> np.ndarray:
         return self.curve.evaluate([x[None, :, None].astype(np.float32)])[0, :, 0].astype(float)

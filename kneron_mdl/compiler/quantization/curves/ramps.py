@@ -3,6 +3,7 @@
 Either may be folded into the convolution next to it.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ from kneron_mdl.compiler.float_layers import Curve, depthwise
 from kneron_mdl.compiler.fusion import is_linear
 from kneron_mdl.compiler.quantization.curves.fitting import Polyline
 from kneron_mdl.compiler.quantization.curves.walking import CalibratedWalk, Knowledge, pointwise
-from kneron_mdl.compiler.quantization.statistics import Statistics
+from kneron_mdl.compiler.quantization.statistics import MAX_COVARIANCE_CHANNELS, Statistics
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.weights import own_finish, with_scale_folded
 from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer
@@ -20,6 +21,7 @@ from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer
 # A narrow ramp has fine steps but a small, coarsely rounded weight. The two errors balance at a
 # width of about this many times sqrt(range * deviation). Tuned on YOLOX-nano.
 _WIDTH_BEFORE_SUM, _WIDTH_BEFORE_READER = 1.0, 2.0
+_POSITIONS_FOR_MOMENTS = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,18 @@ class _Ramps:
         own_slopes = np.linalg.solve(rises.astype(float), slopes[..., None])[..., 0]
         widths = np.take_along_axis(ends, last, axis=1) - starts
         return cls(starts, widths, own_slopes * widths, line.heights[:, 0])
+
+    def statistics(self, seen: Statistics, part: slice, keep_excerpt: bool) -> Statistics:
+        """Of the first ramp of each of these channels, then the second, and so on."""
+        ones = np.ones(self.starts[part].size)
+        if seen.excerpt is None:
+            return Statistics.from_range(0 * ones, ones)
+        step = 1 if keep_excerpt else math.ceil(seen.excerpt.shape[1] / _POSITIONS_FOR_MOMENTS)
+        starts, widths = (a[part].T[..., None].astype("f4") for a in (self.starts, self.widths))
+        x = ((seen.excerpt[part, ::step] - starts) / widths).clip(0, 1).reshape(len(ones), -1)
+        moments = (x.mean(axis=1, dtype=float), np.square(x).mean(axis=1, dtype=float))
+        excerpt = x if keep_excerpt else None
+        return Statistics(0 * ones, ones, *moments, count=x.shape[1], excerpt=excerpt)
 
 
 class RampWalk(CalibratedWalk):
@@ -78,6 +92,10 @@ class RampWalk(CalibratedWalk):
             channel = np.hstack([np.tile(np.r_[part], line.segments) for part in parts])
             weights = np.hstack([ramps.weights[part].T.ravel() for part in parts])
             source = self.joined(made, f"{curve.name}/ramps")
+            if len(channel) <= MAX_COVARIANCE_CHANNELS:  # the readers' rounding can use an excerpt
+                seen = self.known.statistics[curve.inputs[0]]
+                each = [ramps.statistics(seen, part, True) for part in parts]
+                self.known.statistics[source] = Statistics.joined(each)
             self._unsummed[result] = source, channel, weights.astype(np.float32), ramps.base
             return result
         sums = [
@@ -157,11 +175,10 @@ class RampWalk(CalibratedWalk):
             finish = FloatFinish(bias=own_bias, low=low, high=high)
             layer = replace(maker, weights=own_weights, finish=finish, groups=groups)
             made.append(self.add(self.named(layer, name, source)))
-        joined = self.joined(made, name)
-        for ramp in {*made, joined}:
-            ones = np.ones(self.shape(ramp)[1])
-            self.known.statistics[ramp] = Statistics.from_range(0 * ones, ones)
-        return joined
+        seen = ramps.statistics(self.known.statistics[curve.inputs[0]], part, False)
+        for ramp, channels in zip(made, np.split(np.arange(starts.size), len(made)), strict=True):
+            self.known.statistics[ramp] = seen.of_channels(channels)
+        return self.joined(made, name)
 
     def _read_ramps(self, reader: Conv) -> str:
         self.charged = reader.inputs[0]

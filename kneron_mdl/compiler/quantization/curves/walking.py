@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kneron_mdl.compiler.float_layers import depthwise
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import Walk, in_place_of
@@ -56,14 +57,19 @@ class CalibratedWalk(Walk):
         self.known.added_products[self.charged] -= self._products(layer)
 
     def seconds(self, layer: Conv, shape: Sequence[int] | None = None) -> float:
-        """Time on the chip, if it can run the layer. Every second result is stored and loaded."""
-        batch, channels, rows, columns = shape or self.shape(layer.inputs[0])
-        source = (batch, channels, rows, columns)
-        result = (batch, *layer.result_shape([source]))
+        """Time on the chip, or infinity if it cannot run the layer."""
+        source = tuple(shape or self.shape(layer.inputs[0]))
+        result = (source[0], *layer.result_shape([source]))
         if self.known.target.refusal(layer, [source], result):
             return math.inf
-        moving = self.timing.dram_seconds(layer.weights.size + math.prod(result))
-        return self.timing.arithmetic_seconds(layer, source[1:]) + moving
+        return self._seconds(layer, source)
+
+    def seconds_for_a_ramp(self, name: str) -> float:
+        """For each channel of a value: making the ramp from a copy, and adding it to the others."""
+        batch, channels, *plane = self.shape(name)
+        size = min(channels, self.timing.point_channels)
+        layers = depthwise(np.ones((1, 1)), size), pointwise(np.ones((size, size)), None)
+        return sum(self._seconds(x, (batch, size, *plane)) for x in layers) * channels / size
 
     def chunks(self, channels: int, operands: int = 1) -> list[slice]:
         """Runs of channels that fill the chip's 1x1 multipliers, which spares it most zeros."""
@@ -90,6 +96,13 @@ class CalibratedWalk(Walk):
             for name, part in zip(made, parts, strict=True):
                 statistics[name] = statistics[whole.outputs[0]].of_channels(np.r_[part])
         return self.add(Concat(whole.name, made, whole.outputs))
+
+    def _seconds(self, layer: Conv, source: tuple[int, ...]) -> float:
+        """About every second result is stored and loaded again."""
+        _, channels, rows, columns = source
+        size = layer.weights.size + math.prod(layer.result_shape([source]))
+        busy = self.timing.arithmetic_seconds(layer, (channels, rows, columns))
+        return busy + self.timing.dram_seconds(size)
 
     def _products(self, layer: Layer) -> int:
         return layer.multiply_accumulates([self.values[name] for name in layer.inputs])
