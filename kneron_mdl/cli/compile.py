@@ -76,6 +76,12 @@ from kneron_mdl.reports import compilation
     help="Cancel the mean error of rounded weights.",
 )
 @click.option(
+    "--ramp-snr",
+    metavar="DB",
+    type=click.FloatRange(0, 60),
+    help="How closely ramps follow curves and products; less is faster.  [default: 23 to 36]",
+)
+@click.option(
     "--preference",
     type=click.Choice(PREFERENCES),
     default=PREFERENCES[0],
@@ -131,6 +137,6 @@ def _fields(choices: dict[str, Any]) -> dict[str, Any]:
         choices["method"] = "percentile"
     if not given_fields(choices["preprocessing"]):
         choices["preprocessing"] = None
-    names = ("method", "percentile", "equalize", "bias_correction")
+    names = ("method", "percentile", "equalize", "bias_correction", "ramp_snr")
     quantization = Quantization(**{name: choices.pop(name) for name in names})
     return {**choices, "quantization": quantization}

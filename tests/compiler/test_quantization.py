@@ -181,7 +181,7 @@ def test_channels_that_are_alike_cancel_each_others_rounding():
         size=(2000, 24)
     )
     exact = random.uniform(-100, 100, (50, 24)).astype(np.float32)
-    whole = rounded_across_channels(exact, np.cov(inputs.T))
+    whole = rounded_across_channels(exact, inputs.T)
     assert (inputs @ (whole - exact).T).std() < 0.5 * (inputs @ (np.rint(exact) - exact).T).std()
 
 

@@ -79,7 +79,9 @@ class Stage:
 
     device: str
     layers: tuple[StageLayer, ...]
-    graph: Graph  # only the names of the inputs and outputs where there is a `nef`
+    # With a `nef`, only the names of the inputs and outputs, and the values of those outputs that
+    # have a scale for each channel, which the NEF cannot state.
+    graph: Graph
     nef: bytes | None = None
     lifted: Graph | None = None  # of the NEF: lifting would be most of the time of a cache hit
 
@@ -92,3 +94,4 @@ class Build:
     outputs: tuple[SourceTensor, ...]
     stages: tuple[Stage, ...]
     edges: Graph  # without layers: the names, and any outputs that are constants
+    warning: str | None = None  # for everyone who opens it

@@ -7,18 +7,18 @@ import numpy as np
 
 from kneron_mdl import npu_sim, parser
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.compiler.compiling import quantize_region
+from kneron_mdl.compiler.importing.cut import is_trained
 from kneron_mdl.compiler.partitioning.build import HOST, Build, Stage, StageLayer
 from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, Ranges, widened
+from kneron_mdl.compiler.partitioning.flow import Flow, noise_warning
 from kneron_mdl.compiler.partitioning.host import HostRegion
 from kneron_mdl.compiler.partitioning.placing import Placer, Region
 from kneron_mdl.compiler.partitioning.source import SourceModel
+from kneron_mdl.compiler.quantization.graphs import quantize
 from kneron_mdl.compiler.targets import find_target
 from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.data.calibration import Samples
-from kneron_mdl.data.spool import Spool
-from kneron_mdl.graph import Graph, Layer, Operator, Resample
+from kneron_mdl.graph import Graph, Layer, Operator, Resample, Value
 
 _Samples = Sequence[list[np.ndarray]]
 _Compiled = tuple[Graph, bytes | None, Graph | None]  # the last fields of a `Stage`
@@ -63,52 +63,70 @@ class RegionCompiler:
         self._samples: _Samples | None = None
         self._ranges = None if isinstance(data, CalibrationFeed) else data
         self._done: dict[tuple[Layer, ...], _Compiled] = {}
+        self._fixed: dict[tuple[Layer, ...], Graph] = {}
 
     def build(self, unavailable: Mapping[str, str]) -> Build:
         """`unavailable` gives the reason for each device that has failed."""
-        options = self._model.options
+        options, whole = self._model.options, self._model.network.graph
         known = None if isinstance(self._data, CalibrationFeed) else self._data
         placer = Placer(self._model.network, options, unavailable, known)
         while True:
             regions = placer.regions(_UNCALIBRATED if self._data is None else None)
             if not options.host_fallback:
                 placer.require_no_fallback(regions)
-            stages = [stage for region in regions if (stage := self._stage(region, placer))]
+            flow = None
+            if any(region.device != HOST for region in regions):
+                self._read_calibration()
+                if self._samples is not None:
+                    flow = Flow(whole, regions, self._samples, self._threads)
+            stages = [stage for region in regions if (stage := self._stage(region, placer, flow))]
             if len(stages) == len(regions):
-                return _assemble(self._model, stages)
+                break
+        build = _assemble(self._model, stages)
+        if flow is None or self._samples is None:
+            return build
+        fixed = {x.graph.layers: self._fixed[x.graph.layers] for x in regions if x.device != HOST}
+        warning = noise_warning(whole, regions, fixed, self._samples, self._threads)
+        return replace(build, warning=warning)
 
-    def _stage(self, region: Region, placer: Placer) -> Stage | None:
+    def _stage(self, region: Region, placer: Placer, flow: Flow | None) -> Stage | None:
         """None if the compiler refuses the region, which `placer` is then told."""
         graph = region.graph
         if region.device == HOST:
             return Stage(HOST.name, _layers(region), graph)
         if graph.layers not in self._done:
-            self._read_calibration()
+            data = self._ranges or {} if flow is None else flow.values(graph.inputs)
             try:
-                self._done[graph.layers] = self._compile(graph)
+                self._done[graph.layers] = self._compile(graph, data)
             except UnsupportedError as error:
                 placer.refuse(region, f"its region does not compile: {error}")
                 return None
         return Stage(region.device.name, _layers(region), *self._done[graph.layers])
 
-    def _compile(self, graph: Graph) -> _Compiled:
-        options, progress = self._model.options, self._progress
-        samples = None if self._samples is None else self._inputs_of(graph, self._samples)
-        fixed = quantize_region(
-            graph, self._target, samples, self._ranges, options.quantization, progress=progress
-        )
-        if not self._target.takes_inputs(graph):
+    def _compile(self, graph: Graph, data: _Samples | Ranges) -> _Compiled:
+        options, target, progress = self._model.options, self._target, self._progress
+        free = self._free_edges(graph)
+        fixed = quantize(graph, target, data, options.quantization, None, progress, free).graph
+        self._fixed[graph.layers] = fixed
+        if not target.takes_inputs(graph):
             return fixed, None, None
-        nef = self._target.generate({1: fixed}, options.preference, progress=progress).nef
-        return Graph(fixed.inputs, fixed.outputs, (), {}), nef, _lifted(nef)
+        scaled = {name: fixed.values[name] for name in free}
+        unscaled = {name: Value(x.shape, x.dtype, (1.0,), (0,)) for name, x in scaled.items()}
+        stored = replace(fixed, values={**fixed.values, **unscaled})
+        nef = target.generate({1: stored}, options.preference, progress=progress).nef
+        return Graph(fixed.inputs, fixed.outputs, (), scaled), nef, _lifted(nef)
 
-    def _inputs_of(self, region: Graph, samples: _Samples) -> _Samples:
-        """What the float network hands to a region, for each sample."""
-        if region.inputs == self._model.network.graph.inputs:
-            return samples
-        spool, runs = Spool(), self._float_runs(self._model, region.inputs, samples)
-        kept = [[spool.add(x) for x in arrays] for arrays in runs]
-        return Samples(kept, lambda arrays: [x.load() for x in arrays])
+    def _free_edges(self, region: Graph) -> tuple[str, ...]:
+        """The inputs and outputs for which the host applies a scale to each channel.
+
+        One for all channels would ruin a network that crosses to the host after every layer. A
+        network that is one NEF keeps the numbers that `compile` gives it.
+        """
+        if not self._target.takes_inputs(region):
+            return (*region.inputs, *region.outputs)
+        whole = self._model.network.graph
+        others = set(whole.layers).difference(region.layers)
+        return region.outputs if any(is_trained(x, whole.constants) for x in others) else ()
 
     def _read_calibration(self) -> None:
         if not isinstance(self._data, CalibrationFeed) or self._samples or self._ranges:

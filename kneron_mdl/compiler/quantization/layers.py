@@ -311,7 +311,9 @@ def _activated(
     return replace(fixed, gain=every(channels, gain))
 
 
-def _clamp(finish: FloatFinish, factor: np.ndarray, gain: int, numbers: NumberFormat) -> np.ndarray | None:
+def _clamp(
+    finish: FloatFinish, factor: np.ndarray, gain: int, numbers: NumberFormat
+) -> np.ndarray | None:
     """The one clamp for all channels, if the range of any of them reaches the upper limit.
 
     Where saturation does the work, it changes no result, but tells an export to keep the limit.

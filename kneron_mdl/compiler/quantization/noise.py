@@ -3,17 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import rectified_operands
-from kneron_mdl.compiler.quantization.statistics import Sample, float_runs
+from kneron_mdl.compiler.quantization.statistics import Sample, float_runs, scattered
 from kneron_mdl.dram_formats import factor
 from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Graph, Value
 
 MAX_DECIBELS = 99.0  # stands for no noise at all
+POOR_SNR = 10.0  # under two bits of the output are left
+POOR_VARYING_SNR = 6.0  # a correlation under 0.9 with the float model
+_NOISE_SAMPLES = 4
+
+AnySample = TypeVar("AnySample", bound=Sample)
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,17 @@ class LayerNoise:
     shape: tuple[int, ...]
     snr: float  # of the layer's result, with every layer before it quantised
     own_snr: float  # when the layer alone is quantised, its inputs included
+    varying_snr: float | None = None  # of an output's part that differs from input to input
 
 
 def to_fixed(x: np.ndarray, value: Value) -> np.ndarray:
     """Real values as the int8 that a value of a fixed-point graph stores."""
     return np.rint(x * factor(value)).clip(-128, 127).astype(np.int8)
+
+
+def noise_samples(samples: Sequence[AnySample]) -> Sequence[AnySample]:
+    """The few samples on which noise is measured."""
+    return scattered(samples, _NOISE_SAMPLES)
 
 
 def measure_noise(
@@ -39,26 +51,26 @@ def measure_noise(
     """Compare a float graph with what `quantize_graph` made of it, layer by layer."""
     progress = progress or silent
     layers = [layer for layer in graph.layers if layer.outputs[0] in fixed.values]
-    names = [layer.outputs[0] for layer in layers]
+    names = tuple(layer.outputs[0] for layer in layers)
     alone, sources = _detached(fixed, {*names, *graph.inputs})
-    rectified = rectified_operands(graph)
+    rectified = rectified_operands(graph).intersection(names)
     energies = np.zeros((len(names), 3))
-    with open_engine(fixed) as together, open_engine(alone) as apart:
+    outputs: dict[str, list[np.ndarray]] = {name: [] for name in graph.outputs}
+    with open_engine(replace(fixed, outputs=names)) as together, open_engine(alone) as apart:
         for number, exact in enumerate(float_runs(graph, samples)):
             progress("Measuring noise", number, len(samples))
             for name in rectified:
                 exact[name] = np.maximum(exact[name], -128 / factor(fixed.values[name]))
             stored = {x: to_fixed(exact[x], fixed.values[x]) for x in {*fixed.inputs, *sources}}
-            whole = together.run_all([stored[name] for name in fixed.inputs])
-            own = apart.run_all([stored[name] for name in sources])
+            whole = together.run([stored[name] for name in fixed.inputs])
+            own = dict(zip(alone.outputs, apart.run([stored[x] for x in sources]), strict=True))
             for row, name in enumerate(names):
                 step = 1 / factor(fixed.values[name])
-                errors = (
-                    exact[name],
-                    whole[name] * step - exact[name],
-                    own[name] * step - exact[name],
-                )
+                real = whole[row] * step
+                errors = (exact[name], real - exact[name], own[name] * step - exact[name])
                 energies[row] += [np.einsum("i,i->", e.ravel(), e.ravel()) for e in errors]
+                if name in outputs:
+                    outputs[name].append(np.stack([exact[name], real]))
     progress("Measuring noise", len(samples), len(samples))
     return [
         LayerNoise(
@@ -68,9 +80,38 @@ def measure_noise(
             graph.values[name].shape,
             decibels(signal, whole),
             decibels(signal, own),
+            signal_to_noise(*np.hstack(outputs[name]))[1] if name in outputs else None,
         )
         for layer, name, (signal, whole, own) in zip(layers, names, energies, strict=True)
     ]
+
+
+def signal_to_noise(exact: np.ndarray, got: np.ndarray) -> tuple[float, float | None]:
+    """For two batches: in all, and for what differs from input to input, if anything does."""
+    signal, error = exact.astype(np.float64), got.astype(np.float64) - exact
+    varying = signal.var(axis=0).sum()
+    return (
+        decibels(np.square(signal).sum(), np.square(error).sum()),
+        decibels(varying, error.var(axis=0).sum()) if np.ptp(signal, axis=0).any() else None,
+    )
+
+
+def poor_result(snr: float, varying_snr: float | None) -> str | None:
+    """For a warning: what is wrong with a result that has these ratios; None if nothing."""
+    if snr < POOR_SNR:
+        return f"keeps a signal-to-noise ratio of only {snr} dB"
+    if varying_snr is not None and varying_snr < POOR_VARYING_SNR:
+        return f"keeps a signal-to-noise ratio of only {varying_snr} dB in the part that varies"
+    return None
+
+
+def advice(layers: Sequence[LayerNoise]) -> str:
+    """For a warning: where to look for the cause of a poor result."""
+    worst = min(layers, key=lambda layer: layer.own_snr)
+    return (
+        f"layer {worst.name} loses most. Check that the calibration data is normalised as in "
+        "training"
+    )
 
 
 def decibels(signal: float, noise: float) -> float:

@@ -94,7 +94,11 @@ def _average_alone(layer: Layer, walk: Walk) -> Layer | None:
 
 def _add_alone(target: Target, layer: Layer, walk: Walk) -> Layer | None:
     finish = float_finish(layer)
-    if isinstance(layer, Add) and finish and (_is_affine(finish) or is_rigid(layer, target.numbers)):
+    if (
+        isinstance(layer, Add)
+        and finish
+        and (_is_affine(finish) or is_rigid(layer, target.numbers))
+    ):
         return _split(layer, FloatFinish(), finish, walk)
     return None
 

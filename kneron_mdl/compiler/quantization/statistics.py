@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from kneron_mdl.data.calibration import Samples
 from kneron_mdl.graph import Conv, Dense, FloatFinish, Graph, Layer, Pass
 
 Sample = Sequence[np.ndarray] | np.ndarray  # one array for each input of a graph
+T = TypeVar("T")
 
 _MAX_TAIL = 4096
 _INPUT_TAIL_SHARE = 0.01  # halving an input's range never pays if it clips more than this
@@ -127,7 +128,7 @@ def from_ranges(graph: Graph, ranges: Mapping[str, tuple[Any, Any]]) -> dict[str
     return found
 
 
-def scattered(samples: Sequence[Sample], count: int) -> Sequence[Sample]:
+def scattered(samples: Sequence[T], count: int) -> Sequence[T]:
     """One of each `count`th of the samples, at irregular steps, since their kinds may alternate."""
     count = min(count, len(samples))
     ends = np.arange(count + 1) * len(samples) // count

@@ -13,7 +13,7 @@ from kneron_mdl.graph.arithmetic import INT16_MAX
 from kneron_mdl.npu_sim.decoder import Decoder, copy_layer, pads_of
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
-from kneron_mdl.npu_sim.kl720 import features, records
+from kneron_mdl.npu_sim.kl720 import features, records, sizes
 from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES, TABLE_BYTES, CodeTable
 from kneron_mdl.npu_sim.kl720.moves import pooled, resampling
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, LineView, tensor_entries
@@ -311,6 +311,8 @@ def _finish(command: Command, headers: np.ndarray, rules: Rules) -> FixedFinish:
         else:
             limited = command["RELU.mode"] == features.RELU6
             high = zeros + min(command["RELU6.clamp"], INT16_MAX) if limited else None
+            if not limited and bits == 8 and (exponent == sizes.LIMIT_MARK).all():
+                high = sizes.SATURATION >> gain
             finish = replace(finish, low=zeros, high=high)
     if command["PCONV.gap"]:
         product = Multiplier(zeros + command["GAP.mul"], column("gap") & 15)

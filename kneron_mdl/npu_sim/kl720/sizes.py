@@ -19,6 +19,10 @@ CHANNELWISE = (records.BYPASS, records.DEPTHWISE, records.SCALE, records.ADD)
 WINDOWED = (records.CONV3, records.DEPTHWISE, records.CONV_RGBA)  # their kernel is 3x3
 SUM_SHIFTS, DENSE_SUM_SHIFTS = (-8, -4, 0, 4, 8, 12, 16), (-14, -10)
 MAX_FINE_GAIN, MAX_RELU_GAIN = 5, 3
+SATURATION = 127 << 8  # an upper limit from here on changes no stored byte
+# A plain ReLU has no use for `slope_exp`, and the vendor writes 4. With this value our compiler
+# notes that saturation is part of the function, as in a ReLU6. The slope itself stays 0.
+LIMIT_MARK = 7
 FETCH_ALIGNMENT = 32
 CONV_FLAG, GAP_FLAG, RELU_FLAG, POOL_FLAGS = 0x04, 0x08, 0x10, 0x22  # of a record
 # By a pool's size and stride: PFUNC.mode and POOL.mode, for 16 channels at a time.

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from kneron_mdl import dram_formats, parser
+from kneron_mdl._support.notices import warn
 from kneron_mdl.compiler.partitioning.build import Build, Stage, StageLayer
 from kneron_mdl.compiler.partitioning.host import HostRegion
 from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
@@ -34,6 +35,8 @@ class OpenBuild:
 
     def __init__(self, build: Build, options: Options) -> None:
         self.build = build
+        if build.warning:
+            warn(build.warning)
         with ExitStack() as stack:
             self._stages: list[_HostStage | _NpuStage] = [
                 _HostStage(stage.graph, options)
@@ -146,7 +149,11 @@ class _NpuStage:
             backend.shows_layers,
             backend.run,
         )
-        self._inputs, self._outputs = backend.model.inputs, backend.model.outputs
+        self._inputs = backend.model.inputs
+        self._outputs = [
+            _tensor(stage.graph, name) if name in stage.graph.values else tensor
+            for name, tensor in zip(stage.graph.outputs, backend.model.outputs, strict=True)
+        ]
 
     def _open_layers(self, graph: Graph, options: Options, stack: ExitStack) -> None:
         if options.engine == "reference":

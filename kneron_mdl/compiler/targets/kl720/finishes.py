@@ -15,7 +15,6 @@ from kneron_mdl.npu_sim.kl720 import sizes
 SLOPE_BITS = 24  # a slope's shift is this less its record's exponent
 SLOPE_SHIFT = 17  # the one that a board result confirms
 MAX_PRODUCT_SHIFT, MAX_TOTAL_SHIFT = 15, 30
-_SATURATION = 127 << 8  # an upper limit from here on changes no stored value
 
 
 def float_refusal(layer: Layer, source: Sequence[int]) -> str | None:
@@ -46,7 +45,7 @@ def has_activation(finish: FixedFinish) -> bool:
 def legal_finish(finish: FixedFinish, sum_shifts: Sequence[int]) -> FixedFinish:
     """A finish with the same results whose every number fits its field on the chip.
 
-    An activation always has `gain`, and either `slope` or `low` = 0.
+    An activation always has `gain`, and either `slope` or `low` = 0. `high` is only a mark.
     """
     check_among("sum_shift", finish.sum_shift, sum_shifts)
     check_within("sum_gain", finish.sum_gain, 0, 0)
@@ -55,7 +54,7 @@ def legal_finish(finish: FixedFinish, sum_shifts: Sequence[int]) -> FixedFinish:
     check_among("width in bits", np.array([finish.bits]), [8])
     gain = every(len(finish.bias), 0) if finish.gain is None else finish.gain
     check_within("gain", gain, 0, sizes.MAX_RELU_GAIN)
-    limited = finish.high is not None and (finish.high << gain < _SATURATION).any()
+    limited = finish.high is not None and (finish.high << gain < sizes.SATURATION).any()
     rectifies = finish.low is not None
     if finish.scale or limited or (finish.low is not None and (finish.low.any() or finish.slope)):
         raise UnsupportedError("the chip's stages are a bias, a shift, and a ReLU or a slope")
@@ -69,7 +68,8 @@ def legal_finish(finish: FixedFinish, sum_shifts: Sequence[int]) -> FixedFinish:
     activates = rectifies or finish.slope is not None
     if finish.global_sum:
         _check_global_sum(finish.global_sum, activates)
-    return replace(finish, high=None, gain=gain if activates else None)
+    high = sizes.SATURATION >> gain if rectifies and finish.high is not None else None
+    return replace(finish, high=high, gain=gain if activates else None)
 
 
 def without_relu(finish: FixedFinish) -> FixedFinish:
@@ -77,12 +77,14 @@ def without_relu(finish: FixedFinish) -> FixedFinish:
     shift = finish.bias_shift - (0 if finish.gain is None else finish.gain)
     if finish.slope or shift.min() < -sizes.MAX_FINE_GAIN:
         raise UnsupportedError("a kernel in several passes has no slope, and no gain of its own")
-    return replace(finish, bias_shift=shift, low=None, gain=None)
+    return replace(finish, bias_shift=shift, low=None, high=None, gain=None)
 
 
-def relu_finish(channels: int) -> FixedFinish:
-    """A plain ReLU."""
-    return replace(FixedFinish.neutral(channels), low=every(channels, 0), gain=every(channels, 0))
+def only_relu(finish: FixedFinish) -> FixedFinish:
+    """What follows `without_relu`."""
+    zeros = every(len(finish.bias), 0)
+    high = None if finish.high is None else zeros + sizes.SATURATION
+    return replace(FixedFinish.neutral(len(zeros)), low=zeros, high=high, gain=zeros)
 
 
 def _check_global_sum(total: GlobalSum, activates: bool) -> None:

@@ -79,7 +79,7 @@ def _conv(layer: Conv, walk: Restating) -> Layer | str:
     if layer.passes is not None and has_activation(finish):
         bare = replace(layer, finish=finishes.without_relu(finish))
         sums = walk.insert(bare, f"{layer.name}/before_relu", source)
-        return in_place_of(layer, Pass("", (), (), finishes.relu_finish(len(finish.bias))), sums)
+        return in_place_of(layer, Pass("", (), (), finishes.only_relu(finish)), sums)
     layer = _with_simplest_strides(replace(layer, finish=finish), walk)
     return _in_halving_steps(layer, walk) or walk.add(layer)
 

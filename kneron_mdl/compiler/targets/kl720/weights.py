@@ -51,6 +51,8 @@ def _headers(task: Task) -> np.ndarray:
     }
     if finish.slope:
         fields |= {"slope": finish.slope.factor, "relu": SLOPE_BITS - finish.slope.shift}
+    if finish.high is not None:
+        fields["relu"] = np.array([sizes.LIMIT_MARK])
     if finish.gain is not None:
         fields["relu"] = fields["relu"] | finish.gain << 4
     if finish.global_sum:
