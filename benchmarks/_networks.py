@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -73,6 +74,62 @@ def resnet(name: str) -> nn.Module:
 
     network = ResNet((2, 2, 2, 2), False) if name == "resnet18" else ResNet((3, 4, 6, 3), True)
     network.load_state_dict(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
+    return network.eval()
+
+
+class _InvertedBlock(nn.Module):
+    """MobileNetV2's block, with the parameter names of timm's checkpoints."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, growth: int) -> None:
+        super().__init__()
+        wide = inputs * growth
+        convs = {"conv_pw": nn.Conv2d(inputs, wide, 1, bias=False)} if growth > 1 else {}
+        convs["conv_dw"] = nn.Conv2d(wide, wide, kernel, stride, kernel // 2, 1, wide, False)
+        convs["conv_pwl" if growth > 1 else "conv_pw"] = nn.Conv2d(wide, outputs, 1, bias=False)
+        for number, (name, conv) in enumerate(convs.items(), 1):
+            self.add_module(name, conv)
+            self.add_module(f"bn{number}", nn.BatchNorm2d(conv.out_channels))
+            if number < len(convs):
+                self.add_module(f"act{number}", nn.ReLU6())
+        self.residual = stride == 1 and inputs == outputs
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = x
+        for part in self.children():
+            y = part(y)
+        return x + y if self.residual else y
+
+
+def efficientnet_lite0() -> nn.Module:
+    """timm's, with its ra_in1k weights (Ross Wightman, Apache 2.0)."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    stages = [(16, 3, 1, 1), (24, 3, 2, 2), (40, 5, 2, 2), (80, 3, 2, 3), (112, 5, 1, 3)]
+    stages += [(192, 5, 2, 4), (320, 3, 1, 1)]
+    blocks, channels = nn.Sequential(), 32
+    for width, kernel, stride, depth in stages:
+        growth = 6 if len(blocks) else 1
+        later = (_InvertedBlock(width, width, kernel, 1, growth) for _ in range(depth - 1))
+        blocks.append(
+            nn.Sequential(_InvertedBlock(channels, width, kernel, stride, growth), *later)
+        )
+        channels = width
+    parts = OrderedDict(
+        conv_stem=nn.Conv2d(3, 32, 3, 2, 1, bias=False),
+        bn1=nn.BatchNorm2d(32),
+        act1=nn.ReLU6(),
+        blocks=blocks,
+        conv_head=nn.Conv2d(channels, 1280, 1, bias=False),
+        bn2=nn.BatchNorm2d(1280),
+        act2=nn.ReLU6(),
+        pool=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+        classifier=nn.Linear(1280, 1000),
+    )
+    network = nn.Sequential(parts)
+    path = hf_hub_download("timm/efficientnet_lite0.ra_in1k", "model.safetensors")
+    network.load_state_dict(load_file(path))
     return network.eval()
 
 

@@ -12,7 +12,22 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from kneron_mdl.graph import Add, Concat, Conv, Dense, FixedFinish, Graph, Layer, MaxPool, Slice
+from kneron_mdl import cpu_ops
+from kneron_mdl.engines.sums import scale_factors
+from kneron_mdl.graph import (
+    Add,
+    Concat,
+    Conv,
+    Dense,
+    FixedFinish,
+    Graph,
+    Layer,
+    MaxPool,
+    PadChannels,
+    Rearrange,
+    Resample,
+    Slice,
+)
 
 ACTIVATION_SCALE = 1 / 32
 
@@ -25,7 +40,8 @@ class _Builder:
         self.names = {name: name for name in graph.inputs}
         self.coding = [self.constant(np.float32(ACTIVATION_SCALE)), self.constant(np.uint8(128))]
         for layer in graph.layers:
-            self.names[layer.outputs[0]] = self.layer(layer, [self.names[n] for n in layer.inputs])
+            own = cpu_ops.as_resample(layer, graph) or layer
+            self.names[layer.outputs[0]] = self.layer(own, [self.names[n] for n in layer.inputs])
 
     def constant(self, array: Any) -> str:
         self.constants.append(numpy_helper.from_array(np.asarray(array), f"c{len(self.constants)}"))
@@ -40,6 +56,15 @@ class _Builder:
         if isinstance(layer, MaxPool):
             window = {"kernel_shape": layer.kernel, "strides": layer.strides}
             return self.node("MaxPool", x, pads=[max(pad, 0) for pad in layer.pads], **window)
+        if isinstance(layer, Resample):
+            sizes = self.constant(self.graph.values[layer.outputs[0]].shape)
+            modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            return self.node("Resize", x, "", "", sizes, **modes)
+        if isinstance(layer, PadChannels):
+            return self.node("Pad", x, self.constant([0, 0, 0, 0, 0, layer.count, 0, 0]))
+        if isinstance(layer, Rearrange):  # in practice: channels last, joined and reshaped
+            moved = [self.node("Transpose", each, perm=(0, 2, 3, 1)) for each in inputs]
+            return self.node("Concat", *(self.node("Flatten", each) for each in moved), axis=1)
         if isinstance(layer, Concat):
             return self.node("Concat", *inputs, axis=1)
         if isinstance(layer, Slice):
@@ -54,11 +79,14 @@ class _Builder:
         elif isinstance(layer, Dense):
             shape = self.graph.values[layer.inputs[0]].shape[1:]
             return self.activate(self.conv(x, layer.weights.reshape(-1, *shape)), layer.finish)
-        elif isinstance(layer, Conv) and layer.weights[0].size > 1:
+        elif isinstance(layer, Conv) and not self.only_scales(layer):
             pads = [max(pad, 0) for pad in layer.pads]
             x = self.conv(x, layer.weights, strides=layer.strides, pads=pads, group=layer.groups)
         x = self.activate(x, layer.finish)
         return self.average(x) if layer.finish.global_sum else x
+
+    def only_scales(self, layer: Conv) -> bool:
+        return scale_factors(layer, self.graph.values[layer.inputs[0]].shape) is not None
 
     def conv(self, x: str, weights: np.ndarray, **attributes: Any) -> str:
         # Keeps the activations near 1, away from denormal floats.

@@ -15,7 +15,10 @@ from kneron_mdl.graph import (
     Graph,
     Layer,
     MaxPool,
+    PadChannels,
     Pass,
+    Rearrange,
+    Resample,
     Slice,
     SummingLayer,
     Value,
@@ -26,20 +29,35 @@ MAX_ELEMENTS = 1 << 27  # in one tensor, padding included
 MAX_BYTES = (1 << 31) - 1  # of all tensors that an engine holds
 MAX_FACTOR = 1 << 23  # with the lowest shift, a product then still fits into 64 bits
 LOWEST_SHIFT, HIGHEST_SHIFT = -24, 62
+MAX_ADD_FACTOR = 256  # float32 then holds the sum of two int16
+_WIDTHS = {False: (16, 24), True: (16,)}  # by whether a finish has a global sum
 
 
 Requirements = Iterator[tuple[object, str]]  # what must hold, and how to say it
 _requirements: LayerTable[Requirements] = LayerTable("the fast engine")
 
 
-def has_kernel(layer: Layer) -> bool:
-    """Whether the fast engines compute this kind of layer themselves."""
+def has_kernel(layer: Layer, graph: Graph) -> bool:
+    """Whether the fast engines compute such a layer themselves."""
     finish = getattr(layer, "finish", None)
-    if isinstance(finish, FixedFinish):
-        usual = finish.width == 16 and finish.store_shift is None and finish.bits != 15
-        if not usual or (finish.gain is not None and finish.gain.min() < 0):
-            return False
-    return layer in _requirements and getattr(layer, "factors", None) is None
+    if isinstance(finish, FixedFinish) and (finish.width not in _WIDTHS[finish.pools]):
+        return False
+    if type(layer) is Add and layer.factors is not None:
+        return _within([layer.factors], -MAX_ADD_FACTOR, MAX_ADD_FACTOR)
+    if type(layer) in (Rearrange, Resample, PadChannels):  # they also move floats, of any rank
+        return all(_is_integer_tensor(graph.values.get(name)) for name in layer.inputs)
+    return layer in _requirements
+
+
+def _is_integer_tensor(value: Value | None) -> bool:
+    return bool(
+        value and value.dtype in ("int8", "int16") and len(value.shape) == 4 and value.shape[0] == 1
+    )
+
+
+def stored_shape(value: Value) -> tuple[int, ...]:
+    """A value's channels, rows and columns. A rearranged one of another form is all channels."""
+    return value.shape[1:] if _is_integer_tensor(value) else (math.prod(value.shape), 1, 1)
 
 
 def check_graph(graph: Graph) -> None:
@@ -67,7 +85,7 @@ def check_memory(size: int) -> None:
 
 def _checked_value(graph: Graph, name: str) -> Value:
     value = graph.values[name]
-    if value.dtype not in ("int8", "int16") or len(value.shape) != 4 or value.shape[0] != 1:
+    if not _is_integer_tensor(value):
         raise UnsupportedError(
             f"value {name}: the fast engines take int8 or int16 (1, C, H, W), "
             f"not {value.dtype} {value.shape}"
@@ -77,32 +95,48 @@ def _checked_value(graph: Graph, name: str) -> Value:
 
 
 def _check_size(place: str, shape: tuple[int, ...]) -> None:
-    if min(shape) < 1 or math.prod(shape) > MAX_ELEMENTS:
+    if min(shape, default=1) < 1 or math.prod(shape) > MAX_ELEMENTS:
         raise UnsupportedError(f"{place}: {shape} is outside the limit of {MAX_ELEMENTS} elements")
 
 
 def _all_requirements(graph: Graph, layer: Layer, known: set[str]) -> Requirements:
     yield known.issuperset(filter(None, layer.inputs)), "inputs that are made before it"
     yield known.isdisjoint(layer.outputs), "outputs with new names"
-    if not has_kernel(layer):
+    if not has_kernel(layer, graph):
         return
     yield len(layer.outputs) == 1, "one output"
     operands = [_checked_value(graph, name) for name in layer.inputs]
     yield from _requirements(layer, operands)
-    value, inferred = _checked_value(graph, layer.outputs[0]), layer.infer(operands)
+    value, inferred = graph.values[layer.outputs[0]], layer.infer(operands)
+    _check_size(f"value {layer.outputs[0]}", value.shape)
     yield (value.shape, value.dtype) == (inferred.shape, inferred.dtype), f"to make {inferred}"
     if isinstance(layer, SummingLayer) and isinstance(layer.finish, FixedFinish):
         yield from _finish_requirements(layer.finish, value.shape[1])
 
 
-@_requirements.register(Pass, Slice)
+@_requirements.register(Pass, Slice, PadChannels)
 def _one_input(layer: Layer, operands: list[Value]) -> Requirements:
     yield len(operands) == 1, "one input"
 
 
-@_requirements.register(Add, Concat)
+@_requirements.register(Concat, Rearrange)
 def _like_inputs(layer: Layer, operands: list[Value]) -> Requirements:
     yield len({operand.dtype for operand in operands}) == 1, "inputs of one type"
+
+
+@_requirements.register(Add)
+def _add(layer: Add, operands: list[Value]) -> Requirements:
+    yield from _like_inputs(layer, operands)
+    if (factors := layer.factors) is not None:
+        per_channel = factors.shape == (2, operands[0].shape[1]) and factors.dtype.kind == "i"
+        yield per_channel, "two integer factors for each channel"
+
+
+@_requirements.register(Resample)
+def _resample(layer: Resample, operands: list[Value]) -> Requirements:
+    yield from _one_input(layer, operands)
+    limits = np.iinfo(operands[0].dtype)
+    yield limits.min <= layer.fill <= limits.max, f"a fill that is an {operands[0].dtype}"
 
 
 @_requirements.register(MaxPool)
@@ -143,8 +177,9 @@ def _numbers(array: np.ndarray | None, shape: tuple[int, ...], count: int) -> bo
 
 
 def _finish_requirements(finish: FixedFinish, channels: int) -> Requirements:
-    gains = [finish.sum_gain] if finish.gain is None else [finish.sum_gain, finish.gain]
-    shifts = [finish.sum_shift, finish.bias_shift]
+    gains, shifts = [finish.sum_gain], [finish.sum_shift, finish.bias_shift]
+    if finish.gain is not None:
+        shifts.append(-finish.gain)
     multipliers = [by for by in (finish.scale, finish.slope) if by]
     if finish.global_sum:
         shifts.append(finish.global_sum.shift)
@@ -156,6 +191,7 @@ def _finish_requirements(finish: FixedFinish, channels: int) -> Requirements:
     yield per_channel, f"an integer for each of its {channels} channels in every field"
     lowest, highest = LOWEST_SHIFT, HIGHEST_SHIFT
     yield _within(shifts, lowest, highest), f"shifts of {lowest} to {highest}"
+    yield 0 <= finish.dropped_bits <= highest, f"a store shift of 0 to {highest}"
     if factors := [by.factor for by in multipliers]:
         yield _within(factors, -MAX_FACTOR, MAX_FACTOR), f"factors of at most {MAX_FACTOR}"
     yield _within(gains, 0, -lowest), f"gains of 0 to {-lowest}"

@@ -6,12 +6,13 @@ scale layers, additions) join the node before them, so their inputs are never st
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kneron_mdl.engines.stages import INT32_LIMIT, Addend, AffineStage, StageBuilder
+from kneron_mdl.engines.look_ups import LookUp
+from kneron_mdl.engines.stages import Addend, AffineStage, StageBuilder
+from kneron_mdl.engines.sums import Range, WeightedSums, scale_factors
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -22,65 +23,17 @@ from kneron_mdl.graph import (
     Graph,
     Layer,
     MaxPool,
+    PadChannels,
     Pass,
+    Rearrange,
+    Resample,
     Slice,
     SummingLayer,
     Value,
 )
-from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN, rnd, sat16
+from kneron_mdl.graph.arithmetic import rnd, sat16, signed_range
 from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.graph.layers import widening
-
-Range = tuple[int, int]
-
-
-@dataclass(eq=False)
-class WeightedSums:
-    """The sums of a convolution or a dense layer.
-
-    They are the exact sums, or if `narrowed`, the int16 total after the last block. A dense layer
-    has one row of results for each part.
-    """
-
-    layer: Conv | Dense
-    sum_shift: np.ndarray
-    input_range: Range
-
-    @cached_property
-    def weights(self) -> np.ndarray:
-        """(outputs, inputs of one output)."""
-        return self.layer.weights.reshape(len(self.layer.weights), -1)
-
-    @cached_property
-    def block_of(self) -> np.ndarray:
-        """The block of each column of `weights`, from 0. Only a dense layer has empty blocks."""
-        layer = self.layer
-        if isinstance(layer, Dense):
-            return np.zeros(self.weights.shape[1], np.intp) if layer.parts is None else layer.parts
-        _, channels, rows, columns = layer.weights.shape
-        runs = np.arange(channels) // (layer.block_channels or channels)
-        if layer.passes is None:
-            return runs.repeat(rows * columns)
-        passes = np.cumsum(np.bincount(layer.passes.ravel()) > 0)[layer.passes] - 1
-        return (passes * (runs[-1] + 1) + runs[:, None, None]).ravel()
-
-    @cached_property
-    def blocks(self) -> int:
-        if isinstance(self.layer, Dense):
-            return self.layer.part_count
-        return int(self.block_of.max()) + 1
-
-    @cached_property
-    def sum_bound(self) -> int:
-        """A bound on the size of a block's sum."""
-        largest_input = max(-self.input_range[0], self.input_range[1])
-        return int(np.bincount(self.block_of).max()) * 128 * largest_input
-
-    @property
-    def narrowed(self) -> bool:
-        """Whether the sums have to be rounded block by block."""
-        several = isinstance(self.layer, Conv) and self.blocks > 1
-        return several or self.sum_bound >= INT32_LIMIT / 2
 
 
 @dataclass(eq=False)
@@ -101,9 +54,12 @@ class FusedNode:
         return (*self.inputs, *(step.source for step in self.steps if isinstance(step, Addend)))
 
 
-def fuse(graph: Graph) -> list[FusedNode]:
-    """The nodes that compute a checked graph, in order."""
-    fuser = _Fuser(graph)
+def fuse(graph: Graph, narrows_last_block: bool = True) -> list[FusedNode]:
+    """The nodes that compute a checked graph, in order.
+
+    Unless an engine `narrows_last_block` itself, the stages do so where 32 bits allow it.
+    """
+    fuser = _Fuser(graph, narrows_last_block)
     for index, layer in enumerate(graph.layers):
         fuser.layer_index = index
         _add_layer(layer, fuser)
@@ -122,18 +78,24 @@ def last_uses(nodes: list[FusedNode], keep: tuple[str, ...]) -> list[list[str]]:
     return [sorted(names) for names in released]
 
 
-def _is_scale(layer: Conv) -> bool:
-    unmoved = layer.kernel == (1, 1) == tuple(layer.strides) and not any(layer.pads)
-    return layer.is_depthwise and unmoved
-
-
+EXACT_BITS = 24  # no sum of two widened operands has more
 Begun = tuple[FusedNode, StageBuilder]  # a node that is not complete, and the builder of its steps
 _add_layer: LayerTable[None] = LayerTable("the fast engine")
 
 
-@_add_layer.register(Concat, Slice)
+@_add_layer.register(Concat, Slice, PadChannels, Rearrange)
 def _add_move(layer: Layer, fuser: "_Fuser") -> None:
     fuser.move(layer, [fuser.range_of(name) for name in layer.inputs])
+
+
+@_add_layer.register(Resample)
+def _add_resample(layer: Resample, fuser: "_Fuser") -> None:
+    fuser.move(layer, [fuser.range_of(layer.inputs[0]), (layer.fill, layer.fill)])
+
+
+@_add_layer.register(LookUp)
+def _add_look_up(layer: LookUp, fuser: "_Fuser") -> None:
+    fuser.move(layer, [(int(layer.table.min()), int(layer.table.max()))])
 
 
 @_add_layer.register(MaxPool)
@@ -145,11 +107,12 @@ def _add_pool(layer: MaxPool, fuser: "_Fuser") -> None:
 
 @_add_layer.register(Conv)
 def _add_conv(layer: Conv, fuser: "_Fuser") -> None:
-    if _is_scale(layer):
-        fuser.scaled(layer, fuser.go_on(layer.inputs[0]), layer.weights.ravel())
+    source = fuser.values[layer.inputs[0]]
+    if (factors := scale_factors(layer, source.shape)) is None:
+        fuser.weighted(layer, layer.result_shape([source.shape])[1:])
     else:
-        size = layer.result_shape([fuser.values[layer.inputs[0]].shape])[1:]
-        fuser.weighted(layer, size)
+        node, builder = fuser.go_on(layer.inputs[0])
+        fuser.one_block(layer, node, builder.multiply(factors))
 
 
 @_add_layer.register(Dense)
@@ -159,13 +122,21 @@ def _add_dense(layer: Dense, fuser: "_Fuser") -> None:
 
 @_add_layer.register(Pass)
 def _add_pass(layer: Pass, fuser: "_Fuser") -> None:
-    factor = widening(fuser.values[layer.inputs[0]].dtype)
-    fuser.scaled(layer, fuser.go_on(layer.inputs[0]), factor)
+    node, builder = fuser.go_on(layer.inputs[0])
+    fuser.one_block(layer, node, _widened(builder, fuser.values[layer.inputs[0]]))
 
 
 @_add_layer.register(Add)
 def _add_sum(layer: Add, fuser: "_Fuser") -> None:
-    fuser.scaled(layer, fuser.sum(layer), widening(fuser.values[layer.inputs[0]].dtype))
+    node, builder = fuser.sum(layer)
+    if layer.factors is None:
+        builder = builder.saturate(8) if layer.saturate else builder
+        _widened(builder, fuser.values[layer.inputs[0]])
+    fuser.one_block(layer, node, builder)
+
+
+def _widened(builder: StageBuilder, operand: Value) -> StageBuilder:
+    return builder.rescale(1 - widening(operand.dtype).bit_length(), EXACT_BITS)
 
 
 def _fixed(layer: SummingLayer) -> FixedFinish:
@@ -174,8 +145,9 @@ def _fixed(layer: SummingLayer) -> FixedFinish:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, narrows_last_block: bool) -> None:
         self.values = graph.values
+        self._narrows_last_block = narrows_last_block
         self.nodes: dict[str, FusedNode] = {}
         self.layer_index = 0
         self._readers = Counter(name for layer in graph.layers for name in layer.inputs)
@@ -183,8 +155,9 @@ class _Fuser:
         self._ranges: dict[str, Range] = {}
 
     def range_of(self, name: str) -> Range:
-        limits = np.iinfo(self.values[name].dtype)
-        return self._ranges.get(name, (limits.min, limits.max))
+        return self._ranges.get(name) or signed_range(
+            8 if self.values[name].dtype == "int8" else 16
+        )
 
     def move(self, layer: Layer, ranges: list[Range]) -> None:
         """Add a layer whose result holds only zeros and values from these ranges."""
@@ -193,36 +166,38 @@ class _Fuser:
         value = self.values[output]
         self.nodes[output] = FusedNode(layer, layer.inputs, output, value, self.layer_index)
 
-    def scaled(self, layer: SummingLayer, begun: Begun, factor: np.ndarray | int) -> None:
-        """Add a layer whose one block is `factor` times what a node has so far."""
-        begun[1].rescale(factor, _fixed(layer).sum_shift).clip()
-        self._finish(layer, *begun)
+    def one_block(self, layer: SummingLayer, node: FusedNode, builder: StageBuilder) -> None:
+        """Add a layer whose one block is what a node has so far."""
+        finish = _fixed(layer)
+        self._finish(layer, node, builder.rescale(finish.sum_shift, finish.width))
 
     def _finish(self, layer: SummingLayer, node: FusedNode, builder: StageBuilder) -> None:
         finish, output = _fixed(layer), layer.outputs[0]
         builder.activate(finish)
         if finish.global_sum:
             node, builder = self._total(node, output, finish.global_sum)
-        builder.store(finish.bits)
+        builder.store(finish)
         node.output, node.value = output, self.values[output]
         self.nodes[output] = node
         self._ranges[output] = int(builder.ends.min()), int(builder.ends.max())
 
     def weighted(self, layer: Conv | Dense, size: tuple[int, ...]) -> None:
         """Add a layer that makes `size` rows and columns of weighted sums."""
-        sum_shift = _fixed(layer).sum_shift
-        head = WeightedSums(layer, sum_shift, self.range_of(layer.inputs[0]))
-        channels = len(layer.weights)
-        if head.narrowed:
-            builder = StageBuilder(channels, INT16_MIN, INT16_MAX).multiply(1)
+        finish, channels = _fixed(layer), len(layer.weights)
+        head = WeightedSums(layer, finish.sum_shift, self.range_of(layer.inputs[0]), finish.width)
+        if head.blocks_cannot_show():
+            head = replace(head, layer=replace(layer, block_channels=None, passes=None))
+        if not head.narrowed:
+            builder = StageBuilder(channels, -head.sum_bound, head.sum_bound)
+            builder.rescale(finish.sum_shift, finish.width)
+        elif self._narrows_last_block or not head.fits_int32:
+            builder = StageBuilder(channels, *signed_range(finish.width)).saturate(finish.width)
         else:
-            builder = (
-                StageBuilder(channels, -head.sum_bound, head.sum_bound).rescale(1, sum_shift).clip()
-            )
+            builder = StageBuilder(channels, -head.total_bound, head.total_bound)
+            builder.rescale(np.maximum(finish.sum_shift, 0), finish.width)
         value = Value((1, channels, *size))
-        self._finish(
-            layer, FusedNode(head, layer.inputs, "", value, self.layer_index, builder), builder
-        )
+        node = FusedNode(head, layer.inputs, "", value, self.layer_index, builder)
+        self._finish(layer, node, builder)
 
     def _private_node(self, name: str) -> FusedNode | None:
         """The node that makes `name`, if it may go on instead of storing it."""
@@ -246,15 +221,19 @@ class _Fuser:
     def sum(self, layer: Add) -> Begun:
         """A node that has got as far as the sum of two operands."""
         first, second = layer.inputs
+        factors = layer.factors
         if not self._private_node(first) or self._is_plain_rescale(first):
-            first, second = second, first
+            first, second, factors = second, first, None if factors is None else factors[::-1]
         node, builder = self.go_on(first)
         if self._is_plain_rescale(second):
             rescale, stages = self.go_on(second)
-            builder.add(rescale.inputs[0], stages)
+            second = rescale.inputs[0]
         else:
-            builder.add(second, StageBuilder(builder.ends.shape[1], *self.range_of(second)))
-        return node, builder.clip(-128, 127) if layer.saturate else builder
+            stages = StageBuilder(builder.ends.shape[1], *self.range_of(second))
+        if factors is not None:
+            builder.multiply(factors[0])
+            stages.multiply(factors[1])
+        return node, builder.add(second, stages)
 
     def _total(self, node: FusedNode, name: str, head: GlobalSum) -> Begun:
         """End `node` at its int16 values, and begin a node that adds them up."""

@@ -7,6 +7,7 @@ from kneron_mdl.native.plan import (
     ALIGNMENT,
     SLACK_BYTES,
     BufferTensor,
+    address,
     aligned_bytes,
     aligned_copy,
 )
@@ -22,9 +23,9 @@ class Buffers:
         self._buffers: list[np.ndarray | int] = [ALIGNMENT]
         self._free: list[int] = []
 
-    def constant(self, array: np.ndarray) -> int:
-        """Keep an array as it is, if it starts on a cache line, or else a copy that does."""
-        usable = array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0
+    def constant(self, array: np.ndarray, aligned: bool = True) -> int:
+        """Keep an array, or a copy if it must be `aligned` on a cache line and is not."""
+        usable = array.flags.c_contiguous and not (aligned and address(array) % ALIGNMENT)
         self._buffers.append(array if usable else aligned_copy(array))
         return len(self._buffers) - 1
 
@@ -37,10 +38,9 @@ class Buffers:
         pitch = stored * element_bytes
         # The space that was freed last is the likeliest to be in the cache.
         buffer = self._free.pop() if self._free else self._new_space()
-        tensor = BufferTensor(
-            buffer, 0, element_bytes, rows, columns, channels, columns * pitch, pitch, element_bytes
-        )
-        self.reserve(tensor, pitch)
+        pitches = columns * pitch, pitch, element_bytes
+        tensor = BufferTensor(buffer, SLACK_BYTES, element_bytes, rows, columns, channels, *pitches)
+        self._reserve(tensor, 2 * pitch)  # a view may be read for a whole pitch
         return tensor
 
     def planes(self, shape: tuple[int, ...], element_bytes: int) -> BufferTensor:
@@ -51,10 +51,10 @@ class Buffers:
         tensor = BufferTensor(
             self._new_space(), 0, element_bytes, rows, columns, channels, *pitches
         )
-        self.reserve(tensor, 0)
+        self._reserve(tensor, 0)
         return tensor
 
-    def reserve(self, tensor: BufferTensor, extra_bytes: int) -> None:
+    def _reserve(self, tensor: BufferTensor, extra_bytes: int) -> None:
         """Allow a kernel to touch `extra_bytes` after the tensor's end."""
         size = self._buffers[tensor.buffer]
         assert isinstance(size, int)

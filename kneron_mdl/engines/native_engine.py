@@ -5,6 +5,7 @@ import os
 import numpy as np
 
 from kneron_mdl.engines.base import Engine
+from kneron_mdl.engines.look_ups import with_look_ups
 from kneron_mdl.engines.planner import Planner
 from kneron_mdl.graph import Graph, multiply_accumulates
 from kneron_mdl.native.library import instruction_set
@@ -21,25 +22,32 @@ def default_threads(graph: Graph) -> int:
     return max(1, min(cores or 1, DEFAULT_THREADS, products // PRODUCTS_PER_THREAD))
 
 
-def _as_array(tensor: BufferTensor, buffers: list[np.ndarray]) -> np.ndarray:
-    elements = buffers[tensor.buffer][: tensor.end].view(f"i{tensor.element_bytes}")
-    return elements.reshape(1, tensor.channels, tensor.rows, tensor.columns)
+def _run_layer_by_layer(graph: Graph, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    return NativeEngine(graph, 1, tabulates=False).run(inputs)
 
 
 class NativeEngine(Engine):
     name = "native"
 
-    def __init__(self, graph: Graph, threads: int | None) -> None:
+    def __init__(self, graph: Graph, threads: int | None, tabulates: bool = True) -> None:
         super().__init__(graph, threads)
         kernels = instruction_set()
         self.threads = min(threads or default_threads(graph), MAX_THREADS)
-        planner = Planner(graph, kernels, self.threads)
+        planned, origins = graph, list(range(len(graph.layers)))
+        if tabulates:
+            planned, origins = with_look_ups(graph, _run_layer_by_layer)
+        planner = Planner(planned, kernels, self.threads)
         buffers = planner.memory.allocate()
+
+        def as_array(name: str, tensor: BufferTensor) -> np.ndarray:
+            value = graph.values[name]
+            return buffers[tensor.buffer][: tensor.end].view(value.dtype).reshape(value.shape)
+
         for name, array in graph.constants.items():
-            _as_array(planner.inputs[name], buffers)[...] = array
-        self._inputs = [_as_array(planner.inputs[name], buffers) for name in graph.inputs]
-        self._outputs = [_as_array(tensor, buffers) for tensor in planner.outputs]
-        self._layer_of_step = planner.layer_of_step
+            as_array(name, planner.inputs[name])[...] = array
+        self._inputs = [as_array(name, planner.inputs[name]) for name in graph.inputs]
+        self._outputs = list(map(as_array, graph.outputs, planner.outputs))
+        self._layer_of_step = [origins[index] for index in planner.layer_of_step if origins]
         self._plan = NativePlan(kernels, planner.steps, buffers, self.threads)
 
     def close(self) -> None:
@@ -50,6 +58,6 @@ class NativeEngine(Engine):
         for buffer, x in zip(self._inputs, inputs, strict=True):
             buffer[...] = x
         step_seconds = self._plan.run(timed=seconds is not None)
-        if seconds is not None and step_seconds is not None and len(seconds):
+        if seconds is not None and step_seconds is not None and self._layer_of_step:
             np.add.at(seconds, self._layer_of_step, step_seconds)
         return [buffer.copy() for buffer in self._outputs]

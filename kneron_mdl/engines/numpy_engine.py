@@ -8,12 +8,25 @@ import numpy as np
 
 from kneron_mdl.engines.base import Engine
 from kneron_mdl.engines.blas import limited_threads
-from kneron_mdl.engines.fusion import FusedNode, WeightedSums, fuse, last_uses
+from kneron_mdl.engines.checks import stored_shape
+from kneron_mdl.engines.fusion import FusedNode, fuse, last_uses
 from kneron_mdl.engines.numpy_stages import FloatStage
 from kneron_mdl.engines.numpy_sums import Arithmetic, make_sums
 from kneron_mdl.engines.numpy_tape import Tape
 from kneron_mdl.engines.stages import Addend, AffineStage
-from kneron_mdl.graph import Concat, GlobalSum, Graph, MaxPool, Slice, Value
+from kneron_mdl.engines.sums import WeightedSums
+from kneron_mdl.graph import (
+    Concat,
+    GlobalSum,
+    Graph,
+    Layer,
+    MaxPool,
+    PadChannels,
+    Rearrange,
+    Resample,
+    Slice,
+    Value,
+)
 from kneron_mdl.graph.arithmetic import rnd, sat16
 
 # Both were tuned on the corpus's MobileNetV2 and RegNetX, on a Skylake Xeon.
@@ -42,7 +55,7 @@ class NumpyEngine(Engine):
             for name in released:
                 self._tape.give(self._arrays.pop(name))
         self._outputs = [
-            (_as_planes(self._arrays[name]), graph.values[name].dtype) for name in graph.outputs
+            (_as_planes(self._arrays[name]), graph.values[name]) for name in graph.outputs
         ]
 
     def _run(self, inputs: list[np.ndarray], seconds: np.ndarray | None) -> list[np.ndarray]:
@@ -59,10 +72,11 @@ class NumpyEngine(Engine):
                         seconds[layer_index] += time.perf_counter() - start
         finally:
             np.setbufsize(buffer_size)
-        return [planes.astype(dtype, order="C") for planes, dtype in self._outputs]
+        return [x.astype(value.dtype, order="C").reshape(value.shape) for x, value in self._outputs]
 
     def _take(self, value: Value) -> np.ndarray:
-        return self._tape.take((*value.shape[2:], value.shape[1]))
+        channels, rows, columns = stored_shape(value)
+        return self._tape.take((rows, columns, channels))
 
     def _record(self, node: FusedNode) -> None:
         x = self._arrays[node.inputs[0]]
@@ -74,6 +88,7 @@ class NumpyEngine(Engine):
             MaxPool: self._record_pool,
             Slice: self._record_slice,
             Concat: self._record_concat,
+            **dict.fromkeys((PadChannels, Rearrange, Resample), self._record_move),
         }
         routines[type(node.head)](node, node.head, x, out)
 
@@ -96,6 +111,10 @@ class NumpyEngine(Engine):
         self, node: FusedNode, layer: Concat, x: np.ndarray, out: np.ndarray
     ) -> None:
         self._tape.call(np.concatenate, [self._arrays[name] for name in node.inputs], 2, out)
+
+    def _record_move(self, node: FusedNode, layer: Layer, x: np.ndarray, out: np.ndarray) -> None:
+        operands = [_as_planes(self._arrays[name]) for name in node.inputs]
+        self._tape.call(_evaluate_into, _as_planes(out), layer, operands)
 
     def _record_pool(self, node: FusedNode, layer: MaxPool, x: np.ndarray, out: np.ndarray) -> None:
         """Along the columns first, where the pieces are longest."""
@@ -172,6 +191,10 @@ def _bands(out: np.ndarray, elements_a_pixel: int) -> Iterator[slice]:
     rows = len(out)
     count = min(-(-rows * out.shape[1] * elements_a_pixel // BAND_ELEMENTS), rows)
     return (slice(rows * i // count, rows * (i + 1) // count) for i in range(count))
+
+
+def _evaluate_into(out: np.ndarray, layer: Layer, operands: list[np.ndarray]) -> None:
+    out[...] = layer.evaluate(operands).reshape(out.shape)
 
 
 def _global_total(head: GlobalSum, x: np.ndarray, out: np.ndarray) -> None:

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kneron_mdl.engines.fusion import WeightedSums
 from kneron_mdl.engines.numpy_stages import FloatStage, exact_float
 from kneron_mdl.engines.numpy_tape import Tape, view
 from kneron_mdl.engines.stages import AffineStage
+from kneron_mdl.engines.sums import WeightedSums
 from kneron_mdl.graph import Conv
-from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
+from kneron_mdl.graph.arithmetic import signed_range
+
+FLOAT32_TOTAL_BITS = 22  # a total must stay within one power of two
 
 
 class Arithmetic:
@@ -32,6 +34,8 @@ class Arithmetic:
         self.folded = not head.narrowed and self.stage.foldable
         channels = len(head.weights)
         self.dtype = self.stage.dtype if self.folded else exact_float(2 * head.sum_bound + 1)
+        if head.narrowed and head.width > FLOAT32_TOTAL_BITS:
+            self.dtype = np.float64
         if self.folded:
             self.gain, self.bias = self.stage.gain, self.stage.bias
         elif head.narrowed:
@@ -41,7 +45,7 @@ class Arithmetic:
             self.gain, self.bias = np.ones(channels, self.dtype), np.zeros(channels, self.dtype)
         zero = 1.5 * 2 ** np.finfo(self.dtype).nmant
         self.zero, *self._limits = (
-            np.array(zero + n, self.dtype) for n in (0, INT16_MIN, INT16_MAX)
+            np.array(zero + n, self.dtype) for n in (0, *signed_range(head.width))
         )
 
     def add_block(self, tape: Tape, total: np.ndarray, block: np.ndarray) -> None:

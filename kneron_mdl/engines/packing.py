@@ -2,7 +2,8 @@
 
 A kernel reads a *tap* at a time: four bytes of input, which it multiplies by one vector of weights.
 Any grouping of inputs into blocks can be written as a list of taps, with zero weights for the bytes
-of a tap that belong to another block or to no channel.
+of a tap that belong to another block or to no channel. In a *diagonal* tap each output reads a byte
+of its own instead, which suits depthwise kernels and the sparse matrices that add up ramps.
 """
 
 import math
@@ -10,29 +11,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kneron_mdl.engines.fusion import WeightedSums
+from kneron_mdl.engines.sums import LANE_BITS, WeightedSums
 from kneron_mdl.graph import Conv
 from kneron_mdl.native.library import KernelSet
-from kneron_mdl.native.plan import BufferTensor, aligned_copy, flag_taps
+from kneron_mdl.native.plan import BufferTensor, Form, aligned_copy
+from kneron_mdl.native.weights import PackedWeights, Taps, pack
 
-SUM_LIMIT = 1 << 29  # leaves an int32 lane room for a block's sum on top of a total
 MOST_SPLIT_TAPS = 0.2  # beyond this share, widening a signed input is quicker than raising it
+SPARSE_SHARE = 0.13  # of weights that are not 0; above it, nearly every tap has some
+DIAGONAL_COST = 1.5  # in ordinary taps; between the figures with VNNI and without
 
 
-class Filter(NamedTuple):
-    """The arrays of a convolution or dense step, under its field names."""
+class Reading(NamedTuple):
+    """How a kernel reads its input."""
 
-    weights: np.ndarray
-    tap_offsets: np.ndarray
-    block_ends: np.ndarray
-    tap_flags: np.ndarray | None
-    block_starts: np.ndarray | None
-    table: np.ndarray | None
+    form: Form
+    raised_by: int = 0  # added to every byte, to make it unsigned
+    widest: int = 2  # vectors of outputs that share a tap
 
-
-class Groups(NamedTuple):
-    vectors: int  # of output channels, in each
-    pitch: int  # in bytes, from one's input channels to the next's
+    @property
+    def element_bytes(self) -> int:
+        return 2 if self.form == Form.WORDS else 1
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -46,86 +45,156 @@ def channel_table(rows: tuple[np.ndarray, ...], lanes: int, dtype: type) -> np.n
     return table.reshape(len(rows), -1, lanes).transpose(1, 0, 2)
 
 
-def fits_int32(head: WeightedSums) -> bool:
-    """Whether the vector kernels' lanes hold the layer's sums and totals."""
-    if not head.narrowed:
-        return True
-    shift = head.sum_shift
-    block = head.sum_bound << max(-int(shift.min()), 0)
-    # A total that would need more bits than a lane has must be unable to saturate.
-    total = head.blocks * (head.sum_bound + (1 << int(shift.max(initial=0))))
-    return block < SUM_LIMIT and (shift.max() <= 14 or total < SUM_LIMIT)
-
-
-def input_form(head: WeightedSums, element_bytes: int, kernels: KernelSet) -> tuple[int, int]:
-    """The bytes an element in which the kernel reads its input, and the amount it is raised by."""
-    low, high = head.input_range
-    if element_bytes == 2 or not fits_int32(head):
-        return 2, 0
+def choose_reading(
+    head: WeightedSums, element_bytes: int, places: np.ndarray | None, kernels: KernelSet
+) -> Reading:
+    """For an input whose channels are at `places`, if they have gaps."""
+    layer, (low, high) = head.layer, head.input_range
+    widest = 2 if isinstance(layer, Conv) and head.fits_int32 else 1
+    if element_bytes == 2 or not head.fits_int32:
+        return Reading(Form.WORDS, 0, widest)
+    if isinstance(layer, Conv) and layer.is_depthwise:
+        return Reading(Form.DIAGONALS)
+    if isinstance(layer, Conv) and layer.groups == 1 and _is_sparse(head.weights):
+        diagonal, alone, shared = _sparse_costs(head, layer, places, kernels.lanes)
+        if diagonal < min(alone, shared):
+            return Reading(Form.DIAGONALS)
+        widest = 1 if alone < shared else 2
     if low >= 0 or not kernels.unsigned_bytes:
-        return 1, 0
-    weights = head.layer.weights
-    if isinstance(head.layer, Conv):
-        if weights.shape[1] <= 4:
-            return 2, 0
-        sample = weights[:: max(len(weights) // 32, 1), :128].astype(np.int16)
+        return Reading(Form.BYTES, 0, widest)
+    if kernels.saturating_bytes and isinstance(layer, Conv):
+        sample = layer.weights[:: max(len(layer.weights) // 32, 1), :128].astype(np.int16)
         saturating = np.abs(sample[:, 1:] + sample[:, :-1]) > 32767 // (max(high, 0) - low)
-        if np.count_nonzero(saturating) / saturating.size * 4 * kernels.lanes > MOST_SPLIT_TAPS:
-            return 2, 0
-    return 1, -low
+        if np.count_nonzero(saturating) * 4 * kernels.lanes > MOST_SPLIT_TAPS * saturating.size:
+            return Reading(Form.WORDS, 0, widest)
+    return Reading(Form.BYTES, -low, widest)
+
+
+def _is_sparse(weights: np.ndarray) -> bool:
+    sample = weights[:: max(len(weights) // 8, 1)]
+    return bool(np.count_nonzero(sample) < SPARSE_SHARE * sample.size)
+
+
+def _sparse_costs(
+    head: WeightedSums, layer: Conv, places: np.ndarray | None, lanes: int
+) -> tuple[float, ...]:
+    """The work with diagonal taps, and with ordinary ones for one vector and for two."""
+    outputs, columns = np.nonzero(head.weights)
+    channel, pixel = np.divmod(columns, math.prod(layer.kernel))
+    place = channel if places is None else places[channel]
+    pixel = head.block_of[columns] * math.prod(layer.kernel) + pixel
+
+    def taps(unit: int, starts: np.ndarray) -> int:
+        keys = np.stack([outputs // unit, pixel, starts + len(head.weights)])
+        sizes = keys.max(axis=1, initial=0) + 1
+        return len(np.unique(np.ravel_multi_index(tuple(keys), sizes))) * unit
+
+    diagonal = DIAGONAL_COST * taps(2 * lanes, place - outputs)
+    return diagonal, 1.2 * taps(lanes, place // 4), taps(2 * lanes, place // 4)
 
 
 def pack_filter(
-    head: WeightedSums, source: BufferTensor, raised_by: int, start: np.ndarray, kernels: KernelSet
-) -> tuple[Filter, Groups]:
-    """For a `source` that is padded, and has the form that `input_form` asks for.
-
-    Sums that are not narrowed begin at `start`.
-    """
-    layer, lanes, size = head.layer, kernels.lanes, source.element_bytes
-    if isinstance(layer, Conv):
-        groups, shape = layer.groups, layer.weights.shape[1:]
+    head: WeightedSums,
+    source: BufferTensor,
+    places: np.ndarray | None,
+    reading: Reading,
+    offset: np.ndarray,
+    kernels: KernelSet,
+) -> PackedWeights:
+    """For a `source` that is padded, and has the form of `reading`. `offset` joins the sums."""
+    layer, lanes = head.layer, kernels.lanes
+    if isinstance(layer, Conv) and reading.form == Form.DIAGONALS:
+        taps = _diagonal_taps(head, layer, source, places, lanes)
     else:
-        groups, shape = 1, (source.channels, source.rows, source.columns)
-    weights, joined = _join_groups(head.weights, groups, lanes)
-    offsets, block_ends, places = _taps(head, source, (shape[0] * joined, *shape[1:]))
-    spread = _spread(weights, places, len(offsets) * 4 // size, lanes)
-    packed = _by_vector(spread.astype(f"i{size}", copy=False), lanes)
+        taps = _ordinary_taps(head, source, places, lanes)
+    starts = np.zeros((3, len(offset)), np.int32)  # for each block, the first, and the last
+    if head.narrowed and head.fits_int32:
+        half, middle = _half_and_middle(head)
+        starts[:] = half, middle, offset - half - middle
+    else:
+        starts[0] = offset
+    limit = 0
+    if kernels.saturating_bytes and reading.form == Form.BYTES:
+        limit = 32767 // max(max(head.input_range[1], 0) + reading.raised_by, 2)
+    keeps_blocks = not isinstance(layer, Conv)
+    return pack(taps, starts, lanes, reading.widest, reading.raised_by, limit, keeps_blocks)
 
-    flags = starts = table = None
-    if kernels.unsigned_bytes and size == 1 and isinstance(layer, Conv):
-        flags = flag_taps(packed, block_ends, max(head.input_range[1], 0) + raised_by)
-    if head.narrowed:
-        table = channel_table(_narrowing_rows(head.sum_shift), lanes, np.int32)
-    if raised_by or not head.narrowed or head.sum_shift.min() < 0:
-        starts = channel_table((start,), lanes, np.int32).repeat(head.blocks, axis=1)
-        if raised_by:
-            for block, members in enumerate(np.split(spread, 4 * block_ends[:-1], axis=1)):
-                sums = np.einsum("ij->i", members, dtype=np.int32)
-                starts[:, block] -= raised_by * sums.reshape(-1, lanes)
-    vectors = len(packed) if joined == groups else len(weights) // groups * joined // lanes
-    return (
-        Filter(packed, offsets, block_ends, flags, starts, table),
-        Groups(vectors, shape[0] * joined * size),
+
+def _half_and_middle(head: WeightedSums) -> tuple[np.ndarray, np.ndarray]:
+    """In the units of a block's sum: half a step of the total, and its distance from its lowest."""
+    shift = head.sum_shift.astype(np.int64)
+    return 1 << np.maximum(shift, 0) >> 1, 1 << np.minimum(head.width + shift, LANE_BITS) - 1
+
+
+def narrowing_table(head: WeightedSums, lanes: int) -> np.ndarray:
+    """The table that src/convolution.h describes, or for wide sums that of src/scalar.h."""
+    shift = head.sum_shift.astype(np.int64)
+    if not head.fits_int32:
+        highest = np.full(len(shift), (1 << head.width - 1) - 1)
+        return channel_table((shift, highest, shift), lanes, np.int32)
+    right = np.maximum(shift, 0)
+    limit = (1 << np.minimum(head.width + right, LANE_BITS)) - 1
+    return channel_table((-1 << right, limit, right - shift), lanes, np.int32)
+
+
+def _ordinary_taps(
+    head: WeightedSums, source: BufferTensor, places: np.ndarray | None, lanes: int
+) -> Taps:
+    layer, size = head.layer, source.element_bytes
+    if isinstance(layer, Conv):
+        groups, (channels, rows, columns) = layer.groups, layer.weights.shape[1:]
+    else:
+        groups, (channels, rows, columns) = 1, (source.channels, source.rows, source.columns)
+    weights, joined = _join_groups(head.weights, groups, lanes)
+    places = np.arange(channels * joined) if places is None else places
+    within_row = np.add.outer(places * size, np.arange(columns) * source.pixel_pitch)
+    within_row = within_row[:, None].repeat(rows, axis=1)
+    addresses = (within_row + np.arange(rows)[:, None] * source.row_pitch).ravel()
+    within_row, block_of = within_row.ravel(), np.tile(head.block_of, joined)
+    if source.pixel_pitch % 4 and head.blocks > 1:  # a pass's taps begin where it does
+        first = np.full(head.blocks, source.row_pitch)
+        np.minimum.at(first, block_of, within_row)
+        within_row = within_row - first[block_of]
+    element = within_row & 3
+    offsets, block_ends, tap_of = _numbered(block_of, addresses - element, head.blocks)
+    by_tap = np.full((len(offsets), 4 // size), -1, np.int32)
+    by_tap[tap_of, element // size] = np.arange(len(tap_of))
+    group_channels = len(weights) // groups * joined
+    return Taps(
+        weights, by_tap, offsets, block_ends, -(-group_channels // lanes), len(places) * size
     )
 
 
-def _taps(
-    head: WeightedSums, source: BufferTensor, shape: tuple[int, ...]
-) -> tuple[np.ndarray, ...]:
-    """Each tap's offset, each block's end, and each weight's place among the taps' elements."""
-    size = source.element_bytes
-    within_row = np.add.outer(np.arange(shape[0]) * size, np.arange(shape[2]) * source.pixel_pitch)
-    within_row = within_row[:, None].repeat(shape[1], axis=1)
-    starts = ((within_row & -4) + np.arange(shape[1])[:, None] * source.row_pitch).ravel()
+def _diagonal_taps(
+    head: WeightedSums, layer: Conv, source: BufferTensor, places: np.ndarray | None, lanes: int
+) -> Taps:
+    rows, columns = layer.kernel
+    pixels = np.add.outer(
+        np.arange(rows) * source.row_pitch, np.arange(columns) * source.pixel_pitch
+    )
+    if layer.is_depthwise:
+        weights = head.weights
+        offsets, block_ends, tap_of = _numbered(head.block_of, pixels.ravel(), head.blocks)
+        order = np.argsort(tap_of)
+    else:
+        outputs, column = np.nonzero(head.weights)
+        channel, pixel = np.divmod(column, pixels.size)
+        starts = pixels.ravel()[pixel] + (channel if places is None else places[channel]) - outputs
+        offsets, block_ends, tap_of = _numbered(head.block_of[column], starts, head.blocks)
+        weights = np.zeros((len(head.weights), len(offsets)), np.int8)
+        weights[outputs, tap_of] = head.weights[outputs, column]
+        order = np.arange(len(offsets))
+    by_tap = np.full((len(offsets), 2), -1, np.int32)
+    by_tap[:, 0] = order
+    return Taps(weights, by_tap, offsets, block_ends, 2, 2 * lanes)
 
-    # Sorting by block and then by address numbers the taps.
-    span = int(starts[-1]) + 1
-    block_of = np.tile(head.block_of, len(starts) // len(head.block_of))
-    taps, tap_of = np.unique(block_of.astype(np.int64) * span + starts, return_inverse=True)
-    block_ends = np.searchsorted(taps, span * np.arange(1, head.blocks + 1, dtype=np.int64))
-    places = (4 * tap_of + (within_row.ravel() & 3)) // size
-    return (taps % span).astype(np.int32), block_ends.astype(np.int32), places
+
+def _numbered(block_of: np.ndarray, starts: np.ndarray, blocks: int) -> tuple[np.ndarray, ...]:
+    """In the order of blocks and addresses: each tap's offset, each block's end, each one's tap."""
+    keys = (block_of.astype(np.int64) << 33) + (1 << 32) + starts
+    taps, tap_of = np.unique(keys, return_inverse=True)
+    block_ends = np.searchsorted(taps, np.arange(1, blocks + 1, dtype=np.int64) << 33)
+    return taps.astype(np.int32), block_ends.astype(np.int32), tap_of
 
 
 def _join_groups(weights: np.ndarray, groups: int, lanes: int) -> tuple[np.ndarray, int]:
@@ -140,35 +209,6 @@ def _join_groups(weights: np.ndarray, groups: int, lanes: int) -> tuple[np.ndarr
     return diagonal.reshape(len(weights), -1), joined
 
 
-def _spread(weights: np.ndarray, places: np.ndarray, width: int, lanes: int) -> np.ndarray:
-    """The columns moved to `places`, among zeros, with rows for whole vectors."""
-    outputs, inputs = weights.shape
-    in_order = np.array_equal(places, np.arange(inputs))
-    if in_order and width == inputs and outputs % lanes == 0:
-        return np.ascontiguousarray(weights)
-    padded = np.zeros((round_up(outputs, lanes), width if in_order else inputs + 1), np.int8)
-    padded[:outputs, :inputs] = weights
-    if in_order:
-        return padded
-    origins = np.full(width, inputs)
-    origins[places] = np.arange(inputs)
-    return padded.take(origins, axis=1)
-
-
-def _by_vector(weights: np.ndarray, lanes: int) -> np.ndarray:
-    """From a row for each channel to int32 (vector, tap, lane)."""
-    taps = weights.view(np.int32).reshape(len(weights) // lanes, lanes, -1)
-    return aligned_copy(taps.transpose(0, 2, 1))
-
-
-def _narrowing_rows(sum_shift: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The table that src/convolution.h describes."""
-    right = np.maximum(sum_shift, 0)
-    unit = 1 << np.minimum(right, 30)
-    middle = 32768 << np.minimum(right, 14)
-    return middle + unit // 2, unit // 2, -unit, 2 * middle - 1, right - sum_shift, right
-
-
 def is_depthwise(head: WeightedSums, source: BufferTensor) -> bool:
     """Whether the layer suits the 3x3 depthwise kernel."""
     layer = head.layer
@@ -178,11 +218,23 @@ def is_depthwise(head: WeightedSums, source: BufferTensor) -> bool:
     return small and layer.is_depthwise
 
 
-def pack_depthwise(weights: np.ndarray, lanes: int, halves: bool) -> np.ndarray:
-    """A tap for each of three columns; `halves` splits each weight between two such sets."""
-    channels, _, rows, columns = weights.shape
-    taps = np.zeros((round_up(channels, lanes), 3, 4), np.int8)
-    taps[:channels, :columns, :rows] = weights[:, 0].transpose(0, 2, 1)
-    if halves:
-        taps = np.concatenate([taps >> 1, taps - (taps >> 1)], axis=1)
-    return _by_vector(taps.reshape(len(taps), -1), lanes)
+def pack_depthwise(
+    head: WeightedSums, offset: np.ndarray, kernels: KernelSet
+) -> tuple[np.ndarray, Form]:
+    """The seven vectors that src/depthwise.h reads for each vector of channels, and their form."""
+    form = Form.BYTES
+    if kernels.unsigned_bytes and head.input_range[0] < 0:
+        form = Form.WORDS if kernels.saturating_bytes else Form.RAISED_BYTES
+    channels, _, rows, columns = head.layer.weights.shape
+    by_column = head.layer.weights[:, 0].transpose(0, 2, 1)
+    lanes = np.zeros((round_up(channels, kernels.lanes), 7), np.int32)
+    if form == Form.WORDS:
+        words = lanes.view(np.int16).reshape(-1, 7, 2)
+        words[:channels, :columns, : min(rows, 2)] = by_column[..., :2]
+        words[:channels, 3 : 3 + columns, : rows // 3] = by_column[..., 2:]
+    else:
+        lanes.view(np.int8).reshape(-1, 7, 4)[:channels, :columns, :rows] = by_column
+    if form == Form.RAISED_BYTES:
+        offset = offset - 128 * head.weights.sum(axis=1, dtype=np.int64)
+    lanes[:channels, 6] = offset
+    return aligned_copy(lanes.reshape(-1, kernels.lanes, 7).transpose(0, 2, 1)), form

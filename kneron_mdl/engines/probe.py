@@ -12,6 +12,8 @@ from kneron_mdl.graph import Layer
 class Probe:
     """Watches a run. This one sees nothing; a subclass times it or keeps its tensors."""
 
+    wants_knots = False  # whether each knot must run by itself, between the segments
+
     def checkpoint(self) -> None:
         """Is called wherever the run may be abandoned, which an exception from here does."""
 

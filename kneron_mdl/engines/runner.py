@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -17,19 +18,26 @@ from kneron_mdl.graph import Graph, Layer, Operator, subgraph
 class Runner(Engine):
     """A graph as segments for a fast engine, and the single layers between them.
 
+    Upsampling knots are a part of the segments, unless a probe asks to see them.
     It keeps no state of a run, so only the segments take turns.
     """
 
-    def __init__(self, graph: Graph, fast: type[Engine], threads: int | None) -> None:
+    def __init__(
+        self, graph: Graph, fast: type[Engine], threads: int | None, joins_knots: bool = True
+    ) -> None:
         super().__init__(graph, threads)
+        layers = [(joins_knots and cpu_ops.as_resample(x, graph)) or x for x in graph.layers]
+        self._has_joined_knots = layers != list(graph.layers)
+        self._with_knots: Runner | None = None
+        graph = replace(graph, layers=tuple(layers))
         check_graph(graph)
         self.name, self._fast = fast.name, fast
         self._parts: list[Engine | _PlainLayer] = []
-        for is_fast, layers in groupby(graph.layers, has_kernel):
+        for is_fast, run in groupby(layers, lambda layer: has_kernel(layer, graph)):
             if is_fast:
-                self._parts.append(fast(subgraph(graph, layers), self.threads))
+                self._parts.append(fast(subgraph(graph, run), self.threads))
             else:
-                self._parts += [_PlainLayer(layer, graph) for layer in layers]
+                self._parts += [_PlainLayer(layer, graph) for layer in run]
         self._segments = [part for part in self._parts if isinstance(part, Engine)]
         # A segment's results are new arrays. Any other output may be shared, and is copied.
         fresh = {name for engine in self._segments for name in engine.graph.outputs}
@@ -39,12 +47,16 @@ class Runner(Engine):
         ]
 
     def run(self, inputs: Sequence[np.ndarray], probe: Probe = NO_PROBE) -> list[np.ndarray]:
+        if probe.wants_knots and self._has_joined_knots:
+            if self._with_knots is None:
+                self._with_knots = Runner(self.graph, self._fast, self.threads, joins_knots=False)
+            return self._with_knots.run(inputs, probe)
         self._check(inputs)
         return each_sample(lambda sample: self._run(sample, None, probe), inputs)
 
     def close(self) -> None:
         super().close()
-        for engine in self._segments:
+        for engine in filter(None, (*self._segments, self._with_knots)):
             engine.close()
 
     def __enter__(self) -> "Runner":

@@ -1,7 +1,7 @@
 """Cutting a native step into tasks, for the caches and for the threads."""
 
 from kneron_mdl.native.library import KernelSet
-from kneron_mdl.native.plan import MAX_CHUNK, KernelStep, StepKind
+from kneron_mdl.native.plan import MAX_CHUNK, WHOLE_ROWS, KernelStep, StepKind
 
 TASKS_PER_THREAD = 12  # enough for a thread that started late to be relieved of some
 ROW_TASK_BYTES = 4096  # a smaller copy takes less time than claiming it
@@ -15,8 +15,8 @@ def divide_work(step: KernelStep, kernels: KernelSet, threads: int) -> KernelSte
     """The step with its `chunk` of pixels and its `span` of channel vectors set."""
     result = step.result
     vectors = _divide_up(result.channels, kernels.lanes)
-    wanted = 1 if threads == 1 else threads * TASKS_PER_THREAD
-    if step.kind in (StepKind.COPY, StepKind.MAX_POOL):
+    wanted = 1 if threads == 1 or step.kind == StepKind.GATHER else threads * TASKS_PER_THREAD
+    if step.kind in WHOLE_ROWS:
         row_bytes = result.columns * result.channels * result.element_bytes
         rows = max(_divide_up(result.rows, wanted), ROW_TASK_BYTES // row_bytes)
         return step._replace(chunk=min(rows, result.rows) * result.columns, span=vectors)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kneron_mdl.core.errors import UnsupportedError
 
-INTERFACE = 3  # KM_INTERFACE in src/plan.h
+INTERFACE = 4  # KM_INTERFACE in src/plan.h
 STEM = os.path.join(os.path.dirname(__file__), "_kernels")
 CHOICE_VARIABLE = "KNERON_MDL_INSTRUCTION_SET"
 
@@ -21,25 +21,34 @@ class KernelSet(NamedTuple):
     name: str
     lanes: int  # int32 values in a vector
     tile_pixels: int  # a convolution makes this many pixels at a time
-    unsigned_bytes: bool  # byte products take an unsigned input, and saturate in pairs
+    unsigned_bytes: bool  # byte products take an unsigned input
+    saturating_bytes: bool  # and saturate in pairs
     address: int = 0
 
 
-class _Kernels(ctypes.Structure):
+class KernelRecord(ctypes.Structure):
+    """The start of `km_kernels`."""
+
     _fields_ = (
         ("name", c_char_p),
         ("lanes", c_int),
         ("tile_pixels", c_int),
         ("unsigned_bytes", c_int),
+        ("saturating_bytes", c_int),
     )
+
+    def described(self) -> KernelSet:
+        products = bool(self.unsigned_bytes), bool(self.saturating_bytes)
+        address = ctypes.addressof(self)
+        return KernelSet(self.name.decode(), self.lanes, self.tile_pixels, *products, address)
 
 
 _SIGNATURES = {
-    "km_instruction_set": (POINTER(_Kernels), c_int),
+    "km_instruction_set": (POINTER(KernelRecord), c_int),
     "km_pool_open": (c_void_p, c_int, c_int64),
     "km_pool_close": (None, c_void_p),
     "km_run": (None, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
-    "km_flag_taps": (None, c_void_p, c_int64, c_int, c_int, c_void_p),
+    "km_pack": (c_int64, c_void_p),
     "km_resize": (c_int, c_void_p),
     "km_quantize": (c_int, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int64, c_int),
 }
@@ -68,12 +77,7 @@ def functions() -> ctypes.CDLL:
 def instruction_sets() -> dict[str, KernelSet]:
     """Those that this processor runs, fastest first."""
     pointers = itertools.takewhile(bool, map(functions().km_instruction_set, itertools.count()))
-    found = (
-        KernelSet(
-            k.name.decode(), k.lanes, k.tile_pixels, bool(k.unsigned_bytes), ctypes.addressof(k)
-        )
-        for k in (pointer.contents for pointer in pointers)
-    )
+    found = (pointer.contents.described() for pointer in pointers)
     return {kernels.name: kernels for kernels in found}
 
 

@@ -13,9 +13,10 @@ from kneron_mdl.core.errors import InputError
 from kneron_mdl.native.library import KernelSet, functions
 
 MAX_CHUNK = 112  # pixels of a task: whole tiles of 4 or 7, whose sums stay in the first cache
-TAP_FITS = 1
+LOOK_UP_CHANNELS = 4  # a look-up's tables are filled up to a multiple of this
 ALIGNMENT = 64
-SLACK_BYTES = 64  # whole vectors are read, so every tensor needs room after its last element
+WIDEST_TAP = 32  # bytes; a diagonal one, for two vectors
+SLACK_BYTES = 64  # whole vectors are read, so every tensor needs room at both ends
 
 
 class BufferTensor(NamedTuple):
@@ -45,15 +46,17 @@ class OpKind(IntEnum):
     WIDE = 3
     WIDE_LEAKY = 4
     ADD = 5
-    STORE = 6
+    ADD_LOADED = 6
+    STORE = 7
 
 
 class Terms(IntEnum):
     """How much of a stage is needed."""
 
-    SHIFTS = 0
-    ADDS = 1
-    MULTIPLIES = 2
+    NOTHING = 0
+    SHIFTS = 1
+    ADDS = 2
+    MULTIPLIES = 3
 
 
 class TileOp(NamedTuple):
@@ -63,19 +66,35 @@ class TileOp(NamedTuple):
     tile: int = 0
     table: int = 0
     terms: Terms = Terms.MULTIPLIES
+    clips: bool = True
     source: BufferTensor = BufferTensor()
 
 
 class StepKind(IntEnum):
     COPY = 0
     MAX_POOL = 1
-    FINISH = 2
-    TOTAL = 3
-    CONV = 4
-    DEPTHWISE = 5
-    DENSE = 6
-    WIDE_CONV = 7
-    WIDE_DENSE = 8
+    RESAMPLE = 2
+    GATHER = 3
+    LOOK_UP = 4
+    FINISH = 5
+    TOTAL = 6
+    CONV = 7
+    DEPTHWISE = 8
+    DENSE = 9
+    WIDE_CONV = 10
+    WIDE_DENSE = 11
+
+
+WHOLE_ROWS = (StepKind.COPY, StepKind.MAX_POOL, StepKind.RESAMPLE, StepKind.GATHER)  # their tasks
+
+
+class Form(IntEnum):
+    """What a kernel reads at a time."""
+
+    BYTES = 0
+    WORDS = 1
+    DIAGONALS = 2
+    RAISED_BYTES = 3
 
 
 class KernelStep(NamedTuple):
@@ -92,15 +111,12 @@ class KernelStep(NamedTuple):
     left: int = 0
     fill: int = 0
     weights: int = 0
-    tap_offsets: int = 0
-    block_ends: int = 0
-    tap_flags: int = 0
-    block_starts: int = 0
+    program: int = 0
+    units: int = 0
     table: int = 0
-    taps: int = 0
-    blocks: int = 0
-    group_vectors: int = 1
-    group_pitch: int = 0
+    form: Form = Form.BYTES
+    separate: bool = False
+    reach: tuple[int, int] = (0, 0)  # the lowest and the highest offset of a tap
     ops: int = 0
     op_count: int = 0
 
@@ -114,10 +130,15 @@ def encode(records: Sequence[KernelStep] | Sequence[TileOp]) -> np.ndarray:
     return np.array(fields, np.int64)
 
 
+def address(array: np.ndarray) -> int:
+    """Where an array's first element is."""
+    return int(array.__array_interface__["data"][0])
+
+
 def aligned_bytes(size: int, zeroed: bool = True) -> np.ndarray:
     """Bytes that start on a cache line."""
     raw = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
-    skip = -raw.ctypes.data % ALIGNMENT
+    skip = -address(raw) % ALIGNMENT
     return raw[skip : skip + size]
 
 
@@ -125,19 +146,6 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_bytes(array.nbytes, zeroed=False).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def flag_taps(weights: np.ndarray, block_ends: np.ndarray, largest_input: int) -> np.ndarray:
-    """For packed int8 weights (vector, tap, lane): which byte products cannot saturate."""
-    if weights.dtype != np.int32 or not weights.flags.c_contiguous or weights.shape[2] > 16:
-        raise InputError(f"{weights.dtype} {weights.shape} are not packed weights")
-    flags = np.empty(weights.shape[:2], np.uint8)
-    functions().km_flag_taps(
-        weights.ctypes.data, flags.size, weights.shape[2], largest_input, flags.ctypes.data
-    )
-    flags[:, block_ends - 1] &= TAP_FITS
-    flags[:-1] |= (flags[:-1] & flags[1:]) << 2
-    return flags
 
 
 class NativePlan:
@@ -151,11 +159,11 @@ class NativePlan:
         threads: int,
     ) -> None:
         for step in steps:
-            _check(step, buffers, kernels.lanes)
+            _check(step, buffers)
         self._kernels, self._count, self._threads = kernels, len(steps), threads
         self._steps, self._buffers = encode(steps), list(buffers)
-        self._memory = (ctypes.c_void_p * len(buffers))(*(each.ctypes.data for each in buffers))
-        self._steps_address = self._steps.ctypes.data
+        self._memory = (ctypes.c_void_p * len(buffers))(*map(address, buffers))
+        self._steps_address = address(self._steps)
         self._pool: _Pool | None = None
 
     def run(self, timed: bool = False) -> np.ndarray | None:
@@ -196,9 +204,9 @@ def _close_pool(address: int, process: int) -> None:
         functions().km_pool_close(address)
 
 
-def _check(step: KernelStep, buffers: Sequence[np.ndarray], lanes: int) -> None:
+def _check(step: KernelStep, buffers: Sequence[np.ndarray]) -> None:
     """The last line of defence: the planner has already checked the graph."""
-    whole_rows = step.kind in (StepKind.COPY, StepKind.MAX_POOL)
+    whole_rows = step.kind in WHOLE_ROWS
     fits = step.chunk % step.result.columns == 0 if whole_rows else step.chunk <= MAX_CHUNK
     if not fits or min(step.chunk, step.span) < 1:
         raise InputError(f"{step.kind.name}: tasks of {step.chunk} by {step.span} are not allowed")
@@ -206,19 +214,9 @@ def _check(step: KernelStep, buffers: Sequence[np.ndarray], lanes: int) -> None:
         inside = tensor.end + SLACK_BYTES <= buffers[tensor.buffer].nbytes
         if min(tensor) < 0 or min(tensor.rows, tensor.columns, tensor.channels) < 1 or not inside:
             raise InputError(f"{step.kind.name}: {tensor} lies outside its buffer")
-    if step.tap_offsets:
-        _check_taps(step, buffers, lanes)
-
-
-def _check_taps(step: KernelStep, buffers: Sequence[np.ndarray], lanes: int) -> None:
     source, result, (down, across) = step.source, step.result, step.strides
-    vectors = -(-result.channels // lanes)
-    offsets, block_ends = buffers[step.tap_offsets], buffers[step.block_ends]
     last_window = (result.rows - 1) * down * source.row_pitch
     last_window += (result.columns - 1) * across * source.pixel_pitch
-    last_group = (vectors - 1) // step.group_vectors * step.group_pitch
-    extent = source.offset + last_window + last_group + int(offsets.max()) + 4
-    sizes = len(offsets), len(block_ends), int(block_ends[-1]), buffers[step.weights].nbytes
-    expected = step.taps, step.blocks, step.taps, 4 * vectors * step.taps * lanes
-    if extent > buffers[source.buffer].nbytes or sizes != expected:
-        raise InputError(f"{step.kind.name}: its taps do not fit its input or its weights")
+    first, last = source.offset + step.reach[0], source.offset + last_window + step.reach[1]
+    if step.program and (first < 0 or last + WIDEST_TAP > buffers[source.buffer].nbytes):
+        raise InputError(f"{step.kind.name}: its taps do not fit its input")

@@ -153,6 +153,7 @@ class Watching(Probe):
         if not all(isinstance(watcher, Watcher) for watcher in watchers):
             raise InputError("watch takes watchers, such as Trace() or Profile()")
         self.watchers = tuple(watchers)
+        self.wants_knots = bool(watchers)
         self.wants_layers = any(watcher.wants_layers for watcher in watchers)
         self.wants_values = any(watcher.wants_values for watcher in watchers)
         self._job, self._prefix = job, prefix

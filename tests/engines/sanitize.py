@@ -9,7 +9,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE.parents[1] / "kneron_mdl" / "native" / "src"
-TESTS = ["test_equality.py", "test_pictures.py", "test_behaviour.py"]
+TESTS = ["test_equality.py", "test_planning.py", "test_pictures.py", "test_behaviour.py"]
 COMPILER = os.environ.get("CC", "gcc")
 FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread", "-fPIC"]
 FLAGS += ["-O1", "-g1", "-DKM_ROLLED", "-Wall", "-Wextra", "-Werror"]

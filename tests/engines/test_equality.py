@@ -21,6 +21,7 @@ from kneron_mdl.graph import (
     build_graph,
     evaluate,
 )
+from tests.engines.graphs import MORE_KINDS, all_graphs
 from tests.engines.helpers import assert_engines_equal_plain, conv, finish, one_layer
 from tests.graphs import KINDS, fixed_graphs, random_finish, random_inputs, seeds
 
@@ -32,8 +33,15 @@ def test_each_kind_of_layer(kind, seed, data):
     assert_engines_equal_plain(data.draw(fixed_graphs((kind,), max_layers=2)), seed)
 
 
-@settings(max_examples=settings().max_examples * 2)
-@given(graph=fixed_graphs(), seed=seeds)
+@pytest.mark.parametrize("kind", MORE_KINDS)
+@settings(max_examples=settings().max_examples // 2)
+@given(seed=seeds, data=st.data())
+def test_moves_ramps_and_sparse_matrices(kind, seed, data):
+    assert_engines_equal_plain(data.draw(all_graphs((kind,), max_layers=2)), seed)
+
+
+@settings(max_examples=settings().max_examples * 3)
+@given(graph=all_graphs(), seed=seeds)
 def test_chains_of_layers(graph, seed):
     assert_engines_equal_plain(graph, seed)
 

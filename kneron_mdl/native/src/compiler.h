@@ -1,6 +1,6 @@
 /* Spelling that differs between compilers. Define TARGET first, to name an instruction set. */
 #if defined(__GNUC__) || defined(__clang__)
-#ifdef TARGET
+#if defined(TARGET) && !defined(KM_SIMDE)
 #define TARGETED __attribute__((target(TARGET)))
 #else
 #define TARGETED
@@ -8,28 +8,30 @@
 #define INLINE static inline __attribute__((always_inline)) TARGETED
 #define KERNEL static __attribute__((noinline)) TARGETED
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
-#define PREFETCH_TO_WRITE(address) __builtin_prefetch(address, 1, 3)
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define INLINE static __forceinline
 #define KERNEL static __declspec(noinline)
 #define LIKELY(condition) (condition)
-#define PREFETCH_TO_WRITE(address) ((void)(address))
 #define PREFETCH(address) ((void)(address))
 #endif
 
 /* ROLLED keeps GCC from unrolling a short loop before it has had the chance to vectorise it. */
 #if defined(KM_ROLLED) /* for builds with sanitisers, which unrolling makes very slow */
 #define UNROLLED
+#define IN_FOURS
 #define ROLLED
 #elif defined(__clang__)
 #define UNROLLED _Pragma("unroll")
+#define IN_FOURS _Pragma("unroll 4")
 #define ROLLED
 #elif defined(__GNUC__)
 #define UNROLLED _Pragma("GCC unroll 16")
+#define IN_FOURS _Pragma("GCC unroll 4")
 #define ROLLED _Pragma("GCC unroll 1")
 #else
 #define UNROLLED
+#define IN_FOURS
 #define ROLLED
 #endif
 

@@ -1,52 +1,37 @@
 /* Convolutions and dense layers, on an input that is already padded.
  *
- * The lanes are output channels. Each tap broadcasts four bytes of one pixel: four int8 channels,
- * or two int16 ones.
+ * The lanes are output channels. weights.c has turned each unit of one or two vectors into a
+ * program of taps, in which nothing can saturate, so the loops here test nothing.
  *
- * The chips narrow a total after each block of taps: total = sat16(total + rnd(sum, shift)). Here
- * the accumulator itself is the total, held as ((total + 32768) << shift) + half. Rounding then
- * only replaces its low bits, and it has left the int16 range exactly if it has a bit above LIMIT,
- * which is checked for a whole tile at once. */
+ * The chips narrow a total after each block of taps: total = sat(total + rnd(sum, shift)). Here the
+ * accumulator itself is the total, held as (total - lowest) << shift. A block's start adds the half
+ * for rounding, which then only clears the low bits. The total has left its range exactly if it has
+ * a bit above LIMIT, which is checked for a whole tile at once. The finish narrows the last block. */
 
-enum { ROW_START, ROW_HALF, ROW_KEEP, ROW_LIMIT, ROW_LEFT, ROW_RIGHT, FILTER_ROWS };
+enum { ROW_KEEP, ROW_LIMIT, ROW_LEFT, FILTER_ROWS };
 
 typedef struct {
-    const char *weights, *block_starts;
-    const int32_t *tap_offsets, *block_ends, *table;
-    const uint8_t *flags;
-    int64_t taps, blocks;
-    uintptr_t result, result_pitch; /* where the tiles go once they are finished */
+    const int32_t *program;
+    const char *weights;
+    const int32_t *table;
+    int64_t width, weight_bytes;
 } filter;
-
-/* A vector's share of a buffer that a step may not have. */
-INLINE const void *optional(char *const *memory, int64_t buffer, int64_t offset)
-{
-    return buffer ? memory[buffer] + offset : NULL;
-}
 
 INLINE filter load_filter(const km_step *step, char *const *memory, int64_t vector)
 {
+    const km_unit *unit = (const km_unit *)memory[step->units] + vector;
     filter f;
-    f.weights = memory[step->weights] + vector * step->taps * VECTOR_BYTES;
-    f.tap_offsets = (const int32_t *)memory[step->tap_offsets];
-    f.block_ends = (const int32_t *)memory[step->block_ends];
-    f.block_starts = optional(memory, step->block_starts, vector * step->blocks * VECTOR_BYTES);
-    f.table = optional(memory, step->table, vector * FILTER_ROWS * VECTOR_BYTES);
-    f.flags = optional(memory, step->tap_flags, vector * step->taps);
-    f.taps = step->taps;
-    f.blocks = step->blocks;
-    f.result = f.result_pitch = 0;
+    f.program = (const int32_t *)memory[step->program] + unit->program;
+    f.weights = memory[step->weights] + unit->weights;
+    f.table = (const int32_t *)memory[step->table] + vector * FILTER_ROWS * LANES;
+    f.width = unit->width;
+    f.weight_bytes = unit->weight_bytes;
     return f;
 }
 
-INLINE vec filter_row(const filter *f, int row, int v)
+INLINE vec filter_row(const int32_t *table, int row, int v)
 {
-    return load(f->table + (v * FILTER_ROWS + row) * LANES);
-}
-
-INLINE vec block_start(const filter *f, int64_t block, int v)
-{
-    return load(f->block_starts + (v * f->blocks + block) * VECTOR_BYTES);
+    return load(table + (v * FILTER_ROWS + row) * LANES);
 }
 
 /* A tile is TILE_PIXELS pixels by `width` vectors, and lives in registers. */
@@ -55,164 +40,130 @@ typedef vec tile_sums[TILE_PIXELS][2];
 #define EACH_PIXEL UNROLLED for (int p = 0; p < TILE_PIXELS; p++)
 #define EACH_SUM EACH_PIXEL EACH_VECTOR
 
-INLINE vec dot(vec sum, vec x, vec w, int words)
+INLINE vec tap_input(const char *p, int v, int form)
 {
-    return words ? dot_words(sum, x, w) : dot_bytes(sum, x, w);
+    return form == DIAGONALS ? load_bytes(p + v * LANES) : splat(read_int32(p));
 }
 
-INLINE void add_tap(tile_sums sums, const char *const *pixel, int32_t offset, const vec *w,
-                    int words, int width)
+INLINE vec dot(vec sum, vec x, vec w, int form)
 {
-    EACH_PIXEL {
-        const vec x = splat(read_int32(pixel[p] + offset));
-        EACH_VECTOR sums[p][v] = dot(sums[p][v], x, w[v], words);
-    }
+    return form == BYTES ? dot_bytes(sum, x, w) : dot_words(sum, x, w);
 }
 
-#if UNSIGNED_BYTES
-/* Two taps share the widening to 32 bits. */
-INLINE void add_two_taps(tile_sums sums, const char *const *pixel, const int32_t *offsets,
-                         const vec *w, const vec *next, int width)
+INLINE vec dot_twice(vec sum, vec x, vec w, vec y, const char *next, int form)
 {
-    const int32_t first = offsets[0], second = offsets[1];
-    EACH_PIXEL {
-        const vec x = splat(read_int32(pixel[p] + first)), y = splat(read_int32(pixel[p] + second));
-        EACH_VECTOR {
-            const vec products = add_halves(multiply_bytes(x, w[v]), multiply_bytes(y, next[v]));
-            sums[p][v] = accumulate(sums[p][v], widen_pairs(products));
-        }
-    }
-}
+#if SATURATING_BYTES
+    if (form == BYTES) /* two taps share the widening to 32 bits */
+        return accumulate(sum, widen_pairs(add_halves(multiply_bytes(x, w), multiply_stored(y, next))));
 #endif
+    return dot(dot(sum, x, w, form), y, load(next), form);
+}
 
-/* Adds a tap's products, and those of the next tap if that is quicker. Returns the next to do. */
-INLINE int64_t add_taps(tile_sums sums, const filter *f, const char *const *pixel, int64_t tap,
-                        const char **weights, int words, int width)
+INLINE void add_taps(tile_sums sums, const char *const *pixel, const int32_t *offsets,
+                     const char *weights, int count, int form, int width)
 {
-    const char *own = *weights;
+    const ptrdiff_t first = offsets[0], second = offsets[count - 1];
     vec w[2];
-    EACH_VECTOR w[v] = load(own + v * f->taps * VECTOR_BYTES);
-#if UNSIGNED_BYTES
-    if (!words) {
-        const int flags = f->flags[tap] >> 2 * (width - 1);
-        vec other[2];
-        if (LIKELY(flags & TAP_PAIRS)) {
-            own += VECTOR_BYTES;
-            EACH_VECTOR other[v] = load(own + v * f->taps * VECTOR_BYTES);
-            add_two_taps(sums, pixel, f->tap_offsets + tap, w, other, width);
-            *weights = own + VECTOR_BYTES;
-            return tap + 2;
-        }
-        if (!(flags & TAP_FITS)) {
-            /* With every other weight 0, no pair of products can saturate. */
-            EACH_VECTOR other[v] = both(w[v], splat(0x00FF00FF));
-            EACH_VECTOR w[v] = both(w[v], splat(~0x00FF00FF));
-            add_tap(sums, pixel, f->tap_offsets[tap], other, 0, width);
+    EACH_VECTOR w[v] = load(weights + v * VECTOR_BYTES);
+    EACH_PIXEL {
+        vec x = tap_input(pixel[p] + first, 0, form), y = tap_input(pixel[p] + second, 0, form);
+        EACH_VECTOR {
+            if (form == DIAGONALS) {
+                x = tap_input(pixel[p] + first, v, form);
+                y = tap_input(pixel[p] + second, v, form);
+            }
+            const char *next = weights + (width + v) * VECTOR_BYTES;
+            sums[p][v] = count == 2 ? dot_twice(sums[p][v], x, w[v], y, next, form)
+                                    : dot(sums[p][v], x, w[v], form);
         }
     }
-#endif
-    add_tap(sums, pixel, f->tap_offsets[tap], w, words, width);
-    *weights = own + VECTOR_BYTES;
-    return tap + 1;
 }
 
-INLINE void narrow(tile_sums sums, filter own, int width)
+INLINE void narrow(tile_sums sums, const int32_t *table, int width)
 {
-    const filter *f = &own;
-    own.table = (const int32_t *)opaque((const char *)own.table);
+    table = (const int32_t *)opaque((const char *)table);
     vec outside = splat(0);
     EACH_VECTOR {
         vec bits = sums[0][v];
         UNROLLED for (int p = 1; p < TILE_PIXELS; p += 2)
             bits = either(bits, sums[p][v], sums[MIN(p + 1, TILE_PIXELS - 1)][v]);
-        outside = add_bits_above(outside, bits, filter_row(f, ROW_LIMIT, v));
+        outside = add_bits_above(outside, bits, filter_row(table, ROW_LIMIT, v));
     }
     if (!LIKELY(is_zero(outside))) {
-        EACH_SUM sums[p][v] = limit(sums[p][v], splat(0), filter_row(f, ROW_LIMIT, v));
+        EACH_SUM sums[p][v] = limit(sums[p][v], splat(0), filter_row(table, ROW_LIMIT, v));
     }
-    EACH_VECTOR {
-        const vec keep = filter_row(f, ROW_KEEP, v), half = filter_row(f, ROW_HALF, v);
-        EACH_PIXEL sums[p][v] = replace_bits(sums[p][v], keep, half);
-    }
+    EACH_SUM sums[p][v] = both(sums[p][v], filter_row(table, ROW_KEEP, v));
 }
 
-enum { ONE_BLOCK, BLOCKS, SEPARATE_BLOCKS };
-
-/* SEPARATE_BLOCKS sums each block apart from the total, to give it a start or shift it left.
+/* With `separate`, each block is summed apart from the total, to shift it left.
  * `ahead` moves through the weights that come next, so that they are in the cache in time. */
-INLINE void sum_tile(const filter *f, const char *const *windows, int64_t group_offset, vec *tiles,
-                     uintptr_t ahead, int64_t pace, int words, int width, int mode)
+INLINE void sum_tile(const filter *f, const char *const *windows, vec *tiles, uintptr_t ahead,
+                     int64_t pace, int form, int width, int separate)
 {
-    const char *pixel[TILE_PIXELS];
+    const int32_t *program = f->program;
+    const char *pixel[TILE_PIXELS], *weights = opaque(f->weights);
     tile_sums sums;
-    EACH_PIXEL pixel[p] = opaque(windows[p] + group_offset);
-    if (mode == ONE_BLOCK) {
-        EACH_SUM sums[p][v] = block_start(f, 0, v);
-    } else {
-        EACH_SUM sums[p][v] = filter_row(f, ROW_START, v);
+    EACH_PIXEL pixel[p] = opaque(windows[p]);
+    EACH_SUM sums[p][v] = load(weights + v * VECTOR_BYTES);
+    if (separate) {
+        EACH_SUM tiles[v * TILE_SIZE + p] = splat(0);
     }
-    const char *weights = f->weights;
-    int64_t tap = 0;
-    for (int64_t block = 0; block < (mode == ONE_BLOCK ? 1 : f->blocks); block++) {
-        if (mode == SEPARATE_BLOCKS) {
-            EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
-            EACH_SUM sums[p][v] = block_start(f, block, v);
-        }
-        const int64_t end = f->block_ends[block];
-        do {
+    for (;;) {
+        const int32_t *pairs_end = program + program[0], *end = program + program[1];
+        weights += width * VECTOR_BYTES;
+        for (program += 2; program < pairs_end; program += 2, weights += 2 * width * VECTOR_BYTES) {
             PREFETCH(ahead += pace);
-            tap = add_taps(sums, f, pixel, tap, &weights, words, width);
-        } while (tap < end);
-        if (mode == SEPARATE_BLOCKS) {
-            EACH_SUM sums[p][v] = shift_left(sums[p][v], filter_row(f, ROW_LEFT, v));
+            add_taps(sums, pixel, program, weights, 2, form, width);
+        }
+        for (; program < end; program++, weights += width * VECTOR_BYTES)
+            add_taps(sums, pixel, program, weights, 1, form, width);
+        if (separate) {
+            const int32_t *table = (const int32_t *)opaque((const char *)f->table);
+            EACH_SUM sums[p][v] = shift_left(sums[p][v], filter_row(table, ROW_LEFT, v));
             EACH_SUM sums[p][v] = add(sums[p][v], tiles[v * TILE_SIZE + p]);
         }
-        if (mode != ONE_BLOCK)
-            narrow(sums, *f, width);
-    }
-    if (mode != ONE_BLOCK) {
-        EACH_SUM sums[p][v] = subtract(sums[p][v], filter_row(f, ROW_START, v));
-        EACH_SUM sums[p][v] = shift_right(sums[p][v], filter_row(f, ROW_RIGHT, v));
+        if (!*program)
+            break;
+        narrow(sums, f->table, width);
+        if (separate) {
+            EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
+            EACH_SUM sums[p][v] = load(weights + v * VECTOR_BYTES);
+        } else {
+            EACH_SUM sums[p][v] = accumulate(sums[p][v], load(weights + v * VECTOR_BYTES));
+        }
     }
     EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
 }
 
-INLINE void sum_tiles(const filter f, const char *const *windows, int64_t count,
-                      int64_t group_offset, vec *tiles, int words, int width, int mode)
+INLINE void sum_tiles(const filter f, const char *const *windows, int64_t count, vec *tiles,
+                      int form, int width, int separate)
 {
-    const int bytes_a_tap = width * VECTOR_BYTES;
-    const int share = (int)((unsigned)bytes_a_tap * TILE_PIXELS / (unsigned)count) + 1;
-    const int pace = MIN(UNSIGNED_BYTES && !words ? 2 * share : share, 64);
-    uintptr_t ahead = (uintptr_t)f.weights + (uintptr_t)(f.taps * bytes_a_tap);
-    uintptr_t result = f.result;
-    for (int64_t i = 0; i < count; i += TILE_PIXELS, ahead += (uintptr_t)(f.taps * share)) {
-        EACH_PIXEL {
-            PREFETCH_TO_WRITE((const void *)result);
-            result += f.result_pitch;
-        }
-        sum_tile(&f, windows + i, group_offset, tiles + i, ahead, pace, words, width, mode);
-    }
+    const uint32_t tile_count = (uint32_t)(count + TILE_PIXELS - 1) / TILE_PIXELS;
+    const int64_t pace = MIN(2 * width * VECTOR_BYTES / tile_count + 1, 64);
+    const uintptr_t share = (uint32_t)f.weight_bytes / tile_count;
+    uintptr_t ahead = (uintptr_t)f.weights + (uintptr_t)f.weight_bytes;
+    for (int64_t i = 0; i < count; i += TILE_PIXELS, ahead += share)
+        sum_tile(&f, windows + i, tiles + i, ahead, pace, form, width, separate);
 }
 
-typedef void tile_kernel(const filter *, const char *const *, int64_t, int64_t, vec *);
+typedef void tile_kernel(const filter *, const char *const *, int64_t, vec *);
 
-#define TILE_KERNEL(name, words, width, mode)                                                  \
-    KERNEL void name(const filter *f, const char *const *windows, int64_t count, int64_t group, \
-                     vec *tiles)                                                               \
-    {                                                                                          \
-        sum_tiles(*f, windows, count, group, tiles, words, width, mode);                       \
+#define TILE_KERNEL(form, width, separate)                                                  \
+    KERNEL void sum_##form##_##width##_##separate(const filter *f, const char *const *windows, \
+                                                  int64_t count, vec *tiles)                \
+    {                                                                                       \
+        sum_tiles(*f, windows, count, tiles, form, width, separate);                        \
     }
-#define TILE_KERNELS(name, mode)            \
-    TILE_KERNEL(name##_bytes_1, 0, 1, mode) \
-    TILE_KERNEL(name##_bytes_2, 0, 2, mode) \
-    TILE_KERNEL(name##_words_1, 1, 1, mode) \
-    TILE_KERNEL(name##_words_2, 1, 2, mode) \
-    static tile_kernel *const name[2][2] = {{name##_bytes_1, name##_bytes_2}, \
-                                            {name##_words_1, name##_words_2}};
+#define TILE_KERNELS(form) \
+    TILE_KERNEL(form, 1, 0) TILE_KERNEL(form, 1, 1) TILE_KERNEL(form, 2, 0) TILE_KERNEL(form, 2, 1)
+#define TILE_NAMES(form) \
+    {{sum_##form##_1_0, sum_##form##_1_1}, {sum_##form##_2_0, sum_##form##_2_1}}
 
-TILE_KERNELS(one_block, ONE_BLOCK)
-TILE_KERNELS(blocks, BLOCKS)
-TILE_KERNELS(separate_blocks, SEPARATE_BLOCKS)
+TILE_KERNELS(BYTES)
+TILE_KERNELS(WORDS)
+TILE_KERNELS(DIAGONALS)
+static tile_kernel *const tile_kernels[3][2][2] = {TILE_NAMES(BYTES), TILE_NAMES(WORDS),
+                                                   TILE_NAMES(DIAGONALS)};
 
 /* The first byte of each pixel's window. The last is repeated, to fill the last tile. */
 INLINE void find_windows(const km_step *step, char *const *memory, const km_task *task,
@@ -223,54 +174,52 @@ INLINE void find_windows(const km_step *step, char *const *memory, const km_task
     const int64_t across = step->column_stride * step->source.pixel_pitch;
     const int64_t columns = step->result.columns, count = task->count;
     int64_t y = task->row, x = task->first - y * columns;
-    for (int64_t i = 0; i < count; y++, x = 0)
-        for (; x < columns && i < count; x++)
-            windows[i++] = source + y * down + x * across;
+    for (int64_t i = 0; i < count; y++, x = 0) {
+        const char *window = source + y * down + x * across;
+        for (const int64_t end = MIN(i + columns - x, count); i < end; window += across)
+            windows[i++] = window;
+    }
     EACH_PIXEL windows[count + p] = windows[count - 1];
 }
 
+/* A unit belongs to the task that has its first vector. */
 KERNEL void convolve(const km_step *step, char *const *memory, const km_task *task)
 {
     vec tiles[2 * TILE_SIZE];
     const char *windows[TILE_SIZE];
-    tile_kernel *const(*kernels)[2] = step->block_starts ? separate_blocks : blocks;
-    if (step->blocks == 1)
-        kernels = one_block;
     find_windows(step, memory, task, windows);
-    for (int64_t vector = task->vector; vector < task->vectors;) {
-        const int64_t group = (uint32_t)vector / (uint32_t)step->group_vectors;
-        const int64_t end = MIN((group + 1) * step->group_vectors, task->vectors);
-        const int width = (int)MIN(end - vector, 2);
-        filter f = load_filter(step, memory, vector);
-        f.result = (uintptr_t)tile_address(&step->result, memory, task->first, vector + width - 1);
-        f.result_pitch = (uintptr_t)step->result.pixel_pitch;
-        tile_kernel *kernel = kernels[step->source.element_bytes - 1][width - 1];
-        kernel(&f, windows, task->count, group * step->group_pitch, tiles);
-        for (int v = 0; v < width; v++)
-            finish(step, memory, task, vector++, tiles + v * TILE_SIZE);
+    for (int64_t vector = task->vector; vector < task->vectors; vector++) {
+        const filter f = load_filter(step, memory, vector);
+        if (f.width)
+            tile_kernels[step->form][f.width - 1][step->separate](&f, windows, task->count, tiles);
+        for (int v = 0; v < f.width; v++)
+            finish(step, memory, task, vector + v, tiles + v * TILE_SIZE);
     }
 }
 
+/* The units of dense and wide steps are single vectors. This passes over one block of such a unit. */
+INLINE void skip_block(filter *f)
+{
+    f->weights += (f->program[1] - 1) * VECTOR_BYTES;
+    f->program += f->program[1];
+}
+
 /* A dense layer's result has one pixel for each part, which is the sum of one block. Fetching the
- * weights takes longer than any arithmetic on them, so byte products always take the safe way. */
+ * weights takes longer than any arithmetic on them. */
 KERNEL void dense(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
                   vec *tile)
 {
-    const filter f = load_filter(step, memory, vector);
+    filter f = load_filter(step, memory, vector);
     const char *source = first_byte(&step->source, memory);
-    const int words = step->source.element_bytes == 2;
-    int64_t tap = task->first ? f.block_ends[task->first - 1] : 0;
-    for (int64_t part = task->first; part < task->first + task->count; part++) {
-        vec sum = f.block_starts ? block_start(&f, part, 0) : splat(0);
-        for (const int64_t end = f.block_ends[part]; tap < end; tap++) {
-            const vec x = splat(read_int32(source + f.tap_offsets[tap]));
-            vec w = load(f.weights + tap * VECTOR_BYTES);
-            PREFETCH((uintptr_t)f.weights + (uintptr_t)tap * VECTOR_BYTES + 4096);
-            if (UNSIGNED_BYTES && !words) {
-                sum = dot_bytes(sum, x, both(w, splat(0x00FF00FF)));
-                w = both(w, splat(~0x00FF00FF));
-            }
-            sum = dot(sum, x, w, words);
+    const int form = (int)step->form;
+    for (int64_t part = 0; part < task->first + task->count; part++, skip_block(&f)) {
+        if (part < task->first)
+            continue;
+        vec sum = load(f.weights);
+        for (int64_t i = 2; i < f.program[1]; i++) {
+            const char *weights = f.weights + (i - 1) * VECTOR_BYTES;
+            PREFETCH((uintptr_t)weights + 4096);
+            sum = dot(sum, splat(read_int32(source + f.program[i])), load(weights), form);
         }
         *tile++ = sum;
     }

@@ -1,9 +1,9 @@
 /* 3x3 depthwise convolutions of int8 with a column stride of 1 or 2, padding included.
  *
  * A lane holds one channel of a window's column, so a column takes one byte product and is shared
- * by neighbouring windows. Where byte products are unsigned, a signed input is raised by 128 and
- * meets each weight in two halves (six taps), which cannot saturate; the sums start below 0
- * by the excess. */
+ * by neighbouring windows. Where byte products are unsigned, a signed input is raised by 128, and the
+ * sums start below 0 by the excess. Where they could then saturate, a column is two products of
+ * int16 instead. */
 
 #define ROWS_AHEAD 2
 
@@ -13,69 +13,74 @@ typedef struct {
     uintptr_t ahead; /* a row that a later task needs */
 } window_rows;
 
-INLINE vec raised(vec column, int halves)
+typedef struct {
+    vec upper, lowest; /* only WORDS needs the second, for the third row */
+} column;
+
+INLINE column inner_column(const window_rows *in, int64_t x, int form)
 {
+    const char *a = in->row[0] + x * in->pitch, *b = in->row[1] + x * in->pitch;
+    const char *c = in->row[2] + x * in->pitch;
+    column r;
+    r.upper = form == WORDS ? pair_words(load_bytes(a), load_bytes(b)) : interleave(a, b, c);
+    r.lowest = form == WORDS ? load_bytes(c) : r.upper;
 #if UNSIGNED_BYTES
-    if (halves)
-        return flip_signs(column);
+    if (form == RAISED_BYTES)
+        r.upper = flip_signs(r.upper);
 #endif
-    (void)halves;
-    return column;
+    return r;
 }
 
-INLINE vec inner_column(const window_rows *in, int64_t x, int halves)
+INLINE column any_column(const window_rows *in, int64_t x, int form)
 {
-    const int64_t at = x * in->pitch;
-    return raised(interleave(in->row[0] + at, in->row[1] + at, in->row[2] + at), halves);
+    if ((uint64_t)x < (uint64_t)in->columns)
+        return inner_column(in, x, form);
+    column zeros;
+    zeros.upper = zeros.lowest = splat(form == RAISED_BYTES ? (int32_t)0x80808080 : 0);
+    return zeros;
 }
 
-INLINE vec any_column(const window_rows *in, int64_t x, int halves)
+INLINE vec add_column(vec sum, column x, const vec *w, int form)
 {
-    return (uint64_t)x < (uint64_t)in->columns ? inner_column(in, x, halves)
-                                               : raised(splat(0), halves);
-}
-
-INLINE vec add_column(vec sum, vec column, vec w)
-{
-#if UNSIGNED_BYTES
-    return add(sum, widen_pairs(multiply_bytes(column, w)));
+#if SATURATING_BYTES
+    if (form == WORDS)
+        return add(sum, add(multiply_words(x.upper, w[0]), multiply_words(x.lowest, w[3])));
+    return add(sum, widen_pairs(multiply_bytes(x.upper, w[0])));
 #else
-    return dot_bytes(sum, column, w);
+    (void)form;
+    return dot_bytes(sum, x.upper, w[0]);
 #endif
 }
 
-INLINE vec window_sum(vec a, vec b, vec c, const vec *w, int halves)
+INLINE vec window_sum(column a, column b, column c, const vec *w, int form)
 {
-    vec sum = w[6];
-    UNROLLED for (int i = 0; i <= 3 * halves; i += 3)
-        sum = add_column(add_column(add_column(sum, a, w[i]), b, w[i + 1]), c, w[i + 2]);
-    return sum;
+    return add_column(add_column(add_column(w[6], a, w, form), b, w + 1, form), c, w + 2, form);
 }
 
 /* `count` windows side by side, the first of which starts at column `x`. */
 INLINE void sum_row(const window_rows *in, int64_t x, int64_t count, const vec *w, vec *tile,
-                    int stride, int halves)
+                    int stride, int form)
 {
     const vec *end = tile + count;
-    vec a = any_column(in, x, halves), b = stride == 1 ? any_column(in, x + 1, halves) : a;
+    column a = any_column(in, x, form), b = stride == 1 ? any_column(in, x + 1, form) : a;
     while (tile < end) {
         /* Two windows at a time away from the edges. */
         for (; x >= -1 && x + stride + 2 < in->columns && tile + 1 < end; x += 2 * stride) {
             PREFETCH(in->ahead + (uintptr_t)(x * in->pitch));
             if (stride == 2)
-                b = inner_column(in, x + 1, halves);
-            const vec c = inner_column(in, x + 2, halves), d = inner_column(in, x + 3, halves);
-            *tile++ = window_sum(a, b, c, w, halves);
-            a = stride == 2 ? inner_column(in, x + 4, halves) : c;
-            *tile++ = stride == 2 ? window_sum(c, d, a, w, halves) : window_sum(b, c, d, w, halves);
+                b = inner_column(in, x + 1, form);
+            const column c = inner_column(in, x + 2, form), d = inner_column(in, x + 3, form);
+            *tile++ = window_sum(a, b, c, w, form);
+            a = stride == 2 ? inner_column(in, x + 4, form) : c;
+            *tile++ = stride == 2 ? window_sum(c, d, a, w, form) : window_sum(b, c, d, w, form);
             b = d;
         }
         if (tile == end)
             break;
         if (stride == 2)
-            b = any_column(in, x + 1, halves);
-        const vec c = any_column(in, x + 2, halves);
-        *tile++ = window_sum(a, b, c, w, halves);
+            b = any_column(in, x + 1, form);
+        const column c = any_column(in, x + 2, form);
+        *tile++ = window_sum(a, b, c, w, form);
         a = stride == 2 ? c : b;
         b = c;
         x += stride;
@@ -83,16 +88,15 @@ INLINE void sum_row(const window_rows *in, int64_t x, int64_t count, const vec *
 }
 
 INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
-                     vec *tile, int stride, int halves)
+                     vec *tile, int stride, int form)
 {
     const char *source = first_byte(&step->source, memory) + vector * LANES;
     const char *zero_row = memory[step->table];
     const int64_t columns = step->result.columns;
     window_rows in = {{0}, step->source.pixel_pitch, step->source.columns, 0};
     vec w[7]; /* the taps, and what each sum starts from */
-    w[6] = load(memory[step->block_starts] + vector * VECTOR_BYTES);
-    UNROLLED for (int i = 0; i < 3 + 3 * halves; i++)
-        w[i] = load(memory[step->weights] + (vector * step->taps + i) * VECTOR_BYTES);
+    UNROLLED for (int i = 0; i < 7; i++)
+        w[i] = load(memory[step->weights] + (vector * 7 + i) * VECTOR_BYTES);
 
     int64_t y = task->row, x = task->first - y * columns;
     for (int64_t left = task->count; left; y++, x = 0) {
@@ -106,7 +110,7 @@ INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *ta
         const int64_t later = (y + ROWS_AHEAD) * step->row_stride - step->top + 2;
         const int64_t ahead = (later - vector % stride) * step->source.row_pitch;
         in.ahead = (uintptr_t)source + (uintptr_t)(ahead + (vector & 2) * in.pitch);
-        sum_row(&in, x * stride - step->left, count, w, tile, stride, halves);
+        sum_row(&in, x * stride - step->left, count, w, tile, stride, form);
         tile += count;
         left -= count;
     }
@@ -115,14 +119,15 @@ INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *ta
 KERNEL void depthwise(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
                       vec *tile)
 {
-    if (UNSIGNED_BYTES && step->taps == 6) {
+    enum { SIGNED_FORM = SATURATING_BYTES ? WORDS : RAISED_BYTES };
+    if (UNSIGNED_BYTES && step->form == SIGNED_FORM) {
         if (step->column_stride == 1)
-            sum_rows(step, memory, task, vector, tile, 1, 1);
+            sum_rows(step, memory, task, vector, tile, 1, SIGNED_FORM);
         else
-            sum_rows(step, memory, task, vector, tile, 2, 1);
+            sum_rows(step, memory, task, vector, tile, 2, SIGNED_FORM);
     } else if (step->column_stride == 1) {
-        sum_rows(step, memory, task, vector, tile, 1, 0);
+        sum_rows(step, memory, task, vector, tile, 1, BYTES);
     } else {
-        sum_rows(step, memory, task, vector, tile, 2, 0);
+        sum_rows(step, memory, task, vector, tile, 2, BYTES);
     }
 }

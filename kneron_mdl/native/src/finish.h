@@ -22,19 +22,43 @@ INLINE vec rescale(vec x, const stage *s, int terms)
 {
     if (terms == MULTIPLIES)
         x = multiply(x, s->factor);
-    return shift_right(terms == SHIFTS ? x : add(x, s->offset), s->shift);
+    if (terms >= ADDS)
+        x = add(x, s->offset);
+    return terms == NOTHING ? x : shift_right(x, s->shift);
 }
 
-INLINE void apply_stage(vec *tile, int64_t count, stage s, int terms)
+INLINE vec staged(vec x, const stage *s, int terms, int clips)
 {
-    for (int64_t i = 0; i < count; i++)
-        tile[i] = limit(rescale(tile[i], &s, terms), s.low, s.high);
+    x = rescale(x, s, terms);
+    return clips ? limit(x, s->low, s->high) : x;
 }
 
-INLINE void apply_leaky(vec *tile, int64_t count, stage s)
+/* Calls `loop(..., terms, clips)` with both as constants. */
+#define SPECIALISED(op, loop, ...)                            \
+    switch (2 * (op)->terms + (op)->clips) {                  \
+    case 2 * NOTHING: loop(__VA_ARGS__, NOTHING, 0); break;   \
+    case 2 * NOTHING + 1: loop(__VA_ARGS__, NOTHING, 1); break; \
+    case 2 * SHIFTS: loop(__VA_ARGS__, SHIFTS, 0); break;     \
+    case 2 * SHIFTS + 1: loop(__VA_ARGS__, SHIFTS, 1); break; \
+    case 2 * ADDS: loop(__VA_ARGS__, ADDS, 0); break;         \
+    case 2 * ADDS + 1: loop(__VA_ARGS__, ADDS, 1); break;     \
+    case 2 * MULTIPLIES: loop(__VA_ARGS__, MULTIPLIES, 0); break; \
+    default: loop(__VA_ARGS__, MULTIPLIES, 1);                \
+    }
+
+INLINE void apply_stage(vec *tile, int64_t count, stage s, int terms, int clips)
 {
-    for (int64_t i = 0; i < count; i++)
-        tile[i] = limit(replace_negative(tile[i], rescale(tile[i], &s, MULTIPLIES)), s.low, s.high);
+    IN_FOURS for (int64_t i = 0; i < count; i++)
+        tile[i] = staged(tile[i], &s, terms, clips);
+}
+
+/* Without `clips` the slope lies between 0 and 1, so it raises exactly the negative values. */
+INLINE void apply_leaky(vec *tile, int64_t count, stage s, int terms, int clips)
+{
+    IN_FOURS for (int64_t i = 0; i < count; i++) {
+        const vec x = tile[i], sloped = rescale(x, &s, terms);
+        tile[i] = clips ? limit(replace_negative(x, sloped), s.low, s.high) : larger(x, sloped);
+    }
 }
 
 /* A stage whose products may not fit into 32 bits; its table is int64. */
@@ -62,16 +86,22 @@ INLINE char *tile_address(const km_tensor *tensor, char *const *memory, int64_t 
            vector * LANES * tensor->element_bytes;
 }
 
-INLINE void load_tile(vec *tile, int64_t count, const char *p, const km_tensor *source)
+INLINE vec load_elements(const char *p, int64_t bytes)
 {
-    const int64_t pitch = source->pixel_pitch;
-    if (source->element_bytes == 1) {
-        for (int64_t i = 0; i < count; i++)
-            tile[i] = load_bytes(p + i * pitch);
-    } else {
-        for (int64_t i = 0; i < count; i++)
-            tile[i] = load_words(p + i * pitch);
-    }
+    return bytes == 1 ? load_bytes(p) : load_words(p);
+}
+
+INLINE void load_tile(vec *tile, int64_t count, const char *p, int64_t pitch, int bytes)
+{
+    IN_FOURS for (int64_t i = 0; i < count; i++)
+        tile[i] = load_elements(p + i * pitch, bytes);
+}
+
+INLINE void add_loaded(vec *tile, int64_t count, const char *p, int64_t pitch, stage s, int terms,
+                       int clips)
+{
+    IN_FOURS for (int64_t i = 0; i < count; i++)
+        tile[i] = add(tile[i], staged(load_bytes(p + i * pitch), &s, terms, clips));
 }
 
 INLINE void store_byte_tile(const vec *tile, int64_t count, char *p, int64_t pitch, stage s,
@@ -113,26 +143,35 @@ KERNEL void finish(const km_step *step, char *const *memory, const km_task *task
     const int64_t count = task->count;
     for (const km_op *op = ops; op < ops + step->op_count; op++) {
         vec *tile = op->tile ? operand : sums;
+        const char *source = tile_address(&op->source, memory, task->first, vector);
         switch (op->kind) {
         case OP_LOAD:
-            load_tile(tile, count, tile_address(&op->source, memory, task->first, vector),
-                      &op->source);
+            if (op->source.element_bytes == 1)
+                load_tile(tile, count, source, op->source.pixel_pitch, 1);
+            else
+                load_tile(tile, count, source, op->source.pixel_pitch, 2);
             break;
         case OP_STAGE:
-            if (op->terms == MULTIPLIES)
-                apply_stage(tile, count, load_stage(op, memory, vector), MULTIPLIES);
-            else
-                apply_stage(tile, count, load_stage(op, memory, vector), ADDS);
+            SPECIALISED(op, apply_stage, tile, count, load_stage(op, memory, vector));
+            break;
+        case OP_ADD_LOADED:
+            SPECIALISED(op, add_loaded, sums, count, source, op->source.pixel_pitch,
+                        load_stage(op, memory, vector));
             break;
         case OP_LEAKY:
-            apply_leaky(tile, count, load_stage(op, memory, vector));
+            if (op->clips)
+                apply_leaky(tile, count, load_stage(op, memory, vector), MULTIPLIES, 1);
+            else if (op->terms == MULTIPLIES)
+                apply_leaky(tile, count, load_stage(op, memory, vector), MULTIPLIES, 0);
+            else
+                apply_leaky(tile, count, load_stage(op, memory, vector), ADDS, 0);
             break;
         case OP_WIDE:
         case OP_WIDE_LEAKY:
             apply_wide(tile, count, memory[op->table], vector, op->kind == OP_WIDE_LEAKY);
             break;
         case OP_ADD:
-            for (int64_t i = 0; i < count; i++)
+            IN_FOURS for (int64_t i = 0; i < count; i++)
                 sums[i] = add(sums[i], operand[i]);
             break;
         default:

@@ -15,6 +15,10 @@ INLINE vec limit(vec a, vec low, vec high) { return smaller(larger(a, low), high
 
 INLINE int64_t limit_wide(int64_t x, int64_t low, int64_t high) { return MIN(MAX(x, low), high); }
 
+#ifndef HAS_ACCUMULATE
+#define accumulate add
+#endif
+
 #include "finish.h"
 
 #include "convolution.h"
@@ -29,6 +33,12 @@ KERNEL void run_task(const km_step *step, char *const *memory, const km_task *ta
         copy(step, memory, task);
     } else if (step->kind == STEP_MAX_POOL) {
         max_pool(step, memory, task);
+    } else if (step->kind == STEP_RESAMPLE) {
+        resample(step, memory, task);
+    } else if (step->kind == STEP_LOOK_UP) {
+        look_up(step, memory, task);
+    } else if (step->kind == STEP_GATHER) {
+        gather(step, memory);
     } else if (step->kind == STEP_CONV) {
         convolve(step, memory, task);
     } else {
@@ -46,4 +56,5 @@ KERNEL void run_task(const km_step *step, char *const *memory, const km_task *ta
     }
 }
 
-const km_kernels KERNELS = {NAME, LANES, TILE_PIXELS, UNSIGNED_BYTES, run_task, quantize};
+const km_kernels KERNELS = {NAME, LANES, TILE_PIXELS, UNSIGNED_BYTES, SATURATING_BYTES, run_task,
+                            quantize};

@@ -1,4 +1,4 @@
-/* Steps that only move values. Their tasks are whole rows with all channels. */
+/* Steps that only move values. The tasks of copies, pools and resampling are whole rows. */
 
 INLINE int32_t read_element(const char *p, int64_t bytes)
 {
@@ -42,14 +42,30 @@ INLINE void copy_pixels(char *to, const char *from, int64_t count, const km_tens
     const int adjacent =
         in.channel_pitch == in.element_bytes && out.channel_pitch == out.element_bytes;
     const int picture =
-        in.pixel_pitch == 1 && out.channel_pitch == 1 && out.pixel_pitch == in.channels;
+        !raise && in.pixel_pitch == 1 && out.channel_pitch == 1 && out.pixel_pitch == in.channels;
     const int64_t stored = out.pixel_pitch / out.element_bytes;
     if (adjacent && out.channels == stored && stored * in.element_bytes == in.pixel_pitch) {
         copy_run(to, from, count * stored, out.element_bytes, in.element_bytes, raise);
-    } else if (adjacent) {
+    } else if (adjacent && in.channels >= 16) {
+        /* Sixteen channels at a time; the last piece overlaps the one before. */
+        for (int64_t x = 0; x < count; x++, to += out.pixel_pitch, from += in.pixel_pitch)
+            for (int64_t next = 0; next < in.channels; next += 16) {
+                const int64_t c = MIN(next, in.channels - 16);
+                if (out.element_bytes == 1)
+                    copy_run(to + c, from + c, 16, 1, 1, raise);
+                else if (in.element_bytes == 1)
+                    copy_run(to + 2 * c, from + c, 16, 2, 1, 0);
+                else
+                    copy_run(to + 2 * c, from + 2 * c, 16, 2, 2, 0);
+            }
+    } else if (adjacent && in.channels > 4) {
         for (int64_t x = 0; x < count; x++)
             copy_run(to + x * out.pixel_pitch, from + x * in.pixel_pitch, in.channels,
                      out.element_bytes, in.element_bytes, raise);
+    } else if (in.element_bytes == 1 && out.pixel_pitch == 1 && !raise) {
+        for (int64_t c = 0; c < in.channels; c++, to += out.channel_pitch, from += in.channel_pitch)
+            IN_FOURS for (int64_t x = 0; x < count; x++)
+                to[x] = from[x * in.pixel_pitch];
     } else if (picture && in.channels == 3) {
         merge_planes((int8_t *)to, (const int8_t *)from, count, in.channel_pitch, 3);
     } else if (picture && in.channels == 4) {
@@ -58,7 +74,7 @@ INLINE void copy_pixels(char *to, const char *from, int64_t count, const km_tens
         for (int64_t c = 0; c < in.channels; c++, to += out.channel_pitch, from += in.channel_pitch)
             for (int64_t x = 0; x < count; x++)
                 write_element(to + x * out.pixel_pitch, out.element_bytes,
-                              read_element(from + x * in.pixel_pitch, in.element_bytes));
+                              read_element(from + x * in.pixel_pitch, in.element_bytes) + raise);
     }
 }
 
@@ -87,6 +103,58 @@ KERNEL void copy(const km_step *step, char *const *memory, const km_task *task)
         if (after)
             memset(to + stop * out->pixel_pitch, raise, (size_t)(after * out->pixel_pitch));
     }
+}
+
+/* The table holds the source of each row, then of each column; -1 stands for `fill`. */
+KERNEL void resample(const km_step *step, char *const *memory, const km_task *task)
+{
+    const km_tensor in = step->source, out = step->result;
+    const int32_t *rows = (const int32_t *)memory[step->table], *columns = rows + out.rows;
+    const int64_t bytes = in.channels * in.element_bytes;
+    char filled[16];
+    for (int64_t at = 0; at < 16; at += in.element_bytes)
+        write_element(filled + at, in.element_bytes, (int32_t)step->fill);
+    for (int64_t y = task->row; y < task->row + task->count / out.columns; y++) {
+        const char *row = first_byte(&in, memory) + MAX(rows[y], 0) * in.row_pitch;
+        char *to = first_byte(&out, memory) + y * out.row_pitch;
+        for (int64_t x = 0; x < out.columns; x++, to += out.pixel_pitch) {
+            const int is_filled = rows[y] < 0 || columns[x] < 0;
+            for (int64_t at = 0; at < bytes; at += 16)
+                memcpy(to + at, is_filled ? filled : row + columns[x] * in.pixel_pitch + at, 16);
+        }
+    }
+}
+
+#define LOOK_UP_CHANNELS 4
+
+/* `program` holds each channel's source channel, and the table its 256 results by unsigned byte.
+ * Both are filled up to whole fours. */
+KERNEL void look_up(const km_step *step, char *const *memory, const km_task *task)
+{
+    const km_tensor in = step->source, out = step->result;
+    const int32_t *sources = (const int32_t *)memory[step->program];
+    const int64_t count = task->count, end = MIN(task->vectors * LANES, out.channels);
+    for (int64_t c = task->vector * LANES; c < end; c += LOOK_UP_CHANNELS) {
+        const uint8_t *table = (const uint8_t *)memory[step->table] + 256 * c;
+        const uint8_t *from = (const uint8_t *)tile_address(&in, memory, task->first, 0);
+        uint8_t *to = (uint8_t *)tile_address(&out, memory, task->first, 0) + c;
+        ptrdiff_t at[LOOK_UP_CHANNELS];
+        UNROLLED for (int n = 0; n < LOOK_UP_CHANNELS; n++)
+            at[n] = sources[c + n];
+        IN_FOURS for (int64_t i = 0; i < count; i++, from += in.pixel_pitch, to += out.pixel_pitch)
+            UNROLLED for (int n = 0; n < LOOK_UP_CHANNELS; n++)
+                ((volatile uint8_t *)to)[n] = table[256 * n + from[at[n]]]; /* not vectorised */
+    }
+}
+
+/* The table holds `fill` pairs of offsets: one in the result, then one in the source. */
+KERNEL void gather(const km_step *step, char *const *memory)
+{
+    const int32_t *pair = (const int32_t *)memory[step->table], *end = pair + 2 * step->fill;
+    const char *from = first_byte(&step->source, memory);
+    char *to = first_byte(&step->result, memory);
+    for (const int64_t bytes = step->result.element_bytes; pair < end; pair += 2)
+        write_element(to + pair[0], bytes, read_element(from + pair[1], bytes));
 }
 
 #define POOL_BYTES 16

@@ -11,6 +11,7 @@
 #define LANES 4
 #define TILE_PIXELS 7
 #define UNSIGNED_BYTES 0
+#define SATURATING_BYTES 0
 
 typedef int32x4_t vec;
 
@@ -42,7 +43,6 @@ INLINE vec replace_negative(vec a, vec b) { return vbslq_s32(vcltzq_s32(a), b, a
 
 INLINE vec both(vec a, vec b) { return vandq_s32(a, b); }
 INLINE vec either(vec a, vec b, vec c) { return vorrq_s32(a, vorrq_s32(b, c)); }
-INLINE vec replace_bits(vec a, vec keep, vec b) { return vbslq_s32(wrapping(keep), a, b); }
 INLINE vec add_bits_above(vec a, vec b, vec mask) { return vorrq_s32(a, vbicq_s32(b, mask)); }
 INLINE int is_zero(vec a) { return !vmaxvq_u32(wrapping(a)); }
 
@@ -69,6 +69,8 @@ INLINE vec interleave(const char *a, const char *b, const char *c)
     int8x16_t odd = vzip1q_s8(four_bytes(b), four_bytes(b));
     return vreinterpretq_s32_s8(vzip1q_s8(even, odd));
 }
+
+INLINE vec pair_words(vec a, vec b) { return vsliq_n_s32(a, b, 16); }
 
 INLINE void store_words(char *p, vec a) { vst1_s16((int16_t *)p, vmovn_s32(a)); }
 

@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define KM_INTERFACE 3 /* changes whenever a record or a table's layout does */
+#define KM_INTERFACE 4 /* changes whenever a record or a table's layout does */
 #define KM_MAX_CHUNK 112
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
@@ -22,6 +22,9 @@
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define KM_X86 1
+#if (defined(__clang__) ? __clang_major__ >= 13 : __GNUC__ >= 11) || _MSC_VER >= 1930
+#define KM_VNNI 1
+#endif
 #elif defined(__aarch64__)
 #define KM_NEON 1
 #endif
@@ -33,22 +36,25 @@ typedef struct {
     int64_t row_pitch, pixel_pitch, channel_pitch;
 } km_tensor;
 
-enum { OP_LOAD, OP_STAGE, OP_LEAKY, OP_WIDE, OP_WIDE_LEAKY, OP_ADD, OP_STORE };
+enum { OP_LOAD, OP_STAGE, OP_LEAKY, OP_WIDE, OP_WIDE_LEAKY, OP_ADD, OP_ADD_LOADED, OP_STORE };
 
 /* How much of a stage is needed: those that are left out are neutral. */
-enum { SHIFTS, ADDS, MULTIPLIES };
+enum { NOTHING, SHIFTS, ADDS, MULTIPLIES };
 
 /* One operation of a step's finish, on one of two tiles of int32 values. */
 typedef struct {
     int64_t kind, tile;
     int64_t table; /* [vector][factor, offset, shift, low, high][lane] */
-    int64_t terms;
+    int64_t terms, clips;
     km_tensor source;
 } km_op;
 
 enum {
     STEP_COPY,
     STEP_MAX_POOL,
+    STEP_RESAMPLE,
+    STEP_GATHER,
+    STEP_LOOK_UP,
     STEP_FINISH,
     STEP_TOTAL,
     STEP_CONV,
@@ -58,9 +64,14 @@ enum {
     STEP_WIDE_DENSE
 };
 
-/* Where byte products saturate in pairs: this tap's cannot, or not even added to the next tap's.
- * Two bits higher stands what holds for this vector and the next together. */
-enum { TAP_FITS = 1, TAP_PAIRS = 2 };
+/* What a kernel reads at a time: four int8 or two int16 for all lanes, or one int8 for each.
+ * The 3x3 depthwise kernel may also raise its int8 by 128. */
+enum { BYTES, WORDS, DIAGONALS, RAISED_BYTES };
+
+/* For each vector of a layer's channels: the unit that starts there, if `width` is not 0. */
+typedef struct {
+    int64_t width, program, weights, weight_bytes;
+} km_unit;
 
 /* A task makes `chunk` pixels by `span` vectors of channels of the result. */
 typedef struct {
@@ -68,15 +79,10 @@ typedef struct {
     km_tensor source, result;
     int64_t chunk, span;
     int64_t kernel_rows, kernel_columns, row_stride, column_stride, top, left, fill;
-    /* A tap is four bytes of input, at a fixed offset from a window's first byte. */
-    int64_t weights;      /* [vector][tap][lane], four bytes each */
-    int64_t tap_offsets;  /* int32 [tap] */
-    int64_t block_ends;   /* int32 [block] */
-    int64_t tap_flags;    /* uint8 [vector][tap] */
-    int64_t block_starts; /* int32 [vector][block][lane], or buffer 0 for none */
-    int64_t table;        /* [vector][row][lane]; each kernel names its rows */
-    int64_t taps, blocks;
-    int64_t group_vectors, group_pitch;
+    int64_t weights, program, units; /* see weights.c */
+    int64_t table;                   /* mostly [vector][row][lane]; each kernel names its rows */
+    int64_t form, separate;
+    int64_t reach[2]; /* only for Python's checks */
     int64_t ops, op_count;
 } km_step;
 
@@ -90,7 +96,8 @@ typedef struct {
     const char *name;
     int lanes;
     int tile_pixels;    /* a convolution's task should be a multiple of this */
-    int unsigned_bytes; /* byte products take an unsigned input and saturate in pairs */
+    int unsigned_bytes; /* byte products take an unsigned input */
+    int saturating_bytes; /* and saturate in pairs */
     void (*run)(const km_step *step, char *const *memory, const km_task *task);
     int (*quantize)(const float *x, int8_t *q, int64_t count, float factor, int ties_away);
 } km_kernels;

@@ -9,6 +9,7 @@
 #define LANES 4
 #define TILE_PIXELS 4
 #define UNSIGNED_BYTES 0
+#define SATURATING_BYTES 0
 
 typedef union {
     int32_t lane[LANES];
@@ -39,10 +40,6 @@ INLINE vec replace_negative(vec a, vec b) { EACH_LANE(a.lane[i] < 0 ? b.lane[i] 
 
 INLINE vec both(vec a, vec b) { EACH_LANE(a.lane[i] & b.lane[i]); }
 INLINE vec either(vec a, vec b, vec c) { EACH_LANE(a.lane[i] | b.lane[i] | c.lane[i]); }
-INLINE vec replace_bits(vec a, vec keep, vec b)
-{
-    EACH_LANE((a.lane[i] & keep.lane[i]) | b.lane[i]);
-}
 INLINE vec add_bits_above(vec a, vec b, vec mask)
 {
     EACH_LANE(a.lane[i] | (b.lane[i] & ~mask.lane[i]));
@@ -74,6 +71,12 @@ INLINE vec dot_words(vec sum, vec x, vec w)
 INLINE vec interleave(const char *a, const char *b, const char *c)
 {
     EACH_LANE((uint8_t)a[i] | (uint8_t)b[i] << 8 | (uint8_t)c[i] << 16);
+}
+
+/* Each lane's two int16 are those lanes' values. */
+INLINE vec pair_words(vec a, vec b)
+{
+    EACH_LANE((int32_t)((WRAP(a.lane[i]) & 0xFFFF) | WRAP(b.lane[i]) << 16));
 }
 
 INLINE void store_words(char *p, vec a)

@@ -33,34 +33,40 @@ KERNEL void global_total(const km_step *step, char *const *memory, int64_t vecto
     tile[0] = load(lanes);
 }
 
-INLINE int64_t wide_block(const filter *f, const char *window, int64_t block, int lane)
+INLINE int64_t wide_block(const filter *f, const char *window, int lane)
 {
     int64_t sum = 0;
-    for (int64_t tap = block ? f->block_ends[block - 1] : 0; tap < f->block_ends[block]; tap++) {
-        const int16_t *x = (const int16_t *)(window + f->tap_offsets[tap]);
-        const int16_t *w = (const int16_t *)(f->weights + tap * VECTOR_BYTES) + 2 * lane;
+    for (int64_t i = 2; i < f->program[1]; i++) {
+        const int16_t *x = (const int16_t *)(window + f->program[i]);
+        const int16_t *w = (const int16_t *)(f->weights + (i - 1) * VECTOR_BYTES) + 2 * lane;
         sum += x[0] * w[0] + x[1] * w[1];
     }
-    return round_shift(sum, f->table[ROW_RIGHT * LANES + lane] - f->table[ROW_LEFT * LANES + lane]);
+    return sum;
 }
 
-/* The narrowed total of a convolution or dense layer whose block sums may not fit into 32 bits. */
+/* The narrowed total of a convolution or dense layer whose block sums may not fit into 32 bits.
+ * Its table holds the shift and the highest total. */
 KERNEL void wide_sums(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
                       vec *tile)
 {
-    const filter f = load_filter(step, memory, vector);
-    const int64_t group_offset = vector / step->group_vectors * step->group_pitch;
     const int is_dense = step->kind == STEP_WIDE_DENSE;
     const char *windows[TILE_SIZE];
     find_windows(step, memory, task, windows);
+    filter f = load_filter(step, memory, vector);
+    for (int64_t part = 0; is_dense && part < task->first; part++)
+        skip_block(&f);
     for (int64_t i = 0; i < task->count; i++) {
-        const int64_t first = is_dense ? task->first + i : 0, end = is_dense ? first + 1 : f.blocks;
         int32_t totals[LANES] = {0};
-        for (int lane = 0; lane < LANES; lane++)
-            for (int64_t block = first; block < end; block++) {
-                const int64_t sum = wide_block(&f, windows[i] + group_offset, block, lane);
-                totals[lane] = (int32_t)limit_wide(totals[lane] + sum, INT16_MIN, INT16_MAX);
+        if (!is_dense)
+            f = load_filter(step, memory, vector);
+        do {
+            for (int lane = 0; lane < LANES; lane++) {
+                const int64_t sum = wide_block(&f, windows[i], lane);
+                const int64_t total = totals[lane] + round_shift(sum, f.table[lane]);
+                totals[lane] = (int32_t)limit_wide(total, ~f.table[LANES + lane], f.table[LANES + lane]);
             }
+            skip_block(&f);
+        } while (!is_dense && *f.program);
         tile[i] = load(totals);
     }
 }
