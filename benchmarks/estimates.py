@@ -25,7 +25,7 @@ from kneron_mdl.npu_sim.timing import Timing, find_timing
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.compiler.targets.kl520 import vendor_listing
 
-RATES = ("window_products", "point_products", "values")
+RATES = ("window_macs_per_cycle", "point_macs_per_cycle", "values_per_cycle")
 MULTIPLIERS = {"KL520": 576, "KL720": 1024}  # the advertised 0.35 and 1.4 TOPS at their clocks
 MOBILENET, REGNET = (
     CORPUS / "kl520_mobilenet/models_520.nef",

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.engines.packing import round_up
 from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, Pass
 from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.npu_sim.lifting import Traffic
@@ -21,16 +22,16 @@ _cycles: LayerTable[float] = LayerTable("the timing model")
 
 @dataclass(frozen=True)
 class Timing:
-    """A chip's constants. The three rates are for one clock cycle, stalls included."""
+    """A chip's constants. The three rates include stalls."""
 
     clock_hz: float
     dram_bytes_per_second: float
     rows_at_once: int
     window_channels: int  # the input channels that a 3x3 convolution takes at once
     point_channels: int  # the same for a 1x1 one
-    window_products: float
-    point_products: float
-    values: float  # results of a depthwise convolution, an addition, a pool or a copy
+    window_macs_per_cycle: float
+    point_macs_per_cycle: float
+    values_per_cycle: float  # results of a depthwise convolution, an addition, a pool or a copy
 
     def arithmetic_seconds(self, layer: Layer, shape: Shape) -> float:
         """For a layer, or a band of it, on an input of this (C, H, W).
@@ -38,7 +39,7 @@ class Timing:
         A stride saves nothing, since the chips compute every place and then drop some.
         """
         channels, rows, columns = shape
-        places = _rounded_up(rows, self.rows_at_once) * columns
+        places = round_up(rows, self.rows_at_once) * columns
         return _cycles(layer, self, channels, places) / self.clock_hz
 
     def dram_seconds(self, size_bytes: int) -> float:
@@ -59,13 +60,12 @@ def find_timing(target: str) -> Timing:
     """The constants of the chip with this name."""
     module = chip_module(target, "timing")
     if module is None:
-        raise UnsupportedError(f"the speed of the {target} is not modelled")
+        raise UnsupportedError(
+            f"the speed of the {target} is not modelled, for want of a file with a published time "
+            "to check a model against"
+        )
     timing: Timing = module.TIMING
     return timing
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
 
 
 @_cycles.register(Conv)
@@ -73,20 +73,21 @@ def _convolution(layer: Conv, timing: Timing, channels: int, places: int) -> flo
     outputs = len(layer.weights)
     passes = math.prod(ceil_div(size, _WINDOW) for size in layer.kernel)
     if layer.is_depthwise and layer.groups > 1:
-        return outputs * passes * places / timing.values
+        return outputs * passes * places / timing.values_per_cycle
+    # The chips have no other groups: those run as one convolution, with zeros.
     if layer.kernel == (1, 1):
-        inputs = _rounded_up(channels, timing.point_channels)
-        return outputs * inputs * places / timing.point_products
+        inputs = round_up(channels, timing.point_channels)
+        return outputs * inputs * places / timing.point_macs_per_cycle
     at_once = RGBA.channels if channels <= RGBA.channels else timing.window_channels
-    products = outputs * _rounded_up(channels, at_once) * passes * _WINDOW**2
-    return products * places / timing.window_products
+    products = outputs * round_up(channels, at_once) * passes * _WINDOW**2
+    return products * places / timing.window_macs_per_cycle
 
 
 @_cycles.register(Dense)
 def _dense(layer: Dense, timing: Timing, channels: int, places: int) -> float:
-    return layer.weights.size / timing.point_products
+    return layer.weights.size / timing.point_macs_per_cycle
 
 
 @_cycles.register(Add, Pass, MaxPool)
 def _each_value(layer: Layer, timing: Timing, channels: int, places: int) -> float:
-    return channels * places / timing.values
+    return channels * places / timing.values_per_cycle

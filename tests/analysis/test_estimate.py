@@ -16,7 +16,9 @@ from tests.compiler.targets.kl520 import vendor_listing
 from tests.compiler.targets.kl520.networks import Network
 from tests.runtime import networks
 
-ROUND = Timing(1000, 1000, 8, 8, 64, window_products=9, point_products=2, values=4)
+ROUND = Timing(
+    1000, 1000, 8, 8, 64, window_macs_per_cycle=9, point_macs_per_cycle=2, values_per_cycle=4
+)
 
 
 def conv(outputs, inputs, size, groups=1, stride=1):

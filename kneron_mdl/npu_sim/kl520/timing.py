@@ -8,7 +8,7 @@ TIMING = Timing(
     rows_at_once=8,  # as its areas for partial sums show
     window_channels=8,
     point_channels=64,
-    window_products=351,
-    point_products=266,
-    values=4.9,
+    window_macs_per_cycle=351,
+    point_macs_per_cycle=266,
+    values_per_cycle=4.9,
 )

@@ -8,7 +8,7 @@ TIMING = Timing(
     rows_at_once=1,
     window_channels=16,
     point_channels=16,
-    window_products=761,
-    point_products=479,
-    values=114,  # the multipliers' limit; the published times would allow more
+    window_macs_per_cycle=761,
+    point_macs_per_cycle=479,
+    values_per_cycle=114,  # the multipliers' limit; the published times would allow more
 )
