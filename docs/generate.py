@@ -9,6 +9,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 from kneron_mdl.cli import cli
+from kneron_mdl.compiler.operator_tables import operator_tables
 from kneron_mdl.cpu_ops.table import support_table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -46,6 +47,7 @@ def python() -> Iterator[str]:
 
 def operators() -> Iterator[str]:
     yield "# Operators"
+    yield operator_tables()
     yield "## CPU knots"
     yield support_table()
 

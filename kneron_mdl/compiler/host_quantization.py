@@ -227,6 +227,10 @@ def _quantize_all(
         per_channel=True,
         activation_type=kind,
         weight_type=kind,
-        extra_options={"ActivationSymmetric": symmetric, "WeightSymmetric": symmetric},
+        extra_options={
+            "ActivationSymmetric": symmetric,
+            "WeightSymmetric": symmetric,
+            "QuantizeBias": mode == "u8-asym",  # with two 16-bit scales it would overflow int32
+        },
     )
     return onnx.load(folder / "quantized.onnx")

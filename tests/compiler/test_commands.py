@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from PIL import Image
 
@@ -231,6 +232,8 @@ def test_quantize_writes_standard_onnx(files, kneron, batch, mode, stored, least
     assert ("QuantizeLinear" in {node.op_type for node in model.graph.node}) != mode.startswith(
         "wo"
     )
+    if stored == np.uint8 and onnxruntime.__version__.startswith("1.20."):
+        stored = np.int8  # it runs no others with a scale for each channel
     assert {
         onnx.numpy_helper.to_array(x).dtype for x in model.graph.initializer if len(x.dims) > 1
     } == {np.dtype(stored)}

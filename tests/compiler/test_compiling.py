@@ -1,11 +1,13 @@
 """The pipeline as a whole, on every target."""
 
+import math
+
 import pytest
 
 import kneron_mdl as km
 from kneron_mdl import compiler
 from kneron_mdl.compiler.targets import TARGETS
-from tests.compiler.networks import Net, classifier, run_onnx, snr
+from tests.compiler.networks import Net, classifier, compiled_snrs, run_onnx, snr
 
 # A KL720 record for 16 weights of a 1x1 convolution has a header of 16 bytes.
 BYTES_A_WEIGHT = {"KL520": 1.05, "KL720": 2.1}
@@ -37,3 +39,12 @@ def test_the_id_0_is_refused():
     net = classifier()
     with pytest.raises(km.Error, match="no results for the id 0"):
         compiler.compile_model(net.model(), net.samples(2), model_id=0)
+
+
+def test_no_global_average_is_longer_than_the_vendor_documents():
+    net = Net((1, 3, 33, 40))
+    net.op("GlobalAveragePool", x=net.op("Relu", x=net.conv(3, 4)))
+    graph = compiler.import_model(net.model())
+    (average,) = (layer for layer in graph.layers if layer.finish.global_average)
+    assert math.prod(graph.values[average.inputs[0]].shape[2:]) <= 256
+    assert compiled_snrs(net)[0] > 30

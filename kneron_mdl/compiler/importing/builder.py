@@ -241,14 +241,18 @@ def _quantized(operand: Operand, scales: Sequence[float], zero_point: int) -> Op
     return replace(operand, scale=tuple(map(float, scales)), zero_point=(zero_point,))
 
 
+def option_names(kind: str) -> list[str]:
+    """The keywords that an operation takes."""
+    return sorted({*OPTIONS.get(kind, ()), *_MORE_OPTIONS.get(kind, ())})
+
+
 def _check_options(kind: str, options: dict[str, Any]) -> None:
     if kind not in TRANSLATIONS:
         raise InputError(
             f"unknown operation {kind!r}; choose from {', '.join(sorted(TRANSLATIONS))}"
         )
-    known = {*OPTIONS.get(kind, ()), *_MORE_OPTIONS.get(kind, ())}
-    if unknown := options.keys() - known:
-        choices = ", ".join(sorted(known)) or "none"
+    if unknown := options.keys() - set(option_names(kind)):
+        choices = ", ".join(option_names(kind)) or "none"
         raise InputError(f"{kind} has no option {min(unknown)!r}; it has {choices}")
 
 

@@ -20,7 +20,7 @@ from kneron_mdl.graph import Add, Concat, FloatFinish, Operator, Slice
 
 
 def rearrange(state: Lowering, node: Operator) -> None:
-    """Layout operators cost nothing while the NPU's value can stand for their result."""
+    """Free while the channels stay whole; otherwise like any other move, if the tensor is small."""
     name = node.inputs[0]
     if name not in state.views:
         raise NotOnNpu(REARRANGES_ON_HOST)
@@ -97,6 +97,7 @@ def _concat_in_space(state: Lowering, node: Operator, like: str, axis: int) -> N
 
 
 def split(state: Lowering, node: Operator) -> None:
+    """Along the channels, or like any other move."""
     axis = node.attributes.get("axis", 0)
     last, x = state.channel_order(node.inputs[0], axis), state.view(node.inputs[0]).value
     start = 0
@@ -108,6 +109,7 @@ def split(state: Lowering, node: Operator) -> None:
 
 
 def pad(state: Lowering, node: Operator) -> None:
+    """With zeros, or with a mirrored, repeated or wrapped border. A negative amount crops."""
     name = node.inputs[0]
     mode = node.attributes.get("mode", "constant")
     if mode == "constant" and state.constant(node, 2, 0) != 0:

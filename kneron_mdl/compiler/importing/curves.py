@@ -30,7 +30,7 @@ _NEWEST_OPSET = 24  # the first with all of those
 
 
 def curve(state: Lowering, node: Operator) -> None:
-    """A function of one tensor, with constants for each channel; the quantiser builds it."""
+    """Ramps for the whole function of one tensor that it is part of, however that is spelled."""
     if not try_curve(state, node):
         raise NotOnNpu("the NPU has functions of one tensor only")
 

@@ -59,14 +59,17 @@ def _view_for(state: Lowering, name: str, constants: Collection[np.ndarray]) -> 
 
 
 def activation(state: Lowering, node: Operator) -> None:
+    """A step for each channel, which joins the layer before it."""
     _step(state, node, node.inputs[0], **_FINISHES[node.op_type](node.attributes))
 
 
 def prelu(state: Lowering, node: Operator) -> None:
+    """One constant slope a channel."""
     _step(state, node, node.inputs[0], slope=state.constant(node, 1))
 
 
 def clip(state: Lowering, node: Operator) -> None:
+    """Constant limits, one pair a channel."""
     low, high = state.constant(node, 1, -np.inf), state.constant(node, 2, np.inf)
     _limit(state, node, node.inputs[0], low, high)
 
@@ -87,6 +90,7 @@ def _is_rectified(state: Lowering, name: str) -> bool:
 
 
 def extreme(state: Lowering, node: Operator) -> None:
+    """With a constant for each channel, or of two tensors."""
     if len(node.inputs) != 2:
         raise NotOnNpu("the NPU compares one tensor with one constant only")
     name, constant = _tensor_and_constant(state, node)
@@ -131,6 +135,7 @@ def _tensor_and_constant(state: Lowering, node: Operator) -> tuple[str, np.ndarr
 
 
 def batch_norm(state: Lowering, node: Operator) -> None:
+    """In evaluation mode; folded into a neighbour's weights where possible."""
     if node.attributes.get("training_mode") or any(node.outputs[1:]):
         raise NotOnNpu("it was exported for training; export the model in evaluation mode")
     shape = state.shape(node.inputs[0])
@@ -143,6 +148,7 @@ def batch_norm(state: Lowering, node: Operator) -> None:
 
 
 def multiply(state: Lowering, node: Operator) -> None:
+    """By a constant for each channel. `Mul` also takes two tensors, which become ramps."""
     name, constant = _tensor_and_constant(state, node)
     if constant is not None and (node.op_type == "Mul" or name == node.inputs[0]):
         return _step(state, node, name, scale=1 / constant if node.op_type == "Div" else constant)
@@ -158,6 +164,7 @@ def multiply(state: Lowering, node: Operator) -> None:
 
 
 def add(state: Lowering, node: Operator) -> None:
+    """With a constant for each channel, or of tensors that broadcast."""
     sign = -1 if node.op_type == "Sub" else 1
     if len(node.inputs) == 2:
         name, constant = _tensor_and_constant(state, node)

@@ -92,7 +92,7 @@ def _lower_output(state: Lowering, node: Operator, index: int) -> bool:
 
 
 def only_followed(state: Lowering, node: Operator) -> None:
-    """As part of a chain of moves, by the layers that do the whole chain."""
+    """Any chain of moves that picks along each axis, or is a space-to-depth or its inverse."""
     raise NotOnNpu("the NPU repeats and moves whole channels, rows, columns or blocks only")
 
 

@@ -24,6 +24,7 @@ def _pool_kernel(node: Operator) -> tuple[int, int]:
 
 
 def max_pool(state: Lowering, node: Operator) -> None:
+    """Any window that is not dilated, without the places of the maxima."""
     if any(node.outputs[1:]):
         raise NotOnNpu("the NPU does not give the positions of the maxima")
     kernel = _pool_kernel(node)
@@ -55,6 +56,7 @@ def _without_harmless_pad(state: Lowering, name: str, kernel: Sequence[int]) -> 
 
 
 def average_pool(state: Lowering, node: Operator) -> None:
+    """A depthwise convolution, corrected at the border where padding does not count."""
     x = state.image(node.inputs[0])
     kernel = _pool_kernel(node)
     strides, pads = window(state, node, kernel)
@@ -104,10 +106,12 @@ def _border_scaled(state: Lowering, node: Operator, x: str, factors: np.ndarray,
 
 
 def global_pool(state: Lowering, node: Operator) -> None:
+    """Over all rows and columns."""
     _reduce(state, node, state.image(node.inputs[0]))
 
 
 def reduce(state: Lowering, node: Operator) -> None:
+    """Over any of rows, columns and channels."""
     name = node.inputs[0]
     shape = state.shape(name)
     listed = np.ravel(node.attributes.get("axes", state.constant(node, 1, ())))

@@ -61,6 +61,7 @@ def _bias(state: Lowering, node: Operator, channels: int) -> np.ndarray:
 
 
 def conv(state: Lowering, node: Operator) -> None:
+    """One or two spatial axes, any groups and dilation, and constant weights."""
     state.refuse_in_tail(node, _NOT_TRAINED)
     vector = _long_vector(state, node)
     x = vector or state.image(node.inputs[0])
@@ -101,6 +102,7 @@ def _as_dense(layer: Layer, source: tuple[int, ...]) -> Dense:
 
 
 def conv_transpose(state: Lowering, node: Operator) -> None:
+    """Zeros between the pixels, then a convolution."""
     x, attributes = state.image(node.inputs[0]), node.attributes
     weights, groups = _weights(state, node, 1), attributes.get("group", 1)
     if len(weights) != state.shape(x)[1] or len(weights) % groups:
@@ -127,6 +129,7 @@ def conv_transpose(state: Lowering, node: Operator) -> None:
 
 
 def gemm(state: Lowering, node: Operator) -> None:
+    """By a constant matrix, on one vector or on each pixel's channels."""
     if node.attributes.get("transA"):
         raise NotOnNpu("the NPU does not transpose its input")
     weights = _weights(state, node, 1) * np.float32(node.attributes.get("alpha", 1))
@@ -138,6 +141,7 @@ def gemm(state: Lowering, node: Operator) -> None:
 
 
 def matmul(state: Lowering, node: Operator) -> None:
+    """By a constant matrix, along the last axis."""
     weights = _weights(state, node, 1)
     if weights.ndim != 2:
         raise NotOnNpu("the NPU multiplies by one constant matrix only")
@@ -164,6 +168,7 @@ def _product(state: Lowering, node: Operator, weights: np.ndarray, finish: Float
 
 
 def resize(state: Lowering, node: Operator) -> None:
+    """Nearest or bilinear, along rows and columns."""
     name, mode = node.inputs[0], node.attributes.get("mode", "nearest")
     source, result = state.shape(name), state.shape(node.outputs[0])
     cropping = node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"

@@ -207,11 +207,11 @@ def add_border(layer: Resample, walk: Fitting) -> Layer | None:
         return walk.insert(Add("", (), (), FloatFinish()), f"{layer.name}/sum", a, b)
 
     negation = Pass("", (), (), FloatFinish(np.full(walk.shape(x)[1], -1, np.float32)))
-    total = padded = shifted(x, places - start)
+    total = shifted(x, places - start)
     for place in np.flatnonzero(picks != within(places - start, size)):
         # Cutting out one row takes a layer for every few rows. Two masked copies differ by it.
         inward = places - place if place < start else place - places
-        copy = shifted(padded, np.where(inward >= 0, places - place + picks[place] + start, -1))
+        copy = shifted(total, np.where(inward >= 0, places - place + picks[place] + start, -1))
         rest = shifted(copy, np.where(inward > 0, places, -1))
         total = summed(total, summed(copy, walk.insert(negation, f"{layer.name}/minus", rest)))
     if axis == 0:
