@@ -2,6 +2,8 @@ from .board import Board as Board
 from .board import BoardInfo as BoardInfo
 from .board import Mismatch as Mismatch
 from .board import StoredModels as StoredModels
+from .board_test import FormsCertificate as FormsCertificate
+from .board_test import certify_compiler as certify_compiler
 from .certification import Certificate as Certificate
 from .certification import certify as certify
 from .certification import certify_saved as certify_saved

@@ -81,10 +81,7 @@ def certify(
 
     `tries` limits the simulations spent on looking for other rules; 0 only compares.
     """
-    if not is_board(device) or runs < 1 or seed < 0:
-        raise InputError(
-            "certify needs a board (usb or serial:PORT) or saved outputs, a run and a seed from 0"
-        )
+    check_request(device, runs, seed)
     nef = parser.load(source)
     models = nef.models if model_id is None else (nef.model(model_id),)
     # Small inputs first: the search simulates the first case that differs most often.
@@ -108,6 +105,14 @@ def certify(
     kind = device.partition(":")[0]
     compared = Certificate(verdict, nef.target, kind, zlib.crc32(nef.all_models), seed, records)
     return _with_rules(compared, cases, unused, tries, progress) if stable else compared
+
+
+def check_request(device: str, runs: int, seed: int) -> None:
+    """Raise unless inputs can be run as asked."""
+    if not is_board(device) or runs < 1 or seed < 0:
+        raise InputError(
+            "certify needs a board (usb or uart:PORT) or saved outputs, a run and a seed from 0"
+        )
 
 
 def certify_saved(

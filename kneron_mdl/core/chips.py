@@ -32,6 +32,7 @@ class Chip:
     # Tensors in DRAM
     rows_first = False  # the order is row, channel, column
     rgba_alignment = 4  # columns of 4W4C8B
+    weight_alignment = 16  # bytes; what the address of weight.bin is a multiple of
     strided = False  # a tensor has any rank, and strides say where its elements lie
     even_layouts: "tuple[str, ...]" = ()  # they clear bit 0 of a value, as all HL layouts do
 
@@ -123,6 +124,7 @@ KL720 = Chip(
     input_nodes=True,
     takes_yuv420=False,
     dram=(0x80220000, 0x80220000 + (75 << 20)),
+    weight_alignment=32,
     knot_operators="Add Sub Mul Div Exp Sqrt Cast Reshape Expand Softmax Gather Transpose "
     "InstanceNormalization LpNormalization",
     max_inputs=5,

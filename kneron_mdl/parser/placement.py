@@ -122,6 +122,7 @@ def _moved(model: Model, buffers: Mapping[str, Segment], address: int, generatio
     old = {**model.segments, "weights": weights}
     # Relocation may lengthen the stream, which moves the weights, which may lengthen it again.
     room = aligned(len(model.commands))
+    address += -(address + room) % find_chip(model.target).weight_alignment
     while True:
         segments = {**buffers, "weights": Segment(address + room, len(model.weights))}
         if segments["weights"].end >= 2**32:

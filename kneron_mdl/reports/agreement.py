@@ -1,7 +1,10 @@
 """Text about whether two devices agree."""
 
+from firmware_bridge.board_test import FormsCertificate
 from firmware_bridge.certification import Certificate
 from firmware_bridge.comparison import TensorDifference
+from kneron_mdl._support.notices import printable
+from kneron_mdl._support.text import table
 from kneron_mdl.npu_sim.program import candidates
 
 
@@ -40,6 +43,24 @@ def describe_certificate(result: Certificate) -> str:
     elif result.simulations:
         lines.append(f"Stopped after {result.simulations} simulations; --tries allows more.")
     return "\n".join(lines)
+
+
+def describe_forms(result: FormsCertificate) -> str:
+    """Each test model, and then the forms that are not confirmed."""
+    rows = [
+        (str(x.model_id), x.subject + " (optional)" * (not x.needed), x.status)
+        for x in result.results
+    ]
+    lines = [table([("Model", "Subject", "Result"), *rows])]
+    lines += [printable(f"Model {x.model_id}: {x.detail}") for x in result.results if x.detail]
+    for rule, (own, *_) in candidates(result.chip).items():
+        if (choice := getattr(result.rules, rule)) != own:
+            lines.append(f"The board has {rule}: {choice} (the simulator has {own})")
+    needed = [x for x in result.results if x.needed]
+    held = {form for x in needed if x.status == "holds" for form in x.forms}
+    doubtful = {form for x in needed for form in x.forms} - held
+    lines.append(f"{len(held)} of {len(held) + len(doubtful)} inferred forms hold on this board.")
+    return "\n".join([*lines, *(f"  not confirmed: {form}" for form in sorted(doubtful))])
 
 
 def _choice(result: Certificate, rule: str) -> str:

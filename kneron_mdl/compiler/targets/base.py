@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.float_layers import Curve, Product
 from kneron_mdl.compiler.planning import PREFERENCES
 from kneron_mdl.compiler.support import HostOperator, Verdict, float_finish, is_upsample, lacking
+from kneron_mdl.compiler.targets.board_tests import BoardTest
 from kneron_mdl.compiler.targets.emitting import Emitter, ModelReport
 from kneron_mdl.compiler.targets.restating import MAX_INPUT_CHANNELS
 from kneron_mdl.core.chips import Chip
@@ -96,6 +97,10 @@ class Target(ABC):
     @abstractmethod
     def emitter(self, graph: Graph, preference: str) -> Emitter[Any]:
         """A fixed-point graph, lowered and planned, and ready to be written."""
+
+    @abstractmethod
+    def board_tests(self) -> Iterator[BoardTest]:
+        """Small models that together have every inferred form, the plainest first."""
 
     def generate(
         self,

@@ -285,12 +285,16 @@ class Tracer:
         if isinstance(layer, Conv) and layer.finish.pools:
             node = TracedTensor(placed, operands, channels, 1, Height(1), rows.count)
             return self._band(self._add(node), 0, 1)
+        fitting = []
         for node in self._readers.get(operands, ()):
             if isinstance(node.layer, Conv | MaxPool):
                 row, phase = divmod(rows.start + node.layer.pads[0], rows.stride)
                 pads = (node.layer.pads[0], *placed.pads[1:])
                 if row >= 0 and not phase and same(node.layer, replace(placed, pads=pads)):
-                    return self._band(node, row, rows.count)
+                    fitting.append((node, row))
+        if fitting:  # layers that differ only in their top padding: the one that the band continues
+            going_on = ((n, row) for n, row in fitting if row <= n.height.seen < row + rows.count)
+            return self._band(*next(going_on, fitting[0]), rows.count)
         node = TracedTensor(placed, operands, channels, columns.count, Height())
         return self._band(self._add(node), 0, rows.count)
 

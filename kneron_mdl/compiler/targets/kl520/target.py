@@ -7,6 +7,7 @@ import numpy as np
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets.base import NumberFormat, Target
 from kneron_mdl.compiler.targets.kl520 import dense, finishes, geometry, support
+from kneron_mdl.compiler.targets.kl520.board_tests import board_tests
 from kneron_mdl.compiler.targets.kl520.emit import KL520Emitter
 from kneron_mdl.compiler.targets.kl520.lower import lower
 from kneron_mdl.compiler.targets.methods import describe
@@ -39,6 +40,7 @@ class KL520Target(Target):
     max_channels = geometry.MAX_SIDE
 
     fit = staticmethod(support.fit_layer)
+    board_tests = staticmethod(board_tests)
 
     def emitter(self, graph: Graph, preference: str) -> KL520Emitter:
         return KL520Emitter(lower(graph), preference)

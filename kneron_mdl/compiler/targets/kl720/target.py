@@ -6,6 +6,7 @@ from dataclasses import replace
 from kneron_mdl.compiler.targets.base import NumberFormat, Target
 from kneron_mdl.compiler.targets.kernels import groups_align, kernel_passes, pass_count, ungrouped
 from kneron_mdl.compiler.targets.kl720 import finishes, support
+from kneron_mdl.compiler.targets.kl720.board_tests import board_tests
 from kneron_mdl.compiler.targets.kl720.emit import KL720Emitter
 from kneron_mdl.compiler.targets.kl720.inferred import is_unseen
 from kneron_mdl.compiler.targets.kl720.lower import lower
@@ -35,6 +36,8 @@ class KL720Target(Target):
     strides = support.STRIDES
     max_average = support.MAX_AVERAGE
     max_channels = support.MAX_SIDE
+
+    board_tests = staticmethod(board_tests)
 
     def refusal(
         self, layer: Layer, sources: Sequence[tuple[int, ...]], result: tuple[int, ...]
