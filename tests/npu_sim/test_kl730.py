@@ -181,6 +181,14 @@ def test_damage_is_named(command, register, fields, message):
         Simulator(build("strided", tweak=tweak).model())
 
 
+def test_a_fetch_in_a_long_loop_is_damage():
+    model = build("strided").model()
+    listing = npu_sim.disassemble("KL730", model.commands)
+    looped = listing.replace("GETW queue=4\n", "DO\nGETW queue=4\nLOOP repeats=20000\n", 1)
+    with pytest.raises(km.FormatError, match="again and again"):
+        Simulator(replace(model, commands=npu_sim.assemble(looped)))
+
+
 @settings(max_examples=60)
 @given(st.sampled_from(CASES), st.sampled_from(["commands", "weights"]), st.data())
 def test_a_changed_bit_gives_one_of_our_errors_or_the_same_on_two_engines(case, part, data):

@@ -4,11 +4,15 @@ import functools
 import re
 import runpy
 import sys
+import warnings
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import onnxruntime
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import kneron_mdl as km
 from kneron_mdl import dram_formats, npu_sim
@@ -18,6 +22,7 @@ from kneron_mdl.npu_sim.simulator import Simulator
 from tests.conftest import ROOT
 from tests.graphs import random_inputs
 from tests.npu_sim.test_vectors import checksums
+from tests.parser.samples import with_word
 
 MODELS = {"blazeface": "kl730_faces", "pfld": "kl730_faces", "emotion": "kl630_emotion"}
 VECTORS = [f"{model}_{name}" for model in ("blazeface", "pfld") for name in ("woman", "noise")]
@@ -84,6 +89,18 @@ def test_the_listing_assembles_to_the_same_bytes(corpus, name):
     listing = npu_sim.disassemble(model.target, model.commands)
     assert not re.search(r"\.(word|half)", listing)
     assert npu_sim.assemble(listing) == model.commands
+
+
+@settings(max_examples=6)
+@given(st.sampled_from(list(MODELS)), st.sampled_from(["commands", "weights"]), st.data())
+def test_damage_behind_repaired_checksums_gives_only_our_errors(corpus, name, part, data):
+    stored = (corpus / MODELS[name] / f"{name}.nef").read_bytes()
+    content = bytes(getattr(opened(corpus, name)[0], part))
+    at = stored.index(content) + 4 * data.draw(st.integers(0, len(content) // 4 - 1))
+    damaged = km.load(with_word(stored, at, data.draw(st.integers(0, 2**32 - 1))))
+    with warnings.catch_warnings(), suppress(km.FormatError, km.UnsupportedError):
+        warnings.simplefilter("ignore", km.KneronWarning)
+        assert len(npu_sim.lift(damaged.model()).outputs) == len(damaged.model().outputs)
 
 
 def test_blazeface_follows_its_float_original(corpus):

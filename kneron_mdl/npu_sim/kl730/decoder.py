@@ -80,9 +80,12 @@ class Kl730Decoder(Decoder):
 
     def check(self, command: Command) -> None:
         if command.name in ("CONV", "PFUNC"):
+            if self.decoded.missing and command.offset in self._layer_at:
+                return  # another turn of a loop shows nothing new
             self._enter_layer(command)
         features.check(self, command)
-        if command.name == "GETW" and not command["GETW.decompress"]:
+        has_room = self._queued_bytes <= _MAX_QUEUED_BYTES
+        if command.name == "GETW" and not command["GETW.decompress"] and has_room:
             try:
                 self._fetch(command)  # here, so that unknown records are found after other features
             except FormatError as damage:
@@ -147,9 +150,8 @@ class Kl730Decoder(Decoder):
             self.unknown("a refetch while records wait", self._queues and not self.decoded.missing)
             data = self._ring.rewind(start, stop)
         else:
-            fetched = self.weight_range(command["GETW0.sa"], command["GETW1.len"])
-            self._ring.write(fetched)
-            data = fetched.tobytes()
+            data = self.weight_range(command["GETW0.sa"], command["GETW1.len"]).tobytes()
+            self._ring.write(data)
         self._queued_bytes += len(data)
         if self._queued_bytes > _MAX_QUEUED_BYTES:
             raise self.damaged(f"the stream has queued over {_MAX_QUEUED_BYTES} bytes of weights")
@@ -158,6 +160,8 @@ class Kl730Decoder(Decoder):
                 self._fetches[data] = list(filter(self._is_known, records.split_records(data)))
         if not self.decoded.missing:
             self._queues.extend(self._fetches[data])
+            if len(self._queues) * ENTRY > 2 * len(self.model.weights):
+                raise self.damaged("it queues the weights again and again without using them")
 
     def _is_known(self, record: records.Record) -> bool:
         if problem := records.record_form_problem(record, self._chip.bias_bits):

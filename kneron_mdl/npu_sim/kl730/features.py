@@ -94,7 +94,8 @@ def _check_transfer(notes: Decoder, command: Command) -> None:
     bank, banks = command.arguments["bank"], BANKS[command.name]
     if "DMAT" in command.isa.numbers:
         notes.expect_zero(["DMAT.nmem_en", "DMAT.ft_en"])
-    notes.expect(f"NMEM_{command.name}2.size", 1, 2)
+    notes.expect(size := f"NMEM_{command.name}2.size", 1, 2)
+    notes.unconfirmed("the order of the bytes of 16-bit values in DRAM", command[size] == 2)
     if bank >= len(banks):
         notes.unknown(f"{command.name} with bank {bank}")
         return
@@ -114,6 +115,8 @@ def _check_conv(notes: Decoder, command: Command) -> None:
     for field, meaning in _STAGES.items():
         if (stores or field == "HS") and command[field]:
             notes.unknown(f"{field} ({meaning})")
+    if stores and command["PCONV.pre_relu"]:
+        notes.expect_zero(["RELU.pre_relu_mode"])
     if stores and command["PCONV.trim"]:
         notes.expect("TRIM.mode", 1)
     if stores and command["PCONV.post_relu"]:

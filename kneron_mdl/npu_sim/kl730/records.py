@@ -71,21 +71,17 @@ class WeightRing:
     """The buffer that weights pass through, from which the latest can be queued again."""
 
     def __init__(self, size: int) -> None:
-        self._bytes = np.zeros(size, np.uint8)
-        self._position = 0
+        self._bytes = bytes(size)  # turned so that the write position is at both ends
 
-    def write(self, data: np.ndarray) -> None:
+    def write(self, data: bytes) -> None:
         """Pass fetched bytes through the ring."""
-        size = len(self._bytes)
-        self._position = (self._position + len(data)) % size
-        kept = data[-size:]
-        self._bytes[np.arange(self._position - len(kept), self._position)] = kept
+        self._bytes = self._bytes[len(data) :] + data[-len(self._bytes) :]
 
     def rewind(self, start_back: int, stop_back: int) -> bytes:
         """The bytes between two distances behind the write position, which moves to their end."""
-        behind = np.arange(self._position - start_back, self._position - stop_back)
-        self._position = (self._position - stop_back) % len(self._bytes)
-        return self._bytes[behind].tobytes()
+        ring, stop = self._bytes, len(self._bytes) - stop_back
+        self._bytes = ring[stop:] + ring[:stop]
+        return ring[len(ring) - start_back : stop]
 
 
 class RecordQueues:
