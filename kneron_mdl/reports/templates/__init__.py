@@ -1,0 +1,1 @@
+"""A package only so that the wheel takes these pages in."""
