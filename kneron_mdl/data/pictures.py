@@ -135,7 +135,7 @@ def _bits_to_drop(image: "Image") -> int:
     low, high = int(values.min()), int(values.max())
     if low < 0 or high > 0xFFFF:
         raise UnsupportedError(f"has values from {low} to {high}; save it with 8 or 16 bits")
-    if 0 < high <= 0xFF and image.mode.startswith("I;16"):
+    if 0 < high <= 0xFF and (image.mode.startswith("I;16") or image.format == "PNG"):
         warn("a 16-bit picture has no value above 255, so it is read as an 8-bit one")
     if 0xFF < high <= 0xFFF:
         warn("a 16-bit picture uses 12 bits at most, so its top byte is nearly black")

@@ -16,18 +16,22 @@ from kneron_mdl.graph import Operator
 
 # Checked against ONNX Runtime instead.
 WITHOUT_CASES = {"GlobalLpPool"}
-MODULES = {"Range": "rangeop"}
+MODULES = {"Range": "rangeop", "BatchNormalization": "batchnorm"}
+MODULES |= {"InstanceNormalization": "instancenorm"}
+MODULES |= {"GreaterOrEqual": "greaterequal", "LessOrEqual": "lessequal"}
 LEFT_OUT = (
     "training",
     # Counts what ceil_mode adds as padding, against ONNX's other cases and ONNX Runtime.
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):  # ONNX has corrected these since
+    LEFT_OUT += ("l2normalization_axis_0", "scales_linear_align", "scales_cubic_align")
 
 
 def module_of(op_type):
-    wanted = MODULES.get(op_type, op_type.lower())
+    wanted = MODULES.get(op_type), op_type.lower()  # their names differ between releases
     for module in pkgutil.iter_modules(node_cases.__path__):
-        if module.name.replace("_", "") == wanted:
+        if module.name.replace("_", "") in wanted:
             return f"{node_cases.__name__}.{module.name}"
     return None
 

@@ -131,7 +131,7 @@ def test_wrong_checkpoints_are_named(tmp_path):
     with pytest.raises(km.FormatError, match="damaged"):
         trainer.load_checkpoint(path)
     record = {"kneron_mdl.checkpoint": json.dumps({"version": 2})}
-    path.write_bytes(safetensors.numpy.save({}, record))
+    path.write_bytes(safetensors.numpy.save({"x": X}, record))
     with pytest.raises(km.UnsupportedError, match="version 2"):
         trainer.load_checkpoint(path)
     path.write_text("notes")
