@@ -12,17 +12,12 @@ class _Limit:
     """The limit belongs to the process: the first run to start sets it, the last restores it."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.lock = threading.Lock()
         self.runs = 0
         self.before: list[int] = []
 
 
 _limit = _Limit()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_limit.reset)
 
 
 @functools.cache
@@ -32,9 +27,8 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-@contextmanager
-def limited_threads(threads: int) -> Iterator[None]:
-    """Where runs overlap, the lowest of their limits holds."""
+def begin_limit(threads: int) -> None:
+    """Until `end_limit`. Where limits overlap, the lowest holds."""
     with _limit.lock:
         if not _limit.runs:
             _limit.before = [library.num_threads for library in _libraries()]
@@ -43,11 +37,29 @@ def limited_threads(threads: int) -> Iterator[None]:
             if threads < current or (threads > current and not _limit.runs):
                 library.set_num_threads(threads)
         _limit.runs += 1
+
+
+def end_limit() -> None:
+    with _limit.lock:
+        if _limit.runs == 1:
+            for library, before in zip(_libraries(), _limit.before, strict=True):
+                library.set_num_threads(before)
+        _limit.runs = max(_limit.runs - 1, 0)
+
+
+@contextmanager
+def limited_threads(threads: int) -> Iterator[None]:
+    begin_limit(threads)
     try:
         yield
     finally:
-        with _limit.lock:
-            _limit.runs -= 1
-            if not _limit.runs:
-                for library, before in zip(_libraries(), _limit.before, strict=True):
-                    library.set_num_threads(before)
+        end_limit()
+
+
+def _end_the_parents_limits() -> None:
+    _limit.lock, _limit.runs = threading.Lock(), min(_limit.runs, 1)
+    end_limit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_the_parents_limits)

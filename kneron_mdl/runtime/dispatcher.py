@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from kneron_mdl._support.threads import Latch, release, start_thread
 from kneron_mdl.core.errors import CancelledError, DeadlineError, StateError
+from kneron_mdl.runtime.forking import wait_for_at_forks
 from kneron_mdl.runtime.jobs import Job
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class Dispatcher:
         self._serving = threading.Lock()  # held by the worker that will look at the queue next
         self._doorbell = threading.Lock()  # released to wake that worker
         self._closed = False
+        wait_for_at_forks(self)
 
     def call(self, job: Job) -> Any:
         """Run a job and return its result."""
@@ -128,6 +130,11 @@ class Dispatcher:
                 job.future.cancel()
         with self._turn:
             pass
+
+    def work_in_other_thread(self) -> Job | None:
+        """The running job, unless it is the caller's own."""
+        running = self._running
+        return running[1] if running and running[0] != threading.get_ident() else None
 
     def _refuse_nesting(self) -> None:
         running = self._running

@@ -12,8 +12,10 @@ import traceback
 import warnings
 
 import numpy as np
+import threadpoolctl
 
 import kneron_mdl as km
+from kneron_mdl import cpu_ops
 from kneron_mdl.runtime import Pipeline, Trace
 from tests.runtime.networks import assert_same, compiled, samples, split
 
@@ -122,10 +124,36 @@ def fork(count):
         thread.join()
 
 
+def fork_in_product(count):
+    """OpenBLAS hangs the parent if its threads are at work."""
+    threadpoolctl.threadpool_limits(2, "blas")
+    matrix = np.ones((600, 600), np.float32)
+    cpu_ops.register("Large", lambda x: x * (matrix @ matrix)[0, 0])
+    session = km.Session(split("Large", domain="example"), device="cpu")
+
+    def blas_threads():
+        return [each["num_threads"] for each in threadpoolctl.threadpool_info()]
+
+    def keep_busy():
+        while True:
+            session.run(X)
+
+    session.run(X)
+    before = blas_threads()
+    threading.Thread(target=keep_busy, daemon=True).start()
+    faulthandler.dump_traceback_later(100, exit=True)
+    for _ in range(count):
+        time.sleep(0.01)
+        if not (child := os.fork()):
+            os._exit(blas_threads() != before)
+        assert os.waitpid(child, 0)[1] == 0
+    assert blas_threads() == before
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     try:
-        {"interrupt": interrupt, "fork": fork}[sys.argv[1]](int(sys.argv[2]))
+        globals()[sys.argv[1]](int(sys.argv[2]))
         print("survived", flush=True)
     except BaseException:
         traceback.print_exc()

@@ -185,7 +185,9 @@ def test_eight_threads_with_cancellations_and_timeouts():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork or interval timer")
-@pytest.mark.parametrize(("mishap", "count"), [("interrupt", 5000), ("fork", 20)])
+@pytest.mark.parametrize(
+    ("mishap", "count"), [("interrupt", 5000), ("fork", 20), ("fork_in_product", 8)]
+)
 def test_sessions_survive(mishap, count):
     command = [sys.executable, "-m", "tests.runtime.survival", mishap, str(count)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)

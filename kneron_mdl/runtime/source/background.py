@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from kneron_mdl._support.progress import Progress
 from kneron_mdl._support.threads import Latch, start_thread
 from kneron_mdl.core.errors import CancelledError, DeadlineError
+from kneron_mdl.runtime.forking import wait_for_at_forks
 
 T = TypeVar("T")
 
@@ -29,12 +30,17 @@ class Background(Generic[T]):
         self._given_up = False
         self._error: BaseException | None = None
         self._ended, self._process = Latch(), os.getpid()
+        wait_for_at_forks(self)
         start_thread(lambda: self._run(work), "kneron-mdl compiler")
 
     @property
     def is_lost(self) -> bool:
         """Whether a fork has left the work behind in the parent."""
         return self._process != os.getpid() and not self._ended.is_set
+
+    def work_in_other_thread(self) -> object:
+        """Itself, until the work has ended."""
+        return None if self._ended.is_set else self
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether `result` would return or raise at once, after waiting for that."""
