@@ -7,6 +7,7 @@ from kneron_mdl.npu_sim.steps import ceil_div
 
 GROUP = 16  # channels in an entry
 DENSE_ROWS = 8
+STRIDES = (2, 3)  # real streams have only the first
 # For each mode that real streams use: the output channels that the chip makes at a time.
 BATCHES = dict.fromkeys((records.BYPASS, records.DEPTHWISE, records.SCALE, records.ADD), GROUP) | {
     records.CONV3: 1,

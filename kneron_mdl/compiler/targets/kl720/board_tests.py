@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from kneron_mdl.compiler.targets.board_tests import BoardTest, Sketch
-from kneron_mdl.compiler.targets.kl720.finishes import relu_finish
+from kneron_mdl.compiler.targets.kl720.finishes import only_relu
 from kneron_mdl.graph import Add, FixedFinish, Graph, Layer, Pass, Slice, Value, build_graph
 from kneron_mdl.npu_sim.isa import instruction_set, words
 from kneron_mdl.npu_sim.kl720 import features, records
@@ -69,6 +69,9 @@ def _generated_forms() -> Iterator[BoardTest]:
 
     yield BoardTest("3x3 pools from the 2x2 pool, on negative data", _pools())
 
+    net = Sketch(3, 11, 13)
+    yield BoardTest("stride 3", net.graph(net.conv(net.conv("x", 32), 8, 3, 3)))
+
     for side in (7, 10):
         net = Sketch(3, side, side)
         x = net.average(net.conv("x", 64))
@@ -78,7 +81,7 @@ def _generated_forms() -> Iterator[BoardTest]:
 def _other_modes() -> Iterator[BoardTest]:
     """A board may hang on these, so they come last."""
     yield BoardTest("the chip's own pools, on negative data", _pools(), needed=False)
-    relu = _on_one_row(1, Pass("y", ("x",), ("y",), relu_finish(1)))
+    relu = _on_one_row(1, Pass("y", ("x",), ("y",), only_relu(FixedFinish.neutral(1))))
     for subject, mode in (("ReLU6", features.RELU6), ("sigmoid", _SIGMOID)):
         changed = partial(_with_activation, mode=mode)
         yield BoardTest(f"the chip's {subject}", relu, needed=False, changed=changed)
@@ -90,7 +93,7 @@ def _other_modes() -> Iterator[BoardTest]:
 def _pools() -> Graph:
     net = Sketch(3, 9, 12)
     x = net.conv("x", 16, activation=None)
-    outputs = [net.pool(x, 3, stride, (1, 1, 1, 1)) for stride in (1, 2)]
+    outputs = [net.pool(x, 3, stride, (1, 1, 1, 1)) for stride in (1, 2, 3)]
     rectified = net.conv("x", 16)
     return net.graph(*outputs, net.pool(rectified, 2, 1, (0, 0, 1, 1)))
 

@@ -258,8 +258,8 @@ def _crop(rows: Span, columns: Span, size: dict[str, int]) -> Registers:
 def _stages(task: Task) -> Registers:
     """What happens to the finished sums."""
     finish, settings = task.finish, {}
-    if task.stride == 2 and not task.skips:
-        settings["TRIM"] = {"w": 1, "hm": 1}
+    if task.stride > 1 and not task.skips:
+        settings["TRIM"] = {"w": task.stride - 1, "hm": 1 if task.stride == 2 else task.stride}
     if finish.global_sum:
         settings["GAP"] = {"col_acc": 1, "mul": int(finish.global_sum.multiplier.factor[0])}
     if has_activation(finish):

@@ -49,9 +49,8 @@ class KL720Emitter(Emitter[KL720Op]):
         """Also checks the stream against the rules that all real ones obey."""
         model, report = super().build(model_id, progress)
         faults = Faults(model_id)
-        # Any pool but the real one breaks rule P1, and is there because the user allowed it.
-        own_pools = any(inferred.is_unseen(op.pool) for op in self.lowered.ops if op.pool)
-        lint.check(model, faults, waived=["P1"] if own_pools else [])
+        waived = {rule for op in self.lowered.ops for rule in inferred.rules_beyond(op)}
+        lint.check(model, faults, waived)
         if findings := faults.findings():
             raise Error(
                 f"the compiler has made a faulty stream; please report this: {findings[0].message}"

@@ -33,6 +33,14 @@ def forms_of(op: KL720Op) -> Iterator[str]:
             yield from _conv_forms(task, task.layer)
 
 
+def rules_beyond(op: KL720Op) -> Iterator[str]:
+    """The linter's rules that only bound what real streams use, and that it goes beyond."""
+    if op.pool and is_unseen(op.pool):
+        yield "P1"
+    if op.tasks[-1].stride > 2:
+        yield "C4"
+
+
 def is_unseen(pool: MaxPool) -> bool:
     """Whether it is other than the one pool of real streams."""
     return (pool.kernel, pool.strides) != ((2, 2), (2, 2)) or max(pool.pads) > 0
@@ -56,6 +64,8 @@ def _conv_forms(task: Task, layer: Conv) -> Iterator[str]:
     in_passes, padded = len(task.passes) > 1, max(layer.pads) > 0
     if in_passes and (task.mode != records.CONV_RGBA or task.stride > 1):
         yield "a kernel in several passes, other than in a first layer with stride 1"
+    if task.stride > 2:
+        yield f"a stride of {task.stride}"
     if max(layer.pads) > _SEEN_PAD:
         yield f"padding of over {_SEEN_PAD}"
     if task.mode == records.DEPTHWISE and (padded or task.stride > 1):
@@ -67,4 +77,4 @@ def _conv_forms(task: Task, layer: Conv) -> Iterator[str]:
         and task.stride > 1
         and task.shape[0] > sizes.GROUP * layer.groups
     ):
-        yield "a 3x3 layer with stride 2 on several groups of input channels"
+        yield "a 3x3 layer with a stride on several groups of input channels"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl.compiler.targets.kernels import depthwise_copy
+from kneron_mdl.compiler.targets.kernels import depthwise_copy, exact_pads
 from kneron_mdl.compiler.targets.kl720 import support
 from kneron_mdl.compiler.targets.restating import Restating
 from kneron_mdl.compiler.walker import in_place_of
@@ -20,6 +20,8 @@ def padded_copy(walk: Restating, source: str, pads: Pads = (0, 0, 0, 0)) -> Conv
 def resample(layer: Resample, walk: Restating) -> Layer | str:
     """Plain repetitions, by one prime factor of the columns at a time, and then the padding."""
     source = walk.planar(layer.inputs[0])
+    if max(map(support.skipping, (layer.rows, layer.columns))) > 1:
+        return _skipped_first(layer, walk, source)
     rows, columns = map(support.repetition, (layer.rows, layer.columns), walk.chw(source)[1:])
     down = rows[:2]
     if rows.factor > 2 and columns.factor > 1:  # rows go through DRAM, so while they are short
@@ -36,6 +38,25 @@ def resample(layer: Resample, walk: Restating) -> Layer | str:
             return walk.add(in_place_of(layer, last, source))
         source = walk.add(walk.named(last, f"{layer.name}/repeated", source))
     return in_place_of(layer, padded_copy(walk, source, pads), source)
+
+
+def _skipped_first(layer: Resample, walk: Restating, source: str) -> Layer:
+    """A copy with strides, and then whatever is left to do along the other axis."""
+    strides, starts, counts, rest = [], [], [], []
+    size = walk.chw(source)[1:]
+    for picks, length in zip((layer.rows, layer.columns), size, strict=True):
+        skips = support.skipping(picks) > 1
+        strides.append(support.skipping(picks))
+        starts.append(int(picks[0]) if skips else 0)
+        counts.append(len(picks) if skips else length)
+        rest.append(np.arange(len(picks)) if skips else picks)
+    copy = padded_copy(walk, source, (-starts[0], -starts[1], 0, 0))
+    copy = replace(copy, strides=(strides[0], strides[1]))
+    copy = replace(copy, pads=exact_pads(copy, counts, size))
+    if all(np.array_equal(x, np.arange(count)) for x, count in zip(rest, counts, strict=True)):
+        return in_place_of(layer, copy, source)
+    source = walk.insert(copy, f"{layer.name}/skipped", source)
+    return replace(layer, inputs=(source,), rows=rest[0], columns=rest[1])
 
 
 def _repeat(walk: Restating, source: str, *axes: tuple[int, bool]) -> Resample:

@@ -1,6 +1,6 @@
 """Restating a graph in layers that each are one operation of the KL720, with no value changed.
 
-What remains: convolutions with stride 1 or 2, 2x2 pools, bare additions, plain repetitions of rows
+What remains: convolutions with stride 1, 2 or 3, pools, bare additions, plain repetitions of rows
 and columns, and concats and slices at multiples of 16 channels.
 """
 
@@ -81,7 +81,7 @@ def _conv(layer: Conv, walk: Restating) -> Layer | str:
         sums = walk.insert(bare, f"{layer.name}/before_relu", source)
         return in_place_of(layer, Pass("", (), (), finishes.only_relu(finish)), sums)
     layer = _with_simplest_strides(replace(layer, finish=finish), walk)
-    return _in_halving_steps(layer, walk) or walk.add(layer)
+    return _in_equal_strides(layer, walk) or walk.add(layer)
 
 
 def _with_simplest_strides(layer: Conv, walk: Restating) -> Conv:
@@ -94,8 +94,8 @@ def _with_simplest_strides(layer: Conv, walk: Restating) -> Conv:
     return replace(layer, pads=exact_pads(layer, counts, shape[1:]))
 
 
-def _in_halving_steps(layer: Conv, walk: Restating) -> Layer | None:
-    """The chip's only stride is 2 along both axes, and for a 1x1 convolution only on even sizes."""
+def _in_equal_strides(layer: Conv, walk: Restating) -> Layer | None:
+    """The chip has 2 or 3 along both axes, and for a 1x1 convolution only 2 on even sizes."""
     source, (down, across) = layer.inputs[0], layer.strides
     pointwise = layer.kernel == (1, 1) and source != walk.picture
     if (down, across) == (1, 1):
@@ -107,22 +107,24 @@ def _in_halving_steps(layer: Conv, walk: Restating) -> Layer | None:
         pick = replace(padded_copy(walk, source, layer.pads), strides=layer.strides)
         picked = walk.insert(pick, f"{layer.name}/picked", source)
         return replace(layer, inputs=(picked,), strides=(1, 1), pads=(0, 0, 0, 0))
-    if (down, across) == (2, 2):
+    if down == across in sizes.STRIDES:
         return None
-    if min(down, across) > 1:
-        halved = walk.insert(replace(layer, strides=(2, 2)), f"{layer.name}/stride_2", source)
-        rest = replace(padded_copy(walk, halved), strides=(down // 2, across // 2))
-        return in_place_of(layer, rest, halved)
+    if step := next((x for x in sizes.STRIDES if down % x == across % x == 0), None):
+        first = walk.insert(replace(layer, strides=(step, step)), f"{layer.name}/strided", source)
+        rest = replace(padded_copy(walk, first), strides=(down // step, across // step))
+        return in_place_of(layer, rest, first)
     last = replace(layer, pads=(0, 0, 0, 0))
     if not pointwise or any(layer.pads[:2]) or max(layer.pads) > 0:
         source = walk.insert(replace(layer, strides=(1, 1)), f"{layer.name}/stride_1", source)
         last = padded_copy(walk, source)
-    # Doubling the axis that has no stride gives it one.
-    doubled = repeated(walk, source, 1 + (down == 1), 1 + (across == 1), layer.name)
-    last = replace(last, strides=(max(down, 2), max(across, 2)))
+    # Repeating the axis that lacks a factor of the other's stride gives it that factor.
+    step = support.prime_factors(down * across)[0]
+    factors = [step if stride % step else 1 for stride in (down, across)]
+    larger = repeated(walk, source, factors[0], factors[1], layer.name)
+    last = replace(last, strides=(down * factors[0], across * factors[1]))
     counts = result_size(layer, walk.chw(layer.inputs[0]))
     return in_place_of(
-        layer, replace(last, pads=exact_pads(last, counts, walk.chw(doubled)[1:])), doubled
+        layer, replace(last, pads=exact_pads(last, counts, walk.chw(larger)[1:])), larger
     )
 
 

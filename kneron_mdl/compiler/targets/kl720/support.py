@@ -23,6 +23,7 @@ from kneron_mdl.graph import (
     Slice,
 )
 from kneron_mdl.graph.dispatch import LayerTable
+from kneron_mdl.npu_sim.kl720 import sizes
 from kneron_mdl.npu_sim.steps import Shape
 
 MAX_SIDE = 8191  # as on the KL520; the fields hold more, but nothing larger has been seen
@@ -85,6 +86,17 @@ def repetition(picks: np.ndarray, size: int) -> Repetition:
     raise UnsupportedError("the NPU repeats or spaces rows and columns by whole ratios only")
 
 
+def is_stride(step: int) -> bool:
+    """Whether the chip's strides, one after another, can make this step."""
+    return set(prime_factors(step)) <= set(sizes.STRIDES)
+
+
+def skipping(picks: np.ndarray) -> int:
+    """The step of picks that take every so many samples of an axis, or else 1."""
+    steps = set(np.diff(picks).tolist())
+    return max(steps.pop(), 1) if len(steps) == 1 and picks.min() >= 0 else 1
+
+
 def prime_factors(number: int) -> list[int]:
     """In rising order."""
     least = next((n for n in range(2, number + 1) if number % n == 0), None)
@@ -114,8 +126,8 @@ def _conv_reason(layer: Conv, shape: Shape) -> str | None:
 @_REASONS.register(MaxPool)
 def _window_reason(layer: Conv | MaxPool, shape: Shape) -> str | None:
     steps = zip(layer.strides, result_size(layer, shape), strict=True)
-    if any(stride & stride - 1 and count > 1 for stride, count in steps):
-        return f"its strides are {tuple(layer.strides)}; the NPU can do powers of two"
+    if any(count > 1 and not is_stride(stride) for stride, count in steps):
+        return f"its strides are {tuple(layer.strides)}; the NPU can do products of 2 and 3"
     if max(layer.pads) > MAX_PAD:
         return f"it pads by {max(layer.pads)}; the limit is {MAX_PAD}"
     return None
@@ -123,8 +135,14 @@ def _window_reason(layer: Conv | MaxPool, shape: Shape) -> str | None:
 
 @_REASONS.register(Resample)
 def _resample_reason(layer: Resample, shape: Shape) -> str | None:
+    axes = layer.rows, layer.columns
+    if not all(is_stride(skipping(picks)) for picks in axes):
+        return "the NPU skips rows and columns in steps that are products of 2 and 3"
     try:
-        rows, columns = map(repetition, (layer.rows, layer.columns), shape[1:])
+        rows, columns = (
+            repetition(picks, size) if skipping(picks) == 1 else Repetition(1, False, 0, 0)
+            for picks, size in zip(axes, shape[1:], strict=True)
+        )
     except UnsupportedError as error:
         return str(error)
     if max(prime_factors(columns.factor), default=1) > MAX_INTERLEAVING:

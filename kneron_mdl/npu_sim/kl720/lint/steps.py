@@ -105,8 +105,10 @@ class ConvCommand:
         """The size of what a finishing command stores."""
         if self.has_stage("gap"):
             return 1, 1
-        step = 2 if self.has_stage("trim") else 1
-        return ceil_div(self.sums[0], step), ceil_div(self.sums[1], step)
+        if not self.has_stage("trim"):
+            return self.sums
+        down, across = self.command["TRIM.hm"], self.command["TRIM.w"] + 1
+        return ceil_div(self.sums[0], down + (down < 2)), ceil_div(self.sums[1], across)
 
     @property
     def source(self) -> Area:

@@ -33,6 +33,9 @@ _SHIFTS = np.array([-4, 0, 1, 2, 4, 8])
 class Network:
     """Adds layers with random numbers, scaled so that results spread over the int8 range."""
 
+    strides = (1, 2, (1, 2), (4, 2))
+    pools = ((2, 2), (3, 2), (2, 1), (3, 1), (5, 1), (4, 4), (5, 2), (1, 2))  # sizes and strides
+
     def __init__(self, shape, seed=0):
         self.rng = np.random.default_rng(seed)
         self.values = {"x": Value((1, *shape), "int8", (1.0,), (7,))}
@@ -222,10 +225,10 @@ class _Drawing:
         pads = [self.pick(size // 2, 0, size - 1) for size in kernel * 2]
         for axis, size in enumerate(self.net.shape(source)[1:]):
             pads[axis + 2] = max(pads[axis + 2], kernel[axis] - size - pads[axis])
-        return {"kernel": kernel, "stride": self.pick(1, 2, (1, 2), (4, 2)), "pads": pads}
+        return {"kernel": kernel, "stride": self.pick(*self.net.strides), "pads": pads}
 
     def pool(self, source):
-        size, stride = self.pick((2, 2), (3, 2), (2, 1), (3, 1), (5, 1), (4, 4), (5, 2), (1, 2))
+        size, stride = self.pick(*self.net.pools)
         pads = tuple(self.pick(0, size // 2) for _ in range(4))
         if min(self.net.shape(source)[1:]) < size:
             return source

@@ -14,6 +14,9 @@ from tests.compiler.targets.kl520 import networks
 class Network(networks.Network):
     """The KL520's builder with this chip's numbers. It has no scale, and two activations."""
 
+    strides = (*networks.Network.strides, 3, (6, 1))
+    pools = (*networks.Network.pools, (3, 3))
+
     def stages(self, finish, activation=None, scale=False):
         channels = len(finish.bias)
         if activation in ("leaky", "parametric"):

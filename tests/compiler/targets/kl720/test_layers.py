@@ -1,0 +1,100 @@
+"""Layers that random graphs seldom have, and what the generator refuses."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from kneron_mdl import parser
+from kneron_mdl._support.notices import KneronWarning
+from kneron_mdl.compiler.targets.kl720 import TARGET
+from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.graph import Resample
+from tests.compiler.targets.kl720.checks import checked, compile_graph, forms
+from tests.compiler.targets.kl720.networks import Network
+from tests.compiler.targets.kl720.test_random_graphs import bands_of_at_most
+
+
+@pytest.mark.parametrize("tallest_band", [6, 99])
+def test_a_1x1_convolution_skips_rows_as_real_streams_do(tallest_band):
+    net = Network((3, 24, 20))
+    x = net.conv("x", 40)
+    graph = net.graph(net.add(net.conv(x, 24, 1, 2), net.conv(net.pool(x), 24)))
+    with bands_of_at_most(tallest_band):
+        assert forms(checked(graph)) <= {"a layer that reads only some rows of what is on the chip"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        (np.arange(1, 13, 3), np.arange(2, 20, 3)),
+        (np.arange(0, 13, 6), np.arange(20)),
+        (np.arange(26) // 2, np.arange(1, 20, 4)),
+        (np.arange(65) // 5, np.arange(120) // 6),
+    ],
+)
+def test_rows_and_columns_are_skipped_or_repeated(rows, columns):
+    net = Network((3, 13, 20))
+    checked(net.graph(net.put(Resample, [net.conv("x", 20)], rows, columns)))
+
+
+def test_one_value_for_each_channel_spreads_over_a_plane_that_is_cut_into_bands():
+    net = Network((3, 44, 34))
+    x = net.conv("x", 20)
+    plane = net.put(Resample, [net.average(x)], np.zeros(44, int), np.zeros(34, int))
+    with bands_of_at_most(10):
+        checked(net.graph(net.add(x, plane)))
+
+
+def test_a_dense_layer_on_a_tall_map_lifts():
+    net = Network((1, 70, 5))
+    checked(net.graph(net.dense("x", 8)))
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (5, 1), (9, 1)])
+def test_the_chips_own_pools_are_used_only_when_allowed_and_move_less(size, stride):
+    net = Network((3, 20, 20))
+    graph = net.graph(net.pool(net.conv("x", 32, activation=None), size, stride, (size // 2,) * 4))
+    composed, own = checked(graph), checked(graph, inferred_modes=True)
+    assert f"the chip's 3x3 pool with stride {stride}" in forms(own) - forms(composed)
+    assert own.traffic_bytes < composed.traffic_bytes / 2
+
+
+def test_tensors_that_fit_stay_on_the_chip():
+    net = Network((3, 32, 32))
+    x = net.conv("x", 32)
+    for _ in range(3):
+        x = net.add(x, net.conv(net.conv(x, 64), 32, 1, activation=None), "relu")
+    report = checked(net.graph(net.average(x)))
+    assert (report.work_bytes, report.read_bytes, report.written_bytes) == (0, 4 * 32 * 32, 32 * 16)
+
+
+def test_the_weights_of_every_model_start_at_a_multiple_of_32():
+    nets = {key: Network((1, key, 4)) for key in range(1, 9)}
+    graphs = {key: net.graph(net.conv("x", key, key)) for key, net in nets.items()}
+    nef = parser.load(TARGET.generate(graphs).nef)
+    assert {model.segments["weights"].address % 32 for model in nef.models} == {0}
+    assert nef.models[0].generation == "legacy"
+
+
+def test_more_outputs_than_the_firmware_takes_get_a_warning():
+    net = Network((1, 2, 2))
+    with pytest.warns(KneronWarning, match="has 45 outputs"):
+        compile_graph(net.graph(*(net.conv("x", 1) for _ in range(45))))
+
+
+def test_what_the_chip_cannot_hold_is_refused_with_the_layer():
+    def refused(match, make, shape=(3, 12, 12)):
+        net = Network(shape)
+        with pytest.raises(UnsupportedError, match=match):
+            compile_graph(net.graph(make(net)))
+
+    def with_other_blocks(net):
+        net.conv(net.conv("x", 32), 8)
+        net.layers[-1] = dataclasses.replace(net.layers[-1], block_channels=8)
+        return net.layers[-1].name
+
+    refused("conv0: .* products of 2 and 3", lambda net: net.conv("x", 8, stride=5))
+    refused("conv1: .* every 16 input channels", with_other_blocks)
+    refused("conv0: its sum_shift is 2", lambda net: net.conv("x", 1, sum_shift=np.array([2])))
+    refused("MiB for its output buffer", lambda net: net.conv("x", 64), (3, 512, 512))
