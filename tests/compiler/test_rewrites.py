@@ -265,6 +265,11 @@ def test_a_norm_is_made_of_means_curves_and_a_product(name):
     assert sum(kind.endswith("Normalization") for kind in in_a_session) == 1
 
 
+@pytest.mark.parametrize("name", ["bilinear", "transposed 2x2"])
+def test_check_names_the_knot_among_the_pieces(name):
+    assert compiler.check(between_convolutions(EXACT[name]).model())[1].place == "knot"
+
+
 def test_focus_and_its_convolution_are_one_layer():
     net = Net((1, 3, H, W))
     focus(net)

@@ -1,6 +1,6 @@
 """An imported model on a target, with a verdict for each node of the source."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,15 +66,18 @@ def place(
         refused: dict[str, str] = {}
         for layer, verdict in fitting.verdicts.items():
             if not isinstance(layer, Operator):
-                outcomes[lowered.operators[layer]] = verdict.place, verdict.reason
+                name = lowered.operators[layer]
+                if _PLACES.index(verdict.place) >= _PLACES.index(outcomes[name][0]):
+                    outcomes[name] = verdict.place, verdict.reason
                 if verdict.place == "host":
-                    refused.setdefault(lowered.operators[layer], verdict.reason)
+                    refused.setdefault(name, verdict.reason)
         if not refused:
             break
         on_host.update(refused)
     graph = fused(graph, target)
     outcomes.update({name: ("host", reason) for name, reason in lowered.kept.items()})
-    pieces = {name: origins[lowered.operators[x]] for name, x in fitting.origins.items()}
+    made_for = {name: lowered.operators[x] for name, x in fitting.origins.items()}
+    working = {made_for.get(layer.name, layer.name) for layer in graph.layers}
     approximations = []
     for layer, how in fitting.approximations.items():
         node = origins[lowered.operators[layer]]
@@ -82,8 +85,8 @@ def place(
     return Network(
         graph,
         target,
-        _verdicts(traced, graph, outcomes, origins),
-        {**pieces, **origins},
+        _verdicts(traced, graph, outcomes, origins, working),
+        {**{name: origins[operator] for name, operator in made_for.items()}, **origins},
         channels_last(traced, tracer.is_channels_last),
         tracer.pixel_scaling,
         tuple(approximations),
@@ -106,16 +109,19 @@ def _verdicts(
     graph: Graph,
     outcomes: Mapping[str, tuple[str, str]],
     origins: Mapping[str, Node],
+    working: Container[str],
 ) -> tuple[Verdict, ...]:
-    """For each source node, the worst outcome among the operators that do its work."""
-    kept = {layer.name for layer in graph.layers}
+    """For each source node, the worst outcome among the operators that do its work.
+
+    `working` has the operators of which anything is left in the graph.
+    """
     rearranged = _rearranged_between_layers(graph)
     obstacles = {x.name for x in traced.layers if not rearranged.isdisjoint(x.outputs)}
     found: dict[Node, list[Verdict]] = {}
     for name, (place, reason) in outcomes.items():
         if name in obstacles and (place == "npu" or reason == REARRANGES_ON_HOST):
             place, reason = "host", OBSTACLE
-        elif place != "npu" and name not in kept:
+        elif place != "npu" and name not in working:
             place, reason = "npu", _NO_WORK
         node = origins[name]
         found.setdefault(node, []).append(Verdict(node.name, node.op_type, place, reason))
