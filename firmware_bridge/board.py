@@ -184,11 +184,14 @@ class Board(ABC):
         self._progress(f"verify {region.name}", len(region.data), len(region.data))
         return None
 
+    def _has_spl(self) -> bool:
+        return bool(self._read(0, 4).strip(ERASED))
+
     def _describe_stored_firmware(self) -> str:
         layout = FIRMWARE_MAPS.get(self.flash_map.name)
         if layout is None:
             return "a product's own"
-        if not self._read(0, 4).strip(ERASED):
+        if not self._has_spl():
             return "none: the flash has no second-stage loader"
         mode = self._read(layout.loader.mode_address, len(FROM_FLASH)) if layout.loader else b""
         if mode in (FROM_FLASH, FROM_USB):

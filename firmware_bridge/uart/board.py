@@ -5,6 +5,7 @@ from firmware_bridge.families import find_family
 from firmware_bridge.flash_contents import ERASED, FlashContents
 from firmware_bridge.model_image import FlashReport, saying_what_is_left, stored_info
 from firmware_bridge.uart.flash_writer import FlashWriter, Unit, cut_into_units
+from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.core.flash_maps import FLASH_MAPS, INFO_BYTES, FlashMap
 from kneron_mdl.core.stub_client import Programmer
@@ -73,5 +74,9 @@ class UartBoard(Board):
                 self.check_stub_erases(batches[0][0])
                 for batch in batches:
                     self.writer.write(batch)
+        if not self._has_spl():
+            warn(
+                "the flash has no second-stage loader, so it cannot boot; add the SDK's boot_spl.bin"
+            )
         skipped = sum(map(len, units)) - written
         return FlashReport(written, skipped, self.programmer.retries, link.now() - start)

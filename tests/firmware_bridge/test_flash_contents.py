@@ -145,6 +145,15 @@ def test_kl720_firmware_goes_to_the_first_slot_and_that_boots(
     assert not virtual.complaints
 
 
+def test_firmware_on_a_blank_flash_is_not_said_to_boot(tmp_path):
+    contents = plan_firmware(saved(tmp_path, kl720_firmware()))
+    with (
+        on_port(bench.board("kl720-nand")) as board,
+        pytest.warns(UserWarning, match="cannot boot"),
+    ):
+        board.write(contents)
+
+
 @pytest.mark.parametrize("path", ["kdp2", "kdp"])
 def test_a_kl720_on_usb_takes_firmware_into_its_other_slot(tmp_path, path):
     images, virtual = kl720_firmware(), booted("kl720-nand", path)
