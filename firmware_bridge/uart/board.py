@@ -75,8 +75,6 @@ class UartBoard(Board):
                 for batch in batches:
                     self.writer.write(batch)
         if not self._has_spl():
-            warn(
-                "the flash has no second-stage loader, so it cannot boot; add the SDK's boot_spl.bin"
-            )
+            warn("the flash has no second-stage loader, so it cannot boot; add boot_spl.bin")
         skipped = sum(map(len, units)) - written
         return FlashReport(written, skipped, self.programmer.retries, link.now() - start)

@@ -17,6 +17,7 @@ from firmware_bridge.uart.ram_boot import start_from_ram
 from firmware_bridge.uart.stubs import VENDOR_STUB
 from firmware_bridge.usb.flasher import flash_usb
 from kneron_mdl import parser
+from kneron_mdl._support.guard import one_job, outside_the_job
 from kneron_mdl.cli._board_options import (
     SECONDS,
     Outcome,
@@ -245,7 +246,8 @@ def _run_arguments(
     from kneron_mdl.cli.run import command as run
 
     arguments = [*(str(path.absolute()) for path in (file, *inputs)), *options]
-    with run.make_context("kneron-mdl run", list(arguments)) as context:
+    # A job of its own, or the outputs would count twice when `run` really starts.
+    with outside_the_job(), one_job(), run.make_context("kneron-mdl run", [*arguments]) as context:
         model = nef.model(context.params["model_id"])
     for path in inputs:
         if not path.is_file():

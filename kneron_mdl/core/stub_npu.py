@@ -61,7 +61,7 @@ class StubNpu(Npu):
         if state != DDR_STARTED:
             self._start_ddr()
         self.reset()  # what an earlier host left running would spoil the test
-        self._test_ddr(end_address)
+        self._test_ddr(end_address, keep=state == DDR_STARTED)
         self._probe(trust_probe)
 
     def add_program(self, program: "Program", segments: "Segments") -> None:
@@ -176,18 +176,19 @@ class StubNpu(Npu):
             raise DeviceError("%s; press reset before trying again" % error)
         self.stub.note(DDR_STARTED)
 
-    def _test_ddr(self, end_address: int) -> None:
+    def _test_ddr(self, end_address: int, keep: bool) -> None:
         """A word on each address line finds a smaller DDR, and a block tries the data lines."""
         first = self.registers.DDR
         offsets = [0] + [1 << bit for bit in range(2, 32) if first + (1 << bit) < end_address]
-        self._try_patterns([(first + at, words(0xA5C30000 + n)) for n, at in enumerate(offsets)])
+        marks = [(first + at, words(0xA5C30000 + n)) for n, at in enumerate(offsets)]
+        self._try_patterns(marks, keep)
         noise = [0x9E3779B1 * n * n * n & 0xFFFFFFFF for n in range(1, 1 + _TEST_BYTES // 4)]
-        self._try_patterns([(first, words(*noise))])
+        self._try_patterns([(first, words(*noise))], keep)
 
-    def _try_patterns(self, patterns: "list[tuple[int, bytes]]") -> None:
+    def _try_patterns(self, patterns: "list[tuple[int, bytes]]", keep: bool) -> None:
         stub = self.stub
         # What an earlier host loaded is put back, since sending it again takes long.
-        saved = [(at, stub.read_memory(at, len(data))) for at, data in patterns]
+        saved = [(at, stub.read_memory(at, len(data))) for at, data in patterns if keep]
         for at, data in patterns:
             stub.write_memory(at, data)
         for at, data in patterns:
