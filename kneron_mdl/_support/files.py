@@ -1,8 +1,7 @@
 """Writing files so that nothing is lost."""
 
-import hashlib
 import os
-import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,7 +29,7 @@ def atomic_writer(target: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator
             stream.flush()
             os.fsync(stream.fileno())
         with suppress(OSError):  # a new file, or a file system without modes
-            shutil.copymode(path, partial)
+            partial.chmod(stat.S_IMODE(path.stat().st_mode))
         refuse_overwrite(target)  # the block may have read it
         os.replace(partial, path)
     except OSError as error:
@@ -55,5 +54,7 @@ def fitting_name(stem: str, suffix: str = "") -> str:
     whole = (stem + suffix).encode(errors="backslashreplace")
     if len(whole) <= _MAX_NAME_BYTES:
         return stem + suffix
+    import hashlib  # loading OpenSSL would delay every command
+
     start = stem[:50]  # a character takes four bytes at most
     return f"{start}-{hashlib.sha256(whole).hexdigest()[:16]}{suffix}"

@@ -1,7 +1,6 @@
 """The file beside a NEF that says what a NEF cannot: pre-processing, names, and the tail."""
 
 import base64
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -80,7 +79,7 @@ def parse_descriptions(text: str, nef: bytes) -> dict[int, ModelDescription]:
             return {}
         if content["version"] > VERSION:
             raise UnsupportedError("a newer kneron_mdl wrote it")
-        if content["nef_sha256"] != hashlib.sha256(nef).hexdigest():
+        if content["nef_sha256"] != _digest(nef):
             raise FormatError("it describes another build of the NEF")
         return {int(entry["id"]): _parse_entry(entry) for entry in content["models"]}
     except (
@@ -94,9 +93,15 @@ def parse_descriptions(text: str, nef: bytes) -> dict[int, ModelDescription]:
         raise FormatError(f"it is damaged ({type(error).__name__}: {error})") from error
 
 
+def _digest(nef: bytes) -> str:
+    import hashlib  # loading OpenSSL would delay the models that have no description
+
+    return hashlib.sha256(nef).hexdigest()
+
+
 def format_descriptions(models: Mapping[int, ModelDescription], nef: bytes) -> str:
     """The text of the file for this NEF."""
-    head = {"kind": _KIND, "version": VERSION, "nef_sha256": hashlib.sha256(nef).hexdigest()}
+    head = {"kind": _KIND, "version": VERSION, "nef_sha256": _digest(nef)}
     entries = [{"id": key, **_entry(model)} for key, model in models.items()]
     return json.dumps({**head, "models": entries}, indent=1) + "\n"
 

@@ -90,8 +90,10 @@ def _read(stream: BinaryIO) -> np.ndarray:
 
 
 def _open(stream: BinaryIO) -> "Image":
-    from PIL import Image, UnidentifiedImageError
+    from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
+    with suppress(SyntaxError):  # `Image.open` would first import four other readers
+        return JpegImagePlugin.jpeg_factory(stream)
     with suppress(UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks AVIF
         return Image.open(stream, formats=_FORMATS)
     stream.seek(0)

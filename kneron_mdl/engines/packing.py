@@ -19,6 +19,7 @@ from kneron_mdl.native.weights import PackedWeights, Taps, pack
 
 MOST_SPLIT_TAPS = 0.2  # beyond this share, widening a signed input is quicker than raising it
 SPARSE_SHARE = 0.13  # of weights that are not 0; above it, nearly every tap has some
+SAMPLED_OUTPUTS = 32  # the rest of a sparse matrix has the same pattern
 DIAGONAL_COST = 1.5  # in ordinary taps; between the figures with VNNI and without
 
 
@@ -57,7 +58,8 @@ def choose_reading(
         return Reading(Form.DIAGONALS)
     if isinstance(layer, Conv) and layer.groups == 1 and _is_sparse(head.weights):
         diagonal, alone, shared = _sparse_costs(head, layer, places, kernels.lanes)
-        if diagonal < min(alone, shared):
+        is_thin = np.count_nonzero(head.weights) < SPARSE_SHARE * head.weights.size
+        if diagonal < min(alone, shared) and is_thin:
             return Reading(Form.DIAGONALS)
         widest = 1 if alone < shared else 2
     if low >= 0 or not kernels.unsigned_bytes:
@@ -79,7 +81,7 @@ def _sparse_costs(
     head: WeightedSums, layer: Conv, places: np.ndarray | None, lanes: int
 ) -> tuple[float, ...]:
     """The work with diagonal taps, and with ordinary ones for one vector and for two."""
-    outputs, columns = np.nonzero(head.weights)
+    outputs, columns = np.nonzero(head.weights[:SAMPLED_OUTPUTS])
     channel, pixel = np.divmod(columns, math.prod(layer.kernel))
     place = channel if places is None else places[channel]
     pixel = head.block_of[columns] * math.prod(layer.kernel) + pixel
@@ -87,7 +89,7 @@ def _sparse_costs(
     def taps(unit: int, starts: np.ndarray) -> int:
         keys = np.stack([outputs // unit, pixel, starts + len(head.weights)])
         sizes = keys.max(axis=1, initial=0) + 1
-        return len(np.unique(np.ravel_multi_index(tuple(keys), sizes))) * unit
+        return len(set(np.ravel_multi_index(tuple(keys), sizes).tolist())) * unit
 
     diagonal = DIAGONAL_COST * taps(2 * lanes, place - outputs)
     return diagonal, 1.2 * taps(lanes, place // 4), taps(2 * lanes, place // 4)

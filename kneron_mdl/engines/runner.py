@@ -26,7 +26,7 @@ class Runner(Engine):
         self, graph: Graph, fast: type[Engine], threads: int | None, joins_knots: bool = True
     ) -> None:
         super().__init__(graph, threads)
-        layers = [(joins_knots and cpu_ops.as_resample(x, graph)) or x for x in graph.layers]
+        layers = [_plain_meaning(layer, graph) if joins_knots else layer for layer in graph.layers]
         self._has_joined_knots = layers != list(graph.layers)
         self._with_knots: Runner | None = None
         graph = replace(graph, layers=tuple(layers))
@@ -90,11 +90,16 @@ class Runner(Engine):
         return [values[name].copy() if copied else values[name] for name, copied in outputs]
 
 
+def _plain_meaning(layer: Layer, graph: Graph) -> Layer:
+    """An upsampling knot as the layer that it equals, and any other as it is."""
+    return (isinstance(layer, Operator) and cpu_ops.as_resample(layer, graph)) or layer
+
+
 class _PlainLayer:
     def __init__(self, layer: Layer, graph: Graph) -> None:
         self.graph = Graph(tuple(filter(None, layer.inputs)), layer.outputs, (layer,), graph.values)
         self._layer, self._results = layer, [graph.values[name] for name in layer.outputs]
-        self._meaning = cpu_ops.as_resample(layer, graph) or layer
+        self._meaning = _plain_meaning(layer, graph)
         if isinstance(self._meaning, Operator) and self._meaning.routine is None:
             raise UnsupportedError(
                 f"layer {layer.name}: {layer.kind} does not run on the NPU, and has no routine"

@@ -7,6 +7,7 @@ collapse: a convolution's rounding, gain, bias, ReLU6 and store become one addit
 one clip. Nothing is approximated.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -159,7 +160,7 @@ class StageBuilder:
         return self
 
     def saturate(self, bits: int) -> "StageBuilder":
-        return self.clip(*signed_range(bits))
+        return self.clip(*_limits(bits))
 
     def close(self, shift: np.ndarray | None = None) -> "StageBuilder":
         """End the open stage, if there is one, and join it with those before it if possible."""
@@ -224,6 +225,12 @@ class StageBuilder:
             self._open()
         steps = self.close().steps
         return tuple(_simplest(step) if isinstance(step, AffineStage) else step for step in steps)
+
+
+@cache
+def _limits(bits: int) -> tuple[np.ndarray, ...]:
+    """As arrays, which numpy would otherwise make at each use."""
+    return tuple(np.array(end, np.int64) for end in signed_range(bits))
 
 
 def _is_neutral(by: Multiplier) -> bool:

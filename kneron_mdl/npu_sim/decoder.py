@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool, Pass
 from kneron_mdl.graph.layers import Pads
@@ -213,9 +215,12 @@ def _cut(size: tuple[int, ...], cuts: tuple[slice, slice]) -> tuple[int, ...]:
     return len(range(size[0])[cuts[0]]), len(range(size[1])[cuts[1]])
 
 
+@lru_cache(maxsize=64)
 def copy_layer(channels: int, bits: int = 8) -> Pass:
-    """A layer that leaves values of that many bits as they are."""
-    return Pass("", (), (), replace(FixedFinish.neutral(channels), bits=bits))
+    """A layer that leaves values of that many bits as they are. It is shared, so read-only."""
+    finish = replace(FixedFinish.neutral(channels), bits=bits)
+    finish.bias.flags.writeable = False
+    return Pass("", (), (), finish)
 
 
 def max_pool(size: int, stride: int, pads: Pads, rules: Rules) -> MaxPool:
@@ -226,9 +231,7 @@ def max_pool(size: int, stride: int, pads: Pads, rules: Rules) -> MaxPool:
 
 def pads_of(command: Command, prefix: str) -> Pads:
     """The padding in the fields `t`, `l`, `b` and `r` behind a prefix."""
-    return (
-        command[prefix + "t"],
-        command[prefix + "l"],
-        command[prefix + "b"],
-        command[prefix + "r"],
+    top, left, bottom, right = command.read(
+        (prefix + "t", prefix + "l", prefix + "b", prefix + "r")
     )
+    return top, left, bottom, right

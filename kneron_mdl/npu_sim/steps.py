@@ -5,11 +5,12 @@ checking every field and address. Memory is counted in entries of 16 bytes.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass, Resample
 
 ENTRY = 16
@@ -34,8 +35,7 @@ def consecutive(starts: np.ndarray, count: int, step: int = 1) -> np.ndarray:
     return numbers
 
 
-@dataclass(frozen=True)
-class Packing:
+class Packing(NamedTuple):
     """What an entry holds: neighbouring columns of some channels, the channel varying fastest."""
 
     channels: int
@@ -45,8 +45,7 @@ class Packing:
 
     def grid(self, shape: Shape) -> Shape:
         """The entries of a (C, H, W) tensor: channel groups, rows, entries in a row."""
-        count = ceil_div(shape[2], self.columns) * self.span
-        return ceil_div(shape[0], self.channels), shape[1], count
+        return -(-shape[0] // self.channels), shape[1], -(-shape[2] // self.columns) * self.span
 
 
 BY_COLUMN = Packing(1, 16)

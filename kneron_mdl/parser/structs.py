@@ -1,22 +1,22 @@
-"""The field tables of `core.records` as construct structs."""
+"""The field tables of `core.records` as structs. Only building one imports construct."""
 
+import struct
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
-
-import construct
 
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.core.records import record_size, word_type
 
 Record = dict[str, Any]
 
-_WORDS = {"I": construct.Int32ul, "i": construct.Int32sl, "f": construct.Float32l}
-
 
 @cache
 def _struct(table: str) -> Any:
-    return construct.Struct(*(name / _WORDS[word_type(name)] for name in table.split()))
+    import construct
+
+    words = {"I": construct.Int32ul, "i": construct.Int32sl, "f": construct.Float32l}
+    return construct.Struct(*(name / words[word_type(name)] for name in table.split()))
 
 
 def parse_record(table: str, data: memoryview, offset: int, what: str) -> Record:
@@ -24,12 +24,15 @@ def parse_record(table: str, data: memoryview, offset: int, what: str) -> Record
     end = offset + record_size(table)
     if end > len(data):
         raise FormatError(f"{what} ends at {end:#x} but the data ends at {len(data):#x}")
-    parsed = _struct(table).parse(data[offset:end])
-    return {name: parsed[name] for name in table.split()}
+    names = table.split()
+    values = struct.unpack("<" + "".join(map(word_type, names)), data[offset:end])
+    return dict(zip(names, values, strict=True))
 
 
 def build_record(table: str, values: Mapping[str, Any]) -> bytes:
     """The bytes of a record. Fields that `values` lacks are 0."""
+    import construct
+
     try:
         return bytes(_struct(table).build({name: values.get(name, 0) for name in table.split()}))
     except construct.ConstructError as error:

@@ -1,9 +1,10 @@
 """KL520 commands to steps."""
 
-from dataclasses import replace
+from collections.abc import Hashable
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, GlobalSum, Multiplier, Pass
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
 from kneron_mdl.npu_sim.decoder import Decoder, max_pool, pads_of
@@ -38,6 +39,8 @@ from kneron_mdl.parser.model import Model
 
 _END_OR_STOP = 0x81
 _RELU, _RELU6 = 0, 3
+# All that `_check_headers` and `_finish` read.
+_FINISH_REGISTERS = ("CONV", "PCONV", "POOL", "RELU", "RELU6", "GAP", "NEXT1.format")
 _READS = {
     records.CONV3: (BY_EIGHT, ["FM"]),
     records.CONV1: (BY_CHANNEL, ["FM"]),
@@ -61,6 +64,7 @@ class Kl520Decoder(Decoder):
         self._buffers = buffer_range(model)
         self._queue = np.zeros(0, np.uint8)
         self._replayed = False
+        self._finishes: dict[Hashable, FixedFinish] = {}  # each band has the same again
 
     def check(self, command: Command) -> None:
         features.check(self, command)
@@ -83,7 +87,7 @@ class Kl520Decoder(Decoder):
 
     def _view(self, name: str, lines: int, entries: int) -> BankView:
         view = BankView.of(self.command, name)
-        if problem := view.problem(lines, entries):
+        if problem := view.problem(name, lines, entries):
             raise self.damaged(problem)
         return view
 
@@ -122,16 +126,15 @@ class Kl520Decoder(Decoder):
         if count < 1:
             raise self.damaged("its last channel comes before its first")
         operands = self._operands(command, mode)
-        finish, bodies, fetched = FixedFinish.neutral(count), np.zeros((count, 0), np.uint8), 0
         if command["CONV.en"] or command["PCONV.en"]:
             inputs = 1 if mode == records.DEPTHWISE else operands[0].shape[0]
             taken = self._take_records(mode, count, inputs)
-            headers = np.ascontiguousarray(taken[:, :ENTRY]).view(records.HEADER)[:, 0]
-            self._check_headers(headers, mode, inputs)
-            if self.decoded.missing:
+            finish = self._checked_finish(taken[:, :ENTRY].tobytes(), mode, inputs)
+            if finish is None:
                 return None
-            finish, bodies = _finish(command, headers), taken[:, ENTRY:]
-            fetched = 0 if self._replayed else taken.size
+            bodies, fetched = taken[:, ENTRY:], 0 if self._replayed else taken.size
+        else:
+            finish, bodies, fetched = FixedFinish.neutral(count), np.zeros((count, 0), np.uint8), 0
         if command["NEXT1.format"] == 0:
             finish = replace(finish, bits=16)
         layer = _layer(command, operands[0].shape[0], bodies, finish)
@@ -174,6 +177,19 @@ class Kl520Decoder(Decoder):
         taken, self._queue = self._queue[:size], self._queue[size:]
         return taken.reshape(count, -1)
 
+    def _checked_finish(self, header_bytes: bytes, mode: int, inputs: int) -> FixedFinish | None:
+        key = (header_bytes, inputs, *self.command.read(_FINISH_REGISTERS))
+        if key not in self._finishes:
+            headers = np.frombuffer(header_bytes, records.HEADER)
+            self._check_headers(headers, mode, inputs)
+            if self.decoded.missing:
+                return None
+            self._finishes[key] = _finish(self.command, headers)
+        self.unconfirmed(
+            "sum_code 7", records.SUM_SHIFTS[7] in self._finishes[key].sum_shift.tolist()
+        )
+        return self._finishes[key]
+
     def _check_headers(self, headers: np.ndarray, mode: int, inputs: int) -> None:
         blocks = records.block_count(mode, inputs)
         if (headers["marker"] != 0xFFFF).any() or (headers["kind"] != blocks << 5 | mode).any():
@@ -184,7 +200,6 @@ class Kl520Decoder(Decoder):
         self.unknown("reserved bits in a weight record", spare.any())
         self.unknown("a batch-norm offset", headers["bn_offset"].any())
         self.unknown("sum_code 0", not (headers["sum"] & 7).all())
-        self.unconfirmed("sum_code 7", (headers["sum"] & 7 == 7).any())
         if mode not in records.BLOCKS:
             changed = (headers["sum"] != 2).any() or headers["bias"].any()
             self.unknown(f"a shift or bias in mode {mode}", changed)

@@ -1,7 +1,7 @@
 """The KL520's on-chip memory: two banks of 32 rows by 512 entries, addressed through views."""
 
-from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,9 @@ ROWS, COLUMNS = 32, 512
 PACKINGS = {8: BY_COLUMN, 0: BY_COLUMN_16, 9: BY_EIGHT, 10: BY_CHANNEL}  # by NEXT1.format
 
 
-@dataclass(frozen=True)
-class BankView:
+class BankView(NamedTuple):
     """`h` lines of `w * strips` entries, whose vertical strips are stored one after another."""
 
-    name: str = field(compare=False)
     bank: int
     offset_x: int
     w: int
@@ -34,17 +32,16 @@ class BankView:
 
     @classmethod
     def of(cls, command: Command, name: str) -> "BankView":
-        parts = ("0.config", "0.offset_x", "1.w", "1.h", "2.l")
-        return cls(name, *(command[f"NMEM_{name}{part}"] for part in parts))
+        return cls._make(command.read(_view_fields(name)))
 
-    def problem(self, lines: int, entries: int) -> str | None:
+    def problem(self, name: str, lines: int, entries: int) -> str | None:
         """Why the view cannot hold that many lines of that many entries, if it cannot."""
         end = self.offset_x + ceil_div(self.h * self.strips, ROWS) * self.w
         if end > COLUMNS:
-            return f"its {self.name} view ends at column {end} of {COLUMNS} in on-chip memory"
+            return f"its {name} view ends at column {end} of {COLUMNS} in on-chip memory"
         if not (0 < lines <= self.h and 0 < entries <= self.w * self.strips):
             return (
-                f"it uses {lines} lines of {entries} entries, but its {self.name} view has "
+                f"it uses {lines} lines of {entries} entries, but its {name} view has "
                 f"{self.h} of {self.w * self.strips}"
             )
         return None
@@ -57,13 +54,19 @@ class BankView:
         return consecutive(starts, self.w).reshape(*lines.shape, -1)[..., :count]
 
 
+@cache
+def _view_fields(name: str) -> tuple[str, ...]:
+    parts = ("0.config", "0.offset_x", "1.w", "1.h", "2.l")
+    return tuple(f"NMEM_{name}{part}" for part in parts)
+
+
 def line_count(packing: Packing, shape: Shape) -> int:
     """The lines of a view that a tensor takes."""
     groups, rows, _ = packing.grid(shape)
     return rows * (ceil_div(groups, 4) * 4 if packing == BY_CHANNEL else groups)
 
 
-@lru_cache(maxsize=4)  # what one command stores, the next one mostly reads
+@lru_cache(maxsize=32)  # the bands of a layer use the same few places
 def tensor_entries(view: BankView, packing: Packing, shape: Shape, first_line: int) -> np.ndarray:
     """A tensor's entries, as (channel groups, rows, entries in a row)."""
     return view.entries(first_line + _tensor_lines(packing, shape), packing.grid(shape)[2])

@@ -1,13 +1,13 @@
 """KL720 commands to steps."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Hashable
+from functools import partial
+from typing import cast
 
 import numpy as np
 
-from kneron_mdl.core.errors import FormatError
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, GlobalSum, Multiplier, Pass, Resample
 from kneron_mdl.graph.arithmetic import INT16_MAX
 from kneron_mdl.npu_sim.decoder import Decoder, copy_layer, pads_of
@@ -16,7 +16,7 @@ from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import features, records, sizes
 from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES, TABLE_BYTES, CodeTable
 from kneron_mdl.npu_sim.kl720.moves import pooled, resampling
-from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, LineView, tensor_entries
+from kneron_mdl.npu_sim.kl720.nmem import COLUMNS, ROWS, LineView, tensor_entries, transfer_entries
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
     BY_CHANNEL,
@@ -38,6 +38,11 @@ from kneron_mdl.parser.model import Model
 _END, _STOP = 0x81, 0x20
 _BANKS = ("work", "output", "input")
 _DENSE_ROWS = 8
+_FINISH_REGISTERS = ("CONV", "PCONV", "RELU", "RELU6", "GAP")  # all that `_finish` reads
+_CROP_FIELDS = {
+    stem: (f"{stem}CROP.row_st", f"{stem}CROP.col_st", f"{stem}OUT.row_out", f"{stem}OUT.col_out")
+    for stem in ("FM", "PFM")
+}
 _ROW_STRIDES = (1, 2, 2, 3, 4)  # by TRIM.hm; compilers differ in what they write for 2
 
 
@@ -58,6 +63,7 @@ class Kl720Decoder(Decoder):
         self._stored_share = 1.0  # of the plain bytes that the latest fetch read from DRAM
         self._first_line = self._first_group = 0  # of the latest CONV without `inc`
         self._copying: tuple[np.ndarray, int] | None = None  # what an RDMA has read for a WDMA
+        self._finishes: dict[Hashable, FixedFinish] = {}  # bands and copies have the same again
 
     def check(self, command: Command) -> None:
         features.check(self, command)
@@ -66,7 +72,7 @@ class Kl720Decoder(Decoder):
         code = command.arguments["code"]
         self.unknown(f"the interrupt {code:#x}", code not in (_END, _STOP))
         if code == _END and not self.decoded.missing:
-            with self._naming_the_place():
+            with self.naming_the_place():
                 self._queue.check_used_up()
             self.unknown("a copy within DRAM that nothing writes", self._copying is not None)
         return code == _END
@@ -82,13 +88,6 @@ class Kl720Decoder(Decoder):
             return self._conv(command)
         return self._pfunc(command) if command.name == "PFUNC" else self._transfer(command)
 
-    @contextmanager
-    def _naming_the_place(self) -> Iterator[None]:
-        try:
-            yield
-        except FormatError as error:
-            raise self.damaged(str(error)) from None
-
     def _fetch(self, command: Command) -> None:
         if command.arguments["refetch"]:
             self.unknown("a partial refetch", command["GETW2.rptr"] != self._last_fetch[0])
@@ -96,7 +95,7 @@ class Kl720Decoder(Decoder):
         else:
             stored = plain = self.weight_range(command["GETW0.sa"], command["GETW1.len"])
             if command["GETW.decompress"]:
-                with self._naming_the_place():
+                with self.naming_the_place():
                     plain = self._expand(stored, bool(command["GETW.flush"]))
             self._last_fetch = (len(stored), plain)
             self._stored_share = len(stored) / max(len(plain), 1)
@@ -132,12 +131,8 @@ class Kl720Decoder(Decoder):
             return self._copy(command, bank.address + start + starts.ravel(), length)
         self._check_fit(planes * lines * count)
 
-        def entries() -> tuple[np.ndarray, np.ndarray]:
-            plane, line = np.arange(planes)[:, None], np.arange(lines)
-            starts = (plane * plane_pitch + line * line_pitch) // ENTRY
-            on_chip = view.entries(first_line + plane * plane_lines + line, count)
-            return starts[..., None] + np.arange(count), on_chip
-
+        pitches = plane_pitch, line_pitch, plane_lines
+        entries = partial(transfer_entries, view, (planes, lines, count), pitches, first_line)
         size = planes * lines * length
         return Transfer(command.offset, command.name == "WDMA", bank.address + start, size, entries)
 
@@ -187,7 +182,7 @@ class Kl720Decoder(Decoder):
         if mode == records.DENSE:
             return (self._source(view, packing, (shape[0] * _DENSE_ROWS, 1, 1), line),)
         if mode == records.ADD:  # the operands take turns along each line
-            views = (replace(view, s=2, offset_s=turn) for turn in (0, 1))
+            views = (view._replace(s=2, offset_s=turn) for turn in (0, 1))
             return tuple(
                 replace(self._source(v, packing, shape, line), steps=(1, 1)) for v in views
             )
@@ -211,14 +206,12 @@ class Kl720Decoder(Decoder):
             step = replace(step, resample=self._resampling(command, operands[0].shape))
         else:
             per_channel = records.records_per_channel(mode, command["FMAP1.ch"])
-            with self._naming_the_place():
+            with self.naming_the_place():
                 rows = self._queue.take(mode, count * per_channel)
             taken, record_bytes = records.by_channel(mode, rows, count), rows.size
-            headers = np.ascontiguousarray(taken[:, :, 0, :ENTRY]).view(records.HEADER).ravel()
-            self._check_headers(headers)
-            if self.decoded.missing:
+            if (finish := self._checked_finish(taken[:, :, 0, :ENTRY].tobytes())) is None:
                 return None
-            step = _computing(step, command, taken, _finish(command, headers, self.rules))
+            step = _computing(step, command, taken, finish)
         shape, result = self.result_shape(step), None
         if step.finishes:
             packing = BY_CHANNEL_15 if command["CONV.oformat"] else BY_CHANNEL
@@ -226,18 +219,28 @@ class Kl720Decoder(Decoder):
             result = self._destination("NEXT", packing, shape, line)
         return replace(step, result=result, weight_bytes=round(record_bytes * self._stored_share))
 
+    def _checked_finish(self, headers: bytes) -> FixedFinish | None:
+        key = (headers, *self.command.read(_FINISH_REGISTERS))
+        if key not in self._finishes:
+            self._check_headers(headers)
+            if self.decoded.missing:
+                return None
+            self._finishes[key] = _finish(self.command, headers, self.rules)
+        return self._finishes[key]
+
     def _resampling(self, command: Command, shape: Shape) -> Resample:
-        with self._naming_the_place():
+        with self.naming_the_place():
             return resampling(command, shape, _crop(command, "FM"))
 
-    def _check_headers(self, headers: np.ndarray) -> None:
-        self.unknown("reserved bytes in a weight record", headers["reserved"].any())
-        self.unknown("unknown flags in a weight record", (headers["flags"] & 0xE3).any())
-        sum_shift, fine_shift = headers["sum_shift"], headers["fine_shift"]
-        self.unknown("a sum_shift outside -16 to 16", sum_shift.min() < -16 or sum_shift.max() > 16)
-        self.unknown(
-            "a fine_shift outside -15 to 15", fine_shift.min() < -15 or fine_shift.max() > 15
-        )
+    def _check_headers(self, headers: bytes) -> None:
+        def values(name: str) -> set[int]:
+            return set(memoryview(headers).cast("b")[records.HEADER_OFFSETS[name] :: ENTRY])
+
+        reserved = np.frombuffer(headers, records.HEADER)["reserved"]
+        self.unknown("reserved bytes in a weight record", np.count_nonzero(reserved))
+        self.unknown("unknown flags in a weight record", any(x & 0xE3 for x in values("flags")))
+        self.unknown("a sum_shift outside -16 to 16", max(map(abs, values("sum_shift"))) > 16)
+        self.unknown("a fine_shift outside -15 to 15", max(map(abs, values("fine_shift"))) > 15)
 
     def _pfunc(self, command: Command) -> Compute:
         mode, read = command["PFUNC.mode"], features.PACKINGS[command["PFUNC.iformat"]]
@@ -250,7 +253,7 @@ class Kl720Decoder(Decoder):
         step = Compute(command.offset, "PFUNC", mode, (source,), layer, _crop(command, "PFM"))
         if mode != features.CONVERT:
             self._queue.take_pool_records(shape[0])
-            with self._naming_the_place():
+            with self.naming_the_place():
                 step = pooled(step, command)
         result = self._destination(
             "PNEXT", written, self.result_shape(step), command["PNEXT1.line"]
@@ -259,11 +262,10 @@ class Kl720Decoder(Decoder):
 
 
 def _crop(command: Command, stem: str) -> tuple[slice, slice]:
-    def along(axis: str) -> slice:
-        start, count = command[f"{stem}CROP.{axis}_st"], command[f"{stem}OUT.{axis}_out"]
-        return slice(start, start + count if count else None)
-
-    return along("row"), along("col")
+    top, left, rows, columns = command.read(_CROP_FIELDS[stem])
+    return slice(top, top + rows if rows else None), slice(
+        left, left + columns if columns else None
+    )
 
 
 def _computing(step: Compute, command: Command, taken: np.ndarray, finish: FixedFinish) -> Compute:
@@ -292,13 +294,15 @@ def _computing(step: Compute, command: Command, taken: np.ndarray, finish: Fixed
     )
 
 
-def _finish(command: Command, headers: np.ndarray, rules: Rules) -> FixedFinish:
+def _finish(command: Command, header_bytes: bytes, rules: Rules) -> FixedFinish:
+    headers = np.frombuffer(header_bytes, records.HEADER)
+
     def column(name: str) -> np.ndarray:
         return headers[name].astype(np.int32)
 
     zeros, bits = np.zeros(len(headers), np.int32), 15 if command["CONV.oformat"] else 8
     if command["CONV.mode"] == records.BYPASS and not command["PCONV.en"]:
-        return replace(FixedFinish.neutral(len(headers)), bits=bits)
+        return cast(FixedFinish, copy_layer(len(headers), bits).finish)
     wide = 16 if command["CONV.pformat"] else 0  # 32-bit sums lose their low half
     shifts = column("sum_shift") + wide
     finish = FixedFinish(shifts, zeros, column("bias"), column("fine_shift"), bits=bits)

@@ -26,6 +26,7 @@ HEADER = np.dtype(
         ("sum_shift", "i1"),
     ]
 )
+HEADER_OFFSETS = {name: field[1] for name, field in (HEADER.fields or {}).items()}
 POOL_FLAG = 0x20
 _KIND_BITS = 0xFF_00_00_FF_FFFF | POOL_FLAG << 24  # of a header: length, mode, marker, pool flag
 BODY_ENTRIES = {
@@ -66,7 +67,7 @@ def unpack_weights(mode: int, records: np.ndarray) -> np.ndarray:
         whole = bodies.view(f"V{bodies.shape[-1]}")  # moving whole bodies is far quicker
         return np.ascontiguousarray(whole).view(np.int8).reshape(channels, -1, 1, 1)
     taps = 9 * {DEPTHWISE: 1, CONV_RGBA: 4, CONV3: 16, **GROUPED}[mode]
-    return bodies[..., :taps].reshape(channels, -1, 9)[:, :, TAP_BYTES]
+    return bodies[..., :taps].reshape(channels, -1, 9).take(TAP_BYTES, axis=2)
 
 
 class RecordQueue:
@@ -128,6 +129,8 @@ class RecordQueue:
             )
 
     def _skip_pool_records(self) -> None:
+        if len(self._data) < ENTRY or not self._data.item(HEADER_OFFSETS["flags"]) & POOL_FLAG:
+            return
         rows = self._data[: len(self._data) // ENTRY * ENTRY].reshape(-1, ENTRY)
         run = _leading(rows, 0xFF_00_00_00_FFFF | POOL_FLAG << 24, POOL_FLAG << 24 | 0xFFFF)
         self._data = self._data[run * ENTRY :]
@@ -139,7 +142,7 @@ def _leading(rows: np.ndarray, mask: int, wanted: int) -> int:
     heads = rows.view("<u8")[:, 0]
     done, step = 0, 1024  # in growing steps, so that the time follows the answer
     while done < len(heads):
-        wrong = np.flatnonzero(heads[done : done + step] & np.uint64(mask) != np.uint64(wanted))
+        wrong = (heads[done : done + step] & np.uint64(mask) != np.uint64(wanted)).nonzero()[0]
         if len(wrong):
             return done + int(wrong[0])
         done, step = done + step, 4 * step

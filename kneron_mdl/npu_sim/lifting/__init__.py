@@ -9,7 +9,7 @@ together into the layers that the vendor's compiler had cut up. Where tiles are 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kneron_mdl import cpu_ops, dram_formats
 from kneron_mdl.core.errors import UnsupportedError
@@ -22,12 +22,14 @@ from kneron_mdl.npu_sim.lifting.channels import (
 )
 from kneron_mdl.npu_sim.lifting.naming import GraphWriter
 from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, Runs, TracedTensor, Traffic
-from kneron_mdl.npu_sim.lifting.tile_tracer import TileTracer
-from kneron_mdl.npu_sim.lifting.tracer import Tracer
 from kneron_mdl.npu_sim.program import decode, decoder_class
 from kneron_mdl.npu_sim.steps import Step, Stop
 from kneron_mdl.parser import Knot, Model, Tensor, load
 from kneron_mdl.parser.relocation import with_separate_buffers
+
+if TYPE_CHECKING:
+    from kneron_mdl.npu_sim.lifting.tile_tracer import TileTracer
+    from kneron_mdl.npu_sim.lifting.tracer import Tracer
 
 __all__ = ["Traffic", "dram_traffic", "lift"]
 
@@ -68,11 +70,22 @@ def _value(tensor: Tensor) -> Value:
     return Value(tensor.shape, dram_formats.stored_dtype(tensor).name, tensor.scale, tensor.radix)
 
 
+def _tracer(model: Model, in_bands: bool) -> "Tracer | TileTracer":
+    """A model needs only one of the two, and importing the other would delay `run`."""
+    if in_bands:
+        from kneron_mdl.npu_sim.lifting.tracer import Tracer
+
+        return Tracer(model)
+    from kneron_mdl.npu_sim.lifting.tile_tracer import TileTracer
+
+    return TileTracer(model)
+
+
 def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Traffic]]:
     """The graph of a model's decoded steps, and the traffic of each of its layers by name."""
     model = with_separate_buffers(model)
     in_bands = decoder_class(model.target).works_in_bands
-    tracer, writer = Tracer(model) if in_bands else TileTracer(model), GraphWriter()
+    tracer, writer = _tracer(model, in_bands), GraphWriter()
 
     def place(tensors: Sequence[Tensor], stem: str) -> list[TracedTensor]:
         with _lifting(model, stem):

@@ -1,12 +1,13 @@
 """Joins layers that a stream runs a few channels at a time, and drops padding channels."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, PadChannels, Pass
 from kneron_mdl.npu_sim.lifting.nodes import Run, Runs, TracedTensor, channel_count, cut, join
 

@@ -4,10 +4,11 @@ A chip whose only pool is 2x2 with stride 2 makes the others from it: doubling t
 and dropping the first of each gives that pool a stride of 1, and repeating this widens its window.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Conv, Layer, MaxPool, Pass, Resample, Value
 from kneron_mdl.graph.shapes import window_counts
 

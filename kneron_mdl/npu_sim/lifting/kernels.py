@@ -1,15 +1,16 @@
 """Joins the passes of a convolution into one kernel, placed on the whole input tensor."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import BytewiseConv, Conv
 from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.lifting.memory import Window
-from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, channel_count
+from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, channel_count, same
 from kneron_mdl.npu_sim.steps import Compute
 
 KernelPass = tuple[Compute, Conv, Window]  # a step, its kernel and what it reads
@@ -17,13 +18,12 @@ KernelPass = tuple[Compute, Conv, Window]  # a step, its kernel and what it read
 MAX_KERNEL_SIDE = 64
 
 
-@dataclass(frozen=True)
-class Sweep:
+class Sweep(NamedTuple):
     """How a kernel moves along one axis of the whole input."""
 
     start: int  # of its first tap for the first result; negative inside the padding
     stride: int
-    count: int
+    count: int  # type: ignore[assignment]
 
 
 def end_padding(size: int, kernel: int, sweep: Sweep) -> int:
@@ -47,8 +47,8 @@ def check_edges(window: Window, axis: int, sweep: Sweep, taps: range, present: r
 
 def _span(taps: np.ndarray, axis: int) -> range:
     """From the first to the last row or column that has a tap in use."""
-    where = np.flatnonzero(taps.any(axis=1 - axis))
-    return range(where[0], where[-1] + 1) if len(where) else range(0)
+    where = taps.nonzero()[axis].tolist()
+    return range(min(where), max(where) + 1) if where else range(0)
 
 
 def _place_pass(
@@ -93,7 +93,7 @@ def join_passes(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
             own.runs != window.runs
             or (own.steps, own.high_byte) != (window.steps, None)
             or (step.mode, layer.weights.shape) != (last.mode, final.weights.shape)
-            or not np.array_equal(step.finish.sum_shift, last.finish.sum_shift)
+            or not same(step.finish.sum_shift, last.finish.sum_shift)
         ):
             raise NotLiftable("the passes of one layer differ in their input or their shift")
         tiles.append(_known_inputs(layer, own))
@@ -105,7 +105,7 @@ def join_passes(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
         corners = np.array([[sweep.start for sweep in place] for place in places])
         weights, numbers, corner = _lay_out(tiles, used, corners)
         joined = replace(final, weights=weights, passes=numbers)
-        sweeps = [replace(sweep, start=int(at)) for sweep, at in zip(sweeps, corner, strict=True)]
+        sweeps = [sweep._replace(start=int(at)) for sweep, at in zip(sweeps, corner, strict=True)]
     return replace(joined, strides=(sweeps[0].stride, sweeps[1].stride), pads=(0, 0, 0, 0)), sweeps
 
 
@@ -140,8 +140,9 @@ def _join_terms(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
 
 
 def _used_taps(weights: np.ndarray) -> np.ndarray:
-    by_output = weights.reshape(len(weights), -1).any(axis=0)
-    return np.asarray(by_output.reshape(weights.shape[1:]).any(axis=0))
+    if weights.size > 256:  # numpy is slow at reducing to a short last axis
+        weights = weights.reshape(len(weights), -1).any(axis=0).reshape(1, *weights.shape[1:])
+    return np.asarray(np.logical_or.reduce(weights, axis=(0, 1)))
 
 
 def _lay_out(
@@ -154,9 +155,11 @@ def _lay_out(
         raise NotLiftable("the passes of one layer lie too far apart to be one kernel")
     weights = np.zeros((*tiles[0].shape[:2], *size), np.int8)
     numbers, taken = np.zeros(size, np.int32), np.zeros(size, bool)
-    for number, (tile, taps, (y, x)) in enumerate(zip(tiles, used, corners - corner, strict=True)):
+    for number, (tile, taps, (y, x)) in enumerate(
+        zip(tiles, used, (corners - corner).tolist(), strict=True)
+    ):
         area = np.s_[y : y + taps.shape[0], x : x + taps.shape[1]]
-        if (taken[area] & taps).any():
+        if np.count_nonzero(taken[area] & taps):
             raise NotLiftable("two passes of one layer use the same tap")
         weights[(..., *area)] += tile
         numbers[area][~taken[area]] = number

@@ -1,6 +1,8 @@
 """Memory that holds, in place of each entry's bytes, a tag saying whose they are."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +16,7 @@ _ROW, _GROUP, _SOURCE = _BITS, 2 * _BITS, 3 * _BITS
 PLACE_BITS = _GROUP  # the row and the column
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """Some channels as stored in one packing. Lanes past the last channel hold nothing known."""
 
     packing: Packing
@@ -77,7 +78,7 @@ class Tags:
         if max(group + grid[0], row + grid[1], grid[2]) > _MASK:
             raise NotLiftable(f"a tensor has more than {_MASK} rows, columns or channel groups")
         first = self.first_tag(Source(packing, runs, window.size[1]))
-        tags = _pattern(first | group << _GROUP | row << _ROW, grid, (1, 1))
+        tags = _pattern(grid, (1, 1)) + (first | group << _GROUP | row << _ROW)
         tags[ceil_div(channel_count(window.runs), packing.channels) - skip :] = 0
         return tags
 
@@ -103,14 +104,16 @@ class Tags:
         self, tags: np.ndarray, packing: Packing, shape: Shape, steps: tuple[int, int] = (1, 1)
     ) -> Window:
         """The window whose channels are the longest known beginning of those in `tags`."""
-        corners = tags[:, 0, 0]
-        starts = [0, *(np.flatnonzero(corners[1:] - corners[:-1] != 1 << _GROUP) + 1).tolist()]
-        corner = int(corners[0]) & (1 << _GROUP) - 1
-        stored = self.source_of(int(corners[0])).packing
+        corners = tags[:, 0, 0].tolist()
+        starts = [
+            i for i, tag in enumerate(corners) if not i or tag - corners[i - 1] != 1 << _GROUP
+        ]
+        corner = corners[0] & (1 << _GROUP) - 1
+        stored = self.source_of(corners[0]).packing
         one_byte = (packing, stored) == (BY_CHANNEL, BY_CHANNEL_15)
         span = 2 if one_byte else packing.span
         if packing == BY_CHANNEL and shape[2] > 1:  # a view may skip another tensor's entries
-            steps = steps[0], min(max(int(tags[0, 0, 1] - tags[0, 0, 0]), 1), _MASK)
+            steps = steps[0], min(max(tags.item(0, 0, 1) - corners[0], 1), _MASK)
         elif one_byte:
             steps = steps[0], 2
         column, byte = divmod(corner & _MASK, span)
@@ -119,7 +122,7 @@ class Tags:
         last_column = origin[1] + (shape[2] - 1) * across
         runs: Runs = ()
         for start, stop in zip(starts, [*starts[1:], len(corners)], strict=True):
-            tag = int(corners[start])
+            tag = corners[start]
             source = self.source_of(tag)
             first, wanted = (
                 (tag >> _GROUP & _MASK) * packing.channels,
@@ -134,7 +137,7 @@ class Tags:
                 and last_column < source.columns
                 and tag & (1 << _GROUP) - 1 == corner
                 and found[0].node.width == (runs or found)[0].node.width
-                and (known == _pattern(tag, known.shape, steps)).all()
+                and not np.count_nonzero(known - _pattern(known.shape, steps) != tag)
             ):
                 break
             runs += found
@@ -180,7 +183,16 @@ def split_tags(tags: np.ndarray) -> tuple[np.ndarray, ...]:
     return tags >> _SOURCE, tags >> _GROUP & _MASK, tags >> _ROW & _MASK, tags & _MASK
 
 
-def _pattern(corner: int, grid: tuple[int, ...], steps: tuple[int, int]) -> np.ndarray:
-    groups = np.arange(corner, corner + (grid[0] << _GROUP), 1 << _GROUP, dtype=np.int64)
+def irregular_groups(tags: np.ndarray) -> list[int]:
+    """The channel groups that start with something known, and do not simply go on from there."""
+    corners = tags[:, :1, :1]
+    differs = (tags - corners != _pattern((1, *tags.shape[1:]), (1, 1))).any(axis=(1, 2))
+    return list(np.flatnonzero(differs & (corners.ravel() != 0)))
+
+
+@lru_cache(maxsize=16)
+def _pattern(grid: tuple[int, ...], steps: tuple[int, int]) -> np.ndarray:
+    """How far each tag of a window is from the first."""
+    groups = np.arange(grid[0], dtype=np.int64) << _GROUP
     plane = (np.arange(grid[1]) * (steps[0] << _ROW))[:, None] + np.arange(grid[2]) * steps[1]
     return (groups[:, None] + plane.ravel()).reshape(grid)

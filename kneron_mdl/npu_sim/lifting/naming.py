@@ -1,9 +1,8 @@
 """Turns the traced nodes into a `Graph`: final sizes, names, and the slices and joins between."""
 
-from dataclasses import replace
-
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Concat, Conv, Graph, Layer, MaxPool, Operator, Resample, Slice, Value
 from kneron_mdl.graph.shapes import window_count
 from kneron_mdl.npu_sim.lifting.folding import Folder

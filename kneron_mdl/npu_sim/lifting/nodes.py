@@ -1,6 +1,6 @@
 """Whole tensors in the making: what the bands and channel chunks of a stream belong to."""
 
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,7 +126,10 @@ class TracedTensor:
 
 
 def channel_count(runs: Runs) -> int:
-    return sum(run.stop - run.start for run in runs)
+    count = 0
+    for _, start, stop in runs:  # a third of the time of `sum`, and asked at every step
+        count += stop - start
+    return count
 
 
 def cut(runs: Runs, start: int, stop: int) -> Runs:
@@ -141,6 +144,8 @@ def cut(runs: Runs, start: int, stop: int) -> Runs:
 
 def join(runs: Runs) -> Runs:
     """The same channels, with neighbouring runs of one node as one."""
+    if len(runs) == 1:
+        return runs
     joined: list[Run] = []
     for run in runs:
         if joined and joined[-1].node is run.node and joined[-1].stop == run.start:
@@ -153,6 +158,8 @@ def same(a: Any, b: Any) -> bool:
     """Equality by content, through dataclasses and arrays."""
     if a is b or type(a) is not type(b):
         return a is b
-    if is_dataclass(a):
-        return all(same(getattr(a, f.name), getattr(b, f.name)) for f in fields(a))
-    return bool(a.shape == b.shape and (a == b).all() if isinstance(a, np.ndarray) else a == b)
+    if isinstance(a, np.ndarray):
+        return a.shape == b.shape and not np.count_nonzero(a != b)
+    if isinstance(a, int | str | tuple) or not is_dataclass(a):
+        return bool(a == b)
+    return all(map(same, vars(a).values(), vars(b).values()))

@@ -4,12 +4,12 @@ The chips make such tensors in many ways: with upsampling modes, by interleaving
 writing into a filled buffer. All leave the same tags, so they are found when they are read.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from kneron_mdl.graph import Conv, Resample
-from kneron_mdl.npu_sim.lifting.memory import Source, Tags, Window, split_tags
+from kneron_mdl.npu_sim.lifting.memory import Source, Tags, Window, irregular_groups, split_tags
 from kneron_mdl.npu_sim.lifting.nodes import Height, RowRule, TracedTensor, channel_count
 from kneron_mdl.npu_sim.steps import Packing
 
@@ -22,8 +22,7 @@ def constant_result(layer: object) -> int | None:
     return int(results[0]) if len(results) == 1 else None
 
 
-@dataclass(frozen=True)
-class _Picks:
+class _Picks(NamedTuple):
     """What one channel group of a band holds: rows and columns of a source, or -1 for `fill`."""
 
     source: Source
@@ -43,7 +42,8 @@ class Resampler:
     def regular(self, tags: np.ndarray, packing: Packing) -> np.ndarray:
         """The (groups, rows, entries) tags, with those of resampled groups given to new layers."""
         tags = tags.copy()
-        for plane in tags if packing.columns == 1 else ():
+        for index in irregular_groups(tags) if packing.columns == 1 else ():
+            plane = tags[index]
             picks = self._picks(plane, packing)
             if picks and (found := self._place(picks)):
                 node, row = found
@@ -61,7 +61,7 @@ class Resampler:
     def _picks(self, plane: np.ndarray, packing: Packing) -> _Picks | None:
         """None unless the plane is one source's, picked by rows and columns, and not simply so."""
         number, group, row, entry = split_tags(plane)
-        fills = {n: self._fill_of(self._tags.sources[n]) for n in np.unique(number).tolist()}
+        fills = {n: self._fill_of(self._tags.sources[n]) for n in set(number.ravel().tolist())}
         real = [n for n, fill in fills.items() if fill is None]
         constants = {fill for fill in fills.values() if fill is not None}
         if len(real) != 1 or len(constants) > 1:

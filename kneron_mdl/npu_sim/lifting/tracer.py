@@ -1,10 +1,11 @@
 """Follows a stream's steps on tagged memory, and joins bands of rows into whole layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, MaxPool, Pass, Rearrange, Resample
 from kneron_mdl.graph.shapes import window_count
@@ -133,7 +134,7 @@ class Tracer:
             self._store([step], self._pointwise(step, step.layer))
 
     def _convolve(self, step: Compute, layer: Conv) -> None:
-        if self._chunks and self._reads_held_result(step.operands[0]):
+        if self._chunks and not self._rereads(step) and self._reads_held_result(step.operands[0]):
             self.flush()
         try:
             window = self._flattened(step, layer) or self._read(step.operands[0], step.resample)
@@ -164,6 +165,10 @@ class Tracer:
         whole = not (result.first_lane or result.shape[0] % result.packing.channels)
         self._nmem[result.entries()] = self._tags.filled(result.packing, value) if whole else 0
         return True
+
+    def _rereads(self, step: Compute) -> bool:
+        """Whether a step is a further pass over what the one before it read."""
+        return step.resumes and [own.operands for own, *_ in self._passes[-1:]] == [step.operands]
 
     def _reads_held_result(self, place: NmemTensor) -> bool:
         for chunk in self._chunks[self._marked :]:
@@ -393,7 +398,8 @@ def _fixed(layer: Add | Pass) -> FixedFinish:
 def _only_copies(layer: Pass, packing: Packing) -> bool:
     channels = len(_fixed(layer).bias)
     lossless = (8,) if packing.dtype == "int8" else (15, 16) if packing.span == 2 else (16,)
-    return any(same(layer, copy_layer(channels, bits)) for bits in lossless)
+    bits = _fixed(layer).bits
+    return bits in lossless and same(layer, copy_layer(channels, bits))
 
 
 def _as_conv(step: Compute) -> Conv:
