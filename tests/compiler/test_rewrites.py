@@ -103,6 +103,12 @@ EXACT = {
     "focus": focus,
     "odd channels": odd_channels,
     "interleave": interleave,
+    "tile one pixel, channels last": steps(
+        ("GlobalMaxPool",),
+        ("Transpose", TO_LAST),
+        ("Tile", [1, 33, 33, 1]),
+        ("Transpose", TO_FIRST),
+    ),
     "tile channels": steps(("Tile", [1, 2, 1, 1])),
     "crop": steps(("Slice", [1, 2], [-2, 9], [2, 3])),
     "deep crop": steps(("Slice", [10], [11], [2])),
@@ -268,6 +274,13 @@ def test_a_norm_is_made_of_means_curves_and_a_product(name):
 @pytest.mark.parametrize("name", ["bilinear", "transposed 2x2"])
 def test_check_names_the_knot_among_the_pieces(name):
     assert compiler.check(between_convolutions(EXACT[name]).model())[1].place == "knot"
+
+
+def test_an_expanded_gate_stays_a_vector():
+    net = between_convolutions(times(steps(("GlobalAveragePool",), ("Expand", [1, C, H, W]))))
+    graph = compiler.import_model(net.model())
+    assert [layer.kind for layer in graph.layers] == ["Conv", "Pass", "Product", "Conv"]
+    assert_same_function(net.model(), graph, net.samples(1))
 
 
 def test_focus_and_its_convolution_are_one_layer():

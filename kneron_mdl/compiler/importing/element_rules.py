@@ -191,23 +191,34 @@ def negated(state: Lowering, x: str) -> str:
 def _operands(state: Lowering, node: Operator) -> tuple[list[str], tuple[int, ...], bool]:
     """A value for each tensor, the shape to which they broadcast, and whether channels are last."""
     result = state.shape(node.outputs[0])
-    like = max(node.inputs, key=lambda x: (x in state.views, math.prod(state.shape(x))))
+    names = _before_expanding(state, node)
+    like = max(names, key=lambda x: (x in state.views, math.prod(state.shape(x))))
     view = state.view(like)
-    for name in node.inputs:
+    for name in names:
         state.require_float(name)
-    if all(math.prod(state.shape(name)) == math.prod(result) for name in node.inputs):
+    if all(math.prod(state.shape(name)) == math.prod(result) for name in names):
         full = state.shape(view.value)
-        shapes = [full] * len(node.inputs)
+        shapes = [full] * len(names)
     else:
         state.refuse_in_tail(node)
         if len(state.shape(like)) != len(result) or result[0] != 1:
             raise NotOnNpu("the NPU broadcasts over channels, rows and columns only")
         view, axes = state.image_axes(like)
-        own = [(1,) * (len(result) - len(x)) + x for x in (result, *map(state.shape, node.inputs))]
+        own = [(1,) * (len(result) - len(x)) + x for x in (result, *map(state.shape, names))]
         full, *shapes = ((1, *(1 if a is None else x[a] for a in axes)) for x in own)
-    pairs = zip(node.inputs, shapes, strict=True)
+    pairs = zip(names, shapes, strict=True)
     values = [state.arranged(*pair, view.channels_last).value for pair in pairs]
     return values, full, view.channels_last
+
+
+def _before_expanding(state: Lowering, node: Operator) -> tuple[str, ...]:
+    """The operands, less any `expand_as` that broadcasting does anyway."""
+    expansions = (state.maker(name, "Expand") for name in node.inputs)
+    names = tuple(
+        x.inputs[0] if x else name for x, name in zip(expansions, node.inputs, strict=True)
+    )
+    is_whole = state.shape(node.outputs[0]) in map(state.shape, names)
+    return names if is_whole and state.constants.keys().isdisjoint(names) else node.inputs
 
 
 def expanded(state: Lowering, x: str, full: tuple[int, ...]) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from kneron_mdl import cpu_ops
 from kneron_mdl.compiler.float_layers import PickChannels
 from kneron_mdl.compiler.importing.lowering import Lowering, Moved
-from kneron_mdl.compiler.importing.rearranging import direct_chain
+from kneron_mdl.compiler.importing.rearranging import direct_chain, weight_count
 from kneron_mdl.compiler.importing.tracer import is_static
 from kneron_mdl.compiler.support import MOVES, REPEATS, NotOnNpu
 from kneron_mdl.graph import Operator, Resample
@@ -82,13 +82,18 @@ def _lower_output(state: Lowering, node: Operator, index: int) -> bool:
     origin = state.moved[node.outputs[index]]
     x = state.joined(origin.values)
     source = state.shape(x)[1:]
-    for image, last in _as_images(origin.numbers, *source[1:]):
-        if (chain := direct_chain(source, image)) is not None:
-            if not all(isinstance(layer, PickChannels | Resample) for layer in chain):
-                state.refuse_in_tail(node)
-            state.finish(node, state.emit_chain(x, chain), last, index)
-            return True
-    return False
+    ways = [
+        (chain, last)
+        for image, last in _as_images(origin.numbers, *source[1:])
+        if (chain := direct_chain(source, image)) is not None
+    ]
+    if not ways:
+        return False
+    chain, last = min(ways, key=lambda way: weight_count(source, way[0]))
+    if not all(isinstance(layer, PickChannels | Resample) for layer in chain):
+        state.refuse_in_tail(node)
+    state.finish(node, state.emit_chain(x, chain), last, index)
+    return True
 
 
 def only_followed(state: Lowering, node: Operator) -> None:

@@ -45,6 +45,12 @@ def any_chain(source: Sizes, image: np.ndarray) -> Chain | None:
     return None
 
 
+def weight_count(source: Sizes, chain: Chain) -> int:
+    """About how many weights a chain takes on a chip."""
+    picked = sum(len(x.picks) for x in chain if isinstance(x, PickChannels))
+    return picked * source[0] + sum(x.weights.size for x in chain if isinstance(x, Conv | Dense))
+
+
 def resampling(source: Sizes, rows: np.ndarray, columns: np.ndarray) -> Chain:
     """These rows and columns; no layer if they are all of them."""
     if all(map(np.array_equal, (rows, columns), map(np.arange, source[1:]))):
