@@ -1,13 +1,12 @@
 """The compile pipeline, from a trained model and calibration data to a NEF.
 
 `compile_models` runs all of it. Fine-tuning stops after `quantize_model`, and a `Session`, which
-imports and partitions a model itself, enters at `quantize_region`.
+imports and partitions a model itself, enters at `quantize`.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.importing import Source, read_for_chip
+from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.importing.tracer import Shapes
 from kneron_mdl.compiler.pixels import (
     Normalization,
@@ -24,17 +24,24 @@ from kneron_mdl.compiler.pixels import (
     with_normalization_folded,
     with_red_and_blue_swapped,
 )
-from kneron_mdl.compiler.quantization.graphs import quantize_graph
-from kneron_mdl.compiler.quantization.noise import LayerNoise, measure_noise
+from kneron_mdl.compiler.quantization.curves.choosing import Approximation
+from kneron_mdl.compiler.quantization.graphs import quantize
+from kneron_mdl.compiler.quantization.noise import (
+    LayerNoise,
+    advice,
+    measure_noise,
+    noise_samples,
+    poor_result,
+)
 from kneron_mdl.compiler.quantization.options import Quantization
-from kneron_mdl.compiler.quantization.statistics import Sample
+from kneron_mdl.compiler.quantization.outputs import uneven_concats
 from kneron_mdl.compiler.support import NodeRefused, Verdict
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES, Target, find_target
 from kneron_mdl.compiler.targets.base import check_preference
 from kneron_mdl.compiler.targets.emitting import ModelReport
 from kneron_mdl.compiler.trimming import Trimmed, trim
 from kneron_mdl.core.errors import InputError, UnsupportedError
-from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples, evenly
+from kneron_mdl.data.calibration import Calibration, CalibrationData, Samples
 from kneron_mdl.data.description import ModelDescription, write_described
 from kneron_mdl.data.input_checks import check_calibration
 from kneron_mdl.dram_formats import Preprocessing
@@ -42,8 +49,6 @@ from kneron_mdl.dram_formats.preprocessing import RADIX, input_radix
 from kneron_mdl.graph import Graph
 
 DEFAULT_MODEL_ID = 32768  # above the numbers of the vendor's own models
-NOISE_SAMPLES = 4
-POOR_SNR = 10.0  # decibels; under two bits of the output are left
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,9 @@ class QuantizedModel:
     float_graph: Graph  # what was quantised
     description: ModelDescription
     tail_problem: str | None = None  # why there is no tail
+    approximations: tuple[Approximation, ...] = ()  # curves and products
+    inexact: tuple[Verdict, ...] = ()  # other nodes that the chip only imitates
+    limits: Mapping[str, np.ndarray] = field(default_factory=dict)  # of ReLU6s and ramps, by value
 
     def tail(self) -> bytes:
         """An ONNX model from the NEF's outputs, as `Session.run` gives them, to the source's."""
@@ -87,7 +95,11 @@ class QuantizedModel:
 
     def output_snr(self, index: int) -> float:
         """The signal-to-noise ratio of an output against the float model, in decibels."""
-        return next(x.snr for x in self.noise if x.output == self.graph.outputs[index])
+        return self.output_noise(index).snr
+
+    def output_noise(self, index: int) -> LayerNoise:
+        """All ratios of the layer that makes an output."""
+        return next(x for x in self.noise if x.output == self.graph.outputs[index])
 
 
 @dataclass(frozen=True)
@@ -166,7 +178,8 @@ def check_model(
     try:
         trimmed = trim(network)
         graph = with_device_input(trimmed.graph, options, target)[0]
-        fixed = quantize_region(graph, target, ranges=dict.fromkeys(graph.values, (-1.0, 1.0)))
+        ranges = dict.fromkeys(graph.values, (-1.0, 1.0))
+        fixed = quantize(graph, target, ranges, Quantization()).graph
         target.emitter(fixed, PREFERENCES[0]).build(DEFAULT_MODEL_ID, silent)
     except UnsupportedError as error:
         problem = error.problem if isinstance(error, NodeRefused) else str(error)
@@ -186,8 +199,6 @@ def quantize_model(
     progress("Importing", 0, 1)
     network = read_for_chip(source, options.input_shapes, options.end_at, target)
     trimmed = trim(network)
-    tail = None if network.tail_problem else to_onnx(trimmed.tail).SerializeToString()
-    head = to_onnx(trimmed.head).SerializeToString() if trimmed.head.layers else None
     if network.tail_problem:
         warn(f"the outputs are those before the tail; {network.tail_problem}")
     progress("Importing", 1, 1)
@@ -208,11 +219,22 @@ def quantize_model(
         samples = samples.then(normalization.to_device) if normalization else samples
         if preprocessing:
             check_calibration(samples, preprocessing, strict=normalization is None)
+    if uneven := uneven_concats(graph, samples):
+        outputs, trimmed = len(graph.outputs), trim(network, uneven)
+        graph = with_device_input(trimmed.graph, options, target)[0]
+        if len(graph.outputs) != outputs:
+            warn(
+                f"{max(uneven)!r} joins tensors of very different sizes, so each is an output with "
+                "a scale of its own; the tail joins them"
+            )
     radix = input_radix(preprocessing) if preprocessing else None
-    fixed = quantize_region(graph, target, samples, None, options.quantization, radix, progress)
+    folded = graph if radix is None else with_normalization_folded(graph, radix)
+    quantized = quantize(folded, target, samples, options.quantization, radix, progress)
+    tail = None if network.tail_problem else to_onnx(trimmed.tail).SerializeToString()
+    head = to_onnx(trimmed.head).SerializeToString() if trimmed.head.layers else None
     model = QuantizedModel(
-        graph=fixed,
-        noise=tuple(measure_noise(graph, fixed, evenly(samples, NOISE_SAMPLES), progress)),
+        graph=quantized.graph,
+        noise=tuple(measure_noise(graph, quantized.graph, noise_samples(samples), progress)),
         cut=trimmed.cut,
         feeds=trimmed.feeds,
         samples=len(samples),
@@ -236,6 +258,9 @@ def quantize_model(
             },
         ),
         tail_problem=network.tail_problem,
+        approximations=tuple(_named_as_in(network, x) for x in quantized.approximations),
+        inexact=network.approximations,
+        limits=quantized.limits(),
     )
     _warn_if_poor(model)
     return model
@@ -258,22 +283,9 @@ def with_device_input(
     return normalization.prepended(graph, target), preprocessing, normalization
 
 
-def quantize_region(
-    graph: Graph,
-    target: Target,
-    samples: Sequence[Sample] | None = None,
-    ranges: Mapping[str, tuple[Any, Any]] | None = None,
-    quantization: Quantization | None = None,
-    radix: int | None = None,
-    progress: Progress = silent,
-) -> Graph:
-    """A float graph that lies wholly on the chip, in the fixed point that `target.generate` takes.
-
-    `radix` is for an input that comes from the device's pre-processing; otherwise it is calibrated.
-    """
-    if radix is not None:
-        graph = with_normalization_folded(graph, radix)
-    return quantize_graph(graph, samples, ranges, quantization, radix, progress, target=target)
+def _named_as_in(network: Network, approximation: Approximation) -> Approximation:
+    node = network.origins.get(approximation.name)
+    return replace(approximation, name=node.name) if node else approximation
 
 
 def _with_pixel_scaling(
@@ -300,10 +312,8 @@ def _array_samples(data: Calibration, trimmed: Trimmed) -> Samples[np.ndarray]:
 
 
 def _warn_if_poor(model: QuantizedModel) -> None:
-    snr, index = min((model.output_snr(i), i) for i in range(len(model.graph.outputs)))
-    if snr < POOR_SNR:
-        warn(
-            f"output {index} keeps a signal-to-noise ratio of only {snr} dB; layer "
-            f"{model.worst_layers(1)[0].name} loses most. Check that the calibration data is "
-            "normalised as in training"
-        )
+    outputs = [model.output_noise(index) for index in range(len(model.graph.outputs))]
+    for index, output in sorted(enumerate(outputs), key=lambda item: item[1].snr):
+        if loss := poor_result(output.snr, output.varying_snr):
+            warn(f"output {index} {loss}; {advice(model.noise)}")
+            return

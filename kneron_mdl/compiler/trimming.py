@@ -27,6 +27,8 @@ from kneron_mdl.compiler.walker import pruned
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Conv, Dense, FloatFinish, Graph, Layer, Pass, Value
 
+_UNEVEN = "its parts differ too much in size to share one scale"
+
 
 @dataclass(frozen=True)
 class Trimmed:
@@ -59,15 +61,25 @@ class Trimmed:
         return (-255 * black / (white - black), 255 / (white - black)) if white > black else None
 
 
-def trim(network: Network) -> Trimmed:
-    """Drop layout changes at the input and the host-only tail; refuse anything in between."""
-    return _Trimmer(network).trim()
+def trim(network: Network, uneven: Container[str] = ()) -> Trimmed:
+    """Drop layout changes at the input and the host-only tail; refuse anything in between.
+
+    The Concats that make the values `uneven` go to the tail, unless the chip needs them.
+    """
+    return _Trimmer(network, uneven).trim()
 
 
 class _Trimmer:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, uneven: Container[str]) -> None:
         self.network, self.graph = network, pruned(network.graph)
         self.verdicts = dict(zip(self.graph.layers, network.target.check(self.graph), strict=True))
+        needed: set[str] = set()
+        for layer in reversed(self.graph.layers):
+            verdict = self.verdicts[layer]
+            if layer.outputs[0] in uneven and layer.outputs[0] not in needed:
+                self.verdicts[layer] = replace(verdict, place="host", reason=_UNEVEN)
+            elif is_trained(layer, self.graph.constants) or needed.intersection(layer.outputs):
+                needed.update(layer.inputs)
         self.makers = {name: layer for layer in self.graph.layers for name in layer.outputs}
         self.head = set(self.graph.inputs)
         self.blame: dict[str, Layer] = {}  # for each value of the tail, the layer that began it

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kneron_mdl._support.notices import printable
 from kneron_mdl._support.text import shape_text, table
-from kneron_mdl.graph import Value
+from kneron_mdl.graph import Graph, Value
 from kneron_mdl.npu_sim.estimate import estimate_model
 from kneron_mdl.parser import Model, load
 from kneron_mdl.reports.estimates import speed
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 
 FORMAT_VERSION = 1
-_NAMES_SHOWN = 3
+_NAMES_SHOWN, _APPROXIMATIONS_SHOWN = 3, 5
 
 
 def describe_check(result: "ModelCheck") -> Report:
@@ -73,6 +73,7 @@ def _model(result: "Compilation", compiled: Model) -> Report:
                 **_tensor(name, graph.values[name]),
                 "feeds": model.feeds[i],
                 "snr": model.output_snr(i),
+                "varying_snr": model.output_noise(i).varying_snr,
             }
             for i, name in enumerate(graph.outputs)
         ],
@@ -80,9 +81,17 @@ def _model(result: "Compilation", compiled: Model) -> Report:
         "preprocessing": model.preprocessing and dataclasses.asdict(model.preprocessing),
         "normalization": model.normalization,
         "cut": [dataclasses.asdict(verdict) for verdict in model.cut],
+        "approximations": [dataclasses.asdict(each) for each in model.approximations],
+        "inexact": [dataclasses.asdict(verdict) for verdict in model.inexact],
+        "multiply_accumulates": _multiply_accumulates(graph),
+        "source_multiply_accumulates": _multiply_accumulates(model.float_graph),
         "layers": [dataclasses.asdict(layer) for layer in model.noise],
         "worst_layers": [dataclasses.asdict(layer) for layer in model.worst_layers()],
     }
+
+
+def _multiply_accumulates(graph: Graph) -> int:
+    return sum(x.multiply_accumulates([graph.values[n] for n in x.inputs]) for x in graph.layers)
 
 
 def _tensor(name: str, value: Value) -> Report:
@@ -104,6 +113,7 @@ def _model_lines(model: Report, every_layer: bool) -> Iterator[str]:
     if model["cut"]:
         yield "Cut off, for your application to do:"
         yield table([(x["name"], x["op_type"], x["reason"]) for x in model["cut"]], indent=2)
+    yield from _approximation_lines(model, every_layer)
     yield "Signal-to-noise ratio" + (":" if every_layer else " of the layers that lose most:")
     rows = [
         (x["name"], x["kind"], shape_text(x["shape"]), f"{x['own_snr']} dB", f"{x['snr']} dB")
@@ -112,6 +122,32 @@ def _model_lines(model: Report, every_layer: bool) -> Iterator[str]:
     yield table([("Layer", "Kind", "Shape", "Alone", "So far"), *rows], indent=2)
     yield from _inferred_lines(model["inferred"], every_layer)
     yield ""
+
+
+def _approximation_lines(model: Report, every_layer: bool) -> Iterator[str]:
+    if each := model["approximations"]:
+        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(x["kind"] for x in each).items())
+        before, after = model["source_multiply_accumulates"], model["multiply_accumulates"]
+        yield printable(
+            f"Approximated with ramps: {kinds}. The multiply-accumulates grow from {before:,} to "
+            f"{after:,}; --ramp-snr trades accuracy for speed."
+        )
+        if not every_layer and len(each) > _APPROXIMATIONS_SHOWN:
+            yield "Those that cost the outputs most (--layers lists all):"
+            each = sorted(each, key=lambda x: x["output_snr"])[:_APPROXIMATIONS_SHOWN]
+        head = ("Node", "Kind", "Ramps", "Own result", "Outputs", "Multiply-accumulates")
+        rows = [
+            (
+                *(x["name"], x["kind"], str(x["ramps"])),
+                *(f"{x['snr']} dB", f"{x['output_snr']} dB", f"{x['multiply_accumulates']:+,}"),
+            )
+            for x in each
+        ]
+        yield table([head, *rows], indent=2)
+    if model["inexact"]:
+        yield "Not exact on the chip:"
+        rows = [(x["name"], x["op_type"], x["reason"]) for x in model["inexact"]]
+        yield table(rows, indent=2)
 
 
 def _facts(model: Report) -> Iterator[tuple[str, str]]:
@@ -129,10 +165,11 @@ def _facts(model: Report) -> Iterator[tuple[str, str]]:
     if model["normalization"]:
         yield "Folded in", model["normalization"]
     for index, output in enumerate(model["outputs"]):
-        feeds = ", ".join(output["feeds"])
+        feeds, varying = ", ".join(output["feeds"]), output["varying_snr"]
+        ratios = f"{output['snr']} dB" + ("" if varying is None else f", {varying} in what varies")
         yield (
             f"Output {index}",
-            f"{shape_text(output['shape'])} for {feeds}; signal-to-noise {output['snr']} dB",
+            f"{shape_text(output['shape'])} for {feeds}; signal-to-noise {ratios}",
         )
     parts = (("weights", "weight"), ("commands", "command"), ("work buffer", "work"))
     yield "Memory", ", ".join(f"{name} {_size(model[f'{key}_bytes'])}" for name, key in parts)

@@ -115,13 +115,13 @@ def snr(got, expected):
     )
 
 
-def compiled_snrs(net, *outputs, count=24, **quantization):
+def compiled_snrs(net, *outputs, count=24, target="KL520", **quantization):
     """Each output's signal-to-noise ratio in the simulator, on inputs new to calibration."""
     model, options = (
         net.model(*outputs),
         compiler.CompileOptions(quantization=compiler.Quantization(**quantization)),
     )
-    result = compiler.compile_model(model, net.samples(count), options)
+    result = compiler.compile_model(model, net.samples(count), options, target=target)
     inputs = net.samples(6)
     with km.Session(result.nef, threads=1) as session:
         results = session.run(inputs.reshape(-1, *session.inputs[0].shape[1:]))

@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -256,3 +257,79 @@ def test_any_wiring_of_layers_keeps_its_signal(steps, second_output):
         )
     outputs = dict.fromkeys([values[-1], values[-min(second_output, len(steps))]])
     assert min(compiled_snrs(net, *outputs)) > 15
+
+
+@pytest.mark.parametrize("weight", [10, 40, 100, 1e4])
+def test_ranges_do_not_run_away_through_an_add(weight):
+    net = Net()
+    first, weights = net.conv(3, 4, 1), net.weights(4, 4, 1, 1)
+    weights[0, 0] = weight
+    net.op("Add", net.op("Conv", weights), x=first)
+    assert compiled_snrs(net)[0] > 28
+
+
+def test_a_padded_copy_of_the_input_rounds_nothing():
+    net = Net((1, 1, 20, 10))
+    net.conv(1, 8, (10, 4), pads=[4, 1, 5, 1])
+    samples = np.rint(100 * net.samples(8)) / 128
+    (model,) = compiler.compile_model(net.model(), samples).models.values()
+    copies = [layer for layer in model.noise if layer.shape[1] == 1]
+    assert copies
+    assert all(layer.snr == 99 for layer in copies)
+
+
+def with_offset(offset):
+    net = Net()
+    net.op("Conv", 0.1 * net.weights(4, 3, 3, 3), np.full(4, offset))
+    return net
+
+
+def test_an_output_that_is_mostly_constant_gets_a_small_margin():
+    net = with_offset(5.0)
+    graph = compiler.quantize_graph(compiler.import_model(net.model()), net.samples(16))
+    assert 5.2 < 127 / factor(graph.values[graph.outputs[0]]).item() < 5.8
+
+
+def test_an_output_is_judged_by_the_part_that_varies():
+    net = with_offset(100.0)
+    with pytest.warns(km.KneronWarning, match="in the part that varies; layer conv0 loses most"):
+        (model,) = compiler.compile_model(net.model(), net.samples(8)).models.values()
+    assert model.output_snr(0) > 40
+
+
+def test_boxes_and_classes_of_very_different_sizes_get_their_own_steps():
+    net = Net()
+    net.op("Concat", net.conv(3, 6), x=net.conv(3, 4, x="x", gain=200), axis=1)
+    with pytest.warns(km.KneronWarning, match="joins tensors of very different sizes"):
+        result = compiler.compile_model(net.model(), net.samples(16))
+    inputs = net.samples(1)
+    with km.Session(result.nef) as session:
+        tail = onnxruntime.InferenceSession(result.models[32768].tail())
+        feeds = zip(tail.get_inputs(), session.run(inputs), strict=True)
+        (got,) = tail.run(None, {port.name: x for port, x in feeds})
+    assert snr(got[:, 4:], run_onnx(net.model(), inputs)[0][0, :, 4:]) > 30
+
+
+def test_a_split_model_has_a_scale_for_each_channel_at_its_edges():
+    net, sizes = Net(), np.geomspace(1e-3, 1, 8)
+    net.conv(3, 8, gain=sizes)
+    net.op("Tanh")
+    net.op("Conv", (net.weights(8, 8, 1, 1) / sizes[:, None, None]) * sizes[:, None, None, None])
+    net.op("Tanh")
+    net.op("Conv", net.weights(4, 8, 1, 1) / sizes[:, None, None])
+    inputs = net.samples(4)
+    with km.Session(net.model(), calibration=net.samples(16)) as session:
+        assert [x.device for x in session.plan] == ["sim", "cpu", "sim", "cpu", "sim"]
+        assert snr(session.run(inputs), run_onnx(net.model(), inputs)) > 28
+
+
+def test_a_session_warns_of_a_poor_result_also_from_its_cache(tmp_path):
+    net = Net()
+    net.conv(3, 8)
+    net.op("Tanh")
+    net.op("Conv", net.weights(1, 8, 1, 1) + 0.002 * net.weights(2, 8, 1, 1))
+    net.op("Conv", np.array([1.0, -1]).reshape(1, 2, 1, 1))
+    samples = net.samples(8)
+    for _ in range(2):
+        with pytest.warns(km.KneronWarning, match="ratio of only .* layer conv3 loses most"):
+            km.Session(net.model(), calibration=samples, cache_dir=tmp_path).close()

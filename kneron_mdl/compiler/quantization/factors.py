@@ -15,6 +15,13 @@ import numpy as np
 from kneron_mdl.compiler.channels import propagate
 from kneron_mdl.compiler.fusion import is_linear, upper_bounds
 from kneron_mdl.compiler.quantization import layers as fixed
+from kneron_mdl.compiler.quantization.margins import (
+    INACTIVE_SHARE,
+    MARGIN,
+    NARROWEST,
+    output_limit,
+    with_margin,
+)
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.preparing import is_average, is_rigid
 from kneron_mdl.compiler.quantization.statistics import Statistics
@@ -23,16 +30,7 @@ from kneron_mdl.compiler.targets import NumberFormat
 from kneron_mdl.compiler.weights import weights_by_channel
 from kneron_mdl.graph import Add, Conv, Dense, Graph, Layer
 
-# Tuned on ResNet-18 and ResNet-50 with the photographs of benchmarks/compiler_accuracy.py, as are
-# the powers in `_with_margin`.
-_MARGIN = 1.08
-_OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
-_OUTPUT_GROWTH, _FEW_VALUES = 1.3, 16  # of the distances from the mean; more with so few values
-_AVERAGE_MARGIN = 1.4  # an average has only one number a sample to go by
-_SETTLED_PEAK_RATIO = 0.68  # from here on, the calibration data has shown how far a channel goes
-_INACTIVE_SHARE = 1 / 2  # of the median range, for a channel that calibration hardly activates
-
-_NARROWEST = 1e-9
+_AVERAGE_MARGIN = 1.4  # an average has only one number a sample to go by; tuned on ResNets
 _MAX_STEP_RATIO = 32  # output steps for one input step; the chips' weights reach further still
 _COARSE = 3  # times the step that a channel would have if no Add tied it to another
 _HARMFUL_STEPS = 6  # of a reader's result, for one such step
@@ -181,12 +179,13 @@ class Factors:
             self._want(name, self._capped(layer, self._wanted(name, name in rectified)))
             if isinstance(layer, Add):
                 self._demand(layer.inputs[0], self._sum_limits(layer))
-        useful = self._useful_limits()
+        useful, bounds = self._useful_limits(), upper_bounds(self.graph)
         for layer in free:
             name = layer.outputs[0]
-            if_active = self._capped(layer, self._wanted(name, name in rectified, _INACTIVE_SHARE))
+            if name in self.graph.outputs and name not in bounds:
+                continue  # no reader here tells a small channel from an inactive one
+            if_active = self._capped(layer, self._wanted(name, name in rectified, INACTIVE_SHARE))
             self._want(name, np.minimum(if_active, useful[self._roots(name)]))
-        bounds = upper_bounds(self.graph)
         for name in set(self._outputs).difference(x.outputs[0] for x in self._computed):
             self._demand(name, np.minimum(self._wanted(name), bounds.get(name, np.inf)))
 
@@ -210,7 +209,7 @@ class Factors:
                     self._untied[self._slots[layer.outputs[0]]],
                 )
                 shared = (self._limits[self._root[slots]] * coarse[slots]).reshape(len(taps), 1, -1)
-                own = np.maximum(own, max(np.median(own), _NARROWEST)).reshape(len(taps), -1, 1)
+                own = np.maximum(own, max(np.median(own), NARROWEST)).reshape(len(taps), -1, 1)
                 harmed[slots] |= (taps * shared / own).max(axis=1).ravel() > _HARMFUL_STEPS
         return {name for layer in adds for name in layer.inputs if harmed[self._slots[name]].any()}
 
@@ -226,7 +225,7 @@ class Factors:
         """The range that a value asks for, with no channel under `floor` times the median."""
         seen, options = self.statistics[name], self.options
         if name in self._outputs:
-            return np.full_like(seen.peak, _output_limit(seen) or 1.0)
+            return np.full_like(seen.peak, output_limit(seen) or 1.0)
         sizes = seen.peak
         if options.method == "mse":
             sizes = seen.least_error()
@@ -235,11 +234,11 @@ class Factors:
         sizes = np.where(sizes > 0, sizes, seen.peak)
         if positive_only:
             sizes = np.minimum(sizes, np.maximum(seen.high, 0))
-        return _with_margin(sizes, seen.peak_ratio, floor)
+        return with_margin(sizes, seen.peak_ratio, floor)
 
     def _useful_limits(self) -> np.ndarray:
         """For each slot, the magnitude at which it alone would overdrive a layer that reads it."""
-        effects = np.full(self._count, _NARROWEST)
+        effects = np.full(self._count, NARROWEST)
         for layer in self._computed:
             if isinstance(layer, Conv | Dense) and layer.outputs[0] not in self._rigid_copies:
                 roots, limits = (
@@ -264,7 +263,7 @@ class Factors:
         sizes = np.minimum(np.maximum(seen.high, -below), operands)
         if layer.finish.slope is None and layer.outputs[0] not in self._outputs:
             return self._capped(layer, self._wanted(layer.outputs[0]))
-        return self._capped(layer, _with_margin(sizes, seen.peak_ratio))
+        return self._capped(layer, with_margin(sizes, seen.peak_ratio))
 
     def _follow_inputs(self, layer: Layer) -> None:
         """Widen a result where the chip's numbers could not otherwise reach it from its inputs."""
@@ -277,7 +276,7 @@ class Factors:
             return
         seen, finish = self.statistics[name], float_finish(layer)
         assert finish is not None
-        near_limit = seen.high * _MARGIN > (np.inf if finish.high is None else finish.high)
+        near_limit = seen.high * MARGIN > (np.inf if finish.high is None else finish.high)
         if isinstance(layer, Conv | Dense):
             step = (
                 127 * fixed.largest_weights(layer, self.signal(layer.inputs[0])) / _MAX_STEP_RATIO
@@ -325,26 +324,3 @@ def rectified_operands(graph: Graph) -> set[str]:
     readers = Counter([*graph.outputs, *(name for layer in graph.layers for name in layer.inputs)])
     adds = (x for x in graph.layers if isinstance(x, Add) and x.finish.low is not None)
     return {name for layer in adds for name in layer.inputs if readers[name] == 1}
-
-
-def _output_limit(seen: Statistics) -> float:
-    """The margin is for what varies. An autoencoder's outputs are mostly a constant."""
-    growth = _OUTPUT_GROWTH + _FEW_VALUES / max(seen.count, 1)
-    ends = seen.mean + growth * (np.stack([seen.low, seen.high]) - seen.mean)
-    peak = seen.peak.max()
-    return float(np.clip(np.abs(ends).max(), _MARGIN * peak, _OUTPUT_MARGIN * peak))
-
-
-def _with_margin(sizes: np.ndarray, peak_ratio: float, floor: float = 0) -> np.ndarray:
-    """Ranges for pictures that calibration has not seen.
-
-    Late in a network, a channel is active only for some subjects, and its peak in a few dozen
-    pictures says little. The more the samples' peaks differ, the further each channel may grow
-    towards the large channels of its tensor.
-    """
-    active = sizes[sizes > 0]
-    if not active.size:
-        return np.full_like(sizes, _NARROWEST)
-    growth = max(_SETTLED_PEAK_RATIO / peak_ratio, 1) ** 1.5
-    sizes = np.maximum(sizes, max(floor, _NARROWEST) * np.median(active))
-    return _MARGIN * growth**0.15 * np.clip(np.quantile(active, 0.95), sizes, sizes * growth)

@@ -26,7 +26,7 @@ Arrays = Sequence[np.ndarray]
 
 # From a layer, its result's gradient, its operands and its result, to each operand's gradient.
 _backward: LayerTable[Arrays] = LayerTable("the quantiser")
-_STEP = np.float32(2**-8)  # for a curve's slope; small against a bend, large against float32's
+_STEP = np.float32(2**-12)  # of the peak, for a curve's slope; large against float32's own steps
 
 
 def gradients(
@@ -137,7 +137,8 @@ def _resample(layer: Resample, g: np.ndarray, operands: Arrays, y: np.ndarray) -
 
 @_backward.register(Curve)
 def _curve(layer: Curve, g: np.ndarray, operands: Arrays, y: np.ndarray) -> Arrays:
-    return [g * (layer.evaluate([operands[0] + _STEP]) - y) / _STEP]
+    step = _STEP * (np.abs(operands[0]).max() or 1)
+    return [g * (layer.evaluate([operands[0] + step]) - y) / step]
 
 
 @_backward.register(Product)

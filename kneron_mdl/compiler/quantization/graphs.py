@@ -31,6 +31,11 @@ class Quantized:
     float_graph: Graph
     approximations: tuple[Approximation, ...]
 
+    def limits(self) -> dict[str, np.ndarray]:
+        """The upper limit of each value that has one, which fixed point merges into saturation."""
+        finishes = {layer.outputs[0]: float_finish(layer) for layer in self.float_graph.layers}
+        return {name: x.high for name, x in finishes.items() if x and x.high is not None}
+
 
 def quantize_graph(
     graph: Graph,

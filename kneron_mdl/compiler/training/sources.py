@@ -1,6 +1,7 @@
 """The fixed-point graph that training starts from."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ import numpy as np
 
 from kneron_mdl import npu_sim, parser
 from kneron_mdl.compiler.compiling import DEFAULT_MODEL_ID, CompileOptions, quantize_model
-from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.data.calibration import CalibrationData
@@ -27,8 +27,8 @@ class Origin:
     model_id: int
     files: tuple[Path, ...] = ()
     version: int = 0
-    # The ReLU6 limits of a source model, which quantising merges into saturation.
-    clamps: dict[str, np.ndarray] = field(default_factory=dict)
+    # The limits of a source model's ReLU6s and ramps, which quantising merges into saturation.
+    clamps: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 def open_source(
@@ -48,10 +48,8 @@ def open_source(
         raise InputError("a model that is not compiled yet needs calibration inputs")
     target = find_target(chip or DEFAULT_TARGET)
     model = quantize_model(source, calibration, CompileOptions(preprocessing=preprocessing), target)
-    finishes = {layer.outputs[0]: float_finish(layer) for layer in model.float_graph.layers}
-    clamps = {name: f.high for name, f in finishes.items() if f and f.high is not None}
     model_id = DEFAULT_MODEL_ID if model_id is None else model_id
-    return Origin(model.graph, target, model_id, model.files, clamps=clamps)
+    return Origin(model.graph, target, model_id, model.files, clamps=model.limits)
 
 
 def _lifted(model: parser.Model, files: tuple[Path, ...], chip: str | None) -> Origin:

@@ -10,9 +10,10 @@ import safetensors.numpy
 import torch
 
 import kneron_mdl as km
-from kneron_mdl.compiler import Trainer, TrainingOptions
+from kneron_mdl.compiler import Trainer, TrainingOptions, compile_model
 from kneron_mdl.compiler.training import epochs, features
 from kneron_mdl.parser import build_nef
+from tests.compiler.networks import Net, run_onnx, snr
 from tests.compiler.training import data
 from tests.conftest import ROOT
 from tests.npu_sim import kl720_streams
@@ -47,6 +48,26 @@ def test_a_built_graph_learns_values_beyond_its_first_range(optimizer):
     wanted = 10 * np.eye(5)[LABELS]
     history = trainer.fit(X, wanted, 8)
     assert history[-1].loss < history[0].loss / 4
+
+
+@pytest.mark.parametrize(
+    ("activation", "form"),
+    [(("Clip", 0.0, 6.0), "KL520"), (("Tanh",), "KL720"), (("Tanh",), "source")],
+)
+def test_training_all_layers_keeps_what_saturation_does(activation, form):
+    net = Net()
+    net.conv(3, 8, gain=20)
+    net.op(*activation)
+    net.conv(8, 4)
+    inputs, options = net.samples(16), TrainingOptions(layers="all", loss="mse")
+    wanted = run_onnx(net.model(), inputs)[0][:, 0]
+    if form == "source":
+        trainer = Trainer(net.model(), options, calibration=inputs)
+    else:
+        trainer = Trainer(compile_model(net.model(), inputs, target=form).nef, options)
+    trainer.step(inputs, wanted, update=False)
+    with km.Session(trainer.to_nef()) as session:
+        assert snr(session.run(inputs), wanted) > 22
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

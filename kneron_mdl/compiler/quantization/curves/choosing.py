@@ -12,12 +12,13 @@ from kneron_mdl.compiler.float_layers import Curve
 from kneron_mdl.compiler.fusion import fused
 from kneron_mdl.compiler.quantization.calibrating import Calibrator
 from kneron_mdl.compiler.quantization.curves.dithering import DitheringWalk
-from kneron_mdl.compiler.quantization.curves.fitting import Polyline, PolylineFitter
-from kneron_mdl.compiler.quantization.curves.products import SquaringWalk
+from kneron_mdl.compiler.quantization.curves.fitting import Polyline
+from kneron_mdl.compiler.quantization.curves.products import SquaresProfile, SquaringWalk
 from kneron_mdl.compiler.quantization.curves.profiles import Profile
 from kneron_mdl.compiler.quantization.curves.ramps import RampWalk
 from kneron_mdl.compiler.quantization.curves.walking import Knowledge
 from kneron_mdl.compiler.quantization.gradients import gradients
+from kneron_mdl.compiler.quantization.margins import likely_ends
 from kneron_mdl.compiler.quantization.noise import decibels, varying_energy
 from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, float_runs, scattered
 from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Fitting
@@ -27,6 +28,7 @@ RAMP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
 # Samples differ a thousandfold in how sensitive they are, so as many are taken as time allows.
 _GRADIENT_SAMPLES, _GRADIENT_VALUES = (8, 32), 1.5e8
 _USUAL_SNR = (23, 36)  # decibels; in between, the ramps may err as much as rounding does
+_UNSEEN_EFFECT = 0.1
 _USUAL_STEPS = 110  # from 0 to a channel's peak, once it has its margin
 _SHARE_OF_A_CHANNEL = 1 / 16  # of the noise budget, for its rounding; tuned on YOLOX-nano
 
@@ -60,7 +62,13 @@ def approximate(
     graph = squaring.run()
     calibrator.complete(graph)
     curves = {layer.outputs[0]: layer for layer in graph.layers if isinstance(layer, Curve)}
-    profiles = {name: Profile(x, known.statistics[x.inputs[0]]) for name, x in curves.items()}
+    profiles: dict[str, Profile] = {}
+    for name, curve in curves.items():
+        seen = known.statistics[curve.inputs[0]]
+        if name in squaring.origins:
+            profiles[name] = SquaresProfile(curve, seen, squaring.ends[name])
+        else:
+            profiles[name] = Profile(curve, seen, likely_ends(seen))
     if calibrator.samples is not None:
         size = sum(math.prod(value.shape) for value in graph.values.values())
         count = int(np.clip(_GRADIENT_VALUES / size, *_GRADIENT_SAMPLES))
@@ -71,7 +79,8 @@ def approximate(
     budget = 10 ** (-wanted_snr / 10)
     seconds = [squaring.seconds_for_a_ramp(name) for name in curves]
     lines, known.noise_per_second = _fit(profiles, seconds, budget, progress)
-    graph = RampWalk(graph, known, lines).run()
+    fits = {name: profiles[name].for_layer(line) for name, line in lines.items()}
+    graph = RampWalk(graph, known, fits, squaring.origins).run()
     graph = DitheringWalk(graph, known, budget * _SHARE_OF_A_CHANNEL).run()
     parts: dict[Layer, list[str]] = defaultdict(list)
     for name, curve in curves.items():
@@ -79,7 +88,7 @@ def approximate(
 
     def account(layer: Layer, names: list[str]) -> Approximation:
         errors = [(profiles[x], lines[x](profiles[x].x) - profiles[x].y) for x in names]
-        own = sum((profile.density() * error**2).sum() for profile, error in errors)
+        own = sum(profile.own_energy(error) for profile, error in errors) * len(layer.inputs)
         variance = np.square(known.statistics[layer.outputs[0]].deviation).sum()
         charged = {*names, *layer.outputs}
         return Approximation(
@@ -107,6 +116,7 @@ def _observe(
     runs = [[run[name] for name in outputs] for run in float_runs(graph, samples, outputs)]
     energies = [varying_energy(np.concatenate(own)) / len(runs) for own in zip(*runs, strict=True)]
     scales = [1 / math.sqrt(energy * len(outputs)) if energy else 0 for energy in energies]
+    sources = {layer.outputs[0]: layer.inputs[0] for layer in graph.layers}
     rounded = {x.outputs[0] for x in graph.layers if isinstance(x, Conv | Curve)}
     random, signs = np.random.default_rng(0), np.array([-1, 1], np.float32)
     for number, values in enumerate(float_runs(graph, samples)):
@@ -117,7 +127,7 @@ def _observe(
         }
         for name, gradient in gradients(graph, values, seeds):
             if name in profiles:
-                profiles[name].observe(values[profiles[name].curve.inputs[0]], gradient)
+                profiles[name].observe(values[sources[name]], gradient)
             if name in rounded:
                 noise = _rounding_noise(values[name], gradient, known.statistics[name])
                 known.noises[name] = known.rounding_noise(name) + noise / len(samples)
@@ -143,21 +153,21 @@ def _fit(
     candidates: list[list[Polyline]] = []
     for row, profile in enumerate(profiles.values()):
         progress("Fitting ramps", row, len(profiles))
-        fitter = PolylineFitter(profile.x, profile.y, profile.weights())
+        fitter = profile.fitter()
         candidates.append([])
         for column, count in enumerate(RAMP_COUNTS):
             line = fitter.fit(count)
             candidates[row].append(line)
             error = line(profile.x) - profile.y
             # A curve that had no effect on these samples may have one on others.
-            unseen = profile.own_noise(error) / len(profiles)
+            unseen = _UNSEEN_EFFECT * profile.own_noise(error) / len(profiles)
             noises[row, column] = max(profile.noise(error), unseen)
             if noises[row, column] < budget / len(profiles) / 4:
                 break
     progress("Fitting ramps", len(profiles), len(profiles))
     choices, rate = _cheapest(noises, np.outer(seconds, RAMP_COUNTS), budget)
     return {
-        name: PolylineFitter(profile.x, profile.y, profile.weights()).refined(lines[choice])
+        name: profile.fitter().refined(lines[choice])
         for (name, profile), lines, choice in zip(
             profiles.items(), candidates, choices, strict=True
         )

@@ -1,6 +1,7 @@
 """The polyline with a given number of segments that follows a curve best, for each channel."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,16 +29,28 @@ class Polyline:
         return self.heights[:, :1] + (np.diff(self.heights)[:, None] @ self.ramps(x))[:, 0]
 
 
+class Fit(NamedTuple):
+    """A polyline, and the (channels, points) to which it was fitted."""
+
+    line: Polyline
+    x: np.ndarray
+    weights: np.ndarray
+
+
 class PolylineFitter:
     """Fits weighted points, given as (channels, points) in the order of `x`.
 
     Dynamic programming finds the knots whose chords err least, so a bend is never missed. Least
-    squares then sets the heights.
+    squares then sets the heights. With `whole_range`, the first and the last point are knots.
     """
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
-        self._x, self._y, self._weights = x, y, weights
+    def __init__(
+        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, whole_range: bool = False
+    ) -> None:
+        self._x, self._y, self._weights, self._whole_range = x, y, weights, whole_range
         self._chords, before, self._after = _piece_errors(x, y, weights)
+        if whole_range:
+            before[:, 1:] = self._after[:, :-1] = np.inf
         self._least = [before]  # by the number of segments: the least error up to each candidate
         self._previous: list[np.ndarray] = []
 
@@ -64,6 +77,8 @@ class PolylineFitter:
             basis = np.concatenate([by_knot, _hats(ramps)], axis=1)
             moves = self._solve(basis, self._y - line(self._x), 1e-3)[:, : by_knot.shape[1]]
             room = 0.45 * np.pad(widths, ((0, 0), (1, 1)), mode="edge")  # knots keep their order
+            if self._whole_range:
+                moves[:, [0, -1]] = 0
             knots = line.knots + moves.clip(-room[:, :-1], room[:, 1:])
             trial = self._with_heights(knots)
             better = (self._error(trial) < self._error(line))[:, None]

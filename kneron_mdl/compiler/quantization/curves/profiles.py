@@ -3,13 +3,15 @@
 import numpy as np
 
 from kneron_mdl.compiler.float_layers import Curve
+from kneron_mdl.compiler.quantization.curves.fitting import Fit, Polyline, PolylineFitter
+from kneron_mdl.compiler.quantization.margins import Ends
 from kneron_mdl.compiler.quantization.statistics import Statistics
 
 POINTS = 129
 # Tuned on YOLOX-nano and the text direction network of benchmarks/zoo.py.
-_MARGIN = 1.3  # on the distances from the mean to the least and the greatest value seen
 _PRIOR_COUNT = 16  # values drawn from a guessed distribution, which a vector's few samples need
 _FLOOR = 1e-3  # the share of the weight that is spread evenly, for values not yet seen
+_MOST_GROWTH = 4  # of the curve's largest result, where its input goes beyond what was seen
 
 
 class Profile:
@@ -18,18 +20,19 @@ class Profile:
     The points lie densest where the curve bends.
     """
 
-    def __init__(self, curve: Curve, seen: Statistics) -> None:
-        self.curve, self.seen = curve, seen
+    def __init__(self, curve: Curve, seen: Statistics, ends: Ends) -> None:
+        self._curve = curve
         mean = np.clip(seen.mean, seen.low, seen.high)[:, None]
         least = 1e-3 * seen.peak[:, None] + 1e-9  # a constant channel needs some width too
-        low = mean - np.maximum(_MARGIN * (mean - seen.low[:, None]), least)
-        high = mean + np.maximum(_MARGIN * (seen.high[:, None] - mean), least)
+        low, high = self._short_of_poles(seen, ends)
+        low, high = np.minimum(low, mean - least), np.maximum(high, mean + least)
         self._mean, self._deviation = mean, np.maximum(seen.deviation[:, None], least)
         self._centre, self._width = self._bend(low, high)
         first, last = (np.arcsinh((end - self._centre) / self._width) for end in (low, high))
         self._first, self._step = first, (last - first) / (POINTS - 1)
         self.x = self._centre + self._width * np.sinh(first + self._step * np.arange(POINTS))
         self.y = self._evaluate(self.x)
+        self._exposure: np.ndarray | float = 1  # the share of an error that nothing cancels
         self._counts, self._energy = np.zeros_like(self.x), np.zeros_like(self.x)
         if seen.excerpt is not None:
             self._counts = self._totals(self._nearest(seen.excerpt), None)
@@ -43,6 +46,14 @@ class Profile:
         self._energy += self._totals(nearest, np.square(weights, out=weights))
         self._observed += x.size // len(self.x)
 
+    def fitter(self) -> PolylineFitter:
+        """For polylines that `for_layer` takes."""
+        return PolylineFitter(self.x, self.y, self.weights())
+
+    def for_layer(self, line: Polyline) -> Fit:
+        """A fitted polyline as one for all channels of the curve's layer."""
+        return Fit(line, self.x, self.weights())
+
     def density(self) -> np.ndarray:
         """The share of a channel's values that is expected near each point."""
         prior = _shares(np.gradient(self.x, axis=1) * self._heavy_tailed(self.x) ** 2)
@@ -51,7 +62,7 @@ class Profile:
     def weights(self) -> np.ndarray:
         """How much an error at each point counts: half by frequency, half by its effect."""
         by_effect = _shares(self._energy) * self._observed / (self._observed + _PRIOR_COUNT)
-        return _shares(self.density() + by_effect) + _FLOOR / POINTS
+        return (_shares(self.density() + by_effect) + _FLOOR / POINTS) * self._exposure
 
     def noise(self, error: np.ndarray) -> float:
         """The energy that an error at each point adds to the outputs, as a share of theirs.
@@ -65,11 +76,15 @@ class Profile:
         together = sum(np.square((each * error).sum(axis=1)).sum() for each in self._gradients)
         return float(max(independent, together)) / len(self._gradients)
 
+    def own_energy(self, error: np.ndarray) -> float:
+        """The mean square of an error at each point, summed over the channels."""
+        return float((self.density() * self._exposure * error**2).sum())
+
     def own_noise(self, error: np.ndarray) -> float:
         """The energy of an error, as a share of the variance of the curve's own result."""
         density = self.density()
         variation = self.y - (density * self.y).sum(axis=1, keepdims=True)
-        return float((density * error**2).sum() / max((density * variation**2).sum(), 1e-30))
+        return self.own_energy(error) / max(float((density * variation**2).sum()), 1e-30)
 
     def _nearest(self, x: np.ndarray) -> np.ndarray:
         """For each value, the index of its nearest point among those of all channels."""
@@ -88,8 +103,27 @@ class Profile:
     def _totals(self, nearest: np.ndarray, amounts: np.ndarray | None) -> np.ndarray:
         return np.bincount(nearest, amounts, self.x.size).reshape(self.x.shape)
 
-    def _evaluate(self, x: np.ndarray) -> np.ndarray:
-        return self.curve.evaluate([x[None, :, None].astype(np.float32)])[0, :, 0].astype(float)
+    def _evaluate(self, x: np.ndarray, undefined: float = 0) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            y = self._curve.evaluate([x[None, :, None].astype(np.float32)])[0, :, 0]
+        return np.where(np.isfinite(y), y, undefined).astype(float)
+
+    def _short_of_poles(self, seen: Statistics, ends: Ends) -> list[np.ndarray]:
+        """The ends, as far as the curve is defined and stays near the values that it had."""
+        starts, steps = (seen.low[:, None], seen.high[:, None]), np.linspace(0, 1, 17)
+        y = self._evaluate(starts[0] + (starts[1] - starts[0]) * steps)
+
+        def is_tame(x: np.ndarray) -> np.ndarray:
+            return np.abs(self._evaluate(x, np.inf)) <= _MOST_GROWTH * np.abs(y).max() + 1
+
+        found = []
+        for start, end in zip(starts, (ends[0][:, None], ends[1][:, None]), strict=True):
+            x = start + (end - start) * steps
+            # A step could jump over the usual pole, at 0.
+            tame = is_tame(x) & (is_tame(0 * start) | (2 * x * start >= start**2))
+            last = np.maximum(np.cumprod(tame, axis=1).sum(axis=1, keepdims=True) - 1, 0)
+            found.append(np.take_along_axis(x, last, axis=1))
+        return found
 
     def _heavy_tailed(self, x: np.ndarray) -> np.ndarray:
         return 1 / (1 + ((x - self._mean) / self._deviation) ** 2 / 3)

@@ -4,23 +4,25 @@ Either may be folded into the convolution next to it.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kneron_mdl.compiler.float_layers import Curve, depthwise
 from kneron_mdl.compiler.fusion import is_linear
-from kneron_mdl.compiler.quantization.curves.fitting import Polyline
+from kneron_mdl.compiler.quantization.curves.fitting import Fit, Polyline
 from kneron_mdl.compiler.quantization.curves.walking import CalibratedWalk, Knowledge, pointwise
 from kneron_mdl.compiler.quantization.statistics import MAX_COVARIANCE_CHANNELS, Statistics
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.weights import own_finish, with_scale_folded
 from kneron_mdl.graph import Conv, FloatFinish, Graph, Layer
 
-# A narrow ramp has fine steps but a small, coarsely rounded weight. The two errors balance at a
-# width of about this many times sqrt(range * deviation). Tuned on YOLOX-nano.
-_WIDTH_BEFORE_SUM, _WIDTH_BEFORE_READER = 1.0, 2.0
+# The widths to try, in units of sqrt(range * deviation).
+_WIDTHS = (0.25, 0.5, 1, 2)
+# About how many steps a channel's largest weight has, in a sum of its own and among those of other
+# channels. Tuned on YOLOX-nano.
+_LEVELS_IN_SUM, _LEVELS_IN_READER = 90, 30
 _POSITIONS_FOR_MOMENTS = 512
 
 
@@ -32,6 +34,25 @@ class _Ramps:
     widths: np.ndarray
     weights: np.ndarray
     base: np.ndarray
+
+    @classmethod
+    def quietest(cls, fit: Fit, least: np.ndarray, unit: np.ndarray, levels: int) -> "_Ramps":
+        """A narrow ramp has fine steps but a small, coarsely rounded weight."""
+        each = [cls.of(fit.line, least, unit * width) for width in _WIDTHS]
+        best = np.argmin([ramps.noise(fit, levels) for ramps in each], axis=0)
+        fields = zip(*(vars(ramps).values() for ramps in each), strict=True)
+        return cls(*(np.stack(arrays)[best, np.arange(len(best))] for arrays in fields))
+
+    def noise(self, fit: Fit, levels: int) -> np.ndarray:
+        """For each channel, from rounding the ramps and their weights; in proportion only."""
+        x, starts, widths = (a.astype(np.float32) for a in (fit.x, self.starts, self.widths))
+        ramps = ((x[:, None] - starts[..., None]) / widths[..., None]).clip(0, 1)
+        shares = (fit.weights / fit.weights.sum(axis=1, keepdims=True)).astype("f4")[..., None]
+        rising, mean, square = (
+            (a @ shares)[..., 0] for a in ((ramps > 0) & (ramps < 1), ramps, ramps * ramps)
+        )
+        weight_step = np.abs(self.weights).max(axis=1, keepdims=True) / levels
+        return (rising * (self.weights / 127) ** 2 + (square - mean**2) * weight_step**2).sum(1)
 
     @classmethod
     def of(cls, line: Polyline, least: np.ndarray, ideal: np.ndarray) -> "_Ramps":
@@ -62,11 +83,20 @@ class _Ramps:
 
 
 class RampWalk(CalibratedWalk):
-    """Replaces each curve with the ramps of its polyline, given by the name of its result."""
+    """Replaces each curve with the ramps of its polyline, given by the name of its result.
 
-    def __init__(self, source: Graph, known: Knowledge, lines: Mapping[str, Polyline]) -> None:
+    The input of those in `squares` is never stored, since rounding it would spoil their difference.
+    """
+
+    def __init__(
+        self,
+        source: Graph,
+        known: Knowledge,
+        fits: Mapping[str, Fit],
+        squares: Container[str],
+    ) -> None:
         super().__init__(source, known)
-        self._lines = lines
+        self._fits, self._squares = fits, squares
         # For a result that its readers add up themselves: the ramps, each one's channel, and more.
         self._unsummed: dict[str, tuple[str, np.ndarray, np.ndarray, np.ndarray]] = {}
 
@@ -78,15 +108,15 @@ class RampWalk(CalibratedWalk):
         return self.add(layer)
 
     def _curve(self, curve: Curve) -> str:
-        result, line = curve.outputs[0], self._lines[curve.outputs[0]]
+        result = curve.outputs[0]
+        line = self._fits[result].line
         self.charged = result
         parts = self.chunks(len(line.knots))
         maker, in_readers = self._ramp_maker(curve, line), self._pays_in_readers(result, parts)
         spread = np.ptp(line.knots, axis=1) * self.known.statistics[curve.inputs[0]].deviation
-        ideal = np.sqrt(spread + 1e-30) * (
-            _WIDTH_BEFORE_READER if in_readers else _WIDTH_BEFORE_SUM
-        )
-        ramps = _Ramps.of(line, self._least_widths(line, maker), ideal)
+        levels = _LEVELS_IN_READER if in_readers else _LEVELS_IN_SUM
+        least, unit = self._least_widths(line, maker), np.sqrt(spread + 1e-30)
+        ramps = _Ramps.quietest(self._fits[result], least, unit, levels)
         made = [self._add_ramps(curve, maker, ramps, part) for part in parts]
         if in_readers:
             channel = np.hstack([np.tile(np.r_[part], line.segments) for part in parts])
@@ -123,10 +153,8 @@ class RampWalk(CalibratedWalk):
             # A wider last ramp would go on rising where the curve has levelled off.
             overshoots = (end > line.knots[:, -1]) & (line.knots[:, -1] < seen.high)
             extra = (line.segments - 1) * self.seconds(maker) - line.segments * self.seconds(copy)
-            if (
-                self.known.pays(extra, self.known.rounding_noise(source).sum())
-                and not overshoots.any()
-            ):
+            pays = self.known.pays(extra, self.known.rounding_noise(source).sum())
+            if curve.outputs[0] in self._squares or (pays and not overshoots.any()):
                 self.refund(maker)
                 return maker
         # Saturation may clip the source where no ramp looks, so it no longer is the model's value.
@@ -148,7 +176,7 @@ class RampWalk(CalibratedWalk):
         plain = all(x.groups == 1 and max(x.pads) <= 0 for x in readers)
         if not plain or len(readers) < len(self.readers(result)) or result in self.source.outputs:
             return False
-        count, (batch, channels, *plane) = self._lines[result].segments, self.shape(result)
+        count, (batch, channels, *plane) = self._fits[result].line.segments, self.shape(result)
         extra = -sum(map(self.seconds, readers))
         for size in (part.stop - part.start for part in parts):
             total = pointwise(np.zeros((size, size * count)), None)
