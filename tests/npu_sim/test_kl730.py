@@ -59,7 +59,7 @@ def test_every_engine_follows_the_formulas(target, name):
 
 
 @settings(max_examples=8)
-@given(st.sampled_from(CASES), st.integers(1, 5), st.integers(1, 3), st.integers(0, 99))
+@given(st.sampled_from(CASES), st.integers(1, 5), st.integers(2, 4), st.integers(0, 99))
 def test_other_sizes_and_weights_lift_too(case, half_rows, quarter_columns, seed):
     size = (
         (8, 4 * quarter_columns) if case[1] == "flattened" else (2 * half_rows, 4 * quarter_columns)
