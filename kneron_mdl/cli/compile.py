@@ -17,15 +17,15 @@ from kneron_mdl.cli._common import (
     output_option,
     progress_display,
 )
-from kneron_mdl.cli._compiler_options import is_given, source_options
+from kneron_mdl.cli._compiler_options import inferred_modes_option, is_given, source_options
 from kneron_mdl.cli._image_options import given_fields
 from kneron_mdl.compiler.quantization.options import METHODS, Quantization
-from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES, find_target
 from kneron_mdl.reports import compilation
 
 
 @click.command("compile")
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=PATH)
+@click.argument("files", metavar="MODEL...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--calibration",
     "data",
@@ -45,12 +45,13 @@ from kneron_mdl.reports import compilation
     help="Write what is cut off: from the NEF's outputs to the model's own. Once a model.",
 )
 @chip_option("target", "The chip to compile for.", default=DEFAULT_TARGET, show_default=True)
+@inferred_modes_option
 @click.option(
     "--model-id",
     "ids",
     type=NUMBER,
     multiple=True,
-    help="Once a model.  [default: 32768, 32769, ...]",
+    help="Once a model.  [default: those of a NEF; otherwise 32768, 32769, ...]",
 )
 @source_options
 @click.option(
@@ -86,30 +87,37 @@ from kneron_mdl.reports import compilation
     type=click.Choice(PREFERENCES),
     default=PREFERENCES[0],
     show_default=True,
-    help="Least DRAM traffic, smallest work buffer, or quickest planning.",
+    help="Least time on the chip, least memory there, or quickest planning.",
 )
 @click.option("--layers", is_flag=True, help="List the signal-to-noise ratio of every layer.")
 @json_option
 def command(
-    models: tuple[Path, ...],
+    files: tuple[Path, ...],
     data: tuple[Path, ...],
     output: Path,
     tails: tuple[Path, ...],
     target: str,
+    inferred_modes: bool,
     ids: tuple[int, ...],
     preference: str,
     layers: bool,
     as_json: bool,
     **choices: Any,
 ) -> None:
-    """Compile ONNX or TFLite models to a NEF for the KL520.
+    """Compile ONNX or TFLite models to a NEF, or move the models of a NEF to another chip.
 
     A host-only tail, such as a softmax, is cut off and reported.
     """
     from kneron_mdl.compiler import compiling
+    from kneron_mdl.compiler.moving import CompiledSource, compiled_sources
     from kneron_mdl.data.description import description_path
 
-    ids = ids or tuple(range(compiling.DEFAULT_MODEL_ID, compiling.DEFAULT_MODEL_ID + len(models)))
+    chip = find_target(target, inferred_modes=inferred_modes)
+    models = [each for file in files for each in (compiled_sources(file) or [file])]
+    ids = ids or tuple(
+        each.model.id if isinstance(each, CompiledSource) else number
+        for number, each in enumerate(models, compiling.DEFAULT_MODEL_ID)
+    )
     if len(set(ids)) != len(models) or len(ids) != len(models):
         raise click.UsageError(f"give {len(models)} different --model-id, or none")
     if len(data) not in (1, len(models)):
@@ -122,7 +130,7 @@ def command(
     jobs = {key: (model, samples, options) for key, model, samples in sources}
     with progress_display() as progress:
         result = compiling.compile_models(
-            jobs, target=target, preference=preference, progress=progress
+            jobs, target=chip, preference=preference, progress=progress
         )
     contents = [result.models[key].tail() for key in ids] if tails else []
     result.save(output)

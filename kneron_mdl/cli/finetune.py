@@ -8,7 +8,14 @@ import click
 
 from kneron_mdl._support.guard import note_output
 from kneron_mdl._support.notices import printable
-from kneron_mdl.cli._common import OUTPUT, PATH, model_option, output_option, progress_display
+from kneron_mdl.cli._common import (
+    OUTPUT,
+    PATH,
+    chip_option,
+    model_option,
+    output_option,
+    progress_display,
+)
 from kneron_mdl.cli._image_options import image_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.compiler.training.options import LOSSES, OPTIMIZERS, REDUCTIONS, TrainingOptions
@@ -36,6 +43,7 @@ def _setting(name: str, kind: Any, help: str) -> Any:
 @click.argument("pictures", type=PATH)
 @output_option("output", "The NEF to write.", required=True)
 @model_option
+@chip_option("target", "A source network: the chip to compile it for.  [default: KL520]")
 @click.option("--epochs", type=click.IntRange(1), default=10, show_default=True)
 @click.option(
     "--layers",
@@ -69,6 +77,7 @@ def command(
     pictures: Path,
     output: Path,
     model_id: int | None,
+    target: str | None,
     epochs: int,
     validation: float,
     checkpoint: Path | None,
@@ -92,6 +101,7 @@ def command(
             model_id=model_id,
             checkpoint=checkpoint,
             progress=progress,
+            target=target,
         )
     _show_curve(result.history)
     labels = result.save(output)

@@ -36,4 +36,9 @@ def plan(
     for path in dict.fromkeys(tuple(cheapest(cuts, limit)) for limit in limits):
         chains = [draft.chain(ops[cut.start : cut.stop], cut.bands) for cut in path]
         plans.append((chains, plan_work_buffer(chains, draft.chip.rows_first)))
-    return min(plans, key=lambda plan: plan[1].size)
+
+    def device_bytes(plan: tuple[list[Chain[AnyOp]], WorkBuffer]) -> int:
+        copies = (len(x.output_rows) * x.op.weight_bytes for chain in plan[0] for x in chain)
+        return plan[1].size + draft.stores_weights_for_each_band * sum(copies)
+
+    return min(plans, key=device_bytes)

@@ -112,7 +112,7 @@ class Target(ABC):
     ) -> Compiled:
         """Compile fixed-point graphs, given by model id, into one NEF.
 
-        `preference` is "performance" (least time on the chip), "memory" (smallest work buffer) or
+        `preference` is "performance" (least time on the chip), "memory" (least device memory) or
         "compile-time". It never changes a result.
         """
         check_preference(preference)

@@ -35,6 +35,7 @@ class _Stay:
 
 class NmemDraft(ChainDraft[KL720Op]):
     chip, timing = KL720, TIMING
+    stores_weights_for_each_band = True  # how far a refetch can reach back is unknown
 
     def __init__(self, bands: int, capacity: int = COLUMNS) -> None:
         super().__init__(bands)
