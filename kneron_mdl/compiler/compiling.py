@@ -7,6 +7,7 @@ imports and partitions a model itself, enters at `quantize`.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.importing import Source, read_for_chip
 from kneron_mdl.compiler.importing.network import Network
 from kneron_mdl.compiler.importing.tracer import Shapes
+from kneron_mdl.compiler.moving import CompiledSource, compiled_source
 from kneron_mdl.compiler.pixels import (
     Normalization,
     PerChannel,
@@ -47,6 +49,7 @@ from kneron_mdl.data.input_checks import check_calibration
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.dram_formats.preprocessing import RADIX, input_radix
 from kneron_mdl.graph import Graph
+from kneron_mdl.parser import Model
 
 DEFAULT_MODEL_ID = 32768  # above the numbers of the vendor's own models
 
@@ -129,25 +132,31 @@ class ModelCheck:
 
 
 def compile_model(
-    source: Source,
+    source: Source | Model,
     calibration: CalibrationData,
     options: CompileOptions | None = None,
     *,
-    model_id: int = DEFAULT_MODEL_ID,
+    model_id: int | None = None,
     target: str | Target = DEFAULT_TARGET,
     preference: str = "performance",
     progress: Progress | None = None,
 ) -> Compilation:
-    """Compile an ONNX, TFLite or built model.
+    """Compile an ONNX, TFLite or built model, or move a compiled one to `target`.
 
     `calibration` is a folder of pictures, or stacked float inputs as an array or a .npy file.
+    Without a `model_id`, a compiled model keeps its own, and any other gets 32768.
     """
-    jobs = {model_id: (source, calibration, options)}
+    old = compiled_source(source)
+    if model_id is None:
+        model_id = old.model.id if old else DEFAULT_MODEL_ID
+    jobs = {model_id: (old or source, calibration, options)}
     return compile_models(jobs, target=target, preference=preference, progress=progress)
 
 
 def compile_models(
-    jobs: Mapping[int, tuple[Source, CalibrationData, CompileOptions | None]],
+    jobs: Mapping[
+        int, tuple[Source | Model | CompiledSource, CalibrationData, CompileOptions | None]
+    ],
     *,
     target: str | Target = DEFAULT_TARGET,
     preference: str = "performance",
@@ -174,6 +183,7 @@ def check_model(
     To be sure of the latter, it compiles the model with made-up ranges and drops the result.
     """
     options, target = options or CompileOptions(), find_target(target)
+    source = old.network() if (old := compiled_source(source)) else source
     network = read_for_chip(source, options.input_shapes, options.end_at, target)
     try:
         trimmed = trim(network)
@@ -188,21 +198,44 @@ def check_model(
 
 
 def quantize_model(
-    source: Source,
+    source: Source | Model | CompiledSource,
     calibration: CalibrationData | Calibration,
     options: CompileOptions | None,
     target: Target,
     progress: Progress = silent,
 ) -> QuantizedModel:
     """Every step before code generation: import, trim, calibrate, quantise, measure the noise."""
-    options = options or CompileOptions()
+    options, data = options or CompileOptions(), Calibration.of(calibration)
+    old = compiled_source(source)
+    if old is None:
+        return _quantized(cast(Source, source), data, options, target, progress)
+    if options.bgr or options.mean is not None or options.std is not None:
+        raise InputError("a compiled model has its mean, std and order of colours built in")
+    if data.holds_pictures:
+        options = replace(options, preprocessing=options.preprocessing or old.preprocessing)
+    model = _quantized(old.network(), data, options, target, progress, old.radix)
+    description = old.description_for(model.graph) or model.description
+    description = replace(
+        description, preprocessing=model.preprocessing or description.preprocessing
+    )
+    return replace(model, files=(*old.files, *model.files), description=description)
+
+
+def _quantized(
+    source: Source,
+    data: Calibration,
+    options: CompileOptions,
+    target: Target,
+    progress: Progress,
+    radix: int | None = None,
+) -> QuantizedModel:
+    """`radix` is the input's, whatever the pre-processing and the data suggest."""
     progress("Importing", 0, 1)
     network = read_for_chip(source, options.input_shapes, options.end_at, target)
     trimmed = trim(network)
     if network.tail_problem:
         warn(f"the outputs are those before the tail; {network.tail_problem}")
     progress("Importing", 1, 1)
-    data = Calibration.of(calibration)
     if data.holds_pictures:
         options = _with_pixel_scaling(options, network.pixel_scaling or trimmed.pixel_scaling())
         options = replace(options, preprocessing=options.preprocessing or Preprocessing())
@@ -213,6 +246,9 @@ def quantize_model(
     if data.holds_pictures and preprocessing:
         shape = graph.values[graph.inputs[0]].shape
         samples = data.pictures(shape, preprocessing, target.name, progress)
+        if radix is not None:  # the same bytes stand for other values
+            factor = np.float32(2.0 ** (input_radix(preprocessing) - radix))
+            samples = samples.then(lambda x: x * factor)
     else:
         samples = _array_samples(data, trimmed)
         samples = samples.then(swap_red_and_blue) if options.bgr else samples
@@ -227,7 +263,7 @@ def quantize_model(
                 f"{max(uneven)!r} joins tensors of very different sizes, so each is an output with "
                 "a scale of its own; the tail joins them"
             )
-    radix = input_radix(preprocessing) if preprocessing else None
+    radix = input_radix(preprocessing) if preprocessing and radix is None else radix
     folded = graph if radix is None else with_normalization_folded(graph, radix)
     quantized = quantize(folded, target, samples, options.quantization, radix, progress)
     tail = None if network.tail_problem else to_onnx(trimmed.tail).SerializeToString()

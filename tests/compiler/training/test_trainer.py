@@ -12,11 +12,9 @@ import torch
 import kneron_mdl as km
 from kneron_mdl.compiler import Trainer, TrainingOptions, compile_model
 from kneron_mdl.compiler.training import epochs, features
-from kneron_mdl.parser import build_nef
 from tests.compiler.networks import Net, run_onnx, snr
 from tests.compiler.training import data
 from tests.conftest import ROOT
-from tests.npu_sim import kl720_streams
 
 X, LABELS = data.inputs(60)
 UNSEEN, TRUTH = data.inputs(30, seed=1)
@@ -169,7 +167,7 @@ def test_wrong_checkpoints_are_named(tmp_path):
     (lambda t: Trainer(data.compiled(), TrainingOptions(layers=9)), "9 layers cannot learn"),
     (lambda t: Trainer(data.compiled(outputs=("y", "c")), classes=2), "only a classifier"),
     (lambda t: Trainer(data.network()), "needs calibration"),
-    (lambda t: Trainer(build_nef([kl720_streams.every_mode()[0]])), "code for the KL520 only"),
+    (lambda t: Trainer(data.compiled(), target="KL720"), "move it to the KL720 first"),
     (lambda t: TrainingOptions(learning_rate=0), "above 0"),
     (lambda t: t.close() or t.step(X, LABELS), "closed"),
 ])  # fmt: skip
