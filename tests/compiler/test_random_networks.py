@@ -10,7 +10,7 @@ from kneron_mdl import compiler
 from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.targets import TARGETS
 from kneron_mdl.npu_sim.lint import lint
-from tests.compiler.networks import run_onnx, snr
+from tests.compiler.networks import Net, run_onnx, snr
 from tests.compiler.random_networks import random_network
 
 SEEDS = 300 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 15
@@ -38,3 +38,13 @@ def test_it_agrees_with_onnx_runtime_and_is_equal_on_all_engines(seed, target):
     assert snr(results[0], wanted) > 15
     for result in results[1:]:
         np.testing.assert_array_equal(result, results[0])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rows", [9, 12, 20])
+def test_the_shifted_copies_of_a_dilated_kernel_are_lifted_apart(rows, target):
+    net = Net((1, 3, rows, 8))
+    net.conv(8, 4, x=net.conv(3, 8), dilations=[6, 6], pads=[6] * 4)
+    nef, x = compiler.compile_model(net.model(), net.samples(2), target=target).nef, net.samples(1)
+    fast, plain = (km.Session(nef, engine=engine).run(x) for engine in ("numpy", "reference"))
+    np.testing.assert_array_equal(fast, plain)

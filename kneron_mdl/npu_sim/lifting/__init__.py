@@ -7,7 +7,7 @@ together into the layers that the vendor's compiler had cut up. Where tiles are 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -70,12 +70,12 @@ def _value(tensor: Tensor) -> Value:
     return Value(tensor.shape, dram_formats.stored_dtype(tensor).name, tensor.scale, tensor.radix)
 
 
-def _tracer(model: Model, in_bands: bool) -> "Tracer | TileTracer":
+def _tracer(model: Model, in_bands: bool, shifts_apart: bool) -> "Tracer | TileTracer":
     """A model needs only one of the two, and importing the other would delay `run`."""
     if in_bands:
         from kneron_mdl.npu_sim.lifting.tracer import Tracer
 
-        return Tracer(model)
+        return Tracer(model, shifts_apart)
     from kneron_mdl.npu_sim.lifting.tile_tracer import TileTracer
 
     return TileTracer(model)
@@ -85,7 +85,19 @@ def lift_steps(model: Model, steps: Sequence[Step]) -> tuple[Graph, dict[str, Tr
     """The graph of a model's decoded steps, and the traffic of each of its layers by name."""
     model = with_separate_buffers(model)
     in_bands = decoder_class(model.target).works_in_bands
-    tracer, writer = _tracer(model, in_bands), GraphWriter()
+    try:
+        return _lift(model, steps, in_bands, shifts_apart=False)
+    except UnsupportedError:
+        if in_bands:
+            with suppress(UnsupportedError):
+                return _lift(model, steps, in_bands, shifts_apart=True)
+        raise
+
+
+def _lift(
+    model: Model, steps: Sequence[Step], in_bands: bool, shifts_apart: bool
+) -> tuple[Graph, dict[str, Traffic]]:
+    tracer, writer = _tracer(model, in_bands, shifts_apart), GraphWriter()
 
     def place(tensors: Sequence[Tensor], stem: str) -> list[TracedTensor]:
         with _lifting(model, stem):

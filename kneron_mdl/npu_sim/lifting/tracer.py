@@ -68,7 +68,13 @@ class _Chunk:
 
 
 class Tracer:
-    def __init__(self, model: Model) -> None:
+    """With `shifts_apart`, a band only continues a 1x1 kernel that shifts rows where that ended.
+
+    Otherwise two shifted copies of a tensor look like overlapping bands of one taller copy.
+    """
+
+    def __init__(self, model: Model, shifts_apart: bool = False) -> None:
+        self._shifts_apart = shifts_apart
         self._nodes: list[TracedTensor] = []
         self._tags = Tags()
         self.dram = TaggedDram(model, self._tags)
@@ -295,6 +301,9 @@ class Tracer:
             if isinstance(node.layer, Conv | MaxPool):
                 row, phase = divmod(rows.start + node.layer.pads[0], rows.stride)
                 pads = (node.layer.pads[0], *placed.pads[1:])
+                is_shift = self._shifts_apart and pads[0] and layer.kernel == (1, 1)
+                if is_shift and (row != node.height.seen or not window.origin[0]):
+                    continue
                 if row >= 0 and not phase and same(node.layer, replace(placed, pads=pads)):
                     fitting.append((node, row))
         if fitting:  # layers that differ only in their top padding: the one that the band continues
