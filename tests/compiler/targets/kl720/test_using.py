@@ -1,6 +1,7 @@
 """What follows from a compiler for the KL720: checking, sessions, training, moving and flashing."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -46,10 +47,11 @@ def test_check_follows_the_target(kneron, tmp_path):
 def test_a_compiled_file_is_flashed_to_the_virtual_board_and_runs_there(kneron, net):
     assert "not on a board" in compile_(kneron, "m.onnx", "KL720", "m.nef").stdout
     kneron("validate", "m.nef")
-    with bench.stock_board("KL720", path="flash.img") as board:
+    board = bench.stock_board("KL720", path="flash.img")
+    with closing(board.flash):
         bench.write(board, bytes(km.load("m.nef").data))
     board = bench.stock_board("KL720", path="flash.img", strap="flash")
-    with board, bench.on_usb(board, "m.nef", model="flash") as session:
+    with closing(board.flash), bench.on_usb(board, "m.nef", model="flash") as session:
         bench.check_against_simulator(session, "m.nef")
         assert snr(session.run(net.inputs), run_onnx(net.logits, net.inputs)[0]) > 25
 
