@@ -43,6 +43,7 @@ class BoardServer:
         self._greet_at: float | None = None
         self._used_stub: Program | None = None
         self._reset_at: float | None = None
+        self._host_is_new = False
         self._usb_clients: dict[socket.socket, bytearray] = {}
         self._usb = ports.listen(usb_port)
         self._port: ports.Port
@@ -92,22 +93,25 @@ class BoardServer:
         program = self.board.program
         is_stub = isinstance(program, Stub | OpenStubProgram)
         self._used_stub = program if is_stub and baud in (None, program.baud) else None
-        self._reset_at = None
+        self._reset_at, self._host_is_new = None, False
         self.board.receive(data, self._now(), baud if self.board.options.paced else None)
 
     def host_arrived(self) -> None:
         is_socket = isinstance(self._port, ports.SocketPort)
         self._greet_at = self._now() + (_SOCKET_GREETING_S if is_socket else 0)
-        # A socket shows no rate, so there a new connection is the sign. Our stub needs no reset.
-        returned = is_socket and self.board.program is self._used_stub
-        if isinstance(self.board.program, Stub) and (returned or self._waits_for_reset()):
+        self._host_is_new = is_socket
+        if not is_socket and isinstance(self.board.program, Stub) and self._waits_for_reset():
             self._greet_at = None
             self.board.reset()
 
     def _waits_for_reset(self) -> bool:
-        """A host that comes back to the ROM's rate has finished with the stub."""
+        """A host that comes back to the ROM's rate has finished with the stub.
+
+        A socket shows no rate, so there the sign is a new connection that only listens.
+        """
         program = self.board.program
-        return program is self._used_stub and self._port.baud() == ROM_BAUD != program.baud
+        has_returned = self._host_is_new or self._port.baud() == ROM_BAUD != program.baud
+        return program is self._used_stub and has_returned
 
     def _press_reset_if_due(self, now: float) -> None:
         """Not at once: a host listens for a moment before it looks for our running stub."""

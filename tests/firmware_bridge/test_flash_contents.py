@@ -241,6 +241,6 @@ def test_firmware_and_images_are_written_only_after_a_yes(kneron, servers, tmp_p
 
 def test_a_host_that_comes_back_on_a_socket_finds_the_vendors_stub_gone(kneron, servers, tmp_path):
     (tmp_path / "stub.bin").write_bytes(bench.stub("KL520"))
-    port = "--port", servers(bench.board(), 0).port_name, "--stub", "stub.bin", "--wait", 2
+    port = "--port", servers(bench.board(), 0).port_name, "--stub", "stub.bin"
     kneron("flash", "new.nef", "--yes", *port)
     kneron("flash", "new.nef", "--verify", *port)
