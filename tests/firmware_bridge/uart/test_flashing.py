@@ -196,8 +196,8 @@ def test_ctrl_c_says_what_the_board_holds():
 
 
 def test_units_that_are_right_already_are_skipped():
-    old = bulky("KL720", 40_000)
-    model = km.load(old).models[0]
+    model = km.load(bulky("KL720", 40_000)).models[0]
+    old = parser.build_nef([model])
     weights = bytearray(model.weights)
     weights[20_000] ^= 1
     new = parser.build_nef([replace(model, weights=memoryview(weights))])
