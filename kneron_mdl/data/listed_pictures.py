@@ -29,12 +29,13 @@ class ListedPictures:
 
     def _find(self, name: str) -> Path | None:
         """The file that a name stands for, with or without its ending."""
-        name = name.replace("\\", "/")
+        written, name = name, name.replace("\\", "/")
         if not name or "\0" in name:
             return None
         # macOS stores an accent apart from its letter, and a list may come from another system.
         spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
         spellings.append(name.removeprefix("'"))  # which keeps a spreadsheet from computing it
+        spellings.append(written)  # outside Windows, a backslash may be part of a name
         if not name.isdecimal() and (number := as_number(name)) is not None:
             spellings.append(str(number))  # a column of ids that was saved as 1.0, 2.0, ...
         suffixes = ("",) if has_picture_suffix(name) else _OMITTED_SUFFIXES

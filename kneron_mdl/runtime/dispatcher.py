@@ -70,9 +70,14 @@ class _Ticket:
 
 
 class Dispatcher:
-    """Runs jobs one at a time: by priority, and then by arrival. It belongs to one process."""
+    """Runs jobs one at a time: by priority, and then by arrival. It belongs to one process.
 
-    def __init__(self) -> None:
+    A `shielded` one runs every job in its worker thread, which Ctrl-C does not reach. A board that
+    got half a message would take the next for its rest.
+    """
+
+    def __init__(self, shielded: bool = False) -> None:
+        self._shielded = shielded
         self._turn = threading.Lock()
         self._running: tuple[int, Job] | None = None  # the thread that has the turn, and its job
         self._queue: list[tuple[int, int, _Ticket]] = []  # a heap
@@ -86,7 +91,7 @@ class Dispatcher:
         """Run a job and return its result."""
         self._refuse_nesting()
         # The caller's own thread saves two switches, but could not return at a deadline.
-        if job.timeout is None and not self._queue and not self._turn.locked():
+        if job.timeout is None and not (self._shielded or self._queue or self._turn.locked()):
             with self._turn:
                 value = self._run(job)
             return job.deliver(value)

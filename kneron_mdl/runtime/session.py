@@ -16,6 +16,7 @@ from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.backends import Arrays
 from kneron_mdl.runtime.calls import ArrayRun, Burst, Change, History, PictureRun, Setup
+from kneron_mdl.runtime.devices import is_board
 from kneron_mdl.runtime.dispatcher import Dispatcher
 from kneron_mdl.runtime.jobs import Timing
 from kneron_mdl.runtime.opening import open_backend
@@ -107,7 +108,8 @@ class Session:
         if preprocessing is None and backend.description and backend.description.preprocessing:
             self.options = replace(self.options, preprocessing=backend.description.preprocessing)
         self._setup = Setup(backend, backend.inputs, backend.outputs, history)
-        self._dispatcher = per_process(Dispatcher)
+        has_board = any(map(is_board, (*self.options.devices, *self.options.placement.values())))
+        self._dispatcher = per_process(lambda: Dispatcher(shielded=has_board))
         self._setup_lock = per_process(threading.RLock)
         self._prepared, self._closed, self._released = prepare, False, False
 

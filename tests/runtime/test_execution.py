@@ -163,6 +163,17 @@ def test_ctrl_c_leaves_the_session_usable(board, on_board, session, x):
     assert_same(on_board.run(x), session.run(x))
 
 
+def test_ctrl_c_cannot_land_in_a_transfer_to_a_board(on_board, x, monkeypatch):
+    backend, threads = on_board._setup.backend, []
+    monkeypatch.setattr(
+        backend,
+        "run",
+        lambda *job, run=backend.run: threads.append(threading.current_thread()) or run(*job),
+    )
+    on_board.run(x)
+    assert threads[0] is not threading.main_thread()
+
+
 def test_a_forgotten_session_is_collected(x):
     session = km.Session(compiled())
     future = session.run_async(x)
