@@ -16,7 +16,8 @@ from kneron_mdl.cli._common import (
     output_option,
     progress_display,
 )
-from kneron_mdl.cli._image_options import image_options
+from kneron_mdl.cli._compiler_options import pixel_options
+from kneron_mdl.cli._image_options import given_fields, image_options
 from kneron_mdl.cli._signals import sigterm_as_ctrl_c
 from kneron_mdl.compiler.training.options import LOSSES, OPTIMIZERS, REDUCTIONS, TrainingOptions
 from kneron_mdl.dram_formats import Preprocessing
@@ -70,6 +71,7 @@ def _setting(name: str, kind: Any, help: str) -> Any:
     "--checkpoint", type=OUTPUT, help="Keep the state here, and go on from it if it exists."
 )
 @click.option("--onnx", type=OUTPUT, help="Also export the result to this ONNX file.")
+@pixel_options
 @image_options
 @sigterm_as_ctrl_c()
 def command(
@@ -86,6 +88,7 @@ def command(
     **settings: Any,
 ) -> None:
     """Teach a classifier new classes. PICTURES has one subfolder for each."""
+    pixels = {name: settings.pop(name) for name in ("mean", "std", "bgr")}
     options = TrainingOptions(**settings)
     from kneron_mdl.compiler.training.finetuning import finetune, labels_path
 
@@ -97,10 +100,11 @@ def command(
             options,
             epochs=epochs,
             validation=validation,
-            preprocessing=preprocessing,
+            preprocessing=preprocessing if given_fields(preprocessing) else None,
             model_id=model_id,
             checkpoint=checkpoint,
             progress=progress,
+            **pixels,
             target=target,
         )
     _show_curve(result.history)

@@ -8,6 +8,7 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl.data import read_description, write_picture
+from tests.compiler.networks import classifier as small_classifier
 from tests.compiler.test_tail import detector
 from tests.runtime.networks import Net, assert_same, decibels, reference
 
@@ -144,3 +145,19 @@ def test_eval_leaves_out_an_activation_that_the_nef_lacks(kneron, compile_):
     compile_()
     report = kneron("eval", "model.nef", "pictures", "--against", "model.onnx", "--json").stdout
     assert json.loads(report)["float"]["outputs"][0]["snr_db"] > 25
+
+
+def test_fine_tuning_takes_the_flags_and_hands_the_description_on(kneron, files):
+    for number, picture in enumerate(PICTURES):
+        write_picture(f"classes/{number % 2}/{number}.png", picture)
+    onnx.save(small_classifier().model(), "model.onnx")
+    flags = ["--epochs", 1, "--validation", 0]
+    kneron(
+        "finetune", "model.onnx", "classes", "-o", "a.nef", *flags, *PIXELS, "--resize", "corner"
+    )
+    kneron("finetune", "a.nef", "classes", "-o", "b.nef", *flags)
+    described = read_description("b.nef")
+    assert (described.mean, described.bgr, described.tail) == (MEAN, True, None)
+    assert described.preprocessing.resize == "corner"
+    refused = kneron("finetune", "a.nef", "classes", "-o", "b.nef", *PIXELS, status=1)
+    assert "cannot change a compiled model" in refused.stderr

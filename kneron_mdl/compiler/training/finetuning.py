@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kneron_mdl import compiler, dram_formats
-from kneron_mdl._support.files import PathLike
+from kneron_mdl._support.files import PathLike, fitting_name
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler import TrainingOptions
+from kneron_mdl.compiler.pixels import PerChannel
 from kneron_mdl.core.errors import FormatError, InputError
 from kneron_mdl.data.class_names import write_labels
 from kneron_mdl.data.folders import class_folders
@@ -43,7 +44,7 @@ class FineTuned:
 
 def labels_path(nef: PathLike) -> Path:
     """Where the class names of a fine-tuned NEF are kept."""
-    return Path(nef).with_suffix(".labels.txt")
+    return Path(nef).with_name(fitting_name(Path(nef).stem, ".labels.txt"))
 
 
 def finetune(
@@ -58,6 +59,9 @@ def finetune(
     checkpoint: PathLike | None = None,
     progress: Progress | None = None,
     target: str | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    bgr: bool = False,
 ) -> FineTuned:
     """Give a classifier a new head, with a class for each subfolder, and train it."""
     classes = _checked_classes(Path(folder))
@@ -71,8 +75,11 @@ def finetune(
         calibration=folder,
         preprocessing=preprocessing,
         target=target,
+        mean=mean,
+        std=std,
+        bgr=bgr,
     )
-    pictures = _Pictures(paths, [list(classes)[n] for n in numbers], trainer, preprocessing)
+    pictures = _Pictures(paths, [list(classes)[n] for n in numbers], trainer)
     with trainer:
         history = trainer.fit(
             pictures,
@@ -107,10 +114,10 @@ class _Pictures(Sequence[np.ndarray | None]):
         paths: list[Path],
         labels: list[str],
         trainer: "Trainer",
-        options: Preprocessing | None,
     ) -> None:
         self._paths, self._labels = paths, labels
-        self._tensor, self._target, self._options = trainer.input, trainer.target, options
+        self._tensor, self._target = trainer.input, trainer.target
+        self._options = trainer.preprocessing
         self._left = Counter(labels)
         self.failures = 0
 

@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike
 from kneron_mdl import dram_formats, parser
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.progress import Progress, silent
+from kneron_mdl.compiler.compiling import CompileOptions
 from kneron_mdl.compiler.export import export_onnx
+from kneron_mdl.compiler.pixels import PerChannel
 from kneron_mdl.compiler.training import checkpoints
 from kneron_mdl.compiler.training.epochs import Epoch, Schedule, TrainingData, hold_out
 from kneron_mdl.compiler.training.features import Features, FrozenLayers
@@ -22,6 +24,7 @@ from kneron_mdl.compiler.training.sources import open_source
 from kneron_mdl.compiler.training.split import split
 from kneron_mdl.core.errors import FormatError, InputError, StateError
 from kneron_mdl.data.calibration import CalibrationData
+from kneron_mdl.data.description import ModelDescription, write_described
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.graph import Graph
 
@@ -30,7 +33,7 @@ class Trainer:
     """Trains the last layers of a model, with the chip's arithmetic in every forward pass.
 
     `source` is a compiled model, or an ONNX, TFLite or built one with `calibration` inputs
-    and their `preprocessing` and `target`, as for compiling.
+    and their `preprocessing`, `target`, `mean`, `std` and `bgr`, as for compiling.
     `classes` replaces a classifier's head with a new one of that many outputs.
     """
 
@@ -44,11 +47,18 @@ class Trainer:
         calibration: CalibrationData | None = None,
         preprocessing: Preprocessing | None = None,
         target: str | None = None,
+        mean: PerChannel = None,
+        std: PerChannel = None,
+        bgr: bool = False,
     ) -> None:
         options = options or TrainingOptions()
         if classes is not None and not 2 <= classes <= 8192:
             raise InputError(f"a classifier has 2 to 8192 classes, not {classes}")
-        self._origin = origin = open_source(source, model_id, calibration, preprocessing, target)
+        compiling = CompileOptions(preprocessing=preprocessing, mean=mean, std=std, bgr=bgr)
+        self._origin = origin = open_source(source, model_id, calibration, compiling, target)
+        self.preprocessing = (
+            preprocessing or (origin.description or ModelDescription()).preprocessing
+        )
         self._split = split(origin, options.layers, classes, options.seed)
         self._learner = Learner(self._split, options)
         self._stack: ExitStack | None = ExitStack()
@@ -140,8 +150,14 @@ class Trainer:
         return origin.target.generate({origin.model_id: self.graph}, version=origin.version).nef
 
     def save(self, path: PathLike) -> None:
-        """Write the compiled model, atomically and never over its source."""
-        write_atomically(path, self.to_nef(), self._origin.files)
+        """Write the compiled model and any description, atomically and never over its source."""
+        origin, descriptions = self._origin, {}
+        if origin.description:
+            description = replace(origin.description, preprocessing=self.preprocessing)
+            if self._split.new_head:
+                description = replace(description, outputs=(), tail=None)
+            descriptions[origin.model_id] = description
+        write_described(path, self.to_nef(), descriptions, origin.files)
 
     def export_onnx(self, path: PathLike, mode: str = "float") -> None:
         """Write the model as it is now in ONNX; `mode` is as for `compiler.export_onnx`."""
