@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MAX_BOXES = 10_000  # in one picture
+BOX_SLACK = 0.1  # of the picture: tools let a box stand out a little
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from kneron_mdl.data.cells import as_number, is_comment, text_lines
 from kneron_mdl.data.class_names import MAX_LABELS_BYTES, read_labels
 from kneron_mdl.data.documents import parse_document
 from kneron_mdl.data.folders import visible_names, walk_files, walk_pictures
-from kneron_mdl.data.samples import MAX_BOXES, Dataset, Sample
+from kneron_mdl.data.samples import BOX_SLACK, MAX_BOXES, Dataset, Sample
 
 LONG_LINES = ("pose", "outline")
 
@@ -27,7 +27,6 @@ _PICTURE_FOLDERS = ("images", "jpegimages")
 _NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml")
 _OTHER_TEXTS = ("classes", "labels", "names", "notes", "readme", "license", "train", "val", "test")
 _OPEN_FOLDERS = 64  # whose listings are kept while a tree is walked
-_SLACK = 0.1  # of the picture: tools let a box stand out a little
 _PROBED_LINES, _PROBED_POINTS = 200, 200
 _USUAL_SHARE = 0.9  # of the long lines must suit a reading; labels by people have their slips
 
@@ -209,7 +208,7 @@ def _box(line: _Line, long_lines: str | None) -> list[float]:
         )
     if long_lines == "pose":
         values = values[:4]
-    if len(values) % 2 or not all(-_SLACK <= value <= 1 + _SLACK for value in values):
+    if len(values) % 2 or not all(-BOX_SLACK <= value <= 1 + BOX_SLACK for value in values):
         raise _unexpected(line.place, line.values)
     if len(values) > 4:
         xs, ys = values[0::2], values[1::2]
@@ -258,16 +257,16 @@ def _is_pose(values: np.ndarray) -> bool:
     centre, size, rest = values[:2], values[2:4], values[4:]
     if _has_visibilities(rest) or len(rest) % 6 == 3:  # an outline's count is even
         return True
-    if len(rest) % 2 or (abs(centre - 0.5) + size / 2 > 0.5 + _SLACK).any():
+    if len(rest) % 2 or (abs(centre - 0.5) + size / 2 > 0.5 + BOX_SLACK).any():
         return False
     points = rest.reshape(-1, 2)
     points = points[(points > 0).any(axis=1)]  # an unseen one is at 0, 0
-    return bool((abs(points - centre) <= size / 2 * (1 + 2 * _SLACK)).all())
+    return bool((abs(points - centre) <= size / 2 * (1 + 2 * BOX_SLACK)).all())
 
 
 def _is_outline(values: np.ndarray) -> bool:
     """Points in the picture that enclose an area, with no edge crossing another."""
-    if len(values) % 2 or not (abs(values - 0.5) <= 0.5 + _SLACK).all():
+    if len(values) % 2 or not (abs(values - 0.5) <= 0.5 + BOX_SLACK).all():
         return False
     starts = values[0::2] + 1j * values[1::2]
     ends = np.roll(starts, -1)

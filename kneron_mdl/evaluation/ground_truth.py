@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl._support.notices import Findings
-from kneron_mdl.data.samples import Sample
-
-_SLACK = 0.1  # of the picture: tools let a box stand out a little
+from kneron_mdl.data.samples import BOX_SLACK, Sample
 
 
 def truth_boxes(sample: Sample, size: Sequence[int]) -> np.ndarray:
@@ -55,7 +53,7 @@ def note_odd_boxes(sample: Sample, size: Sequence[int], findings: Findings) -> N
         return
     boxes, frame = truth_boxes(sample, size), np.array(sample.size or size)
     corners, sizes = boxes[:, 1:3], boxes[:, 3:5]
-    outside = (corners < -_SLACK * frame - 1) | (corners + sizes > (1 + _SLACK) * frame + 1)
+    outside = (corners < -BOX_SLACK * frame - 1) | (corners + sizes > (1 + BOX_SLACK) * frame + 1)
     faults = {
         "a box that reaches outside them; a box is x, y, width, height": outside.any(),
         "a box of under a pixel, which cannot be found": (sizes <= 1).all(axis=1).any()
