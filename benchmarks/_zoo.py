@@ -76,7 +76,7 @@ class ZooNetwork:
     shape: tuple[int, ...] | None = None  # where the file leaves it open
     decode: Decoder | None = None
     least_correlation: float = 0.95
-    released_products: int | None = None  # multiply-accumulates in the NEF of release da6ce93
+    released_products: int | None = None  # multiply-accumulates in the KL520 NEF of release da6ce93
 
     def inputs(self, part: str) -> np.ndarray:
         """The "calibration" or the "test" inputs, channels first if they are pictures."""
@@ -129,12 +129,19 @@ NETWORKS = {
             "text_direction.onnx", (192, 48), 127.5, 127.5, subject="text", shape=(1, 3, 48, 192)
         ),
         ZooNetwork("keyword_spotting.tflite"),
-        ZooNetwork("anomaly_detection.tflite", released_products=0),
-        ZooNetwork("wake_words.tflite", (96, 96), 0, 255, released_products=0),
-        ZooNetwork("mobilenet_v1.tflite", (160, 160), 128, 128, released_products=0),
-        ZooNetwork("yunet.onnx", (320, 320), bgr=True, subject="faces", released_products=0),
+        ZooNetwork("anomaly_detection.tflite", released_products=269_952),
+        ZooNetwork("wake_words.tflite", (96, 96), 0, 255, released_products=7_489_664),
+        ZooNetwork("mobilenet_v1.tflite", (160, 160), 128, 128, released_products=76_525_312),
         ZooNetwork(
-            "blazeface.tflite", (128, 128), 127.5, 127.5, subject="faces", released_products=0
+            "yunet.onnx", (320, 320), bgr=True, subject="faces", released_products=135_598_400
+        ),
+        ZooNetwork(
+            "blazeface.tflite",
+            (128, 128),
+            127.5,
+            127.5,
+            subject="faces",
+            released_products=44_277_760,
         ),
     )
 }

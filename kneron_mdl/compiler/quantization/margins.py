@@ -48,9 +48,10 @@ def with_margin(sizes: np.ndarray, peak_ratio: float, floor: float = 0) -> np.nd
     pictures says little. The more the samples' peaks differ, the further each channel may grow
     towards the large channels of its tensor.
     """
-    active = sizes[sizes > 0]
+    active = np.sort(sizes[sizes > 0])
     if not active.size:
         return np.full_like(sizes, NARROWEST)
+    median, large = np.interp((0.5, 0.95), np.linspace(0, 1, active.size), active)
     growth = max(_SETTLED_PEAK_RATIO / peak_ratio, 1) ** 1.5
-    sizes = np.maximum(sizes, max(floor, NARROWEST) * np.median(active))
-    return MARGIN * growth**0.15 * np.clip(np.quantile(active, 0.95), sizes, sizes * growth)
+    sizes = np.maximum(sizes, max(floor, NARROWEST) * median)
+    return MARGIN * growth**0.15 * np.clip(large, sizes, sizes * growth)

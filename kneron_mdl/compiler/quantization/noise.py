@@ -68,9 +68,10 @@ def measure_noise(
                 step = 1 / factor(fixed.values[name])
                 real = whole[row] * step
                 errors = (exact[name], real - exact[name], own[name] * step - exact[name])
-                energies[row] += [np.einsum("i,i->", e.ravel(), e.ravel()) for e in errors]
+                energies[row] += list(map(_energy, errors))
                 if name in outputs:
                     outputs[name].append(np.stack([exact[name], real]))
+            del stored, whole, own
     progress("Measuring noise", len(samples), len(samples))
     return [
         LayerNoise(
@@ -88,12 +89,14 @@ def measure_noise(
 
 def signal_to_noise(exact: np.ndarray, got: np.ndarray) -> tuple[float, float | None]:
     """For two batches: in all, and for what differs from input to input, if anything does."""
-    signal, error = exact.astype(np.float64), got.astype(np.float64) - exact
-    varying = signal.var(axis=0).sum()
-    return (
-        decibels(np.square(signal).sum(), np.square(error).sum()),
-        decibels(varying, error.var(axis=0).sum()) if np.ptp(signal, axis=0).any() else None,
-    )
+    error, varying = got - exact, None
+    if np.ptp(exact, axis=0).any():
+        varying = decibels(_energy(exact - exact.mean(0)), _energy(error - error.mean(0)))
+    return decibels(_energy(exact), _energy(error)), varying
+
+
+def _energy(x: np.ndarray) -> float:
+    return float(np.einsum("i,i->", x.ravel(), x.ravel()))
 
 
 def poor_result(snr: float, varying_snr: float | None) -> str | None:

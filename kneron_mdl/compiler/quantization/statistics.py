@@ -25,7 +25,7 @@ T = TypeVar("T")
 _MAX_TAIL = 4096
 _INPUT_TAIL_SHARE = 0.01  # halving an input's range never pays if it clips more than this
 MAX_COVARIANCE_CHANNELS = 512
-_EXCERPT_POSITIONS = 4096
+_POSITIONS_FOR_COVARIANCE, _POSITIONS_FOR_CURVES = 4096, 1024  # in an excerpt
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -139,13 +139,18 @@ def scattered(samples: Sequence[T], count: int) -> Sequence[T]:
 def float_runs(
     graph: Graph, samples: Iterable[Sample], wanted: Container[str] | None = None
 ) -> Iterator[dict[str, np.ndarray]]:
-    """The values of a float graph, all or the `wanted` ones, for each sample, by ONNX Runtime."""
+    """The values of a float graph, all or the `wanted` ones, for each sample, by ONNX Runtime.
+
+    The dictionary is emptied before the next sample runs, which halves the memory.
+    """
     names = [x.outputs[0] for x in graph.layers if wanted is None or x.outputs[0] in wanted]
     session = open_session(to_onnx(pruned(graph, names))) if names else None
     for number, sample in enumerate(samples):
-        feeds = _feeds(graph, sample, number)
-        results = session.run(None, feeds) if session else ()
-        yield {**feeds, **dict(zip(names, results, strict=True))}
+        values = _feeds(graph, sample, number)
+        if session:
+            values.update(zip(names, session.run(None, values), strict=True))
+        yield values
+        values.clear()
 
 
 def _feeds(graph: Graph, sample: Sample, number: int) -> dict[str, np.ndarray]:
@@ -171,12 +176,12 @@ def measure(
     progress: Progress,
 ) -> dict[str, Statistics]:
     """Run the samples. Of each channel, the largest `tail_share` of the magnitudes are kept too."""
-    excerpted, observers = set(_excerpted_values(graph)), {}
+    excerpted, observers = _excerpt_sizes(graph), {}
     for name in names:
         share = _INPUT_TAIL_SHARE if name in graph.inputs else tail_share
         length = math.ceil(len(samples) * math.prod(graph.values[name].shape[2:]) * share) + 8
-        places = math.ceil(_EXCERPT_POSITIONS / len(samples)) if name in excerpted else 0
-        observers[name] = _ChannelObserver(min(length, _MAX_TAIL) if share else 0, places)
+        length = min(length, _MAX_TAIL) if share else 0
+        observers[name] = _ChannelObserver(length, excerpted.get(name, 0), len(samples))
     probed, sums = _with_sums_before_slopes(graph)
     sums = {name: probe for name, probe in sums.items() if name in observers}
     lowest: dict[str, Any] = dict.fromkeys(sums, 0.0)
@@ -195,12 +200,14 @@ def measure(
     }
 
 
-def _excerpted_values(graph: Graph) -> Iterator[str]:
+def _excerpt_sizes(graph: Graph) -> dict[str, int]:
+    sizes = {x.inputs[0]: _POSITIONS_FOR_CURVES for x in graph.layers if isinstance(x, Curve)}
     for layer in graph.layers:
         channels = graph.values[layer.inputs[0]].shape[1]
         mixes_channels = isinstance(layer, Conv | Dense) and layer.weights[0].size == channels
-        if isinstance(layer, Curve) or (mixes_channels and channels <= MAX_COVARIANCE_CHANNELS):
-            yield layer.inputs[0]
+        if mixes_channels and channels <= MAX_COVARIANCE_CHANNELS:
+            sizes[layer.inputs[0]] = min(_POSITIONS_FOR_COVARIANCE, 16 * max(channels, 64))
+    return sizes
 
 
 def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
@@ -219,9 +226,9 @@ def _with_sums_before_slopes(graph: Graph) -> tuple[Graph, dict[str, str]]:
 
 
 class _ChannelObserver:
-    def __init__(self, tail_length: int, places: int) -> None:
-        self.tail_length = tail_length
-        self.places = places  # of each sample, for the excerpt
+    def __init__(self, tail_length: int, excerpt_size: int, samples: int) -> None:
+        self.tail_length, self.excerpt_size = tail_length, excerpt_size
+        self.places = math.ceil(excerpt_size / samples)  # of each sample
         self.excerpts: list[np.ndarray] = []
         self.count = self.samples = 0
         self.sum_of_highs: Any = 0.0
@@ -242,7 +249,7 @@ class _ChannelObserver:
             self.sum_of_highs = self.sum_of_highs + np.maximum(high, 0)
             self.total = self.total + np.einsum("cp->c", x).astype(np.float64)
             self.squares = self.squares + np.einsum("cp,cp->c", x, x).astype(np.float64)
-        if self.places and len(self.excerpts) < _EXCERPT_POSITIONS:
+        if len(self.excerpts) < self.excerpt_size:
             self.excerpts.append(x.take(_some_places(x.shape[1], self.places, self.samples), 1))
         if self.tail_length:
             magnitudes = np.abs(x) if self.tail is None else np.hstack([self.tail, np.abs(x)])
@@ -264,6 +271,6 @@ class _ChannelObserver:
         )
 
 
-@lru_cache(maxsize=16)  # a network has few sizes of plane
+@lru_cache(maxsize=32)  # a network has few sizes of plane
 def _some_places(size: int, count: int, seed: int) -> np.ndarray:
     return np.sort(np.random.default_rng(seed).choice(size, min(count, size), replace=False))

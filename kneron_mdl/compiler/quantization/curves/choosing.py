@@ -12,7 +12,7 @@ from kneron_mdl.compiler.float_layers import Curve
 from kneron_mdl.compiler.fusion import fused
 from kneron_mdl.compiler.quantization.calibrating import Calibrator
 from kneron_mdl.compiler.quantization.curves.dithering import DitheringWalk
-from kneron_mdl.compiler.quantization.curves.fitting import Polyline
+from kneron_mdl.compiler.quantization.curves.fitting import RAMP_COUNTS, Polyline
 from kneron_mdl.compiler.quantization.curves.products import SquaresProfile, SquaringWalk
 from kneron_mdl.compiler.quantization.curves.profiles import Profile
 from kneron_mdl.compiler.quantization.curves.ramps import RampWalk
@@ -24,9 +24,9 @@ from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, floa
 from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Fitting
 from kneron_mdl.graph import Conv, Graph, Layer
 
-RAMP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
 # Samples differ a thousandfold in how sensitive they are, so as many are taken as time allows.
 _GRADIENT_SAMPLES, _GRADIENT_VALUES = (8, 32), 1.5e8
+_VALUES_OF_A_STEP = 15_000  # that take as long as a layer's calls do
 _USUAL_SNR = (23, 36)  # decibels; in between, the ramps may err as much as rounding does
 _UNSEEN_EFFECT = 0.1
 _USUAL_STEPS = 110  # from 0 to a channel's peak, once it has its margin
@@ -70,7 +70,7 @@ def approximate(
         else:
             profiles[name] = Profile(curve, seen, likely_ends(seen))
     if calibrator.samples is not None:
-        size = sum(math.prod(value.shape) for value in graph.values.values())
+        size = sum(math.prod(value.shape) + _VALUES_OF_A_STEP for value in graph.values.values())
         count = int(np.clip(_GRADIENT_VALUES / size, *_GRADIENT_SAMPLES))
         _observe(graph, known, profiles, scattered(calibrator.samples, count), progress)
     if wanted_snr is None:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+RAMP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)  # that are tried
 _CANDIDATE_STRIDE = 4  # of the points, each such one may be a knot before refinement
-_REFINEMENTS = 3
+_REFINEMENTS = 2
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from kneron_mdl.compiler.float_layers import Curve, Product
-from kneron_mdl.compiler.quantization.curves.fitting import Fit, Polyline, PolylineFitter
+from kneron_mdl.compiler.quantization.curves.fitting import (
+    RAMP_COUNTS,
+    Fit,
+    Polyline,
+    PolylineFitter,
+)
 from kneron_mdl.compiler.quantization.curves.profiles import Profile
 from kneron_mdl.compiler.quantization.curves.walking import CalibratedWalk, Knowledge, pointwise
 from kneron_mdl.compiler.quantization.margins import Ends, likely_ends
@@ -41,14 +46,14 @@ class SquaringWalk(CalibratedWalk):
         if not isinstance(layer, Product):
             return self.add(layer)
         self.charged, statistics = layer.outputs[0], self.known.statistics
-        (a, b), channels = layer.inputs, self.shape(layer.inputs[0])[1]
+        a, b = layer.inputs
         a_ends, b_ends = np.array(likely_ends(statistics[a])), self._ends_of_second(layer)
         # The squares err least when both terms vary alike.
         balance = np.sqrt(_unit(statistics[b], b_ends) / _unit(statistics[a], a_ends))
         b, mean = self._on_the_plane(layer)
         second_size = np.abs(b_ends - mean).max(axis=0) / balance
         low, high = (a_ends * balance + [-second_size, second_size]) / 2
-        slopes, parts, differences = mean / balance, self.chunks(channels, 2), []
+        slopes, parts, differences = mean / balance, self.chunks(a, RAMP_COUNTS[-1], 2), []
         for part in parts:
             operands = [self.channel_range(a, part, f"{layer.name}/part"), b]
             first, second = np.diag(balance[part] / 2), 0.5 / balance[part, None]
@@ -121,11 +126,11 @@ class SquaresProfile(Profile):
 
     def fitter(self) -> PolylineFitter:
         # Beyond the last knot, the product would lose its linear part too.
-        return PolylineFitter(self.x, self.y, self.weights(), whole_range=True)
+        return PolylineFitter(self.x, self.y, self.weights, whole_range=True)
 
     def for_layer(self, line: Polyline) -> Fit:
         knots, heights, x, weights = (
-            np.tile(a, (2, 1)) for a in (line.knots, line.heights, self.x, self.weights())
+            np.tile(a, (2, 1)) for a in (line.knots, line.heights, self.x, self.weights)
         )
         return Fit(Polyline(knots, heights + self._slopes * knots), x, weights)
 

@@ -1,5 +1,7 @@
 """Where each channel's values fall on its curve, and what an error there does to the outputs."""
 
+from functools import cached_property
+
 import numpy as np
 
 from kneron_mdl.compiler.float_layers import Curve
@@ -17,7 +19,7 @@ _MOST_GROWTH = 4  # of the curve's largest result, where its input goes beyond w
 class Profile:
     """A curve at `POINTS` points of each channel's range. All arrays are (channels, POINTS).
 
-    The points lie densest where the curve bends.
+    The points lie densest where the curve bends. Observe all samples before asking anything.
     """
 
     def __init__(self, curve: Curve, seen: Statistics, ends: Ends) -> None:
@@ -48,21 +50,23 @@ class Profile:
 
     def fitter(self) -> PolylineFitter:
         """For polylines that `for_layer` takes."""
-        return PolylineFitter(self.x, self.y, self.weights())
+        return PolylineFitter(self.x, self.y, self.weights)
 
     def for_layer(self, line: Polyline) -> Fit:
         """A fitted polyline as one for all channels of the curve's layer."""
-        return Fit(line, self.x, self.weights())
+        return Fit(line, self.x, self.weights)
 
+    @cached_property
     def density(self) -> np.ndarray:
         """The share of a channel's values that is expected near each point."""
         prior = _shares(np.gradient(self.x, axis=1) * self._heavy_tailed(self.x) ** 2)
         return _shares(self._counts + _PRIOR_COUNT * prior)
 
+    @cached_property
     def weights(self) -> np.ndarray:
         """How much an error at each point counts: half by frequency, half by its effect."""
         by_effect = _shares(self._energy) * self._observed / (self._observed + _PRIOR_COUNT)
-        return (_shares(self.density() + by_effect) + _FLOOR / POINTS) * self._exposure
+        return (_shares(self.density + by_effect) + _FLOOR / POINTS) * self._exposure
 
     def noise(self, error: np.ndarray) -> float:
         """The energy that an error at each point adds to the outputs, as a share of theirs.
@@ -72,17 +76,17 @@ class Profile:
         """
         if not self._gradients:
             return self.own_noise(error)
-        independent = self._energy.sum(axis=1) @ (self.weights() * error**2).sum(axis=1)
-        together = sum(np.square((each * error).sum(axis=1)).sum() for each in self._gradients)
+        independent = self._energy.sum(axis=1) @ (self.weights * error**2).sum(axis=1)
+        together = np.square(np.einsum("scp,cp->sc", self._gradients, error.astype("f4"))).sum()
         return float(max(independent, together)) / len(self._gradients)
 
     def own_energy(self, error: np.ndarray) -> float:
         """The mean square of an error at each point, summed over the channels."""
-        return float((self.density() * self._exposure * error**2).sum())
+        return float((self.density * self._exposure * error**2).sum())
 
     def own_noise(self, error: np.ndarray) -> float:
         """The energy of an error, as a share of the variance of the curve's own result."""
-        density = self.density()
+        density = self.density
         variation = self.y - (density * self.y).sum(axis=1, keepdims=True)
         return self.own_energy(error) / max(float((density * variation**2).sum()), 1e-30)
 

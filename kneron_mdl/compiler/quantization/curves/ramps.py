@@ -85,7 +85,8 @@ class _Ramps:
 class RampWalk(CalibratedWalk):
     """Replaces each curve with the ramps of its polyline, given by the name of its result.
 
-    The input of those in `squares` is never stored, since rounding it would spoil their difference.
+    Neither the input nor the result of those in `squares` is stored, since rounding them would
+    spoil their difference.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class RampWalk(CalibratedWalk):
         result = curve.outputs[0]
         line = self._fits[result].line
         self.charged = result
-        parts = self.chunks(len(line.knots))
+        parts = self.chunks(result, line.segments)
         maker, in_readers = self._ramp_maker(curve, line), self._pays_in_readers(result, parts)
         spread = np.ptp(line.knots, axis=1) * self.known.statistics[curve.inputs[0]].deviation
         levels = _LEVELS_IN_READER if in_readers else _LEVELS_IN_SUM
@@ -184,7 +185,7 @@ class RampWalk(CalibratedWalk):
         for reader in readers:
             wide = replace(reader, weights=reader.weights.repeat(count, axis=1))
             extra += self.seconds(wide, (batch, channels * count, *plane))
-        return extra <= 0
+        return extra <= 0 or (result in self._squares and extra < math.inf)
 
     def _add_ramps(self, curve: Curve, maker: Conv, ramps: _Ramps, part: slice) -> str:
         """The first ramp of each of these channels, then the second, and so on."""

@@ -11,7 +11,7 @@ from kneron_mdl.compiler.float_layers import depthwise
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.compiler.targets import Target
 from kneron_mdl.compiler.walker import Walk, in_place_of
-from kneron_mdl.graph import Concat, Conv, FloatFinish, Graph, Layer, Slice, Value
+from kneron_mdl.graph import Concat, Conv, FloatFinish, Graph, Layer, Pass, Slice, Value
 from kneron_mdl.npu_sim.timing import find_timing
 
 
@@ -71,9 +71,18 @@ class CalibratedWalk(Walk):
         layers = depthwise(np.ones((1, 1)), size), pointwise(np.ones((size, size)), None)
         return sum(self._seconds(x, (batch, size, *plane)) for x in layers) * channels / size
 
-    def chunks(self, channels: int, operands: int = 1) -> list[slice]:
-        """Runs of channels that fill the chip's 1x1 multipliers, which spares it most zeros."""
-        size = self.timing.point_channels // operands
+    def chunks(self, name: str, ramps: int, operands: int = 1) -> list[slice]:
+        """Runs of a value's channels that fill the chip's 1x1 multipliers, which spares it zeros.
+
+        They are shorter where the chip could not hold that many ramps of each side by side.
+        """
+        (batch, channels, *plane), size = self.shape(name), self.timing.point_channels // operands
+        copy = Pass("", (), (), FloatFinish())
+        while size > 1:
+            shape = (batch, min(size, channels) * operands * ramps, *plane)
+            if not self.known.target.refusal(copy, [shape], shape):
+                break
+            size //= 2
         return [slice(start, min(start + size, channels)) for start in range(0, channels, size)]
 
     def channel_range(self, source: str, part: slice, name: str) -> str:
