@@ -1,9 +1,13 @@
-"""The code generator beside the vendor's compiler, and what each preference trades.
+"""The code generators beside the vendor's compiler, and what each preference trades.
 
-Each real KL520 model is lifted and compiled again; the reference engine then runs both files.
+Each real model is lifted and compiled again; the reference engine then runs both files. Last, a
+network with the layers of YOLOv5s is compiled for the KL720 in a process of its own.
 """
 
+import subprocess
 import sys
+import tempfile
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -11,21 +15,33 @@ from pathlib import Path
 import numpy as np
 from _timing import CORPUS, best_times, report
 
-from kneron_mdl import npu_sim, parser
-from kneron_mdl.compiler.targets import kl520 as codegen
+from kneron_mdl import dram_formats, npu_sim, parser
+from kneron_mdl.compiler.targets import PREFERENCES, find_target
+from kneron_mdl.compiler.targets.emitting import ModelReport
 from kneron_mdl.graph import Graph
+from kneron_mdl.npu_sim.estimate import estimate_model
 from kneron_mdl.npu_sim.lint import lint
 from kneron_mdl.npu_sim.simulator import Simulator
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.compiler.targets.kl520 import checks, networks, vendor_listing
+from tests.compiler.targets.kl720 import checks as kl720_checks
+from tests.compiler.targets.kl720 import networks as kl720_networks
 
 LIMIT = 1.1
+TRAFFIC = {"KL520": vendor_listing.traffic, "KL720": kl720_checks.traffic}
+BUILDERS = {"KL520": networks.Network, "KL720": kl720_networks.Network}
+# Runs the command line, and then prints its peak memory in KiB as Linux counts it.
+_MEASURED = (
+    "import atexit, resource, runpy;"
+    "atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss));"
+    "runpy.run_module('kneron_mdl', run_name='__main__')"
+)
 
 
-def beside_vendor(name: str, ours: codegen.ModelReport, commands: bytes, work: int) -> bool:
-    """The vendor's traffic leaves out the weights that it replays from the chip's queue."""
-    read, written, fetched = vendor_listing.traffic(commands)
+def beside_vendor(name: str, ours: ModelReport, theirs: tuple[int, ...], work: int) -> bool:
+    """The vendor's traffic leaves out replayed weights, and counts compressed ones as stored."""
+    read, written, fetched = theirs
     traffic = read + written + fetched
     print(f"\n{name}, ours / vendor's bytes:")
     print(f"  tensors moved {ours.read_bytes + ours.written_bytes} / {read + written}")
@@ -33,58 +49,81 @@ def beside_vendor(name: str, ours: codegen.ModelReport, commands: bytes, work: i
     return all(
         [
             report("  DRAM traffic, times the vendor's", ours.traffic_bytes / traffic, LIMIT),
-            report("  work buffer, times the vendor's", ours.work_bytes / work, LIMIT),
+            report("  work buffer, times the vendor's", ours.work_bytes / max(work, 1), LIMIT),
         ]
     )
 
 
 def recompile(name: str, theirs: parser.Model) -> bool:
-    ours, sizes = checks.compile_graph(npu_sim.lift(theirs))
+    compiled = find_target(theirs.target).generate({1: npu_sim.lift(theirs)})
+    ours, traffic = parser.load(compiled.nef).model(1), TRAFFIC[theirs.target](theirs.commands)
     picture = [np.random.default_rng(0).integers(-128, 128, theirs.inputs[0].shape, np.int8)]
     mine, other = (Simulator(model, "reference").run(picture) for model in (ours, theirs))
     different = sum(int((a != b).sum()) for a, b in zip(mine, other, strict=True))
     label = f"{name} model {theirs.id}"
     return all(
         [
-            beside_vendor(label, sizes, bytes(theirs.commands), theirs.segments["work"].size),
+            beside_vendor(label, compiled.reports[0], traffic, theirs.segments["work"].size),
             report("  outputs that differ", different, 0),
             report("  linter findings", len(lint(ours)), 0),
         ]
     )
 
 
-def preferences(name: str, graph: Graph) -> None:
-    jobs = {each: partial(codegen.generate, {1: graph}, each) for each in codegen.PREFERENCES}
-    print(f"\n{name}:")
-    for preference, seconds in best_times(jobs, rounds=3).items():
-        sizes = jobs[preference]().reports[0]
+def preferences(name: str, chip: str, graph: Graph) -> None:
+    jobs = {each: partial(find_target(chip).generate, {1: graph}, each) for each in PREFERENCES}
+    print(f"\n{name} on the {chip}:")
+    for preference, seconds in best_times(jobs, rounds=2).items():
+        compiled = jobs[preference]()
+        sizes, model = compiled.reports[0], parser.load(compiled.nef).model(1)
         print(
-            f"  {preference:13} traffic {sizes.traffic_bytes:9}, "
-            f"work buffer {sizes.work_bytes:8}, generated in {seconds:.2f} s"
+            f"  {preference:13} {estimate_model(model, layers=False).milliseconds:7.2f} ms, "
+            f"traffic {sizes.traffic_bytes:9}, work buffer {sizes.work_bytes:8}, "
+            f"generated in {seconds:.2f} s"
         )
 
 
+def large_detector() -> bool:
+    import _networks
+    import _yolov5
+
+    pictures = _networks.crops(_networks.photographs(), 8, 640, seed=1)
+    network = _yolov5.yolov5s(pictures[:2].transpose(0, 3, 1, 2) / np.float32(256) - 0.5)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for number, picture in enumerate(pictures):
+            dram_formats.write_picture(folder / "pictures" / f"{number}.png", picture)
+        model, start = _networks.export(network, 640, folder / "yolov5s.onnx"), time.monotonic()
+        options = (
+            "--target",
+            "KL720",
+            "--calibration",
+            folder / "pictures",
+            "-o",
+            folder / "m.nef",
+        )
+        command = [sys.executable, "-c", _MEASURED, "compile", model, *options]
+        shown = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    what = f"\nYOLOv5s shape at 640x640, in {time.monotonic() - start:.0f} s: peak memory in GB"
+    return report(what, int(shown.split()[-1]) * 1024 / 1e9, 2)
+
+
 def main() -> bool:
-    warnings.filterwarnings("ignore", ".*default memory map")
-    resnet50 = networks.resnet((3, 4, 6, 3), bottleneck=True, classes=2)
-    graphs = {
-        "ResNet-18": networks.resnet((2, 2, 2, 2), bottleneck=False),
-        "ResNet-50": resnet50,
-        "Tiny YOLOv3": networks.tiny_yolo(),
-    }
+    warnings.filterwarnings("ignore", ".*of device memory")
     met = []
     if CORPUS.is_dir():
-        for path in sorted(CORPUS.glob("kl520_*/*.nef")):
+        for path in sorted(CORPUS.glob("kl[57]20_*/*.nef")):
             met += [recompile(path.parent.name, model) for model in parser.load(path).models]
-        sizes, listing = checks.compile_graph(resnet50)[1], vendor_listing.stream(CORPUS)
-        met.append(beside_vendor("ResNet-50 shape", sizes, listing, vendor_listing.WORK_BYTES))
-        mobilenet = parser.load(CORPUS / "kl520_mobilenet" / "models_520.nef").models[0]
-        graphs["MobileNetV2"] = npu_sim.lift(mobilenet)
+        sizes = checks.compile_graph(networks.resnet((3, 4, 6, 3), bottleneck=True, classes=2))[1]
+        traffic = vendor_listing.traffic(vendor_listing.stream(CORPUS))
+        met.append(beside_vendor("ResNet-50 shape", sizes, traffic, vendor_listing.WORK_BYTES))
     else:
         print("The vendor's files are absent, so there is no comparison with them.")
-    for name, graph in graphs.items():
-        preferences(name, graph)
-    return all(met)
+    for chip, builder in BUILDERS.items():
+        preferences("ResNet-18", chip, networks.resnet((2, 2, 2, 2), False, network=builder))
+        preferences("ResNet-50", chip, networks.resnet((3, 4, 6, 3), True, network=builder))
+    preferences("Tiny YOLOv3", "KL520", networks.tiny_yolo())
+    return all([*met, large_detector()])
 
 
 if __name__ == "__main__":
