@@ -6,6 +6,7 @@ activations and symmetric int8 weights, which select ONNX Runtime's fastest x86 
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -130,14 +131,25 @@ def open_peer(graph: Graph, quantized: bool, threads: int = 1) -> Callable[[], o
         opset_imports=[helper.make_opsetid("", 13), helper.make_opsetid("com.microsoft", 1)],
         ir_version=8,
     )
+    rng = np.random.default_rng(0)
+    noise = {n: rng.integers(0, 256, graph.values[n].shape, np.uint8) for n in graph.inputs}
+    feeds = noise if quantized else {n: x / np.float32(128) - 1 for n, x in noise.items()}
+    session = _session(model.SerializeToString(), threads)
+    return lambda: session.run(None, feeds)
+
+
+def open_source(path: Path, shape: tuple[int, ...] | None) -> Callable[[], object]:
+    """One inference of a float ONNX file on noise. `shape` is for a file that leaves it open."""
+    session, rng = _session(path.read_bytes(), 1), np.random.default_rng(0)
+    feeds = {
+        each.name: rng.random(shape or each.shape, np.float32) for each in session.get_inputs()
+    }
+    return lambda: session.run(None, feeds)
+
+
+def _session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-    rng = np.random.default_rng(0)
-    noise = {n: rng.integers(0, 256, graph.values[n].shape, np.uint8) for n in graph.inputs}
-    feeds = noise if quantized else {n: x / np.float32(128) - 1 for n, x in noise.items()}
-    return lambda: session.run(None, feeds)
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

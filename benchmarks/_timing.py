@@ -7,14 +7,18 @@ from pathlib import Path
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
 
 
-def best_times(jobs: Mapping[str, Callable[[], object]], rounds: int = 30) -> dict[str, float]:
+def best_times(
+    jobs: Mapping[str, Callable[[], object]],
+    rounds: int = 30,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Each job's best time in seconds. The jobs take turns, so that noise hits them alike."""
     best = dict.fromkeys(jobs, float("inf"))
     for _ in range(rounds):
         for name, job in jobs.items():
-            start = time.perf_counter()
+            start = clock()
             job()
-            best[name] = min(best[name], time.perf_counter() - start)
+            best[name] = min(best[name], clock() - start)
     return best
 
 

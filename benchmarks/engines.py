@@ -1,35 +1,46 @@
-"""The fast engines against ONNX Runtime on the corpus models, with load time and memory.
+"""The fast engines against ONNX Runtime, on the corpus and on networks that we compile.
 
-KNERON_MDL_INSTRUCTION_SET=avx2 measures another build of the native kernels. ONNX Runtime still
-uses the best instruction set that it finds. The two-core rates need an otherwise idle machine.
+    python benchmarks/engines.py [NAME ...] [--cache FOLDER] [--only-networks]
+
+Each x86 instruction set that the processor has is timed, while ONNX Runtime uses the best that it
+finds. Every result is first compared with the reference engine's. The first run compiles the
+networks, which takes some ten minutes and two checkpoints from Hugging Face; empty the cache after
+a change to the compiler. The two-core rates need an otherwise idle machine.
 """
 
+import argparse
+import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
-from _peer import open_peer
+from _compiled import PICTURE_NETWORKS, compiled
+from _kernels import print_kernels
+from _peer import open_peer, open_source
 from _timing import CORPUS, best_times, report
+from start_up import MODELS
 
 import kneron_mdl as km
-from kneron_mdl.engines import describe_engines, open_engine
+from kneron_mdl.compiler.targets import TARGETS
+from kneron_mdl.engines import Engine, open_engine
 from kneron_mdl.graph import Graph, multiply_accumulates
+from kneron_mdl.native.library import CHOICE_VARIABLE, instruction_sets
+from kneron_mdl.npu_sim.simulator import Simulator
+from kneron_mdl.parser import Model
 
-MODELS = {
-    "MobileNetV2 (KL520)": ("kl520_mobilenet/models_520.nef", None),
-    "RegNetX-400MF (KL720)": ("kl720_regnetx/models_720.nef", None),
-    "kungbill (KL520)": ("kl520_kungbill/models_520.nef", None),
-    "face detector (KL520)": ("kl520_ssd_fd_lm/models_520.nef", 32),
-    "landmarks (KL520)": ("kl520_ssd_fd_lm/models_520.nef", 5),
-    "face detector (KL720)": ("kl720_fdfr/models_720.nef", 3),
-    "landmarks (KL720)": ("kl720_fdfr/models_720.nef", 5),
-    "face recognition (KL720)": ("kl720_fdfr/models_720.nef", 10),
-}
 MOBILENET, REGNET = list(MODELS)[:2]
+SECONDS_A_NETWORK = 1.5
 BURST = 10  # runs in a row, for rates
 
 # A child's ru_maxrss would start at this process's size, so it reads its own high-water mark.
@@ -42,45 +53,129 @@ print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in l
 Job = Callable[[], object]
 
 
-def load(name: str) -> Graph:
+class Network(NamedTuple):
+    name: str
+    model: Model
+    sources: tuple[Callable[[], Job], ...] = ()  # each opens a float form of the source network
+    is_composed: bool = False
+
+
+def networks(cache: Path, wanted: list[str]) -> Iterator[Network]:
+    def is_wanted(name: str) -> bool:
+        return any(part in name for part in wanted or [""])
+
+    for name in filter(is_wanted, MODELS):
+        yield Network(name, corpus_model(name))
+    for stem, network in PICTURE_NETWORKS.items():
+        for target in TARGETS:
+            if is_wanted(name := f"{stem} ({target})"):
+                nef, files, is_composed = compiled(stem, target, cache)
+                sources = tuple(partial(open_source, path, network.shape) for path in files)
+                yield Network(name, km.load(nef).model(), sources, is_composed)
+
+
+def corpus_model(name: str) -> Model:
     path, model_id = MODELS[name]
-    return km.lift(km.load(CORPUS / path).model(model_id))
+    return km.load(CORPUS / path).model(model_id)
+
+
+def load(name: str) -> Graph:
+    return km.lift(corpus_model(name))
+
+
+def noise(graph: Graph) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.integers(-128, 128, graph.values[name].shape, np.int8) for name in graph.inputs]
 
 
 def inference(graph: Graph, engine: str, threads: int = 1) -> Job:
-    rng = np.random.default_rng(0)
-    inputs = [rng.integers(-128, 128, graph.values[name].shape, np.int8) for name in graph.inputs]
-    opened = open_engine(graph, engine, threads)
-    return lambda: opened.run(inputs)
+    return partial(open_engine(graph, engine, threads).run, noise(graph))
 
 
-def warm_times(jobs: Mapping[str, Job], rounds: int) -> dict[str, float]:
-    """Each job runs twice in its turn, so that all find their own data in the caches."""
+def open_native(graph: Graph, instruction_set: str) -> Engine:
+    with mock.patch.dict(os.environ, {CHOICE_VARIABLE: instruction_set}):
+        return open_engine(graph, "native", threads=1)
+
+
+def reference_outputs(model: Model, inputs: list[np.ndarray], cache: Path) -> list[np.ndarray]:
+    """They are kept, since the reference engine takes up to a minute."""
+    path = cache / f"reference_{zlib.crc32(model.weights, zlib.crc32(model.commands)):08x}.npz"
+    if not path.exists():
+        np.savez(path, *Simulator(model, "reference").run(inputs))
+    with np.load(path) as stored:
+        return list(stored.values())
+
+
+def warm_times(jobs: Mapping[str, Job]) -> dict[str, float]:
+    """Each job runs twice in its turn, so that all find their own data in the caches.
+
+    The jobs use one thread, whose own clock leaves out the time that other programs take.
+    """
     twice = {f"{name}{suffix}": job for name, job in jobs.items() for suffix in (" (cold)", "")}
-    return best_times(twice, rounds)
+    rounds = SECONDS_A_NETWORK / sum(best_times(twice, 1, time.thread_time).values())
+    return best_times(twice, min(max(int(rounds), 3), 200), time.thread_time)
 
 
-def one_thread(name: str) -> dict[str, float]:
-    graph = load(name)
-    jobs = {
-        "float": open_peer(graph, quantized=False),
-        "int8": open_peer(graph, quantized=True),
-        "native": inference(graph, "native"),
-        "numpy": inference(graph, "numpy"),
-    }
-    times = warm_times(jobs, 30 if name in (MOBILENET, REGNET) else 8)
-    others = {
-        "load": lambda: load(name),
-        "open native": lambda: open_engine(graph, "native"),
-        "open numpy": lambda: open_engine(graph, "numpy"),
-    }
-    times |= best_times(others, 4)
-    times["peer"] = min(times["float"], times["int8"])
+def one_thread(network: Network, sets: list[str], cache: Path) -> dict[str, float]:
+    """Print a network's row. The peer of composed curves is the source, and else the quickest."""
+    graph = km.lift(network.model)
+    inputs = noise(graph)
+    expected = reference_outputs(network.model, inputs, cache)
+    jobs: dict[str, Job] = {}
+    for name in sets:
+        engine = open_native(graph, name)
+        if not all(map(np.array_equal, engine.run(inputs), expected)):
+            sys.exit(f"{network.name}: {name} differs from the reference engine")
+        jobs[name] = partial(engine.run, inputs)
+    floats = [open_one() for open_one in network.sources]
+    if not network.is_composed:
+        floats.append(open_peer(graph, quantized=False))
+        jobs["int8"] = open_peer(graph, quantized=True)
+    trial = best_times(dict(enumerate(floats)), 3, time.thread_time)
+    times = warm_times({**jobs, "float": floats[min(trial, key=trial.get)]})
+    times["peer"] = min(times["float"], times.get("int8", np.inf))
     products = sum(multiply_accumulates(graph, layer) for layer in graph.layers)
-    figures = " | ".join(f"{times[key] * 1e3:.2f}" for key in (*jobs, *others))
-    ratios = f"{times['native'] / times['peer']:.2f} | {times['numpy'] / times['peer']:.1f}"
-    print(f"| {name} | {products / 1e6:.0f} | {figures} | {ratios} |", flush=True)
+    cells = [network.name, f"{products / 1e6:.0f}"]
+    cells += [f"{times[key] * 1e3:.3g}" if key in times else "" for key in ("float", "int8")]
+    cells += [f"{times[name] * 1e3:.3g} ({times[name] / times['peer']:.2f})" for name in sets]
+    print(f"| {' | '.join(cells)} |", flush=True)
     return times
+
+
+def against_the_peer(
+    times: Mapping[str, Mapping[str, float]], composed: set[str], sets: list[str]
+) -> Iterator[bool]:
+    def ratios(names: list[str], instruction_set: str) -> dict[str, float]:
+        return {name: times[name][instruction_set] / times[name]["peer"] for name in names}
+
+    def worst(what: str, found: dict[str, float], target: float) -> bool:
+        name = max(found, key=found.get)
+        return report(
+            f"{what}, from {min(found.values()):.2f} to that of {name}", found[name], target
+        )
+
+    plain, best = [name for name in times if name not in composed], sets[0]
+    targets = {"avx2": (1.4, 1.1), best: (0.9, 0.7)}
+    for name in sets if plain else ():
+        found = ratios(plain, name)
+        mean = statistics.geometric_mean(found.values())
+        if name in targets:
+            yield worst(f"{name} over ONNX Runtime", found, targets[name][0])
+            yield report(f"{name}, geometric mean", mean, targets[name][1])
+        else:
+            print(f"{name}: up to {max(found.values()):.2f}, geometric mean {mean:.2f}")
+    if composed:
+        yield worst("composed curves over the source", ratios(sorted(composed), best), 1.5)
+    if newer := [name for name in times if name.endswith(("(KL730)", "(KL630)"))]:
+        yield worst("KL730 and KL630 over ONNX Runtime", ratios(newer, best), 1.25)
+
+
+def growth(cache: Path, target: str) -> bool:
+    nefs = {size: compiled(f"tiny_yolo_{size}", target, cache).nef for size in ("320", "640")}
+    times = warm_times({size: inference(km.lift(nef), "native") for size, nef in nefs.items()})
+    return report(
+        f"Tiny YOLOv3 ({target}) at 640x640 over 320x320", times["640"] / times["320"], 4.4
+    )
 
 
 def two_cores(name: str) -> dict[str, float]:
@@ -115,28 +210,54 @@ def megabytes(name: str, engine: str) -> float:
     return int(subprocess.check_output(command)) * 1024 / 1e6
 
 
-def main() -> int:
-    print(f"{describe_engines()}; one thread; milliseconds\n")
-    titles = ["Model", "Million MACs", "ONNX Runtime float", "ONNX Runtime int8", "Native", "Numpy"]
-    titles += ["Parse and lift", "Open native", "Open numpy", "Native ratio", "Numpy ratio"]
-    print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
-    times = {name: one_thread(name) for name in MODELS}
-    print()
-    met = []
+def numpy_engine_and_threads() -> Iterator[bool]:
     for name in (MOBILENET, REGNET):
-        for engine, target in (("native", 1.25), ("numpy", 6)):
-            ratio = times[name][engine] / times[name]["peer"]
-            met.append(report(f"{name}, {engine} time over ONNX Runtime's", ratio, target))
+        graph = load(name)
+        jobs = {"numpy": inference(graph, "numpy"), "load": partial(load, name)}
+        times = warm_times(
+            jobs | {kind: open_peer(graph, kind == "int8") for kind in ("float", "int8")}
+        )
+        peer = min(times["float"], times["int8"])
+        yield report(f"{name}, numpy over ONNX Runtime", times["numpy"] / peer, 6)
+        most = 10 if name == MOBILENET else 20
+        yield report(f"{name}, load in numpy inferences", times["load"] / times["numpy"], most)
         for way, rate in two_cores(name).items():
-            met.append(report(f"{name}, rate of two {way} over one", rate, 1.7, at_least=True))
-    cost = times[MOBILENET]["load"] / times[MOBILENET]["numpy"]
-    met.append(report(f"{MOBILENET}, load in numpy inferences", cost, 10))
-    cost = max(times[name]["load"] for name in MODELS if "KL720" in name) / times[REGNET]["numpy"]
-    met.append(report("slowest KL720 load, in numpy inferences of RegNetX", cost, 20))
-    if Path("/proc/self/status").exists():
-        for name in (MOBILENET, REGNET):
-            for engine in ("native", "numpy"):
-                met.append(report(f"{name}, MB for a {engine} run", megabytes(name, engine), 200))
+            yield report(f"{name}, rate of two {way} over one", rate, 1.7, at_least=True)
+        for engine in ("native", "numpy") if Path("/proc/self/status").exists() else ():
+            yield report(f"{name}, MB for a {engine} run", megabytes(name, engine), 200)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    parser.add_argument("names", nargs="*", help="only the networks with these in their names")
+    parser.add_argument(
+        "--cache", type=Path, default=Path(tempfile.gettempdir(), "kneron_mdl_nefs")
+    )
+    parser.add_argument("--only-networks", action="store_true")
+    arguments = parser.parse_args()
+    arguments.cache.mkdir(parents=True, exist_ok=True)
+    warnings.simplefilter("ignore", km.KneronWarning)
+    best, *others = instruction_sets()
+    sets = [best, *(name for name in others if name in ("avx512", "avx2"))]
+
+    titles = ["Network", "Million MACs", "ONNX Runtime float", "ONNX Runtime int8", *sets]
+    print("One thread; milliseconds, and in brackets the ratio to ONNX Runtime's faster build\n")
+    print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
+    times, composed = {}, set()
+    for network in networks(arguments.cache, arguments.names):
+        times[network.name] = one_thread(network, sets, arguments.cache)
+        composed.update([network.name] * network.is_composed)
+    print()
+    met = list(against_the_peer(times, composed, sets))
+    if not (arguments.names or arguments.only_networks):
+        met += [growth(arguments.cache, target) for target in TARGETS]
+        print()
+        if "avx2" in sets:
+            print_kernels([name for name in instruction_sets() if name != "portable"], open_native)
+        met += numpy_engine_and_threads()
+        # In a process of its own, since a child's memory is counted from its parent's.
+        sys.stdout.flush()
+        met.append(not subprocess.call([sys.executable, Path(__file__).with_name("start_up.py")]))
     return int(not all(met))
 
 

@@ -1,7 +1,7 @@
 """Cutting a native step into tasks, for the caches and for the threads."""
 
 from kneron_mdl.native.library import KernelSet
-from kneron_mdl.native.plan import MAX_CHUNK, WHOLE_ROWS, KernelStep, StepKind
+from kneron_mdl.native.plan import WHOLE_ROWS, KernelStep, StepKind, most_pixels
 
 TASKS_PER_THREAD = 12  # enough for a thread that started late to be relieved of some
 ROW_TASK_BYTES = 4096  # a smaller copy takes less time than claiming it
@@ -26,16 +26,16 @@ def divide_work(step: KernelStep, kernels: KernelSet, threads: int) -> KernelSte
     def longest_share(span: int) -> int:
         return _divide_up(chunks * _divide_up(vectors, span), threads) * span
 
-    in_pairs = 2 * _divide_up(vectors, 2 * _divide_up(wanted, chunks))
-    evenly = _divide_up(vectors, threads) if chunks == 1 else in_pairs
-    return step._replace(chunk=chunk, span=min(in_pairs, evenly, key=longest_share))
+    unit = 2 if step.kind == StepKind.CONV else 4  # vectors that a kernel takes at a time
+    in_units = unit * _divide_up(vectors, unit * _divide_up(wanted, chunks))
+    evenly = _divide_up(vectors, threads) if chunks == 1 else in_units
+    return step._replace(chunk=chunk, span=min(in_units, evenly, key=longest_share))
 
 
 def _chunk(step: KernelStep, tile: int, threads: int) -> int:
     """Whole tiles, in chunks of one size, and as many for each thread if there are several."""
-    strided = step.kind == StepKind.DEPTHWISE and step.strides[1] > 1  # reads four times as much
     tiles = _divide_up(step.result.rows * step.result.columns, tile)
-    chunks = _divide_up(tiles, (MAX_CHUNK // 2 if strided else MAX_CHUNK) // tile)
+    chunks = _divide_up(tiles, most_pixels(step.kind) // tile)
     if chunks > threads:
         chunks = _divide_up(chunks, threads) * threads
     return _divide_up(tiles, chunks) * tile

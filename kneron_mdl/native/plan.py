@@ -121,6 +121,11 @@ class KernelStep(NamedTuple):
     op_count: int = 0
 
 
+def most_pixels(kind: StepKind) -> int:
+    """Of a task that is not whole rows. A convolution keeps two tiles, most others four."""
+    return {StepKind.CONV: MAX_CHUNK, StepKind.LOOK_UP: 3 * MAX_CHUNK}.get(kind, MAX_CHUNK // 2)
+
+
 def encode(records: Sequence[KernelStep] | Sequence[TileOp]) -> np.ndarray:
     """The records as C reads them: every field an int64."""
     fields: list[int] = []
@@ -207,7 +212,11 @@ def _close_pool(address: int, process: int) -> None:
 def _check(step: KernelStep, buffers: Sequence[np.ndarray]) -> None:
     """The last line of defence: the planner has already checked the graph."""
     whole_rows = step.kind in WHOLE_ROWS
-    fits = step.chunk % step.result.columns == 0 if whole_rows else step.chunk <= MAX_CHUNK
+    fits = (
+        step.chunk % step.result.columns == 0
+        if whole_rows
+        else step.chunk <= most_pixels(step.kind)
+    )
     if not fits or min(step.chunk, step.span) < 1:
         raise InputError(f"{step.kind.name}: tasks of {step.chunk} by {step.span} are not allowed")
     for tensor in (step.source, step.result):

@@ -51,10 +51,9 @@ INLINE vec flip_signs(vec a) { return _mm256_xor_si256(a, _mm256_set1_epi8(-128)
 INLINE vec add_halves(vec a, vec b) { return _mm256_add_epi16(a, b); }
 INLINE vec multiply_bytes(vec x, vec w) { return _mm256_maddubs_epi16(x, w); }
 INLINE vec multiply_words(vec x, vec w) { return _mm256_madd_epi16(x, w); }
-#if !SATURATING_BYTES
-INLINE vec dot_bytes(vec sum, vec x, vec w) { return _mm256_dpbusd_avx_epi32(sum, x, w); }
-INLINE vec dot_words(vec sum, vec x, vec w) { return _mm256_dpwssd_avx_epi32(sum, x, w); }
-#endif
+#define DOT_BYTES _mm256_dpbusd_avx_epi32
+#define DOT_WORDS _mm256_dpwssd_avx_epi32
+#define ENCODING "%{vex%} "
 
 #include "x86.h"
 
@@ -97,6 +96,39 @@ INLINE void store_bytes(char *p, ptrdiff_t pitch, const vec pixels[4], vec low, 
     r = _mm256_permutevar8x32_epi32(r, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     store_halves(p, pitch, _mm256_castsi256_si128(r));
     store_halves(p + 2 * pitch, pitch, _mm256_extracti128_si256(r, 1));
+}
+
+#define SPANS_VECTORS /* these make whole vectors of bytes; see finish.h and depthwise.h */
+
+INLINE vec as_bytes(vec a, vec b, vec c, vec d)
+{
+    const vec order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    return _mm256_permutevar8x32_epi32(pack(a, b, c, d), order);
+}
+
+INLINE vec limit_bytes(vec a, vec low, vec high)
+{
+    return _mm256_min_epi8(_mm256_max_epi8(a, low), high);
+}
+
+INLINE void store_apart(char *first, char *second, vec a)
+{
+    _mm_storeu_si128((__m128i *)first, _mm256_castsi256_si128(a));
+    _mm_storeu_si128((__m128i *)second, _mm256_extracti128_si256(a, 1));
+}
+
+/* `interleave` for four vectors of channels. */
+INLINE void interleave_four(const char *a, const char *b, const char *c, vec four[4])
+{
+    const vec order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+    const vec x = _mm256_permutevar8x32_epi32(load(a), order), y = _mm256_permutevar8x32_epi32(load(b), order);
+    const vec z = _mm256_permutevar8x32_epi32(load(c), order);
+    const vec low = _mm256_unpacklo_epi8(x, y), high = _mm256_unpackhi_epi8(x, y);
+    const vec low_z = _mm256_unpacklo_epi8(z, z), high_z = _mm256_unpackhi_epi8(z, z);
+    four[0] = _mm256_unpacklo_epi16(low, low_z);
+    four[1] = _mm256_unpackhi_epi16(low, low_z);
+    four[2] = _mm256_unpacklo_epi16(high, high_z);
+    four[3] = _mm256_unpackhi_epi16(high, high_z);
 }
 
 #define ROUNDS_FLOATS

@@ -45,10 +45,9 @@ INLINE vec flip_signs(vec a) { return _mm512_xor_si512(a, _mm512_set1_epi8(-128)
 INLINE vec add_halves(vec a, vec b) { return _mm512_add_epi16(a, b); }
 INLINE vec multiply_bytes(vec x, vec w) { return _mm512_maddubs_epi16(x, w); }
 INLINE vec multiply_words(vec x, vec w) { return _mm512_madd_epi16(x, w); }
-#if !SATURATING_BYTES
-INLINE vec dot_bytes(vec sum, vec x, vec w) { return _mm512_dpbusd_epi32(sum, x, w); }
-INLINE vec dot_words(vec sum, vec x, vec w) { return _mm512_dpwssd_epi32(sum, x, w); }
-#endif
+#define DOT_BYTES _mm512_dpbusd_epi32
+#define DOT_WORDS _mm512_dpwssd_epi32
+#define ENCODING ""
 
 #include "x86.h"
 
@@ -87,6 +86,39 @@ INLINE void store_bytes(char *p, ptrdiff_t pitch, const vec pixels[4], vec low, 
     store_128(p + pitch, _mm512_extracti32x4_epi32(r, 1));
     store_128(p + 2 * pitch, _mm512_extracti32x4_epi32(r, 2));
     store_128(p + 3 * pitch, _mm512_extracti32x4_epi32(r, 3));
+}
+
+#define SPANS_VECTORS /* these make whole vectors of bytes; see finish.h and depthwise.h */
+
+INLINE vec as_bytes(vec a, vec b, vec c, vec d)
+{
+    const vec order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return _mm512_permutexvar_epi32(order, pack(a, b, c, d));
+}
+
+INLINE vec limit_bytes(vec a, vec low, vec high)
+{
+    return _mm512_min_epi8(_mm512_max_epi8(a, low), high);
+}
+
+INLINE void store_apart(char *first, char *second, vec a)
+{
+    _mm256_storeu_si256((__m256i *)first, _mm512_castsi512_si256(a));
+    _mm256_storeu_si256((__m256i *)second, _mm512_extracti64x4_epi64(a, 1));
+}
+
+/* `interleave` for four vectors of channels. */
+INLINE void interleave_four(const char *a, const char *b, const char *c, vec four[4])
+{
+    const vec order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    const vec x = _mm512_permutexvar_epi32(order, load(a)), y = _mm512_permutexvar_epi32(order, load(b));
+    const vec z = _mm512_permutexvar_epi32(order, load(c));
+    const vec low = _mm512_unpacklo_epi8(x, y), high = _mm512_unpackhi_epi8(x, y);
+    const vec low_z = _mm512_unpacklo_epi8(z, z), high_z = _mm512_unpackhi_epi8(z, z);
+    four[0] = _mm512_unpacklo_epi16(low, low_z);
+    four[1] = _mm512_unpackhi_epi16(low, low_z);
+    four[2] = _mm512_unpacklo_epi16(high, high_z);
+    four[3] = _mm512_unpackhi_epi16(high, high_z);
 }
 
 #define ROUNDS_FLOATS

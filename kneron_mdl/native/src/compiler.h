@@ -9,12 +9,16 @@
 #define KERNEL static __attribute__((noinline)) TARGETED
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
+#define PREFETCH_NEAR(address) __builtin_prefetch((const void *)(address), 0, 3)
 #else
 #define INLINE static __forceinline
 #define KERNEL static __declspec(noinline)
 #define LIKELY(condition) (condition)
 #define PREFETCH(address) ((void)(address))
+#define PREFETCH_NEAR PREFETCH
 #endif
+
+#define RARELY(condition) !LIKELY(!(condition))
 
 /* ROLLED keeps GCC from unrolling a short loop before it has had the chance to vectorise it. */
 #if defined(KM_ROLLED) /* for builds with sanitisers, which unrolling makes very slow */

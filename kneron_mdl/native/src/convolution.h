@@ -14,7 +14,7 @@ typedef struct {
     const int32_t *program;
     const char *weights;
     const int32_t *table;
-    int64_t width, weight_bytes;
+    int64_t width, weight_bytes, separate;
 } filter;
 
 INLINE filter load_filter(const km_step *step, char *const *memory, int64_t vector)
@@ -26,6 +26,7 @@ INLINE filter load_filter(const km_step *step, char *const *memory, int64_t vect
     f.table = (const int32_t *)memory[step->table] + vector * FILTER_ROWS * LANES;
     f.width = unit->width;
     f.weight_bytes = unit->weight_bytes;
+    f.separate = step->separate;
     return f;
 }
 
@@ -89,35 +90,82 @@ INLINE void narrow(tile_sums sums, const int32_t *table, int width)
             bits = either(bits, sums[p][v], sums[MIN(p + 1, TILE_PIXELS - 1)][v]);
         outside = add_bits_above(outside, bits, filter_row(table, ROW_LIMIT, v));
     }
-    if (!LIKELY(is_zero(outside))) {
+    if (RARELY(!is_zero(outside))) {
         EACH_SUM sums[p][v] = limit(sums[p][v], splat(0), filter_row(table, ROW_LIMIT, v));
     }
     EACH_SUM sums[p][v] = both(sums[p][v], filter_row(table, ROW_KEEP, v));
 }
 
+/* Where a finish is only a shift and a limit, a tile goes from its registers to the result. */
+typedef struct {
+    vec shift[2], low, high;
+    char *result; /* NULL for any other finish */
+    int64_t pitch;
+} shortcut;
+
+INLINE void store_sums(tile_sums sums, const shortcut *s, char *to, int width)
+{
+#ifdef SPANS_VECTORS
+    const int64_t pitch = s->pitch;
+    EACH_SUM sums[p][v] = shift_right(sums[p][v], s->shift[v]);
+    UNROLLED for (int p = 0; p < TILE_PIXELS && width == 2; p += 2, to += 2 * pitch) {
+        const int next = MIN(p + 1, TILE_PIXELS - 1);
+        const vec bytes = as_bytes(sums[p][0], sums[p][1], sums[next][0], sums[next][1]);
+        store_apart(to, to + (next - p) * pitch, limit_bytes(bytes, s->low, s->high));
+    }
+#else
+    (void)sums, (void)s, (void)to, (void)width;
+#endif
+}
+
+INLINE void find_shortcut(const km_step *step, char *const *memory, const km_task *task,
+                          int64_t vector, int64_t width, shortcut *s)
+{
+    s->result = NULL;
+#ifdef SPANS_VECTORS
+    const km_op *op = (const km_op *)memory[step->ops];
+    if (step->op_count > 1 || op->terms > SHIFTS || step->result.element_bytes > 1 || width < 2 ||
+        task->count < TILE_PIXELS)
+        return;
+    const joint_stage j = load_joint_stage(op, memory, vector, 2);
+    *s = (shortcut){{j.each[0].shift, j.each[1].shift}, j.low, j.high,
+                    tile_address(&step->result, memory, task->first, vector),
+                    step->result.pixel_pitch};
+#else
+    (void)step, (void)memory, (void)task, (void)vector, (void)width;
+#endif
+}
+
 /* With `separate`, each block is summed apart from the total, to shift it left.
  * `ahead` moves through the weights that come next, so that they are in the cache in time. */
-INLINE void sum_tile(const filter *f, const char *const *windows, vec *tiles, uintptr_t ahead,
-                     int64_t pace, int form, int width, int separate)
+INLINE void sum_tile(const filter *f, const char *const *windows, vec *tiles, const shortcut *s,
+                     int64_t first, uintptr_t ahead, int64_t pace, int form, int width)
 {
+    const int64_t separate = f->separate;
     const int32_t *program = f->program;
     const char *pixel[TILE_PIXELS], *weights = opaque(f->weights);
     tile_sums sums;
     EACH_PIXEL pixel[p] = opaque(windows[p]);
     EACH_SUM sums[p][v] = load(weights + v * VECTOR_BYTES);
-    if (separate) {
+    if (RARELY(separate)) {
         EACH_SUM tiles[v * TILE_SIZE + p] = splat(0);
     }
     for (;;) {
         const int32_t *pairs_end = program + program[0], *end = program + program[1];
         weights += width * VECTOR_BYTES;
-        for (program += 2; program < pairs_end; program += 2, weights += 2 * width * VECTOR_BYTES) {
-            PREFETCH(ahead += pace);
+        for (program += 2; program < pairs_end; program += 2) {
+            PREFETCH(ahead);
             add_taps(sums, pixel, program, weights, 2, form, width);
+            ahead = (uintptr_t)opaque((const char *)(ahead + pace));
+            weights = opaque(weights + 2 * width * VECTOR_BYTES);
         }
-        for (; program < end; program++, weights += width * VECTOR_BYTES)
+        for (program = pairs_end; program < end; program++) {
             add_taps(sums, pixel, program, weights, 1, form, width);
-        if (separate) {
+            weights = opaque(weights + width * VECTOR_BYTES);
+        }
+        program = end;
+        if (RARELY(separate)) {
+            tiles = (vec *)opaque((const char *)tiles);
             const int32_t *table = (const int32_t *)opaque((const char *)f->table);
             EACH_SUM sums[p][v] = shift_left(sums[p][v], filter_row(table, ROW_LEFT, v));
             EACH_SUM sums[p][v] = add(sums[p][v], tiles[v * TILE_SIZE + p]);
@@ -125,47 +173,52 @@ INLINE void sum_tile(const filter *f, const char *const *windows, vec *tiles, ui
         if (!*program)
             break;
         narrow(sums, f->table, width);
-        if (separate) {
+        if (RARELY(separate)) {
             EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
             EACH_SUM sums[p][v] = load(weights + v * VECTOR_BYTES);
         } else {
             EACH_SUM sums[p][v] = accumulate(sums[p][v], load(weights + v * VECTOR_BYTES));
         }
     }
-    EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
+    s = (const shortcut *)opaque((const char *)s);
+    if (width == 2 && s->result) {
+        store_sums(sums, s, s->result + first * s->pitch, width);
+    } else {
+        EACH_SUM tiles[v * TILE_SIZE + p] = sums[p][v];
+    }
 }
 
 INLINE void sum_tiles(const filter f, const char *const *windows, int64_t count, vec *tiles,
-                      int form, int width, int separate)
+                      const shortcut *s, int form, int width)
 {
     const uint32_t tile_count = (uint32_t)(count + TILE_PIXELS - 1) / TILE_PIXELS;
     const int64_t pace = MIN(2 * width * VECTOR_BYTES / tile_count + 1, 64);
     const uintptr_t share = (uint32_t)f.weight_bytes / tile_count;
     uintptr_t ahead = (uintptr_t)f.weights + (uintptr_t)f.weight_bytes;
-    for (int64_t i = 0; i < count; i += TILE_PIXELS, ahead += share)
-        sum_tile(&f, windows + i, tiles + i, ahead, pace, form, width, separate);
+    const int64_t last = MAX(count - TILE_PIXELS, 0); /* that tile may overlap the one before */
+    for (int64_t next = 0; next < count; next += TILE_PIXELS, ahead += share) {
+        const int64_t i = MIN(next, last);
+        sum_tile(&f, windows + i, tiles + i, s, i, ahead, pace, form, width);
+    }
 }
 
-typedef void tile_kernel(const filter *, const char *const *, int64_t, vec *);
+typedef void tile_kernel(const filter *, const char *const *, int64_t, vec *, const shortcut *);
 
-#define TILE_KERNEL(form, width, separate)                                                  \
-    KERNEL void sum_##form##_##width##_##separate(const filter *f, const char *const *windows, \
-                                                  int64_t count, vec *tiles)                \
-    {                                                                                       \
-        sum_tiles(*f, windows, count, tiles, form, width, separate);                        \
+#define TILE_KERNEL(form, width)                                                               \
+    KERNEL void sum_##form##_##width(const filter *f, const char *const *windows, int64_t count, \
+                                     vec *tiles, const shortcut *s)                            \
+    {                                                                                          \
+        sum_tiles(*f, windows, count, tiles, s, form, width);                                  \
     }
-#define TILE_KERNELS(form) \
-    TILE_KERNEL(form, 1, 0) TILE_KERNEL(form, 1, 1) TILE_KERNEL(form, 2, 0) TILE_KERNEL(form, 2, 1)
-#define TILE_NAMES(form) \
-    {{sum_##form##_1_0, sum_##form##_1_1}, {sum_##form##_2_0, sum_##form##_2_1}}
+#define TILE_KERNELS(form) TILE_KERNEL(form, 1) TILE_KERNEL(form, 2)
 
 TILE_KERNELS(BYTES)
 TILE_KERNELS(WORDS)
 TILE_KERNELS(DIAGONALS)
-static tile_kernel *const tile_kernels[3][2][2] = {TILE_NAMES(BYTES), TILE_NAMES(WORDS),
-                                                   TILE_NAMES(DIAGONALS)};
+static tile_kernel *const tile_kernels[3][2] = {
+    {sum_BYTES_1, sum_BYTES_2}, {sum_WORDS_1, sum_WORDS_2}, {sum_DIAGONALS_1, sum_DIAGONALS_2}};
 
-/* The first byte of each pixel's window. The last is repeated, to fill the last tile. */
+/* The first byte of each pixel's window. The last is repeated, to fill a tile. */
 INLINE void find_windows(const km_step *step, char *const *memory, const km_task *task,
                          const char **windows)
 {
@@ -190,10 +243,13 @@ KERNEL void convolve(const km_step *step, char *const *memory, const km_task *ta
     find_windows(step, memory, task, windows);
     for (int64_t vector = task->vector; vector < task->vectors; vector++) {
         const filter f = load_filter(step, memory, vector);
-        if (f.width)
-            tile_kernels[step->form][f.width - 1][step->separate](&f, windows, task->count, tiles);
-        for (int v = 0; v < f.width; v++)
-            finish(step, memory, task, vector + v, tiles + v * TILE_SIZE);
+        if (!f.width)
+            continue;
+        shortcut s;
+        find_shortcut(step, memory, task, vector, f.width, &s);
+        tile_kernels[step->form][f.width - 1](&f, windows, task->count, tiles, &s);
+        if (!s.result)
+            finish(step, memory, task, vector, tiles, f.width);
     }
 }
 
@@ -215,12 +271,14 @@ KERNEL void dense(const km_step *step, char *const *memory, const km_task *task,
     for (int64_t part = 0; part < task->first + task->count; part++, skip_block(&f)) {
         if (part < task->first)
             continue;
-        vec sum = load(f.weights);
+        vec sum = load(f.weights), other = splat(0); /* two in turn, as a product takes long */
         for (int64_t i = 2; i < f.program[1]; i++) {
             const char *weights = f.weights + (i - 1) * VECTOR_BYTES;
             PREFETCH((uintptr_t)weights + 4096);
-            sum = dot(sum, splat(read_int32(source + f.program[i])), load(weights), form);
+            const vec more = dot(other, splat(read_int32(source + f.program[i])), load(weights), form);
+            other = sum;
+            sum = more;
         }
-        *tile++ = sum;
+        *tile++ = add(sum, other);
     }
 }

@@ -87,16 +87,66 @@ INLINE void sum_row(const window_rows *in, int64_t x, int64_t count, const vec *
     }
 }
 
+#ifdef SPANS_VECTORS
+/* Four vectors of channels share the loads of a column, and need fewer shuffles. */
+INLINE void four_columns(const window_rows *in, int64_t x, int form, vec four[4])
+{
+    const int64_t at = x * in->pitch;
+    if (LIKELY((uint64_t)x < (uint64_t)in->columns)) {
+        PREFETCH(in->ahead + (uintptr_t)at);
+        interleave_four(in->row[0] + at, in->row[1] + at, in->row[2] + at, four);
+    } else {
+        four[0] = four[1] = four[2] = four[3] = splat(0);
+    }
+    UNROLLED for (int v = 0; v < 4 && form == RAISED_BYTES; v++)
+        four[v] = flip_signs(four[v]);
+}
+
+#define EACH_OF_FOUR UNROLLED for (int v = 0; v < 4; v++)
+#define WITH_TAP(sum, tap) dot_bytes(sum, four[v], load(weights + (7 * v + tap) * VECTOR_BYTES))
+#define FROM_START WITH_TAP(load(weights + (7 * v + 6) * VECTOR_BYTES), 0)
+
+/* Each column ends one window, and goes on with or begins the later ones. */
+INLINE void sum_row_of_four(const window_rows *in, int64_t x, int64_t count, const char *weights,
+                            vec *tile, int stride, int form)
+{
+    vec four[4], begun[4], nearly[4];
+    four_columns(in, x++, form, four);
+    EACH_OF_FOUR begun[v] = FROM_START;
+    if (stride == 1) {
+        four_columns(in, x++, form, four);
+        EACH_OF_FOUR nearly[v] = WITH_TAP(begun[v], 1);
+        EACH_OF_FOUR begun[v] = FROM_START;
+    }
+    for (const vec *end = tile + count; tile < end; tile++) {
+        if (LANES < 16) /* there are no registers for the weights */
+            weights = opaque(weights);
+        if (stride == 2) {
+            four_columns(in, x++, form, four);
+            EACH_OF_FOUR nearly[v] = WITH_TAP(begun[v], 1);
+        }
+        four_columns(in, x++, form, four);
+        EACH_OF_FOUR {
+            tile[v * TILE_SIZE] = WITH_TAP(nearly[v], 2);
+            if (stride == 1)
+                nearly[v] = WITH_TAP(begun[v], 1);
+            begun[v] = FROM_START;
+        }
+    }
+}
+#endif
+
 INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
-                     vec *tile, int stride, int form)
+                     vec *tile, int stride, int form, int width)
 {
     const char *source = first_byte(&step->source, memory) + vector * LANES;
     const char *zero_row = memory[step->table];
     const int64_t columns = step->result.columns;
     window_rows in = {{0}, step->source.pixel_pitch, step->source.columns, 0};
     vec w[7]; /* the taps, and what each sum starts from */
+    const char *weights = memory[step->weights] + vector * 7 * VECTOR_BYTES;
     UNROLLED for (int i = 0; i < 7; i++)
-        w[i] = load(memory[step->weights] + (vector * 7 + i) * VECTOR_BYTES);
+        w[i] = load(weights + i * VECTOR_BYTES);
 
     int64_t y = task->row, x = task->first - y * columns;
     for (int64_t left = task->count; left; y++, x = 0) {
@@ -110,24 +160,46 @@ INLINE void sum_rows(const km_step *step, char *const *memory, const km_task *ta
         const int64_t later = (y + ROWS_AHEAD) * step->row_stride - step->top + 2;
         const int64_t ahead = (later - vector % stride) * step->source.row_pitch;
         in.ahead = (uintptr_t)source + (uintptr_t)(ahead + (vector & 2) * in.pitch);
-        sum_row(&in, x * stride - step->left, count, w, tile, stride, form);
+#ifdef SPANS_VECTORS
+        if (width == 4)
+            sum_row_of_four(&in, x * stride - step->left, count, weights, tile, stride, form);
+#endif
+        if (width == 1)
+            sum_row(&in, x * stride - step->left, count, w, tile, stride, form);
         tile += count;
         left -= count;
     }
 }
 
-KERNEL void depthwise(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
-                      vec *tile)
-{
-    enum { SIGNED_FORM = SATURATING_BYTES ? WORDS : RAISED_BYTES };
-    if (UNSIGNED_BYTES && step->form == SIGNED_FORM) {
-        if (step->column_stride == 1)
-            sum_rows(step, memory, task, vector, tile, 1, SIGNED_FORM);
-        else
-            sum_rows(step, memory, task, vector, tile, 2, SIGNED_FORM);
-    } else if (step->column_stride == 1) {
-        sum_rows(step, memory, task, vector, tile, 1, BYTES);
-    } else {
-        sum_rows(step, memory, task, vector, tile, 2, BYTES);
+#define DEPTHWISE_KERNEL(name, form, width)                                                 \
+    KERNEL void name(const km_step *step, char *const *memory, const km_task *task,         \
+                     int64_t vector, vec *tile)                                             \
+    {                                                                                       \
+        if (step->column_stride == 1)                                                       \
+            sum_rows(step, memory, task, vector, tile, 1, form, width);                     \
+        else                                                                                \
+            sum_rows(step, memory, task, vector, tile, 2, form, width);                     \
     }
+
+enum { SIGNED_FORM = !UNSIGNED_BYTES ? BYTES : SATURATING_BYTES ? WORDS : RAISED_BYTES };
+
+DEPTHWISE_KERNEL(depthwise_bytes, BYTES, 1)
+DEPTHWISE_KERNEL(depthwise_signed, SIGNED_FORM, 1)
+#ifdef SPANS_VECTORS
+DEPTHWISE_KERNEL(depthwise_four, BYTES, 4)
+DEPTHWISE_KERNEL(depthwise_four_raised, RAISED_BYTES, 4)
+#endif
+
+INLINE void depthwise(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
+                      vec *tiles, int64_t width)
+{
+    const int is_signed = UNSIGNED_BYTES && step->form != BYTES;
+#ifdef SPANS_VECTORS
+    if (width == 4 && !(is_signed && SATURATING_BYTES)) {
+        (is_signed ? depthwise_four_raised : depthwise_four)(step, memory, task, vector, tiles);
+        return;
+    }
+#endif
+    for (int64_t v = 0; v < width; v++, tiles += TILE_SIZE)
+        (is_signed ? depthwise_signed : depthwise_bytes)(step, memory, task, vector + v, tiles);
 }

@@ -135,13 +135,13 @@ INLINE void store_tile(const vec *tile, int64_t count, char *p, const km_tensor 
     }
 }
 
-KERNEL void finish(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
-                   vec *sums)
+/* The operations from `op` to before `end`, for one vector of channels. */
+KERNEL void apply_ops(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
+                      vec *sums, const km_op *op, const km_op *end)
 {
     vec operand[KM_MAX_CHUNK];
-    const km_op *ops = (const km_op *)memory[step->ops];
     const int64_t count = task->count;
-    for (const km_op *op = ops; op < ops + step->op_count; op++) {
+    for (; op < end; op++) {
         vec *tile = op->tile ? operand : sums;
         const char *source = tile_address(&op->source, memory, task->first, vector);
         switch (op->kind) {
@@ -179,4 +179,77 @@ KERNEL void finish(const km_step *step, char *const *memory, const km_task *task
                        &step->result, load_stage(op, memory, vector), (int)op->terms);
         }
     }
+}
+
+#ifdef SPANS_VECTORS
+/* The last stage of two or four neighbouring vectors, whose bytes make one vector of results. */
+typedef struct {
+    stage each[4];
+    vec low, high;
+} joint_stage;
+
+INLINE joint_stage load_joint_stage(const km_op *op, char *const *memory, int64_t vector, int width)
+{
+    joint_stage j;
+    UNROLLED for (int n = 0; n < 4; n++)
+        j.each[n] = load_stage(op, memory, vector + n % width);
+    j.low = as_bytes(j.each[0].low, j.each[1].low, j.each[2].low, j.each[3].low);
+    j.high = as_bytes(j.each[0].high, j.each[1].high, j.each[2].high, j.each[3].high);
+    return j;
+}
+
+INLINE vec joint_bytes(vec a, vec b, vec c, vec d, const joint_stage *j, int terms)
+{
+    const vec bytes = as_bytes(rescale(a, &j->each[0], terms), rescale(b, &j->each[1], terms),
+                               rescale(c, &j->each[2], terms), rescale(d, &j->each[3], terms));
+    return limit_bytes(bytes, j->low, j->high);
+}
+
+INLINE void store_jointly(const vec *t, int64_t count, char *p, int64_t pitch, joint_stage j,
+                          int width, int terms)
+{
+    const vec *u = t + TILE_SIZE, *v = u + TILE_SIZE, *w = v + TILE_SIZE;
+    int64_t i = 0;
+    for (; width == 2 && i + 1 < count; i += 2, p += 2 * pitch)
+        store_apart(p, p + pitch, joint_bytes(t[i], u[i], t[i + 1], u[i + 1], &j, terms));
+    if (width == 2 && i < count)
+        store_apart(p, p, joint_bytes(t[i], u[i], t[i], u[i], &j, terms));
+    for (; width == 4 && i < count; i++, p += pitch) {
+        const vec bytes = joint_bytes(t[i], u[i], v[i], w[i], &j, terms);
+        memcpy(p, &bytes, sizeof bytes);
+    }
+}
+
+INLINE void store_tiles(const km_step *step, char *const *memory, const km_task *task,
+                        int64_t vector, const vec *tiles, const km_op *op, int width)
+{
+    char *p = tile_address(&step->result, memory, task->first, vector);
+    const int64_t count = task->count, pitch = step->result.pixel_pitch;
+    const joint_stage j = load_joint_stage(op, memory, vector, width);
+    if (op->terms == MULTIPLIES)
+        store_jointly(tiles, count, p, pitch, j, width, MULTIPLIES);
+    else if (op->terms == ADDS)
+        store_jointly(tiles, count, p, pitch, j, width, ADDS);
+    else
+        store_jointly(tiles, count, p, pitch, j, width, SHIFTS);
+}
+#endif
+
+/* For `width` vectors of channels, whose tiles are TILE_SIZE apart. */
+KERNEL void finish(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
+                   vec *tiles, int64_t width)
+{
+    const km_op *ops = (const km_op *)memory[step->ops], *end = ops + step->op_count;
+#ifdef SPANS_VECTORS
+    const int jointly = width > 1 && step->result.element_bytes == 1;
+    end -= jointly;
+#endif
+    for (int64_t v = 0; v < width && ops < end; v++)
+        apply_ops(step, memory, task, vector + v, tiles + v * TILE_SIZE, ops, end);
+#ifdef SPANS_VECTORS
+    if (jointly && width == 2)
+        store_tiles(step, memory, task, vector, tiles, end, 2);
+    else if (jointly)
+        store_tiles(step, memory, task, vector, tiles, end, 4);
+#endif
 }

@@ -26,9 +26,28 @@ INLINE int64_t limit_wide(int64_t x, int64_t low, int64_t high) { return MIN(MAX
 #include "moves.h"
 #include "scalar.h"
 
+KERNEL void sum_and_finish(const km_step *step, char *const *memory, const km_task *task)
+{
+    vec tiles[4 * TILE_SIZE];
+    for (int64_t vector = task->vector, width; vector < task->vectors; vector += width) {
+        const int64_t left = task->vectors - vector;
+        width = left >= 4 ? 4 : left >= 2 ? 2 : 1;
+        if (step->kind == STEP_DEPTHWISE)
+            depthwise(step, memory, task, vector, tiles, width);
+        for (int64_t v = 0; v < width; v++) {
+            if (step->kind == STEP_DENSE)
+                dense(step, memory, task, vector + v, tiles + v * TILE_SIZE);
+            else if (step->kind == STEP_TOTAL)
+                global_total(step, memory, vector + v, tiles + v * TILE_SIZE);
+            else if (step->kind == STEP_WIDE_CONV || step->kind == STEP_WIDE_DENSE)
+                wide_sums(step, memory, task, vector + v, tiles + v * TILE_SIZE);
+        }
+        finish(step, memory, task, vector, tiles, width);
+    }
+}
+
 KERNEL void run_task(const km_step *step, char *const *memory, const km_task *task)
 {
-    vec tile[TILE_SIZE];
     if (step->kind == STEP_COPY) {
         copy(step, memory, task);
     } else if (step->kind == STEP_MAX_POOL) {
@@ -42,17 +61,7 @@ KERNEL void run_task(const km_step *step, char *const *memory, const km_task *ta
     } else if (step->kind == STEP_CONV) {
         convolve(step, memory, task);
     } else {
-        for (int64_t vector = task->vector; vector < task->vectors; vector++) {
-            if (step->kind == STEP_DEPTHWISE)
-                depthwise(step, memory, task, vector, tile);
-            else if (step->kind == STEP_DENSE)
-                dense(step, memory, task, vector, tile);
-            else if (step->kind == STEP_TOTAL)
-                global_total(step, memory, vector, tile);
-            else if (step->kind != STEP_FINISH)
-                wide_sums(step, memory, task, vector, tile);
-            finish(step, memory, task, vector, tile);
-        }
+        sum_and_finish(step, memory, task);
     }
 }
 

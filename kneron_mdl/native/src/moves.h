@@ -138,6 +138,8 @@ KERNEL void look_up(const km_step *step, char *const *memory, const km_task *tas
         const uint8_t *table = (const uint8_t *)memory[step->table] + 256 * c;
         const uint8_t *from = (const uint8_t *)tile_address(&in, memory, task->first, 0);
         uint8_t *to = (uint8_t *)tile_address(&out, memory, task->first, 0) + c;
+        UNROLLED for (int line = 0; line < 256 * LOOK_UP_CHANNELS; line += 64)
+            PREFETCH_NEAR((uintptr_t)table + 256 * LOOK_UP_CHANNELS + line);
         ptrdiff_t at[LOOK_UP_CHANNELS];
         UNROLLED for (int n = 0; n < LOOK_UP_CHANNELS; n++)
             at[n] = sources[c + n];

@@ -44,4 +44,19 @@ INLINE vec dot_bytes(vec sum, vec x, vec w)
 {
     return accumulate(sum, widen_pairs(multiply_bytes(x, w)));
 }
+#elif SPELLED_OUT
+INLINE vec dot_words(vec sum, vec x, vec w)
+{
+    __asm__(ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    return sum;
+}
+
+INLINE vec dot_bytes(vec sum, vec x, vec w)
+{
+    __asm__(ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    return sum;
+}
+#else
+INLINE vec dot_words(vec sum, vec x, vec w) { return DOT_WORDS(sum, x, w); }
+INLINE vec dot_bytes(vec sum, vec x, vec w) { return DOT_BYTES(sum, x, w); }
 #endif
