@@ -15,8 +15,7 @@ from kneron_mdl.cli._scripts import run_users_script
     "--data1",
     type=OUTPUT,
     metavar="DIR",
-    help="Stands in for /data1 in the paths that ktc is given or chooses.  "
-    "[default: /data1 if it is writable, else the present folder]",
+    help="Stands in for /data1.  [default: /data1 if it is writable, else the present folder]",
 )
 def command(script: Path, arguments: tuple[str, ...], data1: Path | None) -> None:
     """Run a script for Kneron's toolchain unchanged, with `import ktc` served by our compiler.

@@ -24,6 +24,7 @@ from kneron_mdl.vendor_api.ktc.arrays import as_input
 from kneron_mdl.vendor_api.ktc.bie import read_bie
 from kneron_mdl.vendor_api.ktc.nef_files import read_nef
 from kneron_mdl.vendor_api.ktc.onnx_models import declared_inputs, load_onnx
+from kneron_mdl.vendor_api.ktc.options import check_options
 from kneron_mdl.vendor_api.ktc.paths import input_path
 
 _Outputs = list[tuple[str, np.ndarray]]  # each with its name
@@ -40,12 +41,14 @@ def kneron_inference(
     reordering: Sequence[str | int] | None = None,
     platform: int | str | None = None,
     radix: int | None = None,
+    **options: Any,
 ) -> list[np.ndarray]:
     """The outputs for one array an input, from the first of the NEF, ONNX and .bie that is named.
 
     They have the ONNX model's shapes; pictures given with channels last get such outputs. With
     `data_type="fixed"` they are the chip's integers. The file's own radix always holds.
     """
+    check_options("kneron_inference", options)
     if data_type not in ("float", "fixed"):
         raise InputError(f"data_type is 'float' or 'fixed', not {data_type!r}")
     files = {"nef": nef_file, "onnx": onnx_file, "bie": bie_file}

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from kneron_mdl.vendor_api import ktc
-from kneron_mdl.vendor_api.ktc import display, kneronnxopt, paths
+from kneron_mdl.vendor_api.ktc import display, kneronnxopt, mounting, paths
 from kneron_mdl.vendor_api.scripts import add_to_search_path
 
 
@@ -16,6 +16,7 @@ def install(data1: Path | None = None, progress: display.Display = display.nowhe
     """
     # Settled now, since scripts change their folder.
     os.environ[paths.VARIABLE] = os.path.abspath(data1 or paths.stand_in())
+    mounting.mount()
     display.progress = progress
     sys.modules.update(
         {"ktc": ktc, "ktc.onnx_optimizer": ktc.onnx_optimizer, "kneronnxopt": kneronnxopt}

@@ -12,24 +12,19 @@ from kneron_mdl import parser
 from kneron_mdl._support.arguments import whole_number
 from kneron_mdl._support.files import PathLike, write_atomically
 from kneron_mdl._support.notices import warn
-from kneron_mdl.analysis import estimate
 from kneron_mdl.analysis.estimation import compile_for_timing
-from kneron_mdl.analysis.inspection import describe
 from kneron_mdl.compiler import CompileOptions, compile_model
 from kneron_mdl.compiler._onnx import onnx
 from kneron_mdl.compiler.targets import TARGETS
 from kneron_mdl.core.errors import InputError, StateError, UnsupportedError
-from kneron_mdl.reports import estimates
-from kneron_mdl.reports.inspection.page import render_page
 from kneron_mdl.vendor_api.ktc import display, paths
 from kneron_mdl.vendor_api.ktc.arrays import as_input
 from kneron_mdl.vendor_api.ktc.bie import Quantized, bie_bytes, read_bie
+from kneron_mdl.vendor_api.ktc.fx_report import evaluation_text, vendors_chip_name, write_report
 from kneron_mdl.vendor_api.ktc.nef_files import read_nef, write_nef
 from kneron_mdl.vendor_api.ktc.onnx_models import declared_inputs, load_onnx, require_model
 from kneron_mdl.vendor_api.ktc.options import check_options, quantization
 from kneron_mdl.vendor_api.ktc.paths import DATA1, FLOW_FOLDER, input_path, output_folder
-
-REPORT = "model_fx_report.html"
 
 _bie_owners: dict[Path, int] = {}  # the id of the model that this process first wrote there
 
@@ -48,9 +43,10 @@ class ModelConfig:
         onnx_model: onnx.ModelProto | None = None,
         onnx_path: PathLike | None = None,
         bie_path: PathLike | None = None,
+        input_fmt: str | None = None,
         **options: Any,
     ) -> None:
-        self.input_fmt = options.pop("input_fmt", None)  # scripts also set it later
+        self.input_fmt = input_fmt  # scripts also set it later
         check_options("ModelConfig", options)
         self.id, self.version, self.platform = whole_number(id, "id"), version, str(platform)
         if not isinstance(version, str) or not re.fullmatch("[0-9a-fA-F]{1,8}", version):
@@ -68,7 +64,8 @@ class ModelConfig:
             raise InputError(f"{bie_path} is for the {chip}, but platform is {self.platform!r}")
 
     def evaluate(self, output_dir: PathLike | None = FLOW_FOLDER, **options: Any) -> str:
-        """The estimated time on the chip, as text. A page of all layers goes into `output_dir`."""
+        """The estimated time on the chip, as text. A full report goes into `output_dir`."""
+        folder = output_folder(options.pop("output_folder", output_dir))  # its name before 0.22
         check_options("evaluate", options)
         if self._quantized is not None:
             nef = self._quantized.nef
@@ -76,11 +73,9 @@ class ModelConfig:
             _require_fixed_sizes(require_model(self.onnx_model))
             with display.progress() as progress:
                 nef = compile_for_timing(self.onnx_model, self._chip, None, None, progress)
-        nef = parser.build_nef([self._labelled(nef)])
-        _write_report(output_folder(output_dir), nef)
-        (timing,) = estimate(nef)
-        # Scripts look for the last line, which is the vendor's.
-        return f"{estimates.text([timing])}\n\noutput_fps = {timing.frames_per_second:.6g}"
+        labelled = parser.load(parser.build_nef([self._labelled(nef)]))
+        write_report(folder, labelled)
+        return evaluation_text(labelled.model())
 
     def analysis(
         self,
@@ -132,13 +127,13 @@ class ModelConfig:
         self._quantized = Quantized(compiled.nef, model.description)
         path = paths.output_path(output_bie) if output_bie else self._bie_in(folder)
         write_atomically(path, bie_bytes(self._quantized, self.id), self._sources)
-        _write_report(path.parent, compiled.nef)
+        write_report(path.parent, parser.load(compiled.nef), path)
         self.bie_path = str(path)
         return str(path)
 
     def _bie_in(self, folder: Path) -> Path:
         """The vendor's name for the file, unless another of the script's models has taken it."""
-        suffix = f".kdp{self._chip.removeprefix('KL')}.scaled.bie"
+        suffix = f".{vendors_chip_name(self._chip)}.scaled.bie"
         path = folder / f"input{suffix}"
         is_free = _bie_owners.setdefault(path, self.id) == self.id
         return path if is_free else folder / f"input_{self.id}{suffix}"
@@ -233,9 +228,12 @@ def _calibration(
     if not isinstance(mapping, Mapping) or mapping.keys() != inputs.keys():
         given = list(mapping) if isinstance(mapping, Mapping) else type(mapping).__name__
         raise InputError(f"analysis needs a list of arrays for each of {list(inputs)}, got {given}")
+    mapping = {name: list(arrays) for name, arrays in mapping.items()}
     counts = {len(arrays) for arrays in mapping.values()}
-    if len(counts) != 1 or 0 in counts:
-        raise InputError("every input needs the same number of arrays, and at least one")
+    if 0 in counts:
+        raise InputError("analysis got an empty list of arrays; did the script find its pictures?")
+    if len(counts) > 1:
+        raise InputError(f"every input needs the same number of arrays, not {sorted(counts)}")
 
     def sample(number: int) -> dict[str, np.ndarray]:
         return {
@@ -245,9 +243,3 @@ def _calibration(
 
     shapes = {name: x.shape for name, x in sample(0).items() if -1 in inputs[name].shape[1:]}
     return shapes or None, map(sample, range(counts.pop()))
-
-
-def _write_report(folder: Path, data: bytes) -> None:
-    nef = parser.load(data)
-    page = render_page(f"Model {nef.model().id}", nef, describe(nef, True))
-    write_atomically(folder / REPORT, page.encode())

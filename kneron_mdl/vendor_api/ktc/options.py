@@ -24,6 +24,8 @@ _NOT_HONOURED: dict[str, tuple[object, str]] = {
     "model_in_bitwidth_mode": _EIGHT_BITS,
     "model_out_bitwidth_mode": _EIGHT_BITS,
     "cpu_node_bitwidth_mode": _EIGHT_BITS,
+    "const_in_bitwidth_mode": _EIGHT_BITS,
+    "bitwidth_mode": _EIGHT_BITS,
     "quan_config": (None, _EIGHT_BITS[1]),
     "flops_ratio": (0.2, _EIGHT_BITS[1]),
     "quantize_mode": ("default", _OWN_RANGES),
@@ -38,6 +40,7 @@ _NOT_HONOURED: dict[str, tuple[object, str]] = {
     "flatbuffer": (True, "the file needs the firmware that its chip has today; update the device"),
     "dedicated_output_buffer": (True, "the outputs get a buffer of their own; leave it out"),
     "debug": _NO_DUMPS,
+    "dump": _NO_DUMPS,
     "export_dynasty_dump": _NO_DUMPS,
     "skipped_optimizers": ([], "OnnxSlim has other passes; leave the whole step out if it harms"),
     "clear_descriptions": (False, "call onnx.helper.strip_doc_string on the result"),
@@ -51,10 +54,11 @@ _NOT_HONOURED: dict[str, tuple[object, str]] = {
     "defuse_gaps": _OWN_REWRITES,
 }
 # Any value of these is met: biases are always corrected, tilings searched and shared weights read,
-# and no 16-bit range or attention block is there to be set.
+# outputs have their names without an ioinfo file, and no 16-bit range or attention block is there
+# to be set.
 _ALWAYS_MET = {
     *("optimize", "compiler_tiling", "hardware_cut_opt", "fm_cut", "duplicate_shared_weights"),
-    *("percentage_16b", "skip_fuse_qkv", "skip_verify"),
+    *("percentage_16b", "skip_fuse_qkv", "skip_verify", "km_cut", "ioinfo_file", "threads"),
 }
 
 

@@ -59,6 +59,32 @@ subprocess.run([sys.executable, "../check.py"], check=True)
         assert_close(list(got.values()), reference(classifier(), PICTURES[0]))
 
 
+def test_the_scripts_own_calls_find_data1_but_delete_nothing(toolchain, tmp_path):
+    absent = "/no such data1"  # whether or not this machine has a /data1
+    source = f"""
+import glob, os, pathlib, shutil, numpy as np, onnx
+from kneron_mdl.vendor_api.ktc import mounting, paths
+assert os.path.isdir("/data1")
+paths.DATA1 = D = {absent!r}
+mounting.mount()
+os.mkdir(D + "/out")
+os.makedirs(D + "/out/deep", exist_ok=True)
+onnx.save(onnx.load(D + "/model.onnx"), pathlib.Path(D, "out/saved.onnx"))
+shutil.copy2(D + "/out/saved.onnx", D + "/out/deep")
+np.save(D + "/x.npy", [7])
+shutil.move(D + "/x.npy", D + "/out/y.npy")
+assert [np.load(path).item() for path in glob.glob(D + "/*/*.npy")] == [7]
+assert [len(files) for _, _, files in os.walk(D + "/out")] == [2, 1]
+assert not os.path.exists(D + "0")
+os.remove(D + "/model.onnx")
+"""
+    (tmp_path / "work").mkdir()
+    onnx.save(classifier(), tmp_path / "work/model.onnx")
+    failure = toolchain(source, "--data1", "work", status=1).stderr.splitlines()[-1]
+    assert f"{absent}/model.onnx" in failure
+    assert onnx.load(tmp_path / "work/out/deep/saved.onnx") == classifier()
+
+
 def test_a_refusal_names_the_scripts_line(toolchain):
     done = toolchain("import ktc\nktc.onnx_optimizer.keras2onnx_flow('a.h5')", status=1)
     assert "script.py, line 2: Keras models are not converted here" in done.stderr

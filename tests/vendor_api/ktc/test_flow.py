@@ -1,5 +1,7 @@
 """From an ONNX model to a NEF, against ONNX Runtime."""
 
+import json
+import re
 import shutil
 import warnings
 import zipfile
@@ -165,11 +167,16 @@ def test_evaluate_gives_the_estimate_and_a_page(data1):
     assert "Bound by" in before
     assert "<html" in (data1 / "kneron_flow/model_fx_report.html").read_text(encoding="utf-8")
     assert config.analysis({"x": PICTURES}, mode=0) == ""
-    config.analysis({"x": PICTURES})
+    config.analysis({"x": iter(PICTURES)})
+    report = json.loads((data1 / "kneron_flow/model_fx_report.json").read_bytes())
     (timing,) = estimate(ktc.compile([config]))
     for text in (before, config.evaluate()):
-        fps = float(text.rpartition("output_fps = ")[2])
-        assert fps == pytest.approx(1000 / timing.milliseconds, rel=1e-4)
+        for key in ("output_fps = ", "estimate FPS float = ", "kdp520/ip_eval/fps: "):
+            fps = float(re.search(f"^{key}([0-9.]+)$", text, re.MULTILINE)[1])
+            assert fps == pytest.approx(1000 / timing.milliseconds, rel=1e-4)
+    assert float(report["kdp520/ip_eval/fps"]) == fps
+    assert report["kdp520/ip_eval/cpu_node"] == "N/A"
+    assert report["kdp520/bie"] == Path(config.bie_path).name
 
 
 def test_the_bie_has_the_vendors_name_and_replaces_no_other_models(data1):
@@ -181,6 +188,8 @@ def test_older_scripts_name_the_bie(data1):
     config = ktc.ModelConfig(1, "0001", "520", onnx_model=classifier())
     assert config.analysis({"x": PICTURES}, "/data1/a.bie") == str(data1 / "a.bie")
     assert config.analysis({"x": PICTURES}, output_bie="/data1/b.bie") == str(data1 / "b.bie")
+    config.evaluate(output_folder="/data1/old")
+    assert (data1 / "old/model_fx_report.html").exists()
 
 
 def test_a_data1_that_cannot_be_written_is_still_read(tmp_path, monkeypatch, data1):
@@ -195,6 +204,7 @@ def test_a_data1_that_cannot_be_written_is_still_read(tmp_path, monkeypatch, dat
     ("option", "advice"),
     [
         ({"datapath_bitwidth_mode": "mix light"}, "8 bits"),
+        ({"bitwidth_mode": "int16"}, "8 bits"),
         ({"quantize_mode": "post_sigmoid"}, "calibration data"),
         ({"export_dynasty_dump": True}, "inspect"),
     ],
@@ -210,7 +220,7 @@ def test_options_that_ask_for_nothing_more_are_quiet():
         config = analysed(weight_bitwidth_mode="int8", compiler_tiling="deep_search")
         config.input_fmt = km.load(ktc.compile([config])).model().inputs[0].layout
         path = ktc.encrypt_compile([config], flatbuffer=True)
-        ktc.kneron_inference([UNSEEN], nef_file=path, radix=8)
+        ktc.kneron_inference([UNSEEN], nef_file=path, radix=8, ioinfo_file="", dump=False)
     config.input_fmt = "RAW16"
     with pytest.warns(UserWarning, match="input_fmt='RAW16' is not honoured"):
         ktc.compile([config])
@@ -234,7 +244,7 @@ def fresh(platform="520", version="0001"):
         (lambda: ktc.compile(fresh()), "takes a list"),
         (lambda: ktc.encrypt_compile([fresh()], mode=1), "only the vendor's tools can encrypt"),
         (lambda: fresh().analysis({"input": PICTURES}), r"each of \['x'\], got \['input'\]"),
-        (lambda: analysed(pictures=[]), "at least one"),
+        (lambda: analysed(pictures=[]), "an empty list"),
         (lambda: analysed(pictures=[np.zeros((1, 3, 12, 8))]), r"its data has \(1, 3, 12, 8\)"),
         (lambda: analysed(percent=1), "no option 'percent'"),
         (lambda: analysed(percentage=99.9), "expected 0.9 to 1.0"),
