@@ -78,7 +78,7 @@ class ResultFormat(NamedTuple):
             is_small = 0 < math.prod(entry["shape"]) <= WHOLE_IN_TEXT
             if is_small and "values" in entry:
                 yield "  " + ", ".join(map(_number, entry["values"]))
-            if "top" in entry and (not is_small or self.labels or self.softmax or self.top):
+            if self._holds_classes(entry, result) and (not is_small or self._asks_for_classes):
                 yield from (f"  {_class_text(row)}" for row in entry["top"])
             elif not is_small and "mean" in entry:
                 yield "  " + _summary(entry)
@@ -88,9 +88,17 @@ class ResultFormat(NamedTuple):
         if "boxes" in result:
             return "; ".join(map(_box_text, result["boxes"])) or "no boxes"
         return "; ".join(
-            _class_text(entry["top"][0]) if "top" in entry else _summary(entry)
+            _class_text(entry["top"][0]) if self._holds_classes(entry, result) else _summary(entry)
             for entry in result["outputs"]
         )
+
+    @property
+    def _asks_for_classes(self) -> bool:
+        return bool(self.labels or self.softmax or self.top)
+
+    def _holds_classes(self, entry: dict[str, Any], result: dict[str, Any]) -> bool:
+        """A vector beside other outputs is more often landmarks or anchors' scores."""
+        return "top" in entry and (self._asks_for_classes or len(result["outputs"]) == 1)
 
 
 def without_nan(value: Any) -> Any:
@@ -114,9 +122,10 @@ def _number(value: float) -> str:
 
 
 def _summary(entry: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{key} {_number(entry[key])}" for key in ("min", "max", "mean") if key in entry
-    )
+    parts = {key: f"{key} {_number(entry[key])}" for key in ("min", "max", "mean") if key in entry}
+    if "top" in entry:
+        parts["max"] += f" at {entry['top'][0]['class']}"
+    return ", ".join(parts.values())
 
 
 def _class_text(row: dict[str, Any]) -> str:

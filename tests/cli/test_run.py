@@ -21,6 +21,7 @@ from tests.cli.models import (
     save_cells,
     save_colour,
 )
+from tests.runtime.networks import Net
 
 SHAPE = (1, 3, 32, 32)
 
@@ -61,6 +62,19 @@ def test_labels_and_softmax(kneron, classifier, blue, tmp_path):
 
 def test_large_outputs_are_summarised(kneron, detector, blue):
     assert "  min -3.9375, max 0.5, mean " in kneron("run", detector, blue).stdout
+
+
+def test_a_vector_beside_other_outputs_is_called_classes_only_on_request(kneron, tmp_path):
+    net = Net((1, 40))
+    outputs = net.node("Relu", "marks", "x"), net.node("Neg", "scores", "x")
+    x = saved(tmp_path / "x.npy", np.arange(40, dtype=np.float32))
+    for count in (1, 2):
+        (tmp_path / f"{count}.onnx").write_bytes(net.model(*outputs[:count]).SerializeToString())
+    assert "  class 39: 39\n" in kneron("run", tmp_path / "1.onnx", x).stdout
+    assert "  class 39: 39\n" in kneron("run", tmp_path / "2.onnx", x, "--top", 1).stdout
+    shown = kneron("run", tmp_path / "2.onnx", x).stdout
+    assert "  min 0, max 39 at 39, mean 19.5\n" in shown
+    assert "class" not in shown
 
 
 def test_arrays_skip_the_preprocessing(kneron, classifier, tmp_path):
