@@ -14,7 +14,7 @@ from firmware_bridge.saved_runs import read_case
 from kneron_mdl import __version__, dram_formats, parser
 from kneron_mdl._support.files import PathLike
 from kneron_mdl._support.progress import Progress, silent
-from kneron_mdl.core.errors import InputError
+from kneron_mdl.core.errors import InputError, UnsupportedError
 from kneron_mdl.npu_sim.program import candidates
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.parser.reader import Source
@@ -90,7 +90,7 @@ def certify(
     cases, records, stable = [], [], True
     for model in models:
         with (
-            Session(nef, model.id, device, device_options=device_options) as board,
+            _open_board(nef, model.id, device, device_options) as board,
             Session(nef, model.id) as simulator,
         ):
             for number in range(runs):
@@ -105,6 +105,17 @@ def certify(
     kind = device.partition(":")[0]
     compared = Certificate(verdict, nef.target, kind, zlib.crc32(nef.all_models), seed, records)
     return _with_rules(compared, cases, unused, tries, progress) if stable else compared
+
+
+def _open_board(
+    nef: parser.Nef, model_id: int, device: str, options: Mapping[str, Any] | None
+) -> Session:
+    try:
+        return Session(nef, model_id, device, device_options=options)
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"{error}; save the raw output on the board, and give it to `certify --saved`"
+        ) from error
 
 
 def check_request(device: str, runs: int, seed: int) -> None:

@@ -62,3 +62,8 @@ def test_what_is_not_the_stored_integers_is_refused(kneron, save):
     ]:
         assert message in kneron("certify", "model.nef", "--saved", *pair, status=1).stderr
     kneron("certify", "model.nef", "--saved", "input.bin", "output.bin", "--runs", 2, status=2)
+
+
+def test_a_chip_without_a_link_is_told_of_saved_outputs(kneron, save):
+    save("KL730")
+    assert "`certify --saved`" in kneron("certify", "model.nef", status=1).stderr
