@@ -113,7 +113,9 @@ def command(
     from kneron_mdl.data.description import description_path
 
     chip = find_target(target, inferred_modes=inferred_modes)
-    models = [each for file in files for each in (compiled_sources(file) or [file])]
+    models: list[CompiledSource | Path] = []
+    for file in files:
+        models += [*compiled_sources(file)] or [file]
     ids = ids or tuple(
         each.model.id if isinstance(each, CompiledSource) else number
         for number, each in enumerate(models, compiling.DEFAULT_MODEL_ID)

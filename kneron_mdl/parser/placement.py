@@ -36,6 +36,9 @@ def place(models: Sequence[Model], generation: str | None) -> list[Model]:
     outputs = base + largest["input"]
     work = outputs + len(models) * largest["output"]
     address = work + largest["work"]
+    if gap := _gap_before(models[0], address):  # it would read back as undeclared work buffer
+        models[0] = _with_work_size(models[0], largest["work"] + gap)
+        address += gap
     placed = []
     for index, model in enumerate(models):
         starts = {"input": base, "output": outputs + index * largest["output"], "work": work}
@@ -49,6 +52,16 @@ def place(models: Sequence[Model], generation: str | None) -> list[Model]:
             raise type(error)(f"cannot place model {model.id}: {error}") from None
         address = aligned(placed[-1].segments["setup"].end)
     return placed
+
+
+def _gap_before(model: Model, address: int) -> int:
+    """The bytes after `address` at which the commands must start for the weights to be aligned."""
+    return -(address + aligned(len(model.commands))) % find_chip(model.target).weight_alignment
+
+
+def _with_work_size(model: Model, size: int) -> Model:
+    work = Segment(model.segments["work"].address, size)
+    return replace(model, segments={**model.segments, "work": work})
 
 
 def _first_address(model: Model) -> int:
@@ -122,7 +135,7 @@ def _moved(model: Model, buffers: Mapping[str, Segment], address: int, generatio
     old = {**model.segments, "weights": weights}
     # Relocation may lengthen the stream, which moves the weights, which may lengthen it again.
     room = aligned(len(model.commands))
-    address += -(address + room) % find_chip(model.target).weight_alignment
+    address += _gap_before(model, address)
     while True:
         segments = {**buffers, "weights": Segment(address + room, len(model.weights))}
         if segments["weights"].end >= 2**32:

@@ -10,7 +10,7 @@ from kneron_mdl.core.errors import UnsupportedError
 __all__ = ["DEFAULT_TARGET", "PREFERENCES", "TARGETS", "NumberFormat", "Target", "find_target"]
 
 TARGETS = ("KL520", "KL720")
-DEFAULT_TARGET = TARGETS[0]
+DEFAULT_TARGET: str = TARGETS[0]
 
 
 def find_target(target: str | Target = DEFAULT_TARGET, *, inferred_modes: bool = False) -> Target:

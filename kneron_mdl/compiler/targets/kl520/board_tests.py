@@ -13,7 +13,7 @@ def board_tests() -> Iterator[BoardTest]:
     net = Sketch(3, 12, 20)
     x = net.pool(net.conv(net.conv("x", 24, activation="leaky"), 16), 2, 2)
     x = net.add(x, net.conv(net.conv(x, 16, groups=16), 16, 1, activation=None))
-    outputs = x, net.dense(net.average(x), 10)
+    outputs = [x, net.dense(net.average(x), 10)]
     yield BoardTest("the layers of the vendor's classifiers", net.graph(*outputs))
 
     net = Sketch(3, 70, 59)
@@ -22,16 +22,16 @@ def board_tests() -> Iterator[BoardTest]:
 
     net = Sketch(3, 12, 12)
     x = net.conv("x", 16)
-    outputs = (
+    outputs = [
         net.conv(x, 4, 5),
         net.conv(x, 4, (1, 7), (1, 2), pad=4),
         net.conv(x, 16, 5, groups=16),
-    )
+    ]
     yield BoardTest("5x5 and 1x7 kernels", net.graph(*outputs, net.conv("x", 4, (3, 7), pad=2)))
 
     net = Sketch(3, 12, 12)
     x = net.conv("x", 8)
-    outputs = net.pool(x, 2, 1, (0, 0, 1, 1)), net.pool(x, 3, 2, (1, 1, 1, 1))
+    outputs = [net.pool(x, 2, 1, (0, 0, 1, 1)), net.pool(x, 3, 2, (1, 1, 1, 1))]
     signed = net.pool(net.conv(x, 4, activation=None), 3, 1, (1, 1, 1, 1))
     yield BoardTest("padded pools, and pools with stride 1", net.graph(*outputs, signed))
 
@@ -41,7 +41,7 @@ def board_tests() -> Iterator[BoardTest]:
 
     net = Sketch(3, 14, 14)
     x = net.conv("x", 16)
-    outputs = net.dense(x, 24), net.dense(net.conv(x, 5, stride=(2, 4)), 24)
+    outputs = [net.dense(x, 24), net.dense(net.conv(x, 5, stride=(2, 4)), 24)]
     yield BoardTest("dense layers on feature maps", net.graph(*outputs))
 
     net = Sketch(3, 2, 300)

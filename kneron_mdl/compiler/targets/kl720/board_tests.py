@@ -45,7 +45,7 @@ def _generated_forms() -> Iterator[BoardTest]:
 
     net = Sketch(3, 11, 13)
     x = net.conv("x", 32)
-    outputs = net.conv(x, 32, 3, 2, groups=32), net.conv(x, 8, 3, 2), net.conv(x, 8, 1, 2)
+    outputs = [net.conv(x, 32, 3, 2, groups=32), net.conv(x, 8, 3, 2), net.conv(x, 8, 1, 2)]
     yield BoardTest("stride 2 in depthwise and other layers", net.graph(*outputs))
 
     net = Sketch(3, 12, 12)
@@ -58,7 +58,7 @@ def _generated_forms() -> Iterator[BoardTest]:
 
     net = Sketch(3, 8, 20)
     x = net.concat(net.conv("x", 32), net.conv("x", 32))
-    outputs = net.conv(x, 64, groups=4), net.conv(net.slice(x, 16, 48), 4)
+    outputs = [net.conv(x, 64, groups=4), net.conv(net.slice(x, 16, 48), 4)]
     yield BoardTest("concat, slice and groups", net.graph(*outputs))
 
     net = Sketch(3, 2, 300)

@@ -75,6 +75,9 @@ def test_the_weights_of_every_model_start_at_a_multiple_of_32():
     nef = parser.load(TARGET.generate(graphs).nef)
     assert {model.segments["weights"].address % 32 for model in nef.models} == {0}
     assert nef.models[0].generation == "legacy"
+    for first in nef.models:
+        alone = parser.build_nef([first])
+        assert parser.build_nef(parser.load(alone).models) == alone
 
 
 def test_more_outputs_than_the_firmware_takes_get_a_warning():
