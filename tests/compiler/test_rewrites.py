@@ -7,6 +7,7 @@ from kneron_mdl import compiler
 from kneron_mdl.compiler.export import to_onnx
 from kneron_mdl.compiler.importing import read_network
 from kneron_mdl.compiler.rewrites import REWRITES
+from kneron_mdl.compiler.targets import TARGETS
 from kneron_mdl.graph import Conv, Operator, evaluate
 from tests.compiler.networks import Net, assert_same_function, compiled_snrs, run_onnx, snr
 from tests.compiler.test_operators import TO_FIRST, TO_LAST, conv, dense, pool, resize, steps
@@ -188,6 +189,17 @@ def test_any_other_bilinear_resize_is_close_and_says_how_close(size):
     assert (note.op_type, note.reason[-10:]) == ("Resize", "of a pixel")
     assert snr(run_onnx(to_onnx(network.graph), inputs), run_onnx(net.model(), inputs)) > 28
     assert not read_network(net.model()).approximations  # a Session leaves it to the host
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("size", "new_size"), [(8, 16), (6, 60), (28, 56), (32, 20)])
+def test_every_target_comes_near_aligned_corners(size, new_size, target):
+    net = Net((1, 3, size, size))
+    steps(conv(3, C), bilinear(new_size, new_size, **CORNERS), conv(C, 4, 1))(net)
+    graph = compiler.import_model(net.model(), target=target)
+    assert not any(isinstance(layer, Operator) for layer in graph.layers)
+    slope = np.broadcast_to(np.add.outer(*[np.linspace(0, 1, size, dtype="f4")] * 2), net.shape)
+    assert snr(run_onnx(to_onnx(graph), slope), run_onnx(net.model(), slope)) > 28
 
 
 def times(gate):

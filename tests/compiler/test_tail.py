@@ -10,6 +10,7 @@ import pytest
 import kneron_mdl as km
 from kneron_mdl import compiler
 from tests.compiler.networks import Net, classifier, run_onnx, snr
+from tests.compiler.test_operators import steps
 
 BINS, CLASSES = 8, 5
 
@@ -72,6 +73,16 @@ def test_a_tail_that_reads_the_input_gets_it_as_the_last_output():
     net.conv(3, 1, x=net.op("Transpose", perm=[0, 3, 1, 2]))
     net.op("Mul", net.op("Transpose", x=net.op("Sigmoid"), perm=[0, 2, 3, 1]), x="x")
     assert through_the_tail(net) == [(1, 12, 10), (3, 12, 10)]
+
+
+@pytest.mark.parametrize(
+    "last", [("Pad", [0, 0, 1, 1] * 2), ("AveragePool", {"kernel_shape": [2, 2]})]
+)
+def test_a_window_after_a_host_operator_is_no_trained_layer(last):
+    net = Net()
+    net.conv(3, 4)
+    steps(("Softmax", {"axis": 1}), last)(net)
+    assert through_the_tail(net) == [(4, 12, 10)]
 
 
 def test_a_trained_convolution_after_a_softmax_is_no_tail():

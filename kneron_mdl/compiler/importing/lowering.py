@@ -25,6 +25,7 @@ Axes = tuple[int, int | None, int]
 
 REARRANGES = "only rearranges data, at the edge of the NPU's part"
 REARRANGES_ON_HOST = "it rearranges data that is on the host"
+_FROM_HOST = "its input comes from the host, so the NPU would gain nothing"
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Lowering:
                 return self.arranged(name, image_shape(self.shape(name), False), False)
             if name in self.inputs:
                 raise NotOnNpu(f"the NPU takes one picture or vector, not {self.shape(name)}")
-            raise NotOnNpu("its input comes from the host, so the NPU would gain nothing")
+            raise NotOnNpu(_FROM_HOST)
         return self.views[name]
 
     def is_image(self, name: str) -> bool:
@@ -138,7 +139,14 @@ class Lowering:
             raise NotOnNpu(f"the NPU has one or two spatial axes, and the input is {shape}")
         if shape[0] != 1:
             raise NotOnNpu(f"the batch is {shape[0]}; make it 1 with --input-shape")
-        return self.arranged(name, image_shape(shape, False), False).value
+        return self._as_image(name, False).value
+
+    def _as_image(self, name: str, channels_last: bool) -> TensorView:
+        view = self.arranged(name, image_shape(self.shape(name), channels_last), channels_last)
+        own = self.views.get(name)
+        if self.node.name in self.tail and not (own and own.value == view.value):
+            raise NotOnNpu(_FROM_HOST)
+        return view
 
     def arranged(self, name: str, shape: tuple[int, ...], channels_last: bool) -> TensorView:
         """A view of a source tensor with this shape and order, through the host if need be."""
@@ -218,7 +226,7 @@ class Lowering:
             columns - 1 if len(shape) == 4 else None,
             columns,
         )
-        return self.arranged(name, image_shape(shape, channels_last), channels_last), axes
+        return self._as_image(name, channels_last), axes
 
     def own_order(self, name: str) -> bool | None:
         """Whether a tensor is its value with the channels last, or first; None if neither."""

@@ -90,7 +90,8 @@ def _lower_output(state: Lowering, node: Operator, index: int) -> bool:
     if not ways:
         return False
     chain, last = min(ways, key=lambda way: weight_count(source, way[0]))
-    if not all(isinstance(layer, PickChannels | Resample) for layer in chain):
+    cheap = (PickChannels, Resample) if node.op_type in _PICKS else (Resample,)
+    if not all(isinstance(layer, cheap) for layer in chain):
         state.refuse_in_tail(node)
     state.finish(node, state.emit_chain(x, chain), last, index)
     return True

@@ -13,6 +13,7 @@ from kneron_mdl.graph import Graph, Layer, Operator
 
 # Of one layer. A 31x31 depthwise kernel has 110; each level also takes a few frames of the stack.
 MAX_PIECES, _MAX_DEPTH = 1000, 100
+_FEW_PIECES = 200  # where there are other ways to try
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,16 @@ class Fitting(Walk):
         return self.target.refusal(layer, shapes, result) or self.target.average_refusal(
             layer, shapes
         )
+
+    def manages(self, x: str, build: Callable[["Fitting"], object]) -> bool:
+        """Whether what `build` inserts after a value takes few layers on the target. Adds none."""
+        trial = Fitting(Graph((x,), (), (), {x: self.values[x]}), self.target, self._rewrites)
+        trial._whole = self._whole
+        try:
+            build(trial)
+        except NotOnNpu:
+            return False
+        return len(trial._pieces) <= _FEW_PIECES
 
     def approximated(self, how: str) -> None:
         """Note in what way the pieces of the current layer differ from it."""
