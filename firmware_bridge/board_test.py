@@ -10,7 +10,6 @@ import numpy as np
 
 from firmware_bridge.certification import REPORT_VERSION, STYLES, check_request, seeded_inputs
 from firmware_bridge.rule_search import Case, RuleSearch, unused_rules
-from firmware_bridge.usb.selection import open_named
 from kneron_mdl import __version__, parser
 from kneron_mdl._support.notices import KneronWarning
 from kneron_mdl._support.progress import Progress, silent
@@ -18,6 +17,7 @@ from kneron_mdl.core.errors import DeadlineError, DeviceError, InputError, Unsup
 from kneron_mdl.npu_sim.program import candidates, survey
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.simulator import Simulator
+from kneron_mdl.runtime.devices import device_chip
 from kneron_mdl.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -83,7 +83,10 @@ def certify_compiler(
     from kneron_mdl.compiler.targets import find_target
 
     check_request(device, runs, seed)
-    chip = find_target(target or _chip_on_usb(device, device_options or {}))
+    target = target or device_chip(device, device_options or {})
+    if target is None:
+        raise InputError(f"{device} does not tell which chip it has; name that with --target")
+    chip = find_target(target)
     tests = dict(enumerate(chip.board_tests(), 1))
     if model_id is not None:
         if model_id not in tests:
@@ -116,13 +119,6 @@ def build(test: "BoardTest", target: "Target", model_id: int) -> tuple[parser.Ne
     model, report = target.emitter(graph, test.preference).build(model_id, silent)
     nef = parser.build_nef([test.changed(model) if test.changed else model])
     return parser.load(nef), list(dict.fromkeys(use.form for use in report.inferred))
-
-
-def _chip_on_usb(device: str, options: Mapping[str, Any]) -> str:
-    if device.partition(":")[0] != "usb":
-        raise InputError(f"{device} does not tell which chip it has; name that with --target")
-    with closing(open_named(device, options, None)[0]) as link:
-        return str(link.device.chip)
 
 
 class _Trial:

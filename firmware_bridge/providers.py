@@ -1,7 +1,7 @@
 """The devices `usb`, `uart:PORT` and `serial:PORT`, which `Session` finds through entry points."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from serial.tools import list_ports
@@ -24,15 +24,27 @@ from firmware_bridge.usb.link import UsbDevice
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import current_display
 from kneron_mdl.core import kdp, programmer
+from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import DeviceError, UnsupportedError
-from kneron_mdl.core.flash_maps import find_flash_map
+from kneron_mdl.core.flash_maps import FlashMap, find_flash_map
 from kneron_mdl.parser import Model, Nef
 from kneron_mdl.runtime.providers import DeviceInfo, LoadedModel
 
 __all__ = ["serial", "uart", "usb"]
 
-_SERIAL_OPTIONS = ("baud", "model", "map", "verify", "link")
-_UART_OPTIONS = ("baud", "stub", "wait", "model", "map", "address", "probe", "link", "progress")
+_SERIAL_OPTIONS = ("baud", "model", "map", "target", "verify", "link")
+_UART_OPTIONS = (
+    "baud",
+    "stub",
+    "wait",
+    "model",
+    "map",
+    "target",
+    "address",
+    "probe",
+    "link",
+    "progress",
+)
 
 
 class UsbProvider:
@@ -45,6 +57,10 @@ class UsbProvider:
             warn(f"USB devices are not listed: {error}")
             return []
         return [_usb_row(device) for device in devices]
+
+    def find_target(self, address: str, options: Mapping[str, Any]) -> str | None:
+        with closing(selection.open_named(f"usb:{address}", options, None)[0]) as link:
+            return link.device.chip
 
     def open(self, address: str, nef: Nef, model: Model, options: Mapping[str, Any]) -> LoadedModel:
         name, options = addresses.split_address(address, options, selection.OPTIONS)
@@ -81,9 +97,12 @@ class SerialProvider:
     def list_devices(self) -> list[DeviceInfo]:
         return _port_rows("serial", "needs rebuilt firmware")
 
+    def find_target(self, address: str, options: Mapping[str, Any]) -> str | None:
+        return _named_chip(addresses.split_address(address, options, _SERIAL_OPTIONS)[1])
+
     def open(self, address: str, nef: Nef, model: Model, options: Mapping[str, Any]) -> LoadedModel:
         port, options = addresses.split_address(address, options, _SERIAL_OPTIONS)
-        flash_map = find_flash_map(nef.target, options.get("map"))
+        flash_map = _flash_map(nef, options)
         baud = addresses.number(options.get("baud", kdp.BAUD), "the baud rate", 12_000_000)
         link = options.get("link") or SerialLink(port or ONLY_PORT)
         with ExitStack() as on_failure:
@@ -100,9 +119,12 @@ class UartProvider:
     def list_devices(self) -> list[DeviceInfo]:
         return _port_rows("uart", "needs the strap for UART boot")
 
+    def find_target(self, address: str, options: Mapping[str, Any]) -> str | None:
+        return _named_chip(addresses.split_address(address, options, _UART_OPTIONS)[1])
+
     def open(self, address: str, nef: Nef, model: Model, options: Mapping[str, Any]) -> LoadedModel:
         port, options = addresses.split_address(address, options, _UART_OPTIONS)
-        flash_map = find_flash_map(nef.target, options.get("map"))
+        flash_map = _flash_map(nef, options)
         check_model(model)
         stored = None
         if options.get("model") == "flash":
@@ -122,6 +144,17 @@ class UartProvider:
             loaded = StubModel(link, nef, model, request, stored, options.get("probe") != "no")
             on_failure.pop_all()
         return loaded
+
+
+def _named_chip(options: Mapping[str, Any]) -> str | None:
+    """A serial port does not tell its chip before a stub or firmware for that chip answers."""
+    return find_chip(options["target"]).name if "target" in options else None
+
+
+def _flash_map(nef: Nef, options: Mapping[str, Any]) -> FlashMap:
+    if (chip := _named_chip(options)) not in (None, nef.target):
+        raise DeviceError(f"the file is for the {nef.target}, but the board is a {chip}")
+    return find_flash_map(nef.target, options.get("map"))
 
 
 def _port_rows(kind: str, need: str) -> list[DeviceInfo]:

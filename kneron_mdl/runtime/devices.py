@@ -1,7 +1,8 @@
 """The devices that a session can name."""
 
 import importlib.util
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from kneron_mdl import __version__, cpu_ops
 from kneron_mdl._support.notices import warn
@@ -51,6 +52,15 @@ def simulated_chip(device: str) -> str | None:
     """The chip that `sim:CHIP` names; None for any other device."""
     kind, _, chip = device.partition(":")
     return find_chip(chip).name if kind == SIMULATOR and chip else None
+
+
+def device_chip(device: str, options: Mapping[str, Any]) -> str | None:
+    """The chip of a simulator or a board; None if any will do, or if the board does not tell."""
+    if not is_board(device):
+        return simulated_chip(device)
+    kind, _, address = device.partition(":")
+    find = getattr(find_provider(kind), "find_target", None)
+    return find(address, options) if find else None
 
 
 def check_device(device: object) -> str:

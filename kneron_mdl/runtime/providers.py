@@ -69,7 +69,11 @@ class LoadedModel(ABC):
 
 
 class DeviceProvider(Protocol):
-    """Finds and opens the devices of one kind."""
+    """Finds and opens the devices of one kind.
+
+    It may also have `find_target(address, options)`, which gives the device's chip, or None if that
+    cannot be told. Source models are then compiled for that chip.
+    """
 
     def list_devices(self) -> Sequence[DeviceInfo]:
         """The devices present now, found without disturbing them."""

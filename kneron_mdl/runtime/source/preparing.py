@@ -12,7 +12,7 @@ from kneron_mdl.compiler.partitioning.feeding import CalibrationFeed, Ranges
 from kneron_mdl.compiler.partitioning.source import SourceModel, custom_operators
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.core.errors import Error, InputError
-from kneron_mdl.runtime.devices import is_board, simulated_chip
+from kneron_mdl.runtime.devices import device_chip, is_board
 from kneron_mdl.runtime.options import PREFERENCES, Options
 from kneron_mdl.runtime.source.stages import BoardFailure, OpenBuild
 
@@ -24,7 +24,11 @@ def build_options(options: Options) -> BuildOptions:
     """A session's options as the compiler takes them."""
 
     def device(name: str) -> Device:
-        return Device(name, simulated_chip(name), is_board(name))
+        try:
+            chip = device_chip(name, options.device_options or {})
+        except Error:  # opening it fails likewise, and the next device then takes its place
+            chip = None
+        return Device(name, chip, is_board(name))
 
     if not isinstance(options.quantization, Quantization | None):
         raise InputError(f"quantization must be a Quantization, not {options.quantization!r}")

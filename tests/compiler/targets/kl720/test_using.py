@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 import kneron_mdl as km
+from firmware_bridge.virtual import DirectLink
+from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl import compiler
 from tests.compiler.networks import Net, classifier, run_onnx, snr
 from tests.compiler.training import data
@@ -56,10 +58,17 @@ def test_a_compiled_file_is_flashed_to_the_virtual_board_and_runs_there(kneron, 
         assert snr(session.run(net.inputs), run_onnx(net.logits, net.inputs)[0]) > 25
 
 
-def test_a_source_model_runs_in_a_session_on_a_kl720(net):
-    with km.Session("m.onnx", device="sim:KL720", calibration=net.inputs) as session:
-        assert snr(session.run(net.inputs), run_onnx(net.model(), net.inputs)[0]) > 25
-        assert "sim:KL720" in str(session.plan)
+@pytest.mark.parametrize("device", ["sim:KL720", "usb", "uart:target=KL720"])
+def test_a_source_model_runs_in_a_session_on_a_kl720(net, device):
+    options = {}
+    if device == "usb":
+        options["backend"] = VirtualUsbBackend(bench.stock_board("KL720", strap="flash"))
+    elif device.startswith("uart"):
+        options["link"] = DirectLink(bench.stock_board("KL720"))
+    settings = {"calibration": net.inputs, "device_options": options}
+    with km.Session("m.onnx", device=device, **settings) as session:
+        assert 25 < snr(session.run(net.inputs), run_onnx(net.model(), net.inputs)[0]) < 70
+        assert device in str(session.plan).splitlines()[1]
 
 
 def test_a_file_moves_to_the_other_chip_and_back(kneron, net):
