@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler.importing import Builder, check, mediapipe
-from kneron_mdl.compiler.importing.builder import option_names
+from kneron_mdl.compiler.importing import check, mediapipe
+from kneron_mdl.compiler.importing.builder import Builder, option_names
 from kneron_mdl.compiler.importing.operations import TRANSLATIONS
 from kneron_mdl.compiler.importing.rules import RULES
 from kneron_mdl.compiler.rewrites import REWRITES
