@@ -6,7 +6,9 @@ import zlib
 
 import pytest
 
+import firmware_bridge as bridge
 import kneron_mdl as km
+from firmware_bridge.virtual import DirectLink, VirtualBoard
 from kneron_mdl.core.container import Container
 from kneron_mdl.parser import Header, check, extract, load, load_parts, pack
 from kneron_mdl.parser.writer import wrap
@@ -41,6 +43,14 @@ def test_it_is_sound_and_listed_but_not_run(kneron, path, tmp_path):
     assert "encrypted" in kneron("disasm", path, "--model", model["id"], status=1).stderr
     extract(path, tmp_path / "parts")
     assert pack(tmp_path / "parts") == path.read_bytes()
+
+
+def test_it_is_flashed_as_it_is(path):
+    virtual = VirtualBoard("KL520")
+    with pytest.warns(km.KneronWarning, match="KN number 0x12345678; that cannot be checked"):
+        bridge.flash(bridge.plan_flash(path), DirectLink(virtual))
+    with bridge.open_board(DirectLink(virtual)) as board:
+        assert load(board.read_model()).all_models == load(path).all_models
 
 
 def test_a_changed_byte_is_damage_even_under_a_right_file_crc(path):
