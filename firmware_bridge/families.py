@@ -44,7 +44,6 @@ class Family:
     drops_command_lookalikes: bool  # an input that begins like a KDP2 command is lost
     enlarges: bool  # a picture that is smaller than the model's input
     largest_resize: tuple[int, int] | None  # the width and height of an input that it pre-processes
-    heap_start: int  # until the host moves it
     zeroes_version: bool  # that of the first model, in its copy of fw_info.bin
     logs_on_usb: bool
     powers_down: bool  # on KDP2's request
@@ -77,7 +76,6 @@ KL520 = Family(
     drops_command_lookalikes=True,
     enlarges=False,
     largest_resize=None,
-    heap_start=0x61400000,
     zeroes_version=True,
     logs_on_usb=False,
     powers_down=True,
@@ -105,7 +103,6 @@ KL720 = Family(
     drops_command_lookalikes=False,
     enlarges=True,
     largest_resize=(1023, 2047),
-    heap_start=0x85900000,
     zeroes_version=False,
     logs_on_usb=True,
     powers_down=False,

@@ -43,7 +43,7 @@ class Kdp2Function(UsbFunction):
         self._kdp = KdpService(board, self, on_uart=False)
         self._models: models.Models | None = None
         self._queues: tuple[int, int, int, int] | None = None  # count and size, in and out
-        self._heap_start, self._heap_tail = board.family.heap_start, board.family.ddr[1]
+        self._heap_start, self._heap_tail = find_chip(board.chip).heap_start, board.family.ddr[1]
         self._inputs: list[tuple[bytes, bytes]] = []
         self._commands: dict[int, Callable[[bytes], None]] = {
             kdp2.LOAD_MODEL: self._load_model,

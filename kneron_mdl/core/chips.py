@@ -38,6 +38,7 @@ class Chip:
 
     # The stock firmware
     dram: "tuple[int, int] | None" = None  # what the vendor allows models: first address, end
+    heap_start = 0  # until the host moves it; a model below it loads, even beyond `dram`
     legacy_knots = False  # it runs the CPU nodes of a legacy setup.bin
     knot_operators = ""  # those that it runs otherwise, with spaces between; "" if not known
     softmax_on_one_axis = False  # otherwise on all from that axis on, as before opset 13
@@ -109,6 +110,7 @@ KL520 = Chip(
     takes_yuv420=False,
     rgba_alignment=16,
     dram=(0x60000000, 0x60000000 + (35 << 20)),
+    heap_start=0x61400000,
     legacy_knots=True,
     nmem_bytes=512 * 1024,
     instruction_table="kl520_instructions",
@@ -124,6 +126,7 @@ KL720 = Chip(
     input_nodes=True,
     takes_yuv420=False,
     dram=(0x80220000, 0x80220000 + (75 << 20)),
+    heap_start=0x85900000,
     weight_alignment=32,
     knot_operators="Add Sub Mul Div Exp Sqrt Cast Reshape Expand Softmax Gather Transpose "
     "InstanceNormalization LpNormalization",

@@ -60,16 +60,24 @@ def capacity_findings(nef: Nef) -> Iterator[Finding]:
         return
     if len(nef.models) > MAX_MODELS or len(nef.fw_info) > INFO_BYTES:
         yield Finding("error", f"{len(nef.models)} models; the firmware takes at most {MAX_MODELS}")
-    dram = find_chip(nef.target).dram
+    chip = find_chip(nef.target)
+    dram = chip.dram
     used = [segment for model in nef.models for segment in model.segments.values() if segment.size]
     if dram and used:
         start, end = min(segment.address for segment in used), max(segment.end for segment in used)
-        if start < dram[0] or end > dram[1]:
+        taken = f"the models take memory from {start:#x} to {end:#x} ({end - start} bytes)"
+        limit = max(dram[1], chip.heap_start)
+        if start < dram[0] or end > limit:
             yield Finding(
                 "error",
-                f"the models take memory from {start:#x} to {end:#x} ({end - start} bytes), which "
-                f"does not fit the {nef.target} firmware's model space, {dram[0]:#x} to "
-                f"{dram[1]:#x} ({dram[1] - dram[0]} bytes)",
+                f"{taken}, which does not fit the {nef.target} firmware's model space, "
+                f"{dram[0]:#x} to {limit:#x} ({limit - dram[0]} bytes)",
+            )
+        elif end > dram[1]:
+            yield Finding(
+                "warning",
+                f"{taken}, more than the {dram[1] - dram[0]} that the vendor documents; the "
+                "firmware loads them, but may lack room for its picture buffers",
             )
     flash = next((flash for flash in FLASH_MAPS if flash.chip == nef.target), None)
     if flash and len(nef.all_models) > (room := flash.end_address - flash.models_address):

@@ -244,11 +244,22 @@ def test_validate_finds_overlapping_outputs_and_odd_versions():
     assert "version 2" in messages(with_word(data, setup_offset(data, 1), 2), "warning")
 
 
-@pytest.mark.parametrize(("chip", "limit"), [("KL520", 35 << 20), ("KL720", 75 << 20)])
-def test_validate_allows_the_memory_that_the_vendor_documents(chip, limit):
-    for size, is_too_large in ((limit - 4096, False), (limit, True)):
-        found = messages(build_nef([legacy_model(chip, work_size=size)]))
-        assert (f"does not fit the {chip}" in found) == is_too_large
+@pytest.mark.parametrize(
+    ("chip", "size", "severities"),
+    [
+        ("KL520", (35 << 20) - 4096, []),
+        ("KL520", 35 << 20, ["error"]),
+        ("KL720", (75 << 20) - 4096, []),
+        ("KL720", 75 << 20, ["warning"]),
+        ("KL720", 0x85900000 - 0x80220000 - 4096, ["warning"]),
+        ("KL720", 0x85900000 - 0x80220000, ["error"]),
+    ],
+)
+def test_validate_fails_only_memory_that_neither_the_vendor_nor_its_firmware_allows(
+    chip, size, severities
+):
+    findings = validate(build_nef([legacy_model(chip, work_size=size)])).findings
+    assert [f.severity for f in findings if "take memory" in f.message] == severities
 
 
 def test_validate_lists_knots_and_the_firmware_needed(kneron, saved):
