@@ -20,6 +20,7 @@ CPU = "cpu"
 SIMULATOR = "sim"
 
 _registered: dict[str, DeviceProvider] = {}
+_installed: "dict[str, EntryPoint]" = {}  # found so far; a search reads every package's metadata
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -110,14 +111,15 @@ def _cpu() -> DeviceInfo:
 def _entry_points() -> "dict[str, EntryPoint]":
     from importlib.metadata import entry_points
 
-    return {point.name: point for point in entry_points(group="kneron_mdl.devices")}
+    _installed.update((point.name, point) for point in entry_points(group="kneron_mdl.devices"))
+    return _installed
 
 
 def find_provider(kind: str) -> DeviceProvider:
     """The registered or installed provider of one kind of device."""
     if kind in _registered:
         return _registered[kind]
-    points = _entry_points()
+    points = _installed if kind in _installed else _entry_points()
     if kind not in points:
         known = ", ".join([SIMULATOR, CPU, *sorted({*points, *_registered})])
         raise InputError(

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import kneron_mdl as km
 from firmware_bridge.virtual import BoardOptions, VirtualBoard
 from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl.runtime import DeviceResult, Profile, list_devices, supported_operators
+from kneron_mdl.runtime.devices import find_provider
 from tests.npu_sim import kl720_streams
 from tests.runtime import networks
 from tests.runtime.networks import assert_same, compiled, split
@@ -16,11 +18,23 @@ def test_the_list_has_simulators_the_cpu_and_boards(board, kneron):
     devices = {device.name: device for device in list_devices()}
     kinds = {"sim:KL520": "simulator", "sim:KL720": "simulator", "cpu": "cpu", "bench:1": "board"}
     assert {name: devices[name].type for name in kinds} == kinds
-    assert [devices[name].feature_level for name in kinds] == [2, 1, 2, 2]
+    assert [devices[name].feature_level for name in kinds] == [2, 2, 2, 2]
     assert {"onnxruntime", "Softmax"} <= set(devices["cpu"].extensions)
     assert "bench:1" in kneron("devices").stdout
     listed = {row["name"]: row for row in json.loads(kneron("devices", "--json").stdout)}
     assert listed["bench:1"]["version"] == "1.2"
+
+
+def test_the_installed_packages_are_searched_again_only_for_an_unknown_kind(monkeypatch):
+    provider = find_provider("uart")
+    searches = []
+    monkeypatch.setattr(
+        importlib.metadata, "entry_points", lambda group: searches.append(group) or ()
+    )
+    assert (find_provider("uart"), searches) == (provider, [])
+    with pytest.raises(km.InputError, match=r"unknown device 'new'.*uart"):
+        find_provider("new")
+    assert len(searches) == 1
 
 
 def test_one_failing_provider_does_not_hide_the_others(board, monkeypatch):
