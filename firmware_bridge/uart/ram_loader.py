@@ -5,8 +5,7 @@ from kneron_mdl.core import register_steps
 from kneron_mdl.core.errors import DeviceError
 from kneron_mdl.core.kdp import word, words
 from kneron_mdl.core.line import Deadline, pause
-from kneron_mdl.core.open_stub import wait_failed
-from kneron_mdl.core.stub_client import Programmer
+from kneron_mdl.core.stub_client import Programmer, wait_failed
 
 _WAIT_S = 1.0
 _POLL_S = 0.01
@@ -27,12 +26,6 @@ class RamLoader(Programmer):
                 "this stub has no memory commands; name minions.bin, or none for ours"
             )
         self._in_step = False  # in case that reply was only late
-
-    def read_memory(self, address: int, size: int) -> bytes:
-        return self._read(frames.MEMORY_READ, address, size)
-
-    def write_memory(self, address: int, data: bytes) -> None:
-        self._write(frames.MEMORY_WRITE, address, data)
 
     def memory_holds(self, address: int, data: bytes) -> bool:
         """Whether both ends read back right. Between them the frames' CRCs must do."""

@@ -93,8 +93,8 @@ class VirtualNpu:
             return 0
         if address == chip.INTERRUPTS:
             self._polls += 1
-            if self._busy and self._polls > _IDLE_POLLS and not self._options.faults.npu_hang:
-                self._work_on()
+            if self._polls > _IDLE_POLLS:
+                self.work(_WORK_PER_POLL_S)
             return self._interrupts
         if chip.VERSION and address == chip.VERSION[0]:
             return int(chip.VERSION[1])
@@ -111,7 +111,10 @@ class VirtualNpu:
             else:
                 self._busy, self._polls = True, 0
 
-    def _work_on(self) -> None:
+    def work(self, seconds: float) -> None:
+        """Go on with a run up to its next interrupt, for about so much real time at most."""
+        if not self._busy or self._options.faults.npu_hang:
+            return
         if self._options.faults.npu_error:
             self._end(_BUS_ERROR)
             return
@@ -122,7 +125,7 @@ class VirtualNpu:
                 if isinstance(step, Stop):
                     self._end(self._chip.STOP)
                     return
-                if time.perf_counter() - start > _WORK_PER_POLL_S:
+                if time.perf_counter() - start > seconds:
                     return
         except Error as error:
             self._fail(str(error))

@@ -129,6 +129,8 @@ class OpenStubProgram(Program):
             if kind == register_steps.WRITE:
                 bus.write(address, words(value))
             elif kind != register_steps.DELAY:
+                if kind == register_steps.WAIT:
+                    bus.npu.work(_WAIT_S)
                 old = word(bus.read(address, 4), 0)
                 if kind == register_steps.MODIFY:
                     bus.write(address, words(old & ~mask | value & mask))

@@ -4,11 +4,11 @@ import struct
 
 from kneron_mdl.core import programmer as frames
 from kneron_mdl.core.checksums import crc32
-from kneron_mdl.core.errors import DeviceError, InputError
+from kneron_mdl.core.errors import InputError
 from kneron_mdl.core.kdp import word, words
 from kneron_mdl.core.line import Deadline, Link, drain
 from kneron_mdl.core.register_steps import STEP_BYTES, unpack
-from kneron_mdl.core.stub_client import Programmer
+from kneron_mdl.core.stub_client import Programmer, wait_failed
 
 VERSION = 1
 BAUDS = (921600, 460800, 230400, 115200)  # the UART's divisor is 2, 4, 8 and 16
@@ -86,14 +86,6 @@ class OpenStub(Programmer):
         request = frames.request(frames.FLASH_TO_MEMORY, address, data=words(source, size))
         self._ask(request, 0, "copy from the flash at %#x" % source)
 
-    def read_memory(self, address: int, size: int) -> bytes:
-        """Whole words of DDR or of registers."""
-        return self._read(frames.MEMORY_READ, address, size)
-
-    def write_memory(self, address: int, data: bytes) -> None:
-        """Store whole words in DDR."""
-        self._write(frames.MEMORY_WRITE, address, data)
-
     def memory_holds(self, address: int, data: bytes) -> bool:
         """Whether the DDR has `data` there."""
         return self._word(frames.CHECKSUM, address, len(data), "checksum") == crc32(data)
@@ -110,11 +102,3 @@ class OpenStub(Programmer):
 
     def _word(self, command: int, address: int, length: int, what: str) -> int:
         return word(self._ask(frames.request(command, address, length), 4, what), 0)
-
-
-def wait_failed(what: str, step: "tuple[int, ...]") -> DeviceError:
-    """The error for a wait step that gave up."""
-    return DeviceError(
-        "the %s did not finish: bits %#x of the register %#x never became %#x"
-        % (what, step[2], step[1], step[3])
-    )

@@ -23,6 +23,22 @@ class LostReplyError(DeviceError):
     """A request that must not be repeated may or may not have been carried out."""
 
 
+class WaitFailedError(DeviceError):
+    """A step gave up waiting for the register at `address`; no later step was made."""
+
+    address = 0
+
+
+def wait_failed(what: str, step: "tuple[int, ...]") -> WaitFailedError:
+    """The error for such a step."""
+    error = WaitFailedError(
+        "the %s did not finish: bits %#x of the register %#x never became %#x"
+        % (what, step[2], step[1], step[3])
+    )
+    error.address = step[1]
+    return error
+
+
 class Programmer:
     """Reads, erases and writes through a running stub.
 
@@ -84,6 +100,14 @@ class Programmer:
         if self._erase_wait_s is not None:
             pause(self.link, self._erase_wait_s)
         self._await_stub(_ERASE_WAIT_S, "the stub stopped answering while erasing %#x" % address)
+
+    def read_memory(self, address: int, size: int) -> bytes:
+        """Whole words of DDR or of registers. The vendor's flash stubs cannot."""
+        return self._read(frames.MEMORY_READ, address, size)
+
+    def write_memory(self, address: int, data: bytes) -> None:
+        """Store whole words in DDR. The vendor's flash stubs only pretend to."""
+        self._write(frames.MEMORY_WRITE, address, data)
 
     def run(self, address: int) -> None:
         """Start the program whose vector table is at `address`."""

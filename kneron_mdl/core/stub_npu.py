@@ -12,8 +12,9 @@ INTERRUPTS            a register with DONE_BITS, ERROR_BITS, and END or STOP in 
 from kneron_mdl.core.errors import DeviceError, FormatError, UnsupportedError
 from kneron_mdl.core.kdp import word, words
 from kneron_mdl.core.line import pause
-from kneron_mdl.core.register_steps import phase, write
+from kneron_mdl.core.register_steps import modify, phase, wait, write
 from kneron_mdl.core.scheduler import Npu
+from kneron_mdl.core.stub_client import WaitFailedError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ DDR_BEGUN, DDR_STARTED = 1, 2  # the stub's note
 
 _TRIES = 3
 _TEST_BYTES = 256
-_EAGER_POLLS = 8  # most runs end within a few round trips
 
 
 class StubNpu(Npu):
@@ -50,7 +50,6 @@ class StubNpu(Npu):
         self._segments: "dict[Program, Segments]" = {}
         self._may_be_running = False
         self._expected = 0
-        self._polls = 0
 
     def prepare(self, end_address: int, trust_probe: bool = True) -> None:
         """Start the DDR, test it up to `end_address`, and make sure that the NPU is in reach."""
@@ -112,12 +111,12 @@ class StubNpu(Npu):
         self._go(write(self.registers.NPU + RUN, CONTINUE), request)
 
     def wait(self, timeout_ms: int) -> bool:
+        if not self._may_be_running:  # it ended within the request that started it
+            return True
         chip = self.registers
         status = self._register(chip.INTERRUPTS)
         if not status & (chip.DONE_BITS | chip.ERROR_BITS):
-            self._polls += 1
-            if self._polls > _EAGER_POLLS:
-                pause(self.stub.link, timeout_ms / 1000)
+            pause(self.stub.link, timeout_ms / 1000)
             return False
         self.stub.run_steps(write(chip.INTERRUPTS, status), "acknowledgement of the NPU")
         failed = status & chip.ERROR_BITS and status not in chip.HARMLESS
@@ -134,10 +133,25 @@ class StubNpu(Npu):
         self._may_be_running = False
 
     def _go(self, steps: bytes, request: "Request") -> None:
+        """The same request waits for the due interrupt, and acknowledges it.
+
+        After an error or in a long run it gives up with INT untouched, and `wait` takes over.
+        """
         chip = self.registers
         self._expected = chip.END if request.segment == request.program.knot_count else chip.STOP
-        self._may_be_running, self._polls = True, 0
-        self.stub.run_steps(steps, "start of the NPU", repeatable=False)
+        watched = 0xFF | chip.ERROR_BITS
+        for status in chip.HARMLESS:
+            if status & 0xFF == self._expected:
+                watched ^= status & chip.ERROR_BITS
+        write_back = modify(chip.INTERRUPTS, 0, 0)
+        steps = phase(steps, wait(chip.INTERRUPTS, watched, self._expected), write_back)
+        self._may_be_running = True
+        try:
+            self.stub.run_steps(steps, "start of the NPU", repeatable=False)
+            self._may_be_running = False
+        except WaitFailedError as error:
+            if error.address != chip.INTERRUPTS:
+                raise
 
     def _register(self, address: int) -> int:
         return word(self.stub.read_memory(address, 4), 0)
@@ -177,16 +191,14 @@ class StubNpu(Npu):
         self.stub.note(DDR_STARTED)
 
     def _test_ddr(self, end_address: int, keep: bool) -> None:
-        """A word on each address line finds a smaller DDR, and a block tries the data lines."""
-        first = self.registers.DDR
-        offsets = [0] + [1 << bit for bit in range(2, 32) if first + (1 << bit) < end_address]
-        marks = [(first + at, words(0xA5C30000 + n)) for n, at in enumerate(offsets)]
-        self._try_patterns(marks, keep)
+        """A block tries the data lines, and a word on each higher address line the DDR's size."""
+        stub, first = self.stub, self.registers.DDR
         noise = [0x9E3779B1 * n * n * n & 0xFFFFFFFF for n in range(1, 1 + _TEST_BYTES // 4)]
-        self._try_patterns([(first, words(*noise))], keep)
-
-    def _try_patterns(self, patterns: "list[tuple[int, bytes]]", keep: bool) -> None:
-        stub = self.stub
+        patterns = [(first, words(*noise))]
+        offset = _TEST_BYTES
+        while first + offset < end_address:
+            patterns.append((first + offset, words(0xA5C30000 + len(patterns))))
+            offset *= 2
         # What an earlier host loaded is put back, since sending it again takes long.
         saved = [(at, stub.read_memory(at, len(data))) for at, data in patterns if keep]
         for at, data in patterns:

@@ -1,6 +1,8 @@
 """`--device uart`: a model on a board without firmware."""
 
+import math
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -99,6 +101,17 @@ def test_the_hosts_tables_are_the_recordings_with_their_waits_and_delays(shared,
         assert (table or b"") == as_steps(recordings.phases(shared, chip, name))
 
 
+def end_runs_with(board, status, after_s=0):
+    """Replace the NPU's work by a wait on the board's clock, and an interrupt."""
+    npu, due = board.bus.npu, {}
+
+    def work(seconds):
+        if npu._busy and board.now >= due.setdefault(npu.runs, board.now + after_s):
+            npu._end(status)
+
+    npu.work = work
+
+
 def watch_bus(board):
     """Every address that is touched, and the writes to registers in the form of `check_writes`."""
     bus, touched, writes = board.bus, [], []
@@ -128,7 +141,7 @@ def test_a_real_model_gets_the_recorded_writes_and_no_other_address(shared, chip
     }[chip]
     board = stock_board(chip)
     touched, writes = watch_bus(board)
-    board.bus.npu._work_on = lambda: board.bus.npu._end(0x81)  # the numbers do not matter here
+    end_runs_with(board, 0x81)  # the numbers do not matter here
     with on_uart(board, shared / path, **options) as session:
         recordings.check_writes(
             writes[: len(writes) - 2 * (chip == "KL520")],  # the probe is ours
@@ -184,6 +197,32 @@ def test_each_fault_is_an_error_that_names_it(chip, options, fault, message):
         session.run_raw(*bench.noise(session))
     assert board.bus.npu.runs == ("npu_error" in fault or "npu_hang" in fault)
     assert board.now < 90
+
+
+@each_route
+@pytest.mark.parametrize("run_s", [0, 2])
+@pytest.mark.parametrize("status", [0x81, 0x181, 0x2081, 0x2181, 0x83])
+def test_a_short_and_a_long_run_are_judged_and_acknowledged_alike(chip, options, run_s, status):
+    board = stock_board(chip)
+    end_runs_with(board, status, run_s)
+    _, writes = watch_bus(board)
+    is_sound = status in (0x81, 0x2081)  # the KL520 has no bit 13, and the KL720's is harmless
+    outcome = nullcontext() if is_sound else pytest.raises(DeviceError, match=f"INT = {status:#x}")
+    with on_uart(board, runnable(chip), **options) as session, outcome:
+        session.run_raw(*bench.noise(session))
+    interrupts = board.family.registers.INTERRUPTS
+    assert [new for _, at, _, new in writes if at == interrupts and new != 0xFFFF] == [status]
+
+
+def test_an_inference_takes_one_request_besides_those_for_its_data():
+    link, nef = DirectLink(stock_board("KL520")), runnable("KL520")
+    with km.Session(nef, device="uart", device_options={"link": link}) as session:
+        write, sent = link.write, []
+        link.write = lambda frame: sent.append(programmer.parse_request(frame)[0]) or write(frame)
+        link.board.bus.npu.work = lambda _, work=link.board.bus.npu.work: work(math.inf)
+        session.run_raw(*bench.noise(session))
+    writing, reading = [programmer.MEMORY_WRITE, programmer.CHECKSUM], [programmer.MEMORY_READ] * 2
+    assert sent == [*writing, programmer.STEPS, *reading]
 
 
 def test_a_ddr_of_32_mib_serves_only_a_model_that_fits():
@@ -261,12 +300,12 @@ def test_ctrl_c_inside_any_frame_leaves_the_session_usable():
     link = DirectLink(board)
     write = link.write
     with km.Session(nef, device="uart", device_options={"link": link}) as session:
-        for frame in range(0, 16, 2):
+        for frame in range(8):  # input, checksum, start; the knot's three; resumption, output
             count = iter(range(99))
 
             def cut(data, frame=frame, count=count):
                 if next(count) == frame:
-                    write(data[: len(data) - frame % 4])
+                    write(data[: len(data) - 2 * (frame % 3 == 0)])
                     raise KeyboardInterrupt
                 write(data)
 
