@@ -6,7 +6,7 @@ from kneron_mdl.core import programmer as frames
 from kneron_mdl.core.checksums import crc32
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.core.kdp import word, words
-from kneron_mdl.core.line import Deadline, Link, drain
+from kneron_mdl.core.line import Deadline, Link
 from kneron_mdl.core.register_steps import STEP_BYTES, unpack
 from kneron_mdl.core.stub_client import Programmer, wait_failed
 
@@ -16,7 +16,7 @@ UNIT_BYTES, MAX_UNITS = 4096, 16  # of the flash, and how many one request may c
 
 _HEADER_AT = 32  # three words: the mark, the chip and the divisor
 _MARK = b"KMDL"
-_HELLO_WAIT_S = 0.3
+_HELLO_WAIT_S = 1.1  # it gives a broken frame 0.5 s, and a wait for the NPU 1 s
 
 
 def describe_image(image: bytes) -> "tuple[str, int] | None":
@@ -37,15 +37,15 @@ def with_baud(image: bytes, baud: int) -> bytes:
 def running_chip(link: Link, baud: int) -> "str | None":
     """The chip on which this version of our stub is running already, if it is."""
     link.set_baud(baud)
-    for _ in range(3):  # it may be inside a frame that an earlier host gave up
+    for _ in range(3):  # it may first answer what an earlier host gave up
         link.write(frames.request(frames.IDENTIFY))
         heard, reply, deadline = b"", None, Deadline(link, _HELLO_WAIT_S)
         while not reply and not deadline.passed:
             reply, heard = frames.find_reply(heard + link.poll(deadline.left))
-        if reply and len(reply[1]) == 12 and word(reply[1], 1) == VERSION:
-            return "KL%x" % word(reply[1], 0)
-        if reply == (frames.ACK, b"") and not drain(link, 0.05):  # a stub of the vendor's
+        if not reply:
             break
+        if len(reply[1]) == 12 and reply[1][4:] == words(VERSION, frames.MAX_DATA_BYTES):
+            return "KL%x" % word(reply[1], 0)
     return None
 
 
