@@ -11,7 +11,7 @@ from firmware_bridge.uart.ram_loader import RamLoader
 from kneron_mdl import cpu_ops
 from kneron_mdl._support.notices import warn
 from kneron_mdl._support.progress import Progress
-from kneron_mdl.core.errors import DeviceError, InputError, UnsupportedError
+from kneron_mdl.core.errors import DeviceError, FormatError, InputError, UnsupportedError
 from kneron_mdl.core.line import Deadline, Link
 from kneron_mdl.core.open_stub import OpenStub
 from kneron_mdl.core.scheduler import Program, Request, Scheduler
@@ -21,6 +21,7 @@ from kneron_mdl.npu_sim.dram import buffer_range
 from kneron_mdl.npu_sim.isa import execution_order
 from kneron_mdl.npu_sim.program import decode
 from kneron_mdl.parser import Model, Nef, Tensor
+from kneron_mdl.parser.model import Segment
 from kneron_mdl.runtime.providers import Buffer, DeviceResult, LoadedModel
 
 _PIECE_BYTES = 64 << 10  # one checksum covers this much; it is what a damaged piece costs
@@ -34,7 +35,8 @@ def check_model(model: Model) -> None:
         raise UnsupportedError(
             f"model {model.id} is encrypted, and only firmware reads the key; use --device usb"
         )
-    table_modes = find_family(model.target).registers.TABLE_MODES
+    registers = find_family(model.target).registers
+    table_modes = registers.TABLE_MODES
     for command in execution_order(model.target, model.commands) if table_modes else ():
         if command.name == "CONV" and command["PCONV.relu"] and command["RELU.mode"] in table_modes:
             raise UnsupportedError(
@@ -42,8 +44,19 @@ def check_model(model: Model) -> None:
                 "firmware loads; use --device usb"
             )
     decode(model)
+    _check_buffers(model, range(registers.DDR, registers.DDR + registers.DDR_BYTES))
     for knot in model.cpu_knots:
         cpu_ops.knot_operator(knot, model.target)  # raises if it has no routine
+
+
+def _check_buffers(model: Model, ddr: range) -> None:
+    """Transfers may reach all of the buffers, and checked commands must stay as they are."""
+    buffers, commands = buffer_range(model), model.segments["commands"]
+    place = f"model {model.id} has buffers from {buffers.start:#x} to {buffers.stop:#x}"
+    if buffers.start < ddr.start or buffers.stop > ddr.stop:
+        raise FormatError(f"{place}, outside the {model.target}'s DDR")
+    if commands.overlaps(Segment(buffers.start, len(buffers))):
+        raise FormatError(f"{place}, so it could overwrite its own commands")
 
 
 class _HostProgram(Program):

@@ -316,6 +316,26 @@ def test_ctrl_c_inside_any_frame_leaves_the_session_usable():
             check_against_simulator(session, nef)
 
 
+@pytest.mark.parametrize(
+    "last_words",
+    [
+        programmer.request(programmer.MEMORY_WRITE, 0x60000000, data=bytes(4096))[:100],
+        programmer.request(programmer.ERASE_UNIT, 0x400000, 0x10000),
+        programmer.request(programmer.STEPS, data=register_steps.wait(0x30FF0150, 1, 1)),
+    ],
+    ids=["half a frame", "erasing", "waiting"],
+)
+def test_a_host_straight_after_an_interrupted_one_needs_no_reset(last_words):
+    board, nef = stock_board("KL520", erase_s=0.06), runnable("KL520")
+    flash(plan_flash(nef), DirectLink(board))
+    on_uart(board, nef).close()
+    starts = board.starts
+    board.receive(last_words, board.now)
+    with on_uart(board, nef) as session:
+        check_against_simulator(session, nef)
+    assert (board.starts, list(board.complaints)) == (starts, [])
+
+
 def test_the_chip_comes_from_the_rom_before_anything_is_sent():
     nef, other, bare = runnable("KL520"), stock_board("KL720"), stock_board("KL520")
     with pytest.raises(DeviceError, match="board is a KL720"):
@@ -338,7 +358,15 @@ def test_an_unsafe_model_is_refused_before_the_board_hears_anything():
         name: replace(s, size=min(s.size, 16)) if name in ("work", "output") else s
         for name, s in model.segments.items()
     }
-    for changes, message in (({"encrypted": True}, "encrypted"), ({"segments": small}, "outside")):
+    work, commands = model.segments["work"], model.segments["commands"]
+    over_commands = {"work": replace(work, size=commands.end - work.address)}
+    below_ddr = {"cpu": replace(work, address=0x5FFF0000, size=16)}
+    for changes, message in (
+        ({"encrypted": True}, "encrypted"),
+        ({"segments": small}, "outside"),
+        ({"segments": {**model.segments, **over_commands}}, "overwrite its own commands"),
+        ({"segments": {**model.segments, **below_ddr}}, "outside the KL520's DDR"),
+    ):
         board = stock_board("KL520")
         with pytest.raises(Error, match=message):
             on_uart(board, replace(loaded, models=(replace(model, **changes),)))
