@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 from kneron_mdl import parser
-from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import NUMBER, PATH, output_option
-from kneron_mdl.parser.combining import ModelKey
+from kneron_mdl.data.description import read_descriptions, write_described
+from kneron_mdl.parser.combining import ModelKey, combined_ids
 
 
 def _key(text: str) -> ModelKey:
@@ -39,9 +39,16 @@ def command(
     """Merge the models of FILES into one NEF, split some out, or change their ids.
 
     --model and --renumber may be repeated. Where files share an id, write 2:18 for model 18 of
-    the second file.
+    the second file. The models' descriptions in NAME.nef.json go along.
     """
-    data = parser.combine(files, [_key(text) for text in pick] or None, _renumbering(renumber))
+    choice = [_key(text) for text in pick] or None, _renumbering(renumber)
+    nefs, described = list(map(parser.load, files)), list(map(read_descriptions, files))
+    data = parser.combine(nefs, *choice)
+    descriptions = {
+        new_id: described[position][old_id]
+        for (position, old_id), new_id in combined_ids(nefs, *choice).items()
+        if old_id in described[position]
+    }
     ids = ", ".join(str(model.id) for model in parser.load(data).models)
-    write_atomically(out, data, files)
+    write_described(out, data, descriptions, files)
     click.echo(f"Wrote {printable(out)}: {len(data)} bytes, model ids {ids}")

@@ -31,6 +31,21 @@ def combine(
     for nef in nefs:
         if not nef.all_models:
             raise InputError(f"a {nef.kind} alone has no commands or weights to combine")
+    choices = [
+        (nefs[position], old_id, replace(nefs[position].model(old_id), id=new_id))
+        for (position, old_id), new_id in combined_ids(nefs, pick, renumber).items()
+    ]
+    check_company([model for _, _, model in choices])
+    data = rebuild(choices, _shared_header([nef for nef, _, _ in choices]))
+    for finding in capacity_findings(load(data, verify=False)):
+        warn(finding.message)
+    return data
+
+
+def combined_ids(
+    nefs: Sequence[Nef], pick: Iterable[ModelKey] | None, renumber: Mapping[ModelKey, int] | None
+) -> dict[tuple[int, int], int]:
+    """The id that `combine` gives each model it takes, by its file's position and its id there."""
     if pick is not None and not isinstance(pick, Iterable):
         raise InputError(f"pick takes a list of model ids, not {pick!r}")
     everything = [(position, model.id) for position, nef in enumerate(nefs) for model in nef.models]
@@ -38,16 +53,7 @@ def combine(
     if len(set(chosen)) < len(chosen):
         raise InputError("a model is picked twice; for a copy, give its file twice")
     new_ids = {_find(key, chosen): new_id for key, new_id in (renumber or {}).items()}
-    choices = []
-    for position, old_id in chosen:
-        model = nefs[position].model(old_id)
-        new_id = new_ids.get((position, old_id), old_id)
-        choices.append((nefs[position], old_id, replace(model, id=new_id)))
-    check_company([model for _, _, model in choices])
-    data = rebuild(choices, _shared_header([nef for nef, _, _ in choices]))
-    for finding in capacity_findings(load(data, verify=False)):
-        warn(finding.message)
-    return data
+    return {key: new_ids.get(key, key[1]) for key in chosen}
 
 
 def rebuild(choices: Sequence[tuple[Nef, int, Model]], header: Header | None) -> bytes:

@@ -115,6 +115,16 @@ def test_it_may_be_saved_again_by_an_editor(compile_, tmp_path):
     assert not read_description("model.nef").bgr
 
 
+def test_combine_hands_each_description_on(kneron, compile_, classifier):
+    compile_(*PIXELS)
+    old_id = km.load("model.nef").model().id
+    kneron("combine", classifier, "model.nef", "--renumber", f"2:{old_id}=5", "-o", "both.nef")
+    assert read_description("both.nef", 5).mean == MEAN
+    assert read_description("both.nef", 7) is None
+    wanted = km.Session("model.nef").run_pictures(PICTURES[0])
+    assert_same(km.Session("both.nef", 5).run_pictures(PICTURES[0]), wanted)
+
+
 def test_another_programs_file_of_that_name_stays(compile_, tmp_path):
     (tmp_path / "model.nef.json").write_text('{"classes": 3}')
     assert "model.nef.json exists, and is something else" in compile_().stderr
