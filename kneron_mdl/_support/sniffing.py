@@ -25,6 +25,12 @@ _BINARY = (
     (rb"\Z", "empty", "empty (0 bytes)", "did the download or the copy fail?"),
     (rb"II\*\0|MM\0\*", "tiff", "a Nikon raw photo (also named .nef) or another TIFF picture"),
     (
+        rb"PK\x03\x04.{26}kneron_mdl\.json",
+        "bie",
+        "a .bie from `kneron-mdl toolchain`",
+        "use the NEF that ktc.compile makes of it",
+    ),
+    (
         rb"PK(\x03\x04|\x05\x06|\x07\x08)",
         "zip",
         "a zip archive",

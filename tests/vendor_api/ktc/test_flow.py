@@ -267,6 +267,8 @@ def test_refusals(call, message):
 
 def test_foreign_newer_and_damaged_bie_files_are_named(tmp_path, monkeypatch):
     ours = Path(analysed().bie_path).read_bytes()
+    with pytest.raises(km.FormatError, match=r"it is a \.bie from"):
+        km.load(ours)
     with zipfile.ZipFile(tmp_path / "zipped.bie", "w") as archive:
         archive.writestr("model.onnx", b"secret")
     monkeypatch.setattr(bie, "VERSION", 2)
