@@ -59,3 +59,10 @@ def write_array(path: PathLike, array: np.ndarray, inputs: Iterable[PathLike] = 
 def same_but_for_ones(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether two shapes are equal once their axes of size 1 are left out."""
     return [size for size in first if size != 1] == [size for size in second if size != 1]
+
+
+def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    """Whether `shape` is one that `declared` allows, in which an open size is negative."""
+    return len(shape) == len(declared) and all(
+        size == wanted or wanted < 0 for size, wanted in zip(shape, declared, strict=True)
+    )

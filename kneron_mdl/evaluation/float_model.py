@@ -9,7 +9,7 @@ import numpy as np
 
 from kneron_mdl._support.files import PathLike
 from kneron_mdl.core.errors import Error, InputError
-from kneron_mdl.data.arrays import same_but_for_ones
+from kneron_mdl.data.arrays import fits, same_but_for_ones
 from kneron_mdl.data.description import ModelDescription
 from kneron_mdl.dram_formats import Preprocessing, dequantize
 from kneron_mdl.dram_formats.preprocessing import input_radix
@@ -105,8 +105,8 @@ class FloatModel:
         inputs = self._session.inputs
         if len(inputs) != 1:
             raise InputError(f"the float model has {len(inputs)} inputs, the compiled one has 1")
-        self._channels_last = inputs[0].layout == "NHWC" and _fits(inputs[0].shape, _nhwc(shape))
-        if not self._channels_last and not _fits(inputs[0].shape, shape):
+        self._channels_last = inputs[0].layout == "NHWC" and fits(_nhwc(shape), inputs[0].shape)
+        if not self._channels_last and not fits(shape, inputs[0].shape):
             raise InputError(f"the float model takes {inputs[0].shape}, the compiled one {shape}")
         self._order = self._pair_outputs(self._run(np.zeros(shape, np.float32)))
 
@@ -156,12 +156,6 @@ class FloatModel:
 
 def _nhwc(shape: Sequence[int]) -> tuple[int, ...]:
     return (shape[0], *shape[2:], shape[1])
-
-
-def _fits(declared: Sequence[int], shape: Sequence[int]) -> bool:
-    return len(declared) == len(shape) and all(
-        length in (-1, wanted) for length, wanted in zip(declared, shape, strict=True)
-    )
 
 
 def _same_data(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kneron_mdl import dram_formats
 from kneron_mdl.core.errors import InputError
+from kneron_mdl.data.arrays import fits
 from kneron_mdl.data.input_checks import check_values
 from kneron_mdl.parser import Tensor
 from kneron_mdl.runtime.memory import Memory, stores_alike
@@ -137,17 +138,11 @@ def _contents(info: TensorInfo, value: Any, raw: bool) -> tuple[np.ndarray, bool
     return array, raw
 
 
-def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:
-    return len(shape) == len(wanted) and all(
-        size == expected or expected < 0 for size, expected in zip(shape, wanted, strict=True)
-    )
-
-
 def _sample_count(info: TensorInfo, shape: tuple[int, ...]) -> int:
     wanted = info.shape
-    if shape == wanted or _fits(shape, wanted):
+    if shape == wanted or fits(shape, wanted):
         return 1
-    if len(wanted) > 1 and wanted[0] == 1 and _fits(shape, (-1, *wanted[1:])) and shape[0] > 0:
+    if len(wanted) > 1 and wanted[0] == 1 and fits(shape, (-1, *wanted[1:])) and shape[0] > 0:
         return shape[0]
     layout = f" ({info.layout})" if info.layout else ""
     raise InputError(
@@ -215,7 +210,7 @@ def _check_target(info: TensorInfo, target: Any, raw: bool, shape: Sequence[int]
     if fixed_point is not None and not stores_alike(fixed_point, info.stored):
         raise InputError(f"the Memory for {label} holds another fixed point; add it to the roles")
     dtype = info.raw_dtype if _takes_raw(target, raw) else info.dtype
-    if array.dtype != dtype or not _fits(array.shape, shape):
+    if array.dtype != dtype or not fits(array.shape, shape):
         raise InputError(
             f"{label} is {dtype} {tuple(shape)}, but `out` has {array.dtype} {array.shape}"
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kneron_mdl.core.errors import InputError
-from kneron_mdl.data.arrays import same_but_for_ones
+from kneron_mdl.data.arrays import fits, same_but_for_ones
 from kneron_mdl.graph import Value
 
 
@@ -46,18 +46,12 @@ def as_input(given: Any, wanted: Value, name: str) -> Fitted:
         raise InputError(f"the data for {name!r} is not an array of numbers: {error}") from error
     shape = wanted.shape
     batched = x[None] if x.ndim == len(shape) - 1 else x
-    if _fits(batched.shape, shape):
+    if fits(batched.shape, shape):
         return Fitted(batched)
-    if batched.ndim == 4 and _fits((planes := batched.transpose(0, 3, 1, 2)).shape, shape):
+    if batched.ndim == 4 and fits((planes := batched.transpose(0, 3, 1, 2)).shape, shape):
         return Fitted(np.ascontiguousarray(planes), was_channels_last=True)
     # The compiler cuts a long vector up into a picture.
     is_vector = x.size == max(x.shape, default=1) == math.prod(shape)
     if -1 not in shape and (is_vector or same_but_for_ones(x.shape, shape)):
         return Fitted(x.reshape(shape))
     raise InputError(f"the input {name!r} has the shape {tuple(shape)}, but its data has {x.shape}")
-
-
-def _fits(found: Sequence[int], shape: Sequence[int]) -> bool:
-    return len(found) == len(shape) and all(
-        wanted in (size, -1) for size, wanted in zip(found, shape, strict=True)
-    )
