@@ -65,7 +65,7 @@ def test_the_tensors_of_a_model(convert, tmp_path):
 def test_likely_slips_are_named(convert, kneron):
     np.save("pixels.npy", np.full((1, 3, 32, 32), 200.0))
     result = kneron("convert", "pixels.npy", "-o", "in.bin", "--like", "model.nef")
-    assert "were they normalised?" in result.stderr
+    assert "were clipped; are they normalised" in result.stderr
     result = kneron("convert", "in.bin", "-o", "back.npy", "--like", "model.nef", status=1)
     assert "name another with --tensor" in result.stderr
 

@@ -7,6 +7,7 @@ from dataclasses import make_dataclass
 import pytest
 
 import kneron_mdl as km
+from kneron_mdl._support.guard import outside_the_job
 from kneron_mdl.dram_formats import Preprocessing
 from kneron_mdl.evaluation import evaluate, scorer
 from tests.cli.models import COLOURS, save_colour
@@ -72,7 +73,7 @@ def test_foreign_results_are_never_mixed_in(score, tmp_path):
     with pytest.raises(km.StateError, match="other options"):
         score(out=out, preprocessing=Preprocessing(resize="corner"))
     with pytest.raises(km.StateError, match="in use"):
-        score(out=out, progress=lambda *_: score(out=out))
+        score(out=out, progress=outside_the_job()(lambda *_: score(out=out)))
     assert score(out=out)["resumed"] == 20
 
     with closing(sqlite3.connect(out / "progress.sqlite")) as db:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 import kneron_mdl as km
-from kneron_mdl.evaluation import driver, evaluate
+from kneron_mdl.evaluation import batches, evaluate
 from tests.cli.models import COLOURS, save_colour
 
 
@@ -23,8 +23,8 @@ def score(classifier, folders):
 
 
 def test_all_cores_give_the_same_report(score, monkeypatch):
-    monkeypatch.setattr(driver, "usable_cores", lambda: 2)
-    monkeypatch.setattr(driver, "_WORTH_PROCESSES_SECONDS", 0)
+    monkeypatch.setattr(batches, "usable_cores", lambda: 2)
+    monkeypatch.setattr(batches, "_WORTH_PROCESSES_SECONDS", 0)
     workers = set()
     report = score(progress=lambda *_: workers.update(multiprocessing.active_children()))
     assert len(workers) == 2
