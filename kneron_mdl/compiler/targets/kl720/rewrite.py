@@ -101,8 +101,7 @@ def _in_equal_strides(layer: Conv, walk: Restating) -> Layer | None:
     if (down, across) == (1, 1):
         return None
     if pointwise and not layer.is_depthwise:
-        even_folds = Layout(BY_CHANNEL, *walk.chw(source)[::2]).view(1).width % 2 == 0
-        if (down, across) == (2, 2) and layer.pads == (0, 0, -1, -1) and even_folds:
+        if (down, across) == (2, 2) and layer.pads == (0, 0, -1, -1) and _can_skip(source, walk):
             return None
         pick = replace(padded_copy(walk, source, layer.pads), strides=layer.strides)
         picked = walk.insert(pick, f"{layer.name}/picked", source)
@@ -126,6 +125,13 @@ def _in_equal_strides(layer: Conv, walk: Restating) -> Layer | None:
     return in_place_of(
         layer, replace(last, pads=exact_pads(last, counts, walk.chw(larger)[1:])), larger
     )
+
+
+def _can_skip(source: str, walk: Restating) -> bool:
+    """Whether a view can take every second column, and lifting can tell what it then holds."""
+    channels, _, columns = walk.chw(source)
+    is_computed = isinstance(walk.maker(source), Conv | Add | Pass | MaxPool)
+    return is_computed and Layout(BY_CHANNEL, channels, columns).view(1).width % 2 == 0
 
 
 @_RESTATE.register(Dense)

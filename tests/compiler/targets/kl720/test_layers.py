@@ -46,6 +46,12 @@ def test_one_value_for_each_channel_spreads_over_a_plane_that_is_cut_into_bands(
         checked(net.graph(net.add(x, plane)))
 
 
+def test_a_stride_on_an_upsampled_tensor_lifts():
+    net = Network((2, 6, 4))
+    larger = net.put(Resample, ["x"], np.arange(12) // 2, np.arange(8) // 2)
+    checked(net.graph(net.conv(larger, 9, 1, 2)))
+
+
 def test_a_dense_layer_on_a_tall_map_lifts():
     net = Network((1, 70, 5))
     checked(net.graph(net.dense("x", 8)))
