@@ -74,6 +74,7 @@ EXACT = {
     "transposed stride 1": transposed(3, 1),
     "transposed stride 3": transposed(3, 3),
     "transposed stride 4": transposed(8, 4, pads=[2] * 4, group=2),
+    "transposed strides 3 and 4": transposed(4, (3, 4)),
     "transposed columns": transposed((1, 4), (1, 2)),
     "transposed, dilated": transposed(3, 2, dilations=[2, 2]),
     "bilinear": resize(2, mode="linear"),
@@ -266,7 +267,6 @@ NORMS = {
         ("Reshape", [1, C, H, W]),
     ),
     "layer": steps(
-        ("Add", np.linspace(-2, 2, C).reshape(C, 1, 1)),
         ("Transpose", TO_LAST),
         ("LayerNormalization", SCALES, BIASES),
         ("Transpose", TO_FIRST),

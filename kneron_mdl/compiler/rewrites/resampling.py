@@ -156,6 +156,9 @@ def space_by_two(layer: Resample, walk: Fitting) -> Layer | None:
     )
     if not even or max(strides) == 1:
         return None
+    if min(strides) > 2 and strides[0] != strides[1]:  # their later steps differ
+        rows_only = replace(layer, columns=np.arange(axes[1][1]))
+        return then_pick(layer, walk, rows_only, np.arange(len(layer.rows)), layer.columns)
     sizes = [max(size, 2) for _, size in axes]  # firmware cannot space out a single sample
     x = layer.inputs[0]
     longer = (within(np.arange(n), size) for n, (_, size) in zip(sizes, axes, strict=True))
