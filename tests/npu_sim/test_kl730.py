@@ -1,5 +1,6 @@
 """The KL730 and the KL630 on streams of our own, against the formulas in `kl730_streams`."""
 
+import functools
 import json
 import struct
 import warnings
@@ -30,6 +31,7 @@ def pictures(model):
     return [noise, noise >> 3, np.where(noise < 0, -128, 127).astype(np.int8)]
 
 
+@functools.cache
 def rounding_net():
     net = Net("KL730", size=(16, 16))
     x = net.conv(net.input, 64, 3, relu=True, fine=(-3, 2), sum_shifts=(0, 1))
@@ -37,7 +39,7 @@ def rounding_net():
     faint = net.conv(net.input, 32, 3, wide=True, fine=(1, 3))
     for result in (x, wide, faint, net.copy(wide), net.average(wide)):
         net.output(result)
-    return net
+    return net, net.model()
 
 
 def assert_equal(found, expected):
@@ -103,12 +105,12 @@ def test_the_exports_follow_the_simulator(name):
 
 @pytest.mark.parametrize("rule", candidates("KL730"))
 def test_each_rule_changes_a_result(rule):
-    net = rounding_net()
-    model = net.model()
+    net, model = rounding_net()
     assert rule not in unused_rules(model)
     other = Simulator(model, rules=npu_sim.Rules(**{rule: candidates("KL730")[rule][-1]}))
     rolled = (np.roll(pictures(model)[0], shift) >> shift % 3 for shift in range(40))
-    assert any(not all(map(np.array_equal, other.run([x]), net.results(x))) for x in rolled)
+    x = next(x for x in rolled if not all(map(np.array_equal, other.run([x]), net.results(x))))
+    assert_equal(Simulator(model).run([x]), net.results(x))  # so the rule is the cause
 
 
 def test_a_model_with_unknown_modes_is_listed_and_refused_with_all_of_them(kneron, tmp_path):
