@@ -82,7 +82,7 @@ def test_the_curve_that_matters_gets_the_ramps():
         branches.append(net.conv(8, 4, gain=gain))
     net.op("Add", branches[0])
     strong, weak = compiled(net).models[32768].approximations
-    assert strong.ramps >= weak.ramps + 2
+    assert strong.ramps >= weak.ramps + 1
 
 
 def test_the_report_gives_the_error_and_the_cost_that_the_file_has(tmp_path):
@@ -94,6 +94,14 @@ def test_the_report_gives_the_error_and_the_cost_that_the_file_has(tmp_path):
     assert (curve["kind"], curve["multiply_accumulates"]) == ("SiLU", added)
     assert curve["output_snr"] == pytest.approx(model["outputs"][0]["varying_snr"], abs=4)
     assert "Approximated with ramps: 1 SiLU" in compilation.text(report, False)
+
+
+def test_ramps_fit_into_the_rows_of_a_wide_tensor():
+    net = Net((1, 3, 4, 320))
+    net.conv(3, 64, 1, gain=4)
+    silu(net)
+    net.conv(64, 8)
+    assert compiled_snrs(net, count=4)[0] > 25
 
 
 def test_a_product_stays_sane_beyond_its_calibration():

@@ -10,6 +10,7 @@ NARROWEST = 1e-9
 MARGIN = 1.08
 INACTIVE_SHARE = 1 / 2  # of the median range, for a channel that calibration hardly activates
 _OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
+_OUTPUT_DEVIATIONS = 6  # a range of so many may exceed that margin, as its steps are still fine
 _SETTLED_PEAK_RATIO = 0.68  # from here on, the calibration data has shown how far a channel goes
 # Factors on the distances from a channel's mean to its ends. Tuned on MobileNetV3-Small.
 _LEAST_GROWTH, _MOST_GROWTH = 1.3, 4
@@ -38,7 +39,9 @@ def output_limit(seen: Statistics) -> float:
     """The margin is for what varies. An autoencoder's outputs are mostly a constant."""
     ends = seen.mean + _growth(seen) * (np.stack([seen.low, seen.high]) - seen.mean)
     peak = seen.peak.max()
-    return float(np.clip(np.abs(ends).max(), MARGIN * peak, _OUTPUT_MARGIN * peak))
+    deviation = np.median(seen.deviation) if seen.count else 0
+    most = max(_OUTPUT_MARGIN * peak, _OUTPUT_DEVIATIONS * deviation)
+    return float(np.clip(np.abs(ends).max(), MARGIN * peak, most))
 
 
 def with_margin(sizes: np.ndarray, peak_ratio: float, floor: float = 0) -> np.ndarray:

@@ -17,7 +17,7 @@ class Quantization:
     equalize: bool = True  # give each inner channel a scale of its own
     bias_correction: bool = True  # cancel the mean error of the rounded weights
     # Decibels that the ramps which stand for curves and products must leave of the outputs. Each
-    # 6 more take about 1.4 times the ramps. None: as many as rounding leaves, from 23 to 36.
+    # 6 more take about 1.4 times the ramps. None: 10 more than rounding leaves, from 23 to 36.
     ramp_snr: float | None = None
 
     def __post_init__(self) -> None:

@@ -27,8 +27,9 @@ from kneron_mdl.graph import Conv, Graph, Layer
 # Samples differ a thousandfold in how sensitive they are, so as many are taken as time allows.
 _GRADIENT_SAMPLES, _GRADIENT_VALUES = (8, 32), 1.5e8
 _VALUES_OF_A_STEP = 15_000  # that take as long as a layer's calls do
-_USUAL_SNR = (23, 36)  # decibels; in between, the ramps may err as much as rounding does
-_UNSEEN_EFFECT = 0.1
+# Decibels. In between, ramps may add a tenth of the noise of rounding. Tuned on the selfie network.
+_USUAL_SNR, _SHARE_OF_ROUNDING = (23, 36), 0.1
+_UNSEEN_EFFECT = 0.3  # of a curve's own noise over their number, for one without effect so far
 _USUAL_STEPS = 110  # from 0 to a channel's peak, once it has its margin
 _SHARE_OF_A_CHANNEL = 1 / 16  # of the noise budget, for its rounding; tuned on YOLOX-nano
 
@@ -75,7 +76,7 @@ def approximate(
         _observe(graph, known, profiles, scattered(calibrator.samples, count), progress)
     if wanted_snr is None:
         rounding = sum(noise.sum() for noise in known.noises.values()) or 1
-        wanted_snr = float(np.clip(decibels(1, rounding), *_USUAL_SNR))
+        wanted_snr = float(np.clip(decibels(1, _SHARE_OF_ROUNDING * rounding), *_USUAL_SNR))
     budget = 10 ** (-wanted_snr / 10)
     seconds = [squaring.seconds_for_a_ramp(name) for name in curves]
     lines, known.noise_per_second = _fit(profiles, seconds, budget, progress)
@@ -159,7 +160,6 @@ def _fit(
             line = fitter.fit(count)
             candidates[row].append(line)
             error = line(profile.x) - profile.y
-            # A curve that had no effect on these samples may have one on others.
             unseen = _UNSEEN_EFFECT * profile.own_noise(error) / len(profiles)
             noises[row, column] = max(profile.noise(error), unseen)
             if noises[row, column] < budget / len(profiles) / 4:
