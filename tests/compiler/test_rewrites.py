@@ -137,6 +137,9 @@ EXACT = {
     "maximum of channels": steps(("Slice", [1], [C], [1]), ("ReduceMax", {"axes": [1]})),
     "mirrored border": steps(("Pad", [0, 0, 2, 1, 0, 0, 0, 1], {"mode": "reflect"})),
     "repeated border": steps(("Pad", [0, 0, 0, 2, 0, 0, 1, 0], {"mode": "edge"})),
+    "repeated border, padded pool": steps(
+        ("Pad", [0, 0, 2, 0, 0, 0, 0, 0], {"mode": "edge"}), pool("MaxPool", 3, 1, pads=[1] * 4)
+    ),
     "wrapped border": lambda n: n.op("Concat", n.last, x=n.op("Slice", [-1], [W], [3]), axis=3),
     "concat rows": lambda n: n.op("Concat", n.last, x=n.conv(C, C, strides=[2, 1]), axis=2),
     "constant for each column": steps(("Add", np.arange(W) / W)),

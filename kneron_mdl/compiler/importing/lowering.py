@@ -133,13 +133,17 @@ class Lowering:
 
     def image(self, name: str) -> str:
         """The value for a tensor that the source reads as (1, C, H, W) or (1, C, W)."""
+        self.require_image(name)
+        return self._as_image(name, False).value
+
+    def require_image(self, name: str) -> None:
+        """Give up on an operand that is not one picture or one sequence."""
         self.require_float(name)
         shape = self.shape(name)
         if len(shape) not in (3, 4):
             raise NotOnNpu(f"the NPU has one or two spatial axes, and the input is {shape}")
         if shape[0] != 1:
             raise NotOnNpu(f"the batch is {shape[0]}; make it 1 with --input-shape")
-        return self._as_image(name, False).value
 
     def _as_image(self, name: str, channels_last: bool) -> TensorView:
         view = self.arranged(name, image_shape(self.shape(name), channels_last), channels_last)

@@ -28,9 +28,10 @@ def max_pool(state: Lowering, node: Operator) -> None:
     if any(node.outputs[1:]):
         raise NotOnNpu("the NPU does not give the positions of the maxima")
     kernel = _pool_kernel(node)
-    source, outer = _without_harmless_pad(state, node.inputs[0], kernel)
-    x = state.image(source)
+    state.require_image(node.inputs[0])
     strides, inner = window(state, node, kernel)
+    source, outer = _without_harmless_pad(state, node.inputs[0], kernel, inner)
+    x = state.image(source)
     top, left, bottom, right = (a + b for a, b in zip(inner, outer, strict=True))
     if kernel == (1, 1) and not any(inner):
         state.put(node, depthwise(np.ones((1, 1)), state.shape(x)[1], x, strides=strides))
@@ -38,20 +39,20 @@ def max_pool(state: Lowering, node: Operator) -> None:
     state.put(node, MaxPool("", (x,), (), kernel, strides, (top, left, bottom, right)))
 
 
-def _without_harmless_pad(state: Lowering, name: str, kernel: Sequence[int]) -> tuple[str, Pads]:
+def _without_harmless_pad(
+    state: Lowering, name: str, kernel: Sequence[int], inner: Pads
+) -> tuple[str, Pads]:
     """Look through a Pad whose values never change a maximum, as ports of Darknet have."""
     pad = state.maker(name, "Pad")
     if pad and len(state.shape(name)) == 4 and not any(pad.inputs[3:]):
         amounts = [int(amount) for amount in state.constant(pad, 1)]
+        outer = (amounts[2], amounts[3], amounts[6], amounts[7])
         mode = pad.attributes.get("mode", "constant")
         lowest = mode == "constant" and state.constant(pad, 2, 0) < _AS_GOOD_AS_MINUS_INFINITY
-        spatial = not any(amounts[:2] + amounts[4:6])
-        if (
-            (lowest or mode == "edge")
-            and spatial
-            and 0 <= min(amounts) <= max(amounts) < min(kernel)
-        ):
-            return pad.inputs[0], (amounts[2], amounts[3], amounts[6], amounts[7])
+        spatial = not any(amounts[:2] + amounts[4:6]) and min(outer) >= 0
+        narrow = (np.add(outer, inner) <= np.tile(kernel, 2) // 2).all()
+        if (lowest or mode == "edge") and spatial and narrow:
+            return pad.inputs[0], outer
     return name, (0, 0, 0, 0)
 
 
