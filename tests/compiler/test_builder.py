@@ -111,3 +111,26 @@ def test_calls_in_the_wrong_state():
 def test_mistakes_are_named(call, message):
     with pytest.raises(km.InputError, match=message):
         call(pointwise(from_array))
+
+
+GRID = np.float32([[3, -7, 5], [-1, 4, 9]])
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "expected"),
+    [
+        ("FLOOR_DIV", [np.float32([2])], GRID // 2),
+        ("FLOOR_MOD", [np.float32([2])], GRID % 2),
+        ("REVERSE_V2", [np.array([1])], GRID[:, ::-1]),
+        ("BROADCAST_TO", [np.array([2, 2, 3])], [GRID, GRID]),
+        ("ZEROS_LIKE", [], 0 * GRID),
+        ("ARG_MIN", [np.array([1])], [1, 0]),
+        ("SIGN", [], np.sign(GRID)),
+    ],
+)
+def test_the_operations_of_decoders(kind, operands, expected):
+    builder = Builder()
+    x = builder.add_operand(GRID.shape)
+    builder.identify_inputs_and_outputs([x], [builder.apply(kind, x, *operands)])
+    (got,) = run_onnx(to_onnx(builder.finish()), [GRID], batched=True)
+    np.testing.assert_array_equal(got[0], expected)
