@@ -19,7 +19,7 @@ from kneron_mdl.core.errors import Error
 from kneron_mdl.core.line import ROM_BAUD
 
 _LONGEST_SLEEP_S = 0.5  # Windows delivers Ctrl-C only between waits
-_RESET_DELAY_S = 1.0
+_RESET_DELAY_S = 2.0  # long enough for a host on a busy machine
 _USB_SEND_WAIT_S = 10.0
 _SOCKET_GREETING_S = 0.05  # pyserial throws away what comes at once after it connects
 
@@ -41,6 +41,7 @@ class BoardServer:
         self._running = True
         self._thread: threading.Thread | None = None
         self._greet_at: float | None = None
+        self._greet: Callable[[], None] = board.host_arrived
         self._used_stub: Program | None = None
         self._reset_at: float | None = None
         self._host_is_new = False
@@ -100,9 +101,9 @@ class BoardServer:
         is_socket = isinstance(self._port, ports.SocketPort)
         self._greet_at = self._now() + (_SOCKET_GREETING_S if is_socket else 0)
         self._host_is_new = is_socket
-        if not is_socket and isinstance(self.board.program, Stub) and self._waits_for_reset():
-            self._greet_at = None
-            self.board.reset()
+        # No host goes on with a vendor's stub that another has used.
+        is_spent = isinstance(self.board.program, Stub) and self._waits_for_reset()
+        self._greet = self.board.reset if is_spent else self.board.host_arrived
 
     def _waits_for_reset(self) -> bool:
         """A host that comes back to the ROM's rate has finished with the stub.
@@ -135,7 +136,7 @@ class BoardServer:
         self._press_reset_if_due(now)
         if self._greet_at is not None and self._greet_at <= now:
             self._greet_at = None
-            board.host_arrived()
+            self._greet()
         self._port.send(board.advance(now, self._port.baud() if board.options.paced else None))
         if board.injector.unplugged:
             self._pull_cables()

@@ -153,7 +153,8 @@ def test_the_emulator_takes_faults_and_resets_from_its_console(kneron, files):
         assert "verify failed" in result.stderr
         board.stdin.write(b"reset flash\n")
         board.stdin.flush()
-        assert "SPI-NOR" in kneron("probe", "--port", board.port).stdout
+        # Nothing tells when the other process has read the line.
+        assert any("SPI-NOR" in kneron("probe", "--port", board.port).stdout for _ in range(50))
 
 
 def test_a_stranger_on_the_usb_port_is_dropped(kneron, files):

@@ -244,3 +244,4 @@ def test_a_host_that_comes_back_on_a_socket_finds_the_vendors_stub_gone(kneron, 
     port = "--port", servers(bench.board(), 0).port_name, "--stub", "stub.bin"
     kneron("flash", "new.nef", "--yes", *port)
     kneron("flash", "new.nef", "--verify", *port)
+    kneron("flash", "new.nef", "--verify", *port[:2])  # which first greets any running stub
