@@ -2,7 +2,8 @@
 
 Each board is behind a pseudo-terminal, in real time, and erasing takes none. The line's limit is
 the time of the bare payload, without any frame, plus that of the stub at the ROM's rate. The time
-that the board spends on simulating its NPU is taken off, since a chip needs milliseconds.
+that the board spends on simulating its NPU is taken off, since a chip needs milliseconds. It
+knows only registers and DDR, not the tensors that lifting needs, so it uses the reference engine.
 Other model files can be named as arguments.
 """
 

@@ -35,13 +35,16 @@ def output_of(*arguments):
     return subprocess.check_output(bench.command(*arguments), text=True)
 
 
-def test_mobilenet_is_flashed_and_gives_the_published_result_in_separate_processes(corpus, files):
-    nef, cat = (corpus / "kl520_mobilenet" / name for name in ("models_520.nef", "cat.jpg"))
+def test_mobilenet_is_flashed_and_gives_the_published_result_in_separate_processes(
+    kneron, corpus, files
+):
+    nef = corpus / "kl520_mobilenet" / "models_520.nef"
     results = json.loads((corpus / "board_results.json").read_text())
     published = next(each for each in results if each["name"] == "mobilenet_cat")
+    cat, size = corpus / published["input"], ("--size", "640x480")
     with bench.emulator("KL520", "flash.img") as board:
-        run = "--run", corpus / published["input"], "--", "--size", "640x480", "--softmax", "--json"
-        shown = output_of("flash", nef, "--port", board.port, "--yes", *run, "--top", 3)
+        run = "--run", cat, "--", *size, "--softmax", "--json", "--top", 3, "--out", "uart"
+        shown = output_of("flash", nef, "--port", board.port, "--yes", *run)
     assert board.returncode == 0
     top = json.loads(shown[shown.index("{") :])["outputs"][0]["top"]
     assert [row["class"] for row in top] == published["expected"]["classes"]
@@ -52,12 +55,10 @@ def test_mobilenet_is_flashed_and_gives_the_published_result_in_separate_process
     assert (len(image), image[:0x300000].strip(b"\xff")) == (32 << 20, b"")
     assert image[0x301000:].startswith(loaded.all_models)
 
-    with km.Session(nef) as simulator:
-        (expected,) = simulator.run_pictures(cat)
     with bench.emulator("KL520", "flash.img") as board:
-        for device in (f"uart:{board.port}", f"serial:{board.port}", board.usb):
-            output_of("run", nef, cat, "--device", f"{device},model=flash", "--out", device[:3])
-            bench.assert_same([np.load(f"{device[:3]}/output_0.npy")], [expected])
+        for device in ("sim", f"serial:{board.port},model=flash", f"{board.usb},model=flash"):
+            kneron("run", nef, cat, *size, "--softmax", "--device", device, "--out", device[:3])
+            bench.assert_same(*([np.load(f"{out}/output_0.npy")] for out in ("uart", device[:3])))
 
 
 @pytest.mark.parametrize(
@@ -117,8 +118,9 @@ def test_flash_runs_the_model_afterwards_on_either_link(kneron, files, monkeypat
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_is_clean_and_the_next_attempt_succeeds(kneron, files, stop):
-    (files / "KL720.nef").write_bytes(bench.bulky("KL720", 40_000))
-    board = bench.board("kl720-nand", bench.bulky("KL720", 100), paced=True)
+    (files / "KL720.nef").write_bytes(bench.bulky("KL720", 80_000))
+    # It hangs half way, so the signal comes in time however slow this process is.
+    board = bench.board("kl720-nand", bench.bulky("KL720", 100), silence=80_000)
     with BoardServer(board) as server:
         arguments = flash_arguments("KL720", server.port_name)
         flasher = subprocess.Popen(
@@ -135,6 +137,8 @@ def test_an_interruption_is_clean_and_the_next_attempt_succeeds(kneron, files, s
             True,
             False,
         )
+        assert bench.held(board) == "none"
+        board.injector.__init__(bench.Faults())
         kneron(*arguments)
 
 
