@@ -78,7 +78,7 @@ def print_kernels(names: list[str], open_native: Callable[[Graph, str], Engine])
             cycles = seconds / best_times({"clock": clock})["clock"] * CLOCK_CYCLES
             rates.append(f"{multiply_accumulates(graph, graph.layers[1]) / cycles:.0f}")
         print(f"| {title} | {' | '.join(rates)} |")
-    # Two multipliers take four products a lane. Without VNNI, every third instruction only widens.
+    # Two multipliers take four products a lane. Without VNNI, every fifth instruction only widens.
     sets = [instruction_sets()[name] for name in names]
-    limits = [8 * each.lanes * (2 / 3 if each.saturating_bytes else 1) for each in sets]
+    limits = [8 * each.lanes * (4 / 5 if each.saturating_bytes else 1) for each in sets]
     print(f"| The limit of two multipliers | {' | '.join(f'{x:.0f}' for x in limits)} |\n")

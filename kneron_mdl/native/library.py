@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kneron_mdl.core.errors import UnsupportedError
 
-INTERFACE = 4  # KM_INTERFACE in src/plan.h
+INTERFACE = 5  # KM_INTERFACE in src/plan.h
 STEM = os.path.join(os.path.dirname(__file__), "_kernels")
 CHOICE_VARIABLE = "KNERON_MDL_INSTRUCTION_SET"
 

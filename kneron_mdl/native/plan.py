@@ -12,7 +12,7 @@ import numpy as np
 from kneron_mdl.core.errors import InputError
 from kneron_mdl.native.library import KernelSet, functions
 
-MAX_CHUNK = 112  # pixels of a task: whole tiles of 4 or 7, whose sums stay in the first cache
+MAX_CHUNK = 112  # pixels of a task: whole tiles, whose sums stay in the first cache
 LOOK_UP_CHANNELS = 4  # a look-up's tables are filled up to a multiple of this
 ALIGNMENT = 64
 WIDEST_TAP = 32  # bytes; a diagonal one, for two vectors

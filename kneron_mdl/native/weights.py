@@ -40,7 +40,7 @@ def pack(
     vectors, blocks = -(-len(weights) // lanes), len(taps.block_ends)
     most_taps = len(taps.offsets) * (2 if limit else 1)  # pages that stay unused cost nothing
     packed = aligned_bytes(vectors * (most_taps + blocks) * lanes * 4, zeroed=False)
-    program = np.empty(vectors * (most_taps + 2 * blocks + 1), np.int32)
+    program = np.empty(vectors * (most_taps + 3 * blocks + 1), np.int32)
     units = np.zeros((vectors, 4), np.int64)
     arrays = weights, taps.columns, taps.offsets, taps.block_ends, starts, units, program, packed
     sizes = *weights.shape, blocks, lanes, 4 // taps.columns.shape[1], widest

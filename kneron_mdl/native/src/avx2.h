@@ -6,7 +6,7 @@
 #include "compiler.h"
 
 #define LANES 8
-#define TILE_PIXELS 4
+#define TILE_PIXELS (SATURATING_BYTES ? 4 : 6) /* VNNI needs no registers for partial sums */
 
 typedef __m256i vec;
 

@@ -80,6 +80,29 @@ INLINE void add_taps(tile_sums sums, const char *const *pixel, const int32_t *of
     }
 }
 
+INLINE void add_four_taps(tile_sums sums, const char *const *pixel, const int32_t *offsets,
+                          const char *weights, int width)
+{
+#if SATURATING_BYTES
+    vec first[2];
+    EACH_VECTOR first[v] = load(weights + v * VECTOR_BYTES);
+    EACH_PIXEL {
+        vec halves[2];
+        UNROLLED for (int n = 0; n < 4; n++) {
+            const vec x = splat(read_int32(pixel[p] + offsets[n]));
+            EACH_VECTOR {
+                const char *w = weights + (n * width + v) * VECTOR_BYTES;
+                halves[v] = n ? accumulate_halves(halves[v], multiply_stored(x, w))
+                              : multiply_bytes(x, first[v]);
+            }
+        }
+        EACH_VECTOR sums[p][v] = accumulate(sums[p][v], widen_pairs(halves[v]));
+    }
+#else
+    (void)sums, (void)pixel, (void)offsets, (void)weights, (void)width;
+#endif
+}
+
 INLINE void narrow(tile_sums sums, const int32_t *table, int width)
 {
     table = (const int32_t *)opaque((const char *)table);
@@ -151,11 +174,24 @@ INLINE void sum_tile(const filter *f, const char *const *windows, vec *tiles, co
         EACH_SUM tiles[v * TILE_SIZE + p] = splat(0);
     }
     for (;;) {
-        const int32_t *pairs_end = program + program[0], *end = program + program[1];
+        const int32_t *fours_end = program + program[FOURS_END];
+        const int32_t *pairs_end = program + program[PAIRS_END], *end = program + program[BLOCK_END];
         weights += width * VECTOR_BYTES;
-        for (program += 2; program < pairs_end; program += 2) {
+        for (program += BLOCK_HEAD; SATURATING_BYTES && form == BYTES && program < fours_end;) {
             PREFETCH(ahead);
-            add_taps(sums, pixel, program, weights, 2, form, width);
+            add_four_taps(sums, pixel, program, weights, width);
+            ahead = (uintptr_t)opaque((const char *)(ahead + 2 * pace));
+            weights = opaque(weights + 4 * width * VECTOR_BYTES);
+            program = (const int32_t *)opaque((const char *)(program + 4));
+        }
+        for (; program < pairs_end; program += 2) {
+            PREFETCH(ahead);
+            if (SATURATING_BYTES || LANES != 8) {
+                add_taps(sums, pixel, program, weights, 2, form, width);
+            } else { /* with too few registers for the weights of two */
+                add_taps(sums, pixel, program, weights, 1, form, width);
+                add_taps(sums, pixel, program + 1, weights + width * VECTOR_BYTES, 1, form, width);
+            }
             ahead = (uintptr_t)opaque((const char *)(ahead + pace));
             weights = opaque(weights + 2 * width * VECTOR_BYTES);
         }
@@ -253,11 +289,16 @@ KERNEL void convolve(const km_step *step, char *const *memory, const km_task *ta
     }
 }
 
-/* The units of dense and wide steps are single vectors. This passes over one block of such a unit. */
+/* The units of dense and wide steps are single vectors. `place` is a tap's in its block. */
+INLINE const char *tap_weights(const filter *f, int64_t place)
+{
+    return f->weights + (1 + place - BLOCK_HEAD) * VECTOR_BYTES;
+}
+
 INLINE void skip_block(filter *f)
 {
-    f->weights += (f->program[1] - 1) * VECTOR_BYTES;
-    f->program += f->program[1];
+    f->weights = tap_weights(f, f->program[BLOCK_END]);
+    f->program += f->program[BLOCK_END];
 }
 
 /* A dense layer's result has one pixel for each part, which is the sum of one block. Fetching the
@@ -272,8 +313,8 @@ KERNEL void dense(const km_step *step, char *const *memory, const km_task *task,
         if (part < task->first)
             continue;
         vec sum = load(f.weights), other = splat(0); /* two in turn, as a product takes long */
-        for (int64_t i = 2; i < f.program[1]; i++) {
-            const char *weights = f.weights + (i - 1) * VECTOR_BYTES;
+        for (int64_t i = BLOCK_HEAD; i < f.program[BLOCK_END]; i++) {
+            const char *weights = tap_weights(&f, i);
             PREFETCH((uintptr_t)weights + 4096);
             const vec more = dot(other, splat(read_int32(source + f.program[i])), load(weights), form);
             other = sum;

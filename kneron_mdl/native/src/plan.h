@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define KM_INTERFACE 4 /* changes whenever a record or a table's layout does */
+#define KM_INTERFACE 5 /* changes whenever a record or a table's layout does */
 #define KM_MAX_CHUNK 112
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
@@ -67,6 +67,9 @@ enum {
 /* What a kernel reads at a time: four int8 or two int16 for all lanes, or one int8 for each.
  * The 3x3 depthwise kernel may also raise its int8 by 128. */
 enum { BYTES, WORDS, DIAGONALS, RAISED_BYTES };
+
+/* The start of each block of a program; see weights.c. */
+enum { FOURS_END, PAIRS_END, BLOCK_END, BLOCK_HEAD };
 
 /* For each vector of a layer's channels: the unit that starts there, if `width` is not 0. */
 typedef struct {

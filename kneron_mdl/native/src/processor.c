@@ -68,11 +68,13 @@ KM_EXPORT const km_kernels *km_instruction_set(int index)
 #ifdef KM_VNNI
     if (wide && has_vnni(1))
         usable[count++] = &km_avx512vnni;
-    if (narrow && has_vnni(0))
-        usable[count++] = &km_avxvnni;
 #endif
     if (wide)
         usable[count++] = &km_avx512;
+#ifdef KM_VNNI
+    if (narrow && has_vnni(0))
+        usable[count++] = &km_avxvnni;
+#endif
     if (narrow)
         usable[count++] = &km_avx2;
 #endif

@@ -36,9 +36,9 @@ KERNEL void global_total(const km_step *step, char *const *memory, int64_t vecto
 INLINE int64_t wide_block(const filter *f, const char *window, int lane)
 {
     int64_t sum = 0;
-    for (int64_t i = 2; i < f->program[1]; i++) {
+    for (int64_t i = BLOCK_HEAD; i < f->program[BLOCK_END]; i++) {
         const int16_t *x = (const int16_t *)(window + f->program[i]);
-        const int16_t *w = (const int16_t *)(f->weights + (i - 1) * VECTOR_BYTES) + 2 * lane;
+        const int16_t *w = (const int16_t *)tap_weights(f, i) + 2 * lane;
         sum += x[0] * w[0] + x[1] * w[1];
     }
     return sum;

@@ -3,13 +3,14 @@
  * A tap is four bytes of input at a fixed offset from a window's first byte, and a vector of weights
  * for each vector of the unit. A unit's program lists its blocks and ends with 0. A block is
  *
- *     where its pairs of taps end, where it ends, the offsets of those pairs, those of single taps
+ *     where its fours of taps end, where its pairs end, where it ends, and each tap's offset
  *
  * and its weights are what its sums start from, then those of the taps. Taps and blocks of zeros are
  * left out, which makes shuffles, dilated kernels and filled-up groups cheap.
  *
  * The x86 byte product adds neighbouring products in 16 bits and saturates. So a tap whose weights
- * would allow that is split in two, and taps are paired only where their sum fits 16 bits too. */
+ * would allow that is split in two, and taps share one widening to 32 bits, in pairs or fours,
+ * only where their sum fits 16 bits too. */
 #include <stdlib.h>
 
 #include "plan.h"
@@ -39,17 +40,23 @@ typedef struct {
 
 typedef struct {
     uint32_t lane[MAX_LANES];
-    int16_t positive[2 * MAX_LANES], negative[2 * MAX_LANES]; /* sums over two bytes */
     int32_t offset;
 } tap;
+
+/* Taps that are added up in 16 bits. */
+typedef struct {
+    int16_t positive[2 * MAX_LANES], negative[2 * MAX_LANES]; /* sums of their weights */
+    const tap *member[4];
+} chain;
 
 typedef struct {
     km_packing *job;
     int64_t first, lanes; /* the unit's channels */
     int32_t *program;
     uint32_t *packed;
-    tap *singles;
-    int64_t single_count;
+    tap *taps; /* of one block */
+    chain *chains;
+    int64_t tap_count;
 } writer;
 
 static int gather(const writer *w, int64_t number, tap *t)
@@ -81,22 +88,23 @@ static int gather(const writer *w, int64_t number, tap *t)
     return any != 0;
 }
 
-static void measure(tap *t, int64_t lanes)
+static void measure(const tap *t, int64_t lanes, chain *c)
 {
     int16_t pairs[2 * MAX_LANES];
     memcpy(pairs, t->lane, sizeof pairs);
     for (int64_t i = 0; i < 2 * lanes; i++) {
         const int16_t a = (int8_t)pairs[i], b = (int16_t)(pairs[i] >> 8);
-        t->positive[i] = (int16_t)((a > 0 ? a : 0) + (b > 0 ? b : 0));
-        t->negative[i] = (int16_t)(t->positive[i] - a - b);
+        c->positive[i] = (int16_t)((a > 0 ? a : 0) + (b > 0 ? b : 0));
+        c->negative[i] = (int16_t)(c->positive[i] - a - b);
     }
+    c->member[0] = t;
 }
 
-static int fit(const writer *w, const tap *a, const tap *b)
+static int fit(const writer *w, const chain *a, const chain *b)
 {
     const int16_t limit = (int16_t)w->job->limit;
     int16_t room = 0;
-    for (int64_t i = 0; i < (limit ? 2 * w->lanes : 0); i++)
+    for (int64_t i = 0; i < 2 * w->lanes; i++)
         room |= (int16_t)(limit - a->positive[i] - b->positive[i]) |
                 (int16_t)(limit - a->negative[i] - b->negative[i]);
     return room >= 0;
@@ -113,48 +121,85 @@ static void emit(writer *w, const tap *t)
     w->packed += w->lanes;
 }
 
-/* Pairs the tap that stands after the singles with one of them, or makes it one. */
-static void place(writer *w)
+static void emit_chains(writer *w, const chain *chains, int64_t count, int size)
 {
-    tap *t = w->singles + w->single_count;
-    for (int64_t back = 1; back <= PARTNERS_TRIED && back <= w->single_count; back++)
-        if (fit(w, t - back, t)) {
-            emit(w, t - back);
-            emit(w, t);
-            if (back > 1)
-                t[-back] = t[-1];
-            w->single_count--;
-            return;
+    for (int64_t i = 0; i < count * size; i++)
+        emit(w, chains[i / size].member[i % size]);
+}
+
+/* Joins chains of `size` taps in twos, into `joined`. Returns how many stay as they are. */
+static int64_t join(const writer *w, chain *chains, int64_t count, int size, chain *joined)
+{
+    int64_t left = 0;
+    for (const chain *next = chains; next < chains + count; next++) {
+        int64_t back = 1;
+        while (back <= PARTNERS_TRIED && back <= left && !fit(w, chains + left - back, next))
+            back++;
+        if (back > PARTNERS_TRIED || back > left) {
+            memmove(chains + left++, next, sizeof *next);
+            continue;
         }
-    w->single_count++;
+        chain *partner = chains + left - back;
+        for (int64_t i = 0; i < 2 * w->lanes; i++) {
+            joined->positive[i] = (int16_t)(partner->positive[i] + next->positive[i]);
+            joined->negative[i] = (int16_t)(partner->negative[i] + next->negative[i]);
+        }
+        for (int i = 0; i < size; i++) {
+            joined->member[i] = partner->member[i];
+            joined->member[size + i] = next->member[i];
+        }
+        joined++;
+        if (back > 1)
+            *partner = chains[left - 1];
+        left--;
+    }
+    return left;
+}
+
+/* Writes the block's taps, and the three ends at its `head`. */
+static void write_taps(writer *w, int32_t *head)
+{
+    const int64_t count = w->tap_count;
+    int64_t fours = 0, singles = count % 2;
+    if (w->job->limit) {
+        chain *pairs = w->chains + count, *longest = pairs + count / 2;
+        singles = join(w, w->chains, count, 1, pairs);
+        const int64_t paired = (count - singles) / 2, left = join(w, pairs, paired, 2, longest);
+        emit_chains(w, longest, fours = (paired - left) / 2, 4);
+        emit_chains(w, pairs, left, 2);
+        emit_chains(w, w->chains, singles, 1);
+    }
+    for (int64_t i = 0; i < count && !w->job->limit; i++)
+        emit(w, w->taps + i);
+    head[FOURS_END] = (int32_t)(BLOCK_HEAD + 4 * fours);
+    head[PAIRS_END] = (int32_t)(BLOCK_HEAD + count - singles);
+    head[BLOCK_END] = (int32_t)(BLOCK_HEAD + count);
 }
 
 static void add_tap(writer *w, int64_t number, int32_t group_offset, uint32_t *start)
 {
-    static const tap nothing;
+    static const chain nothing;
     const km_packing *job = w->job;
-    tap *t = w->singles + w->single_count;
+    tap *t = w->taps + w->tap_count;
+    chain *c = w->chains + (job->limit ? w->tap_count : 0);
     if (!gather(w, number, t))
         return;
+    w->tap_count++;
     t->offset = job->tap_offsets[number] + group_offset;
     if (job->limit || job->raised_by)
-        measure(t, w->lanes);
+        measure(t, w->lanes, c);
     for (int64_t i = 0; i < (job->raised_by ? w->lanes : 0); i++) {
-        const int16_t *up = t->positive + 2 * i, *down = t->negative + 2 * i;
+        const int16_t *up = c->positive + 2 * i, *down = c->negative + 2 * i;
         start[i] -= (uint32_t)(job->raised_by * (up[0] + up[1] - down[0] - down[1]));
     }
-    if (fit(w, t, &nothing)) {
-        place(w);
+    if (!job->limit || fit(w, c, &nothing))
         return;
-    }
-    const tap whole = *t;
+    t[1] = t[0];
+    w->tap_count++;
     for (int half = 0; half < 2; half++) { /* with every other weight 0, nothing can saturate */
-        t = w->singles + w->single_count;
-        *t = whole;
         for (int64_t i = 0; i < w->lanes; i++)
-            t->lane[i] &= 0x00FF00FFu << 8 * half;
-        measure(t, w->lanes);
-        place(w);
+            t[half].lane[i] &= 0x00FF00FFu << 8 * half;
+        measure(t + half, w->lanes, c + half);
     }
 }
 
@@ -172,15 +217,12 @@ static void write_unit(writer *w, int32_t group_offset)
     for (int64_t block = 0, number = 0; block < job->blocks; block++) {
         int32_t *head = w->program;
         uint32_t *start = memset(w->packed, 0, (size_t)w->lanes * 4);
-        w->program += 2;
+        w->program += BLOCK_HEAD;
         w->packed += w->lanes;
-        for (w->single_count = 0; number < job->block_ends[block]; number++)
+        for (w->tap_count = 0; number < job->block_ends[block]; number++)
             add_tap(w, number, group_offset, start);
-        head[0] = (int32_t)(w->program - head);
-        for (int64_t i = 0; i < w->single_count; i++)
-            emit(w, w->singles + i);
-        head[1] = (int32_t)(w->program - head);
-        if (head[1] == 2 && !job->keeps_blocks && (last_start || block + 1 < job->blocks)) {
+        write_taps(w, head);
+        if (!w->tap_count && !job->keeps_blocks && (last_start || block + 1 < job->blocks)) {
             w->program = head;
             w->packed = start;
         } else {
@@ -200,11 +242,12 @@ KM_EXPORT int64_t km_pack(km_packing *job)
     for (int64_t block = 1; block < job->blocks; block++)
         if (job->block_ends[block] - job->block_ends[block - 1] > longest)
             longest = job->block_ends[block] - job->block_ends[block - 1];
-    writer w = {job, 0, 0, job->program, (uint32_t *)job->packed, NULL, 0};
-    if (!(w.singles = malloc((size_t)(2 * longest + 1) * sizeof(tap))))
-        return -1;
+    const size_t most = (size_t)(2 * longest + 1);
+    writer w = {job, 0, 0, job->program, (uint32_t *)job->packed, malloc(most * sizeof(tap)),
+                malloc((job->limit ? 2 * most : 1) * sizeof(chain)), 0};
+    const int has_memory = w.taps && w.chains;
     const int64_t vectors = (job->channels + job->lanes - 1) / job->lanes;
-    for (int64_t vector = 0; vector < vectors;) {
+    for (int64_t vector = 0; vector < vectors && has_memory;) {
         const int64_t group = vector / job->group_vectors;
         const int alone = vector + 1 == vectors || (vector + 1) % job->group_vectors == 0;
         km_unit *unit = job->units + vector;
@@ -217,6 +260,7 @@ KM_EXPORT int64_t km_pack(km_packing *job)
         unit->weight_bytes = (char *)w.packed - job->packed - unit->weights;
         vector += unit->width;
     }
-    free(w.singles);
-    return (char *)w.packed - job->packed;
+    free(w.taps);
+    free(w.chains);
+    return has_memory ? (char *)w.packed - job->packed : -1;
 }

@@ -27,6 +27,17 @@ INLINE vec accumulate(vec sum, vec more)
 #if SATURATING_BYTES
 INLINE vec widen_pairs(vec pairs) { return multiply_words(pairs, splat(0x10001)); }
 
+/* In the order given, which needs fewer registers than a tree. */
+INLINE vec accumulate_halves(vec sum, vec more)
+{
+#if SPELLED_OUT
+    __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(more));
+    return sum;
+#else
+    return add_halves(sum, more);
+#endif
+}
+
 INLINE vec multiply_stored(vec x, const char *w)
 {
 #if SPELLED_OUT && LANES == 8
