@@ -1,5 +1,6 @@
 """Builds the optional C library. The package's metadata is in setup.cfg."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -19,7 +20,18 @@ class BuildLibrary(build_ext):
             flags = ["-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden", "-pthread"]
             extension.extra_compile_args = flags
             extension.extra_link_args = ["-pthread"]
+            self._compile_side_by_side()
         super().build_extension(extension)
+
+    def _compile_side_by_side(self) -> None:
+        """Each instruction set takes some seconds, and setuptools compiles one file at a time."""
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda path: compile_files([path], **options)[0], sources))
+
+        self.compiler.compile = compile_each
 
 
 setup(

@@ -40,7 +40,7 @@ class Buffers:
         buffer = self._free.pop() if self._free else self._new_space()
         pitches = columns * pitch, pitch, element_bytes
         tensor = BufferTensor(buffer, SLACK_BYTES, element_bytes, rows, columns, channels, *pitches)
-        self._reserve(tensor, 2 * pitch)  # a view may be read for a whole pitch
+        self._reserve(tensor, 2 * pitch + 2 * CHANNEL_MULTIPLE)  # views are read in whole vectors
         return tensor
 
     def planes(self, shape: tuple[int, ...], element_bytes: int) -> BufferTensor:

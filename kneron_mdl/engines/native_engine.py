@@ -6,6 +6,7 @@ import numpy as np
 
 from kneron_mdl.engines.base import Engine
 from kneron_mdl.engines.look_ups import with_look_ups
+from kneron_mdl.engines.moves import with_plain_moves
 from kneron_mdl.engines.planner import Planner
 from kneron_mdl.graph import Graph, multiply_accumulates
 from kneron_mdl.native.library import instruction_set
@@ -33,9 +34,10 @@ class NativeEngine(Engine):
         super().__init__(graph, threads)
         kernels = instruction_set()
         self.threads = min(threads or default_threads(graph), MAX_THREADS)
-        planned, origins = graph, list(range(len(graph.layers)))
+        planned, origins = with_plain_moves(graph)
         if tabulates:
-            planned, origins = with_look_ups(graph, _run_layer_by_layer)
+            planned, kept = with_look_ups(planned, _run_layer_by_layer)
+            origins = [origins[index] for index in kept]
         planner = Planner(planned, kernels, self.threads)
         buffers = planner.memory.allocate()
 

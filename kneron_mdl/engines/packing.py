@@ -3,7 +3,8 @@
 A kernel reads a *tap* at a time: four bytes of input, which it multiplies by one vector of weights.
 Any grouping of inputs into blocks can be written as a list of taps, with zero weights for the bytes
 of a tap that belong to another block or to no channel. In a *diagonal* tap each output reads a byte
-of its own instead, which suits depthwise kernels and the sparse matrices that add up ramps.
+of its own instead, which suits the sparse matrices that add up ramps. For a large depthwise kernel
+the input is first *spread*, so that each output finds three columns of its channel side by side.
 """
 
 import math
@@ -20,6 +21,7 @@ from kneron_mdl.native.weights import PackedWeights, Taps, pack
 MOST_SPLIT_TAPS = 0.2  # beyond this share, widening a signed input is quicker than raising it
 SPARSE_SHARE = 0.13  # of weights that are not 0; above it, nearly every tap has some
 SAMPLED_OUTPUTS = 32  # the rest of a sparse matrix has the same pattern
+SPREAD_COLUMNS = 3
 DIAGONAL_COST = 1.5  # in ordinary taps; between the figures with VNNI and without
 
 
@@ -55,7 +57,10 @@ def choose_reading(
     if element_bytes == 2 or not head.fits_int32:
         return Reading(Form.WORDS, 0, widest)
     if isinstance(layer, Conv) and layer.is_depthwise:
-        return Reading(Form.DIAGONALS)
+        has_vnni = kernels.unsigned_bytes and not kernels.saturating_bytes  # quick enough as it is
+        if layer.kernel[1] < SPREAD_COLUMNS or layer.strides[1] > 1 or has_vnni:
+            return Reading(Form.DIAGONALS)
+        return Reading(Form.OWN_BYTES, max(-low, 0) * kernels.unsigned_bytes)
     if isinstance(layer, Conv) and layer.groups == 1 and _is_sparse(head.weights):
         diagonal, alone, shared = _sparse_costs(head, layer, places, kernels.lanes)
         is_thin = np.count_nonzero(head.weights) < SPARSE_SHARE * head.weights.size
@@ -107,6 +112,8 @@ def pack_filter(
     layer, lanes = head.layer, kernels.lanes
     if isinstance(layer, Conv) and reading.form == Form.DIAGONALS:
         taps = _diagonal_taps(head, layer, source, places, lanes)
+    elif isinstance(layer, Conv) and reading.form == Form.OWN_BYTES:
+        taps = _spread_taps(head, layer, source, lanes)
     else:
         taps = _ordinary_taps(head, source, places, lanes)
     starts = np.zeros((3, len(offset)), np.int32)  # for each block, the first, and the last
@@ -116,7 +123,7 @@ def pack_filter(
     else:
         starts[0] = offset
     limit = 0
-    if kernels.saturating_bytes and reading.form == Form.BYTES:
+    if kernels.saturating_bytes and reading.form in (Form.BYTES, Form.OWN_BYTES):
         limit = 32767 // max(max(head.input_range[1], 0) + reading.raised_by, 2)
     keeps_blocks = not isinstance(layer, Conv)
     return pack(taps, starts, lanes, reading.widest, reading.raised_by, limit, keeps_blocks)
@@ -189,6 +196,16 @@ def _diagonal_taps(
     by_tap = np.full((len(offsets), 2), -1, np.int32)
     by_tap[:, 0] = order
     return Taps(weights, by_tap, offsets, block_ends, 2, 2 * lanes)
+
+
+def _spread_taps(head: WeightedSums, layer: Conv, source: BufferTensor, lanes: int) -> Taps:
+    row, column = np.divmod(np.arange(math.prod(layer.kernel)), layer.kernel[1])
+    element = column % SPREAD_COLUMNS
+    starts = row * source.row_pitch + (column - element) * source.pixel_pitch
+    offsets, block_ends, tap_of = _numbered(head.block_of, starts, head.blocks)
+    by_tap = np.full((len(offsets), 4), -1, np.int32)
+    by_tap[tap_of, element] = np.arange(len(tap_of))
+    return Taps(head.weights, by_tap, offsets, block_ends, 2, 8 * lanes)
 
 
 def _numbered(block_of: np.ndarray, starts: np.ndarray, blocks: int) -> tuple[np.ndarray, ...]:

@@ -100,11 +100,16 @@ class Placement:
         if not _adjacent(starts, sizes):
             runs = map(np.arange, starts, map(sum, zip(starts, sizes, strict=True)))
             self.places[node.output] = np.concatenate(list(runs)) - first
-        return [
-            (part, channels_of(whole, start - first, part.channels))
-            for name, part, start in zip(node.inputs, parts, starts, strict=True)
-            if self._homes.get(name) != (owner, start)
-        ]
+        copies = []
+        for name, part, start in zip(node.inputs, parts, starts, strict=True):
+            if self._homes.get(name) != (owner, start):
+                # Whole vectors are quicker, and what follows them is a gap or is copied later.
+                count = part.channels
+                count += 0 if start % CHANNEL_MULTIPLE else -count % CHANNEL_MULTIPLE
+                copies.append(
+                    (channels_of(part, 0, count), channels_of(whole, start - first, count))
+                )
+        return copies
 
     def release(self, name: str) -> None:
         self._let_go(self.tensors.pop(name))

@@ -31,6 +31,7 @@ from kneron_mdl.native.plan import (
     LOOK_UP_CHANNELS,
     SLACK_BYTES,
     BufferTensor,
+    Form,
     KernelStep,
     OpKind,
     StepKind,
@@ -214,6 +215,14 @@ class Planner:
             kind = StepKind.DENSE if head.fits_int32 else StepKind.WIDE_DENSE
             pads, strides = (0, 0, 0, 0), (0, 0)
         padded = self._pad(source, pads, reading)
+        if reading.form == Form.OWN_BYTES:
+            narrow, padded = (
+                padded,
+                memory.pixels((padded.channels, padded.rows, padded.columns), 4),
+            )
+            self._emit(StepKind.SPREAD, narrow, padded)
+            if narrow is not source:
+                memory.release(narrow)
         offset, steps = take_offset(head, node.steps)
         packed = packing.pack_filter(head, padded, places, reading, offset, kernels)
         self._emit(

@@ -76,13 +76,14 @@ class StepKind(IntEnum):
     RESAMPLE = 2
     GATHER = 3
     LOOK_UP = 4
-    FINISH = 5
-    TOTAL = 6
-    CONV = 7
-    DEPTHWISE = 8
-    DENSE = 9
-    WIDE_CONV = 10
-    WIDE_DENSE = 11
+    SPREAD = 5
+    FINISH = 6
+    TOTAL = 7
+    CONV = 8
+    DEPTHWISE = 9
+    DENSE = 10
+    WIDE_CONV = 11
+    WIDE_DENSE = 12
 
 
 WHOLE_ROWS = (StepKind.COPY, StepKind.MAX_POOL, StepKind.RESAMPLE, StepKind.GATHER)  # their tasks
@@ -94,7 +95,8 @@ class Form(IntEnum):
     BYTES = 0
     WORDS = 1
     DIAGONALS = 2
-    RAISED_BYTES = 3
+    OWN_BYTES = 3
+    RAISED_BYTES = 4
 
 
 class KernelStep(NamedTuple):

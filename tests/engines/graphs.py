@@ -10,6 +10,7 @@ from kneron_mdl.graph import (
     Add,
     Concat,
     Conv,
+    FixedFinish,
     PadChannels,
     Rearrange,
     Resample,
@@ -18,7 +19,17 @@ from kneron_mdl.graph import (
 )
 from tests.graphs import CHANNELS, KINDS, _Draft, seeds
 
-MORE_KINDS = ("weighted_add", "resample", "pad", "rearrange", "sparse", "ramps", "branches")
+MORE_KINDS = (
+    "weighted_add",
+    "resample",
+    "pad",
+    "rearrange",
+    "sparse",
+    "ramps",
+    "branches",
+    "moves",
+    "large_depthwise",
+)
 
 
 class _FullDraft(_Draft):
@@ -80,6 +91,29 @@ class _FullDraft(_Draft):
             parts.append(self.pointwise(whole, self.matrix(whole)))
         return self.add(Concat, [*parts, *self.pick((), (parts[0],))])
 
+    def moves(self, source):
+        """Convolutions that copy runs of channels, or all but do."""
+        for _ in range(self.pick(1, 3)):
+            source = self.add(Concat, [source, self.partner(source, slice(2, None))])
+            channels, rows = self.values[source].shape[1], []
+            for _ in range(self.pick(1, 2, 3)):
+                first = int(self.rng.integers(channels))
+                run = np.eye(channels, dtype=np.int8)[first : first + self.pick(8, 16, 21)]
+                rows.append(run * self.pick(16, 16, 16, 16, 0, 15))
+            weights = np.vstack(rows)[..., None, None]
+            finish = FixedFinish.neutral(len(weights))
+            finish = replace(finish, sum_shift=finish.bias - 4)
+            source = self.add(Conv, [source], weights, finish, block_channels=16)
+        return source
+
+    def large_depthwise(self, source, channels):
+        size = self.pick(5, 7, 4)
+        weights, typical = self.weights(source, (channels, 1, size, size))
+        thirds = np.arange(size, dtype=np.int32) // 3
+        passes = self.pick(None, 1) and thirds[:, None] * (thirds[-1] + 1) + thirds
+        finish, pads = self.finish(channels, typical, 1, False), (size // 2,) * 4
+        return self.add(Conv, [source], weights, finish, (1, 1), pads, channels, None, passes)
+
     def matrix(self, source):
         shape = self.pick(3, 16, 24, 33), self.values[source].shape[1]
         return self.rng.integers(-128, 128, shape, np.int8)
@@ -101,9 +135,9 @@ class _FullDraft(_Draft):
             inputs = [source, self.partner(source, slice(0))][: self.pick(1, 2)]
             size = sum(math.prod(self.values[name].shape) for name in inputs)
             return self.add(Rearrange, inputs, integers(-1, size, (1, self.pick(2, 17), 5, 3)))
-        if kind == "branches":
-            return self.branches(source)
-        if kind in ("sparse", "ramps"):
+        if kind in ("branches", "moves"):
+            return getattr(self, kind)(source)
+        if kind in ("sparse", "ramps", "large_depthwise"):
             return getattr(self, kind)(source, channels)
         return super().layer(source, kind)
 

@@ -56,6 +56,17 @@ def test_joining_and_slicing_channels_copies_nothing(steps_of):
     assert steps_of(graph)[-5:] == [StepKind.CONV] * 5
 
 
+def test_a_convolution_that_takes_a_range_of_channels_is_a_view(steps_of):
+    copying = 16 * np.eye(24, dtype=np.int8)
+    layers = [
+        pointwise("a", "x", noise(24, 24), low=0),
+        pointwise("b", "a", copying[3:20], sum_shift=-4),
+        pointwise("c", "b", copying[2:11, :17], sum_shift=-4),
+        pointwise("y", "c", noise(8, 9)),
+    ]
+    assert steps_of(build_graph(X, layers, ["y"])).count(StepKind.CONV) == 2
+
+
 @pytest.mark.parametrize("as_depthwise", [False, True])
 def test_ramps_are_one_look_up(steps_of, as_depthwise):
     layers = []

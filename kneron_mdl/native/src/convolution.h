@@ -41,20 +41,25 @@ typedef vec tile_sums[TILE_PIXELS][2];
 #define EACH_PIXEL UNROLLED for (int p = 0; p < TILE_PIXELS; p++)
 #define EACH_SUM EACH_PIXEL EACH_VECTOR
 
+#define OF_BYTES(form) ((form) == BYTES || (form) == OWN_BYTES)
+#define IS_OWN(form) ((form) == DIAGONALS || (form) == OWN_BYTES)
+
 INLINE vec tap_input(const char *p, int v, int form)
 {
+    if (form == OWN_BYTES)
+        return load(p + v * VECTOR_BYTES);
     return form == DIAGONALS ? load_bytes(p + v * LANES) : splat(read_int32(p));
 }
 
 INLINE vec dot(vec sum, vec x, vec w, int form)
 {
-    return form == BYTES ? dot_bytes(sum, x, w) : dot_words(sum, x, w);
+    return OF_BYTES(form) ? dot_bytes(sum, x, w) : dot_words(sum, x, w);
 }
 
 INLINE vec dot_twice(vec sum, vec x, vec w, vec y, const char *next, int form)
 {
 #if SATURATING_BYTES
-    if (form == BYTES) /* two taps share the widening to 32 bits */
+    if (OF_BYTES(form)) /* two taps share the widening to 32 bits */
         return accumulate(sum, widen_pairs(add_halves(multiply_bytes(x, w), multiply_stored(y, next))));
 #endif
     return dot(dot(sum, x, w, form), y, load(next), form);
@@ -69,7 +74,7 @@ INLINE void add_taps(tile_sums sums, const char *const *pixel, const int32_t *of
     EACH_PIXEL {
         vec x = tap_input(pixel[p] + first, 0, form), y = tap_input(pixel[p] + second, 0, form);
         EACH_VECTOR {
-            if (form == DIAGONALS) {
+            if (IS_OWN(form)) {
                 x = tap_input(pixel[p] + first, v, form);
                 y = tap_input(pixel[p] + second, v, form);
             }
@@ -81,7 +86,7 @@ INLINE void add_taps(tile_sums sums, const char *const *pixel, const int32_t *of
 }
 
 INLINE void add_four_taps(tile_sums sums, const char *const *pixel, const int32_t *offsets,
-                          const char *weights, int width)
+                          const char *weights, int form, int width)
 {
 #if SATURATING_BYTES
     vec first[2];
@@ -89,8 +94,10 @@ INLINE void add_four_taps(tile_sums sums, const char *const *pixel, const int32_
     EACH_PIXEL {
         vec halves[2];
         UNROLLED for (int n = 0; n < 4; n++) {
-            const vec x = splat(read_int32(pixel[p] + offsets[n]));
+            vec x = tap_input(pixel[p] + offsets[n], 0, form);
             EACH_VECTOR {
+                if (IS_OWN(form))
+                    x = tap_input(pixel[p] + offsets[n], v, form);
                 const char *w = weights + (n * width + v) * VECTOR_BYTES;
                 halves[v] = n ? accumulate_halves(halves[v], multiply_stored(x, w))
                               : multiply_bytes(x, first[v]);
@@ -99,7 +106,7 @@ INLINE void add_four_taps(tile_sums sums, const char *const *pixel, const int32_
         EACH_VECTOR sums[p][v] = accumulate(sums[p][v], widen_pairs(halves[v]));
     }
 #else
-    (void)sums, (void)pixel, (void)offsets, (void)weights, (void)width;
+    (void)sums, (void)pixel, (void)offsets, (void)weights, (void)form, (void)width;
 #endif
 }
 
@@ -177,9 +184,9 @@ INLINE void sum_tile(const filter *f, const char *const *windows, vec *tiles, co
         const int32_t *fours_end = program + program[FOURS_END];
         const int32_t *pairs_end = program + program[PAIRS_END], *end = program + program[BLOCK_END];
         weights += width * VECTOR_BYTES;
-        for (program += BLOCK_HEAD; SATURATING_BYTES && form == BYTES && program < fours_end;) {
+        for (program += BLOCK_HEAD; SATURATING_BYTES && OF_BYTES(form) && program < fours_end;) {
             PREFETCH(ahead);
-            add_four_taps(sums, pixel, program, weights, width);
+            add_four_taps(sums, pixel, program, weights, form, width);
             ahead = (uintptr_t)opaque((const char *)(ahead + 2 * pace));
             weights = opaque(weights + 4 * width * VECTOR_BYTES);
             program = (const int32_t *)opaque((const char *)(program + 4));
@@ -251,8 +258,15 @@ typedef void tile_kernel(const filter *, const char *const *, int64_t, vec *, co
 TILE_KERNELS(BYTES)
 TILE_KERNELS(WORDS)
 TILE_KERNELS(DIAGONALS)
-static tile_kernel *const tile_kernels[3][2] = {
-    {sum_BYTES_1, sum_BYTES_2}, {sum_WORDS_1, sum_WORDS_2}, {sum_DIAGONALS_1, sum_DIAGONALS_2}};
+#if UNSIGNED_BYTES && !SATURATING_BYTES /* packing.py spreads nothing for VNNI */
+#define sum_OWN_BYTES_1 NULL
+#define sum_OWN_BYTES_2 NULL
+#else
+TILE_KERNELS(OWN_BYTES)
+#endif
+static tile_kernel *const tile_kernels[4][2] = {
+    {sum_BYTES_1, sum_BYTES_2}, {sum_WORDS_1, sum_WORDS_2}, {sum_DIAGONALS_1, sum_DIAGONALS_2},
+    {sum_OWN_BYTES_1, sum_OWN_BYTES_2}};
 
 /* The first byte of each pixel's window. The last is repeated, to fill a tile. */
 INLINE void find_windows(const km_step *step, char *const *memory, const km_task *task,

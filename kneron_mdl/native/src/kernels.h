@@ -58,6 +58,8 @@ KERNEL void run_task(const km_step *step, char *const *memory, const km_task *ta
         look_up(step, memory, task);
     } else if (step->kind == STEP_GATHER) {
         gather(step, memory);
+    } else if (step->kind == STEP_SPREAD) {
+        spread(step, memory, task);
     } else if (step->kind == STEP_CONV) {
         convolve(step, memory, task);
     } else {

@@ -58,6 +58,11 @@ INLINE void copy_pixels(char *to, const char *from, int64_t count, const km_tens
                 else
                     copy_run(to + 2 * c, from + 2 * c, 16, 2, 2, 0);
             }
+    } else if (adjacent && in.channels >= 8 && out.element_bytes == 1) {
+        for (int64_t x = 0; x < count; x++, to += out.pixel_pitch, from += in.pixel_pitch) {
+            copy_run(to, from, 8, 1, 1, raise);
+            copy_run(to + in.channels - 8, from + in.channels - 8, 8, 1, 1, raise);
+        }
     } else if (adjacent && in.channels > 4) {
         for (int64_t x = 0; x < count; x++)
             copy_run(to + x * out.pixel_pitch, from + x * in.pixel_pitch, in.channels,
@@ -157,6 +162,31 @@ KERNEL void gather(const km_step *step, char *const *memory)
     char *to = first_byte(&step->result, memory);
     for (const int64_t bytes = step->result.element_bytes; pair < end; pair += 2)
         write_element(to + pair[0], bytes, read_element(from + pair[1], bytes));
+}
+
+/* Gives each channel of each pixel four bytes: its own, those of the next two pixels, and any. */
+KERNEL void spread(const km_step *step, char *const *memory, const km_task *task)
+{
+    const km_tensor in = step->source, out = step->result;
+    const int64_t pitch = in.pixel_pitch, count = task->count, vectors = task->vectors - task->vector;
+    const char *from = tile_address(&in, memory, task->first, task->vector);
+    char *to = tile_address(&out, memory, task->first, task->vector);
+    for (int64_t i = 0; i < count; i++, from += pitch, to += out.pixel_pitch) {
+        int64_t v = 0;
+#ifdef SPANS_VECTORS
+        for (vec four[4]; v + 4 <= vectors; v += 4) {
+            const char *p = from + v * LANES;
+            interleave_four(p, p + pitch, p + 2 * pitch, four);
+            UNROLLED for (int n = 0; n < 4; n++)
+                memcpy(to + (v + n) * VECTOR_BYTES, &four[n], sizeof(vec));
+        }
+#endif
+        for (; v < vectors; v++) {
+            const char *p = from + v * LANES;
+            const vec three = interleave(p, p + pitch, p + 2 * pitch);
+            memcpy(to + v * VECTOR_BYTES, &three, sizeof three);
+        }
+    }
 }
 
 #define POOL_BYTES 16

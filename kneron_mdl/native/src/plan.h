@@ -55,6 +55,7 @@ enum {
     STEP_RESAMPLE,
     STEP_GATHER,
     STEP_LOOK_UP,
+    STEP_SPREAD,
     STEP_FINISH,
     STEP_TOTAL,
     STEP_CONV,
@@ -64,9 +65,9 @@ enum {
     STEP_WIDE_DENSE
 };
 
-/* What a kernel reads at a time: four int8 or two int16 for all lanes, or one int8 for each.
+/* What a kernel reads at a time: four int8 or two int16 for all lanes, or one or four int8 for each.
  * The 3x3 depthwise kernel may also raise its int8 by 128. */
-enum { BYTES, WORDS, DIAGONALS, RAISED_BYTES };
+enum { BYTES, WORDS, DIAGONALS, OWN_BYTES, RAISED_BYTES };
 
 /* The start of each block of a program; see weights.c. */
 enum { FOURS_END, PAIRS_END, BLOCK_END, BLOCK_HEAD };
