@@ -184,7 +184,8 @@ class _Fuser:
     def weighted(self, layer: Conv | Dense, size: tuple[int, ...]) -> None:
         """Add a layer that makes `size` rows and columns of weighted sums."""
         finish, channels = _fixed(layer), len(layer.weights)
-        head = WeightedSums(layer, finish.sum_shift, self.range_of(layer.inputs[0]), finish.width)
+        source = self.range_of(layer.inputs[0]), self.values[layer.inputs[0]].dtype
+        head = WeightedSums(layer, finish.sum_shift, *source, finish.width)
         if head.blocks_cannot_show():
             head = replace(head, layer=replace(layer, block_channels=None, passes=None))
         if not head.narrowed:

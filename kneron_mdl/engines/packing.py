@@ -228,10 +228,10 @@ def _join_groups(weights: np.ndarray, groups: int, lanes: int) -> tuple[np.ndarr
     return diagonal.reshape(len(weights), -1), joined
 
 
-def is_depthwise(head: WeightedSums, source: BufferTensor) -> bool:
+def is_depthwise(head: WeightedSums) -> bool:
     """Whether the layer suits the 3x3 depthwise kernel."""
     layer = head.layer
-    if not isinstance(layer, Conv) or head.narrowed or source.element_bytes != 1:
+    if not isinstance(layer, Conv) or head.narrowed or head.input_type != "int8":
         return False
     small = max(layer.kernel) <= 3 and layer.strides[1] <= 2
     return small and layer.is_depthwise

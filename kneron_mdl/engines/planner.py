@@ -1,6 +1,7 @@
 """From fused nodes to the steps of a native plan."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from types import NoneType
 from typing import Any
 
@@ -54,6 +55,12 @@ class Planner:
         self._placement = Placement(graph, nodes, self.memory)
         self._tensors = self._placement.tensors
         self._finish = FinishWriter(self.memory, self._tensors, kernels.lanes)
+        self._copies: dict[str, dict[Hashable, BufferTensor]] = {}
+        self._filters_to_come = Counter(
+            node.inputs[0]
+            for node in nodes
+            if isinstance(node.head, WeightedSums) and not packing.is_depthwise(node.head)
+        )
 
         self.inputs = {
             name: self._import(graph, name) for name in (*graph.inputs, *graph.constants)
@@ -121,8 +128,7 @@ class Planner:
     def _add_weighted(
         self, node: FusedNode, head: WeightedSums, source: BufferTensor, result: BufferTensor
     ) -> None:
-        is_depthwise = packing.is_depthwise(head, source)
-        add = self._add_depthwise if is_depthwise else self._add_filter
+        add = self._add_depthwise if packing.is_depthwise(head) else self._add_filter
         add(node, head, source, result)
 
     def _add_total(
@@ -214,15 +220,7 @@ class Planner:
         else:
             kind = StepKind.DENSE if head.fits_int32 else StepKind.WIDE_DENSE
             pads, strides = (0, 0, 0, 0), (0, 0)
-        padded = self._pad(source, pads, reading)
-        if reading.form == Form.OWN_BYTES:
-            narrow, padded = (
-                padded,
-                memory.pixels((padded.channels, padded.rows, padded.columns), 4),
-            )
-            self._emit(StepKind.SPREAD, narrow, padded)
-            if narrow is not source:
-                memory.release(narrow)
+        padded = self._prepared(node.inputs[0], tuple(pads), reading)
         offset, steps = take_offset(head, node.steps)
         packed = packing.pack_filter(head, padded, places, reading, offset, kernels)
         self._emit(
@@ -239,8 +237,24 @@ class Planner:
             reach=packed.reach,
             **self._finish.fields(steps, result),
         )
-        if padded is not source:
-            memory.release(padded)
+        self._filters_to_come[node.inputs[0]] -= 1
+        if not self._filters_to_come[node.inputs[0]]:
+            for copy in self._copies.pop(node.inputs[0]).values():
+                if copy is not source:
+                    memory.release(copy)
+
+    def _prepared(self, name: str, pads: tuple[int, ...], reading: packing.Reading) -> BufferTensor:
+        """A value in the form that a kernel reads. Its readers share a form that they all need."""
+        source, copies = self._tensors[name], self._copies.setdefault(name, {})
+        key = pads, reading.form, reading.raised_by
+        if key not in copies:
+            copies[key] = padded = self._pad(source, pads, reading)
+            if reading.form == Form.OWN_BYTES:
+                copies[key] = self.memory.pixels((padded.channels, padded.rows, padded.columns), 4)
+                self._emit(StepKind.SPREAD, padded, copies[key])
+                if padded is not source:
+                    self.memory.release(padded)
+        return copies[key]
 
     def _pad(
         self, source: BufferTensor, pads: tuple[int, ...], reading: packing.Reading

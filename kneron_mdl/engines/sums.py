@@ -23,7 +23,8 @@ class WeightedSums:
     layer: Conv | Dense
     sum_shift: np.ndarray
     input_range: Range
-    width: int = 16
+    input_type: str
+    width: int
 
     @cached_property
     def weights(self) -> np.ndarray:
