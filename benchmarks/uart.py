@@ -20,6 +20,7 @@ from firmware_bridge.stub import stub_image
 from firmware_bridge.virtual import BoardOptions, BoardServer, VirtualBoard
 from kneron_mdl.core.line import BITS_PER_BYTE, ROM_BAUD
 from kneron_mdl.core.programmer import BAUD
+from kneron_mdl.runtime.devices import find_provider
 
 TARGET = 1.15
 MODELS = ("kl520_mobilenet/models_520.nef", "kl720_fdfr/models_720.nef")
@@ -65,6 +66,7 @@ def running(nef: km.Nef) -> bool:
 
 def main() -> None:
     warnings.filterwarnings("ignore", ".*experimental")
+    find_provider("uart")  # a search of the installed packages, once in a process
     files = [km.load(path) for path in sys.argv[1:] or [CORPUS / name for name in MODELS]]
     results = [flashing(nef) for nef in files if nef.target == "KL520"]
     results += [running(nef) for nef in files]
