@@ -136,20 +136,16 @@ def compile_model(
     calibration: CalibrationData,
     options: CompileOptions | None = None,
     *,
-    model_id: int | None = None,
+    model_id: int = DEFAULT_MODEL_ID,
     target: str | Target = DEFAULT_TARGET,
     preference: str = "performance",
     progress: Progress | None = None,
 ) -> Compilation:
-    """Compile an ONNX, TFLite or built model, or move a compiled one to `target`.
+    """Compile an ONNX, TFLite or built model, or move a compiled one to `target`, as `model_id`.
 
     `calibration` is a folder of pictures, or stacked float inputs as an array or a .npy file.
-    Without a `model_id`, a compiled model keeps its own, and any other gets 32768.
     """
-    old = compiled_source(source)
-    if model_id is None:
-        model_id = old.model.id if old else DEFAULT_MODEL_ID
-    jobs = {model_id: (old or source, calibration, options)}
+    jobs = {model_id: (source, calibration, options)}
     return compile_models(jobs, target=target, preference=preference, progress=progress)
 
 

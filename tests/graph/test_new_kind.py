@@ -41,8 +41,8 @@ each_kind = pytest.mark.parametrize("layer", KINDS, ids=lambda layer: layer.kind
 
 def around(layer, dtype="int8"):
     """The layer between two convolutions."""
-    weights = np.random.default_rng(0).integers(-60, 60, (3, 3, 3, 3)).astype(dtype)
-    fixed = replace(g.FixedFinish.neutral(3), sum_shift=np.ones(3, np.int32))
+    weights = np.random.default_rng(0).integers(-30, 30, (3, 3, 3, 3)).astype(dtype)
+    fixed = g.FixedFinish.neutral(3)
     finish = fixed if dtype == "int8" else g.FloatFinish()
     first, last = (g.Conv(y, (x,), (y,), weights, finish, pads=(1,) * 4) for x, y in ("xa", "by"))
     coding = ((1.0,), (7,)) if dtype == "int8" else ()

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from kneron_mdl import npu_sim, parser
-from kneron_mdl._support.notices import KneronWarning
 from kneron_mdl.npu_sim.isa import execution_order
 from kneron_mdl.npu_sim.simulator import Simulator
 from tests.compiler.targets.kl520 import checks, networks, vendor_listing
@@ -31,8 +30,7 @@ def vendor_streams(vendor_models, corpus):
 
 @pytest.fixture(scope="module")
 def resnet50():
-    with pytest.warns(KneronWarning, match="needs 25.9 MiB"):
-        return checks.compile_graph(networks.resnet((3, 4, 6, 3), bottleneck=True, classes=2))
+    return checks.compile_graph(networks.resnet((3, 4, 6, 3), bottleneck=True, classes=2))
 
 
 @pytest.fixture(scope="module")

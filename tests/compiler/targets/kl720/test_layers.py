@@ -92,6 +92,14 @@ def test_more_outputs_than_the_firmware_takes_get_a_warning():
         compile_graph(net.graph(*(net.conv("x", 1) for _ in range(45))))
 
 
+def test_a_file_beyond_the_model_space_gets_a_warning(monkeypatch):
+    first, _ = TARGET.chip.dram
+    monkeypatch.setattr(TARGET.chip, "dram", (first, first + (1 << 20)))
+    net = Network((3, 128, 128))
+    with pytest.warns(KneronWarning, match=r"needs 1\.1 MiB .* has 1 MiB"):
+        compile_graph(net.graph(net.conv("x", 64)))
+
+
 def test_what_the_chip_cannot_hold_is_refused_with_the_layer():
     def refused(match, make, shape=(3, 12, 12)):
         net = Network(shape)
