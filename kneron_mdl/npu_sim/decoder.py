@@ -1,10 +1,9 @@
 """What the chips' decoders share: the walk over a stream, and the notes taken on the way."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -41,6 +40,17 @@ class LayerOutline(NamedTuple):
     stages: tuple[str, ...] = ()
 
 
+class Setup:
+    """What commands share that differ only in their addresses and weights, as a layer's tiles do.
+
+    Whatever follows from the other registers is checked and worked out for the first of them.
+    """
+
+    def __init__(self) -> None:
+        self.notes: list[tuple[dict[str, list[Use]], str]] = []
+        self.shapes: dict[int, tuple[Shape, Shape]] = {}  # of each core's sums and result
+
+
 @dataclass
 class DecodedStream:
     """A decoded stream. Its steps are complete only if no feature is `missing`."""
@@ -69,6 +79,9 @@ class Decoder(ABC):
         self.layer = 0
         self.command: Command
         self._partial: dict[int, Shape | None] = {}  # by core
+        self.setup: Setup  # of the latest command that went through `check_setup`
+        self._setups: dict[Hashable, Setup] = {}
+        self._noted: list[tuple[dict[str, list[Use]], str]] = []
 
     @abstractmethod
     def check(self, command: Command) -> None:
@@ -127,6 +140,18 @@ class Decoder(ABC):
         elif stops > knots and not self.decoded.missing:
             raise self.damaged(f"the stream stops {stops} times for {knots} CPU knots")
 
+    def check_setup(self, key: Hashable, check: Callable[["Decoder", Command], None]) -> None:
+        """Run `check` for the first command with this key; the others get the same notes."""
+        if setup := self._setups.get(key):
+            for notes, what in setup.notes:
+                self._note(notes, what)
+        else:
+            setup = self._setups[key] = Setup()
+            self._noted.clear()
+            check(self, self.command)
+            setup.notes += self._noted
+        self.setup = setup
+
     def unknown(self, feature: str, when: object = True) -> None:
         if when:
             self._note(self.decoded.missing, feature)
@@ -142,6 +167,7 @@ class Decoder(ABC):
             self.decoded.inferred.add(mode)
 
     def _note(self, notes: dict[str, list[Use]], what: str) -> None:
+        self._noted.append((notes, what))
         uses = notes.setdefault(what, [])
         if not uses or uses[-1].layer != self.layer:
             uses.append(Use(self.layer, self.command.offset))
@@ -169,13 +195,9 @@ class Decoder(ABC):
     def damaged(self, problem: str) -> FormatError:
         return FormatError(f"{self.place}: {problem}")
 
-    @contextmanager
-    def naming_the_place(self) -> Iterator[None]:
+    def naming_the_place(self) -> "_NamingThePlace":
         """Put the command in front of the message of damage that is found meanwhile."""
-        try:
-            yield
-        except FormatError as error:
-            raise self.damaged(str(error)) from None
+        return _NamingThePlace(self)
 
     def weight_range(self, start: int, size: int) -> np.ndarray:
         """Bytes of the weights, counted from their start."""
@@ -188,6 +210,23 @@ class Decoder(ABC):
 
     def result_shape(self, step: Compute) -> Shape:
         """The shape that a step stores, after checking that its stages fit each other."""
+        return self._shapes(step)[1]
+
+    def setup_result_shape(self, step: Compute) -> Shape:
+        """The same for a step of `setup`."""
+        if shapes := self.setup.shapes.get(step.core):
+            self._pass_on_sums(step, shapes[0])
+        else:
+            shapes = self.setup.shapes[step.core] = self._shapes(step)
+        return shapes[1]
+
+    def _pass_on_sums(self, step: Compute, sums: Shape) -> None:
+        if step.resumes and (left := self._partial.get(step.core)) != sums:
+            raise self.damaged(f"it resumes sums of shape {sums}, but {left} were left")
+        if step.unit == "CONV":
+            self._partial[step.core] = None if step.finishes else sums
+
+    def _shapes(self, step: Compute) -> tuple[Shape, Shape]:
         layer, finish = step.layer, step.finish
         channels, size = len(finish.bias), _cut(step.operands[0].shape[1:], step.crop)
         if step.resample:
@@ -197,18 +236,29 @@ class Decoder(ABC):
         sums = (channels, size[0], size[1])
         if min(sums) < 1 or channels * size[0] * size[1] > _MAX_SUMS:
             raise self.damaged(f"its sums would have the shape {sums}")
-        if step.resumes and (left := self._partial.get(step.core)) != sums:
-            raise self.damaged(f"it resumes sums of shape {sums}, but {left} were left")
-        if step.unit == "CONV":
-            self._partial[step.core] = None if step.finishes else sums
+        self._pass_on_sums(step, sums)
         size = _cut(size, step.keep)
         if step.pool:
             size = window_counts(size, step.pool.kernel, step.pool.strides, step.pool.pads)
         if min(size) < 1:
             raise self.damaged(f"nothing is left of its sums of shape {sums}")
         if finish.global_sum or isinstance(layer, Dense):
-            return channels, 1, 1
-        return channels, size[0], size[1]
+            return sums, (channels, 1, 1)
+        return sums, (channels, size[0], size[1])
+
+
+class _NamingThePlace:
+    """Entered for most commands, where `contextmanager` would take four times as long."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, FormatError):
+            raise self._decoder.damaged(str(error)) from None
 
 
 def _cut(size: tuple[int, ...], cuts: tuple[slice, slice]) -> tuple[int, ...]:
@@ -231,7 +281,10 @@ def max_pool(size: int, stride: int, pads: Pads, rules: Rules) -> MaxPool:
 
 def pads_of(command: Command, prefix: str) -> Pads:
     """The padding in the fields `t`, `l`, `b` and `r` behind a prefix."""
-    top, left, bottom, right = command.read(
-        (prefix + "t", prefix + "l", prefix + "b", prefix + "r")
-    )
+    top, left, bottom, right = command.read(_pad_fields(prefix))
     return top, left, bottom, right
+
+
+@cache
+def _pad_fields(prefix: str) -> tuple[str, ...]:
+    return tuple(prefix + side for side in "tlbr")

@@ -1,9 +1,12 @@
 """Command words to and from commands, for any chip with an instruction table in `core`."""
 
+import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
+from typing import Any
 
 from kneron_mdl.core.chips import Chip, find_chip
 from kneron_mdl.core.errors import FormatError, InputError, UnsupportedError
@@ -62,6 +65,11 @@ class InstructionSet:
             for name, span in fields.spans.items():
                 self.locations[f"{fields.owner}.{name}"] = (number, *span)
         self.locate = cache(lambda names: [self.locations[name] for name in names])
+        self.all_but = cache(self._all_but)
+
+    def _all_but(self, pattern: str) -> "itemgetter[Any]":
+        names = re.compile(pattern)
+        return itemgetter(*(n for name, n in self.numbers.items() if not names.fullmatch(name)))
 
     def is_write(self, word: int) -> bool:
         return bool(word & self.write_mask == self.write_pattern)
@@ -127,7 +135,7 @@ def instruction_set(target: str) -> InstructionSet:
     return InstructionSet(chip)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Command:
     """A command as it executes. `command["CONV.mode"]` is a field of a register at that moment."""
 
@@ -145,6 +153,11 @@ class Command:
         """Several fields at once, which is much quicker than one by one."""
         registers = self.registers
         return [registers[number] >> low & mask for number, low, mask in self.isa.locate(fields)]
+
+    def all_but(self, pattern: str) -> tuple[int, ...]:
+        """The registers whose names do not match a regular expression."""
+        values: tuple[int, ...] = self.isa.all_but(pattern)(self.registers)
+        return values
 
 
 def words(stream: Buffer) -> tuple[int, ...]:
@@ -166,11 +179,10 @@ def execution_order(target: str, stream: Buffer) -> Iterator[Command]:
         for _ in range(count):
             for offset, name, fields in body:
                 if name == "CONF":
-                    half, value = fields["half"], fields["value"]
-                    number, shift = half >> 1, 16 * (half & 1)
-                    if fields.get("inc"):
-                        value = (value + (registers[number] >> shift)) & 0xFFFF
-                    registers[number] = registers[number] & ~(0xFFFF << shift) | value << shift
+                    for number, half, bits, adds in fields:
+                        old = registers[number]
+                        new = (old & half) + bits & half if adds else bits
+                        registers[number] = old & ~half | new
                 elif name == "ADD_R1":
                     total = registers[fields["register"]] + registers[isa.numbers["R1"]]
                     registers[fields["register"]] = total & 0xFFFFFFFF
@@ -178,26 +190,43 @@ def execution_order(target: str, stream: Buffer) -> Iterator[Command]:
                     yield Command(offset, name, fields, tuple(registers), isa)
 
 
-_Item = tuple[int, str, dict[str, int]]
+# A register's number, the mask of one half, the bits for it, and whether they are added to it.
+_Write = tuple[int, int, int, int]
+# An offset, a name and the arguments. A "CONF" has a list of all the writes in a row.
+_Item = tuple[int, str, Any]
 
 
 def _items(isa: InstructionSet, stream: Buffer) -> list[_Item]:
     if len(stream) > 4 * MAX_EXECUTED:
         raise UnsupportedError(f"the stream has more than {MAX_EXECUTED} command words")
     stored = words(stream)
-    decoded = {word: _word_items(isa, word) for word in set(stored)}  # few are distinct
-    items = [
-        (4 * index + offset, name, fields)
-        for index, word in enumerate(stored)
-        for offset, name, fields in decoded[word]
-    ]
+    writes = {word: _write(isa, word) for word in set(stored)}  # few are distinct
+    others = {word: _word_items(isa, word) for word, write in writes.items() if not write}
+    items: list[_Item] = []
+    in_a_row: list[_Write] = []
+    for index, word in enumerate(stored):
+        if write := writes[word]:
+            if not in_a_row:
+                items.append((4 * index, "CONF", in_a_row))
+            in_a_row.append(write)
+        else:
+            in_a_row = []
+            for offset, name, fields in others[word]:
+                items.append((4 * index + offset, name, fields))
     return _joining_additions(isa, items) if isa.word_commands else items
 
 
+def _write(isa: InstructionSet, word: int) -> _Write | None:
+    if not (isa.is_write(word) and (fields := isa.decode_write(word))):
+        return None
+    number, shift = fields["half"] >> 1, 16 * (fields["half"] & 1)
+    return number, 0xFFFF << shift, fields["value"] << shift, fields.get("inc", 0)
+
+
 def _word_items(isa: InstructionSet, word: int) -> list[_Item]:
+    """What is in a word that is no write of known meaning."""
     if isa.is_write(word):
-        fields = isa.decode_write(word)
-        return [(0, "CONF", fields) if fields else (0, "?", {"bits": word})]
+        return [(0, "?", {"bits": word})]
     parts = [(0, word)] if isa.fills_word(word) else [(0, word & 0xFFFF), (2, word >> 16)]
     items = ((at, *(isa.decode_command(bits) or ("?", {"bits": bits}))) for at, bits in parts)
     return [item for item in items if item[1] != "NOP"]
@@ -209,7 +238,7 @@ def _joining_additions(isa: InstructionSet, items: list[_Item]) -> list[_Item]:
     for item in items:
         joined.append(item)
         if item[1] == "STORE" and (number := item[2]["register"]) in isa.registers:
-            found = [(name, own.get("register")) for _, name, own in joined[-3:]]
+            found = [(name, own.get("register")) for _, name, own in joined[-3:] if name != "CONF"]
             if found == [(name, number) for name in ("LOAD", "ADD", "STORE")]:
                 joined[-3:] = [(joined[-3][0], "ADD_R1", item[2])]
     return joined
@@ -239,10 +268,14 @@ def _loops(items: list[_Item]) -> list[tuple[list[_Item], int]]:
     if opened and is_all_known and not any(index > opened[0] for index in marks):
         raise FormatError(f"command at {items[opened[0]][0]:#x}: DO has no LOOP after it")
     runs.append((items[done:], 1))
-    total = sum(max(len(body), 1) * count for body, count in runs)
+    total = sum(max(_command_count(body), 1) * count for body, count in runs)
     if total > MAX_EXECUTED:
         raise UnsupportedError(f"loops execute {total} commands; the limit is {MAX_EXECUTED}")
     return runs
+
+
+def _command_count(items: list[_Item]) -> int:
+    return sum(len(fields) if name == "CONF" else 1 for _, name, fields in items)
 
 
 class StreamBuilder:

@@ -7,7 +7,7 @@ import numpy as np
 from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, GlobalSum, Multiplier, Pass
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
-from kneron_mdl.npu_sim.decoder import Decoder, max_pool, pads_of
+from kneron_mdl.npu_sim.decoder import Decoder, Setup, max_pool, pads_of
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl520 import features, records
@@ -41,6 +41,9 @@ _END_OR_STOP = 0x81
 _RELU, _RELU6 = 0, 3
 # All that `_check_headers` and `_finish` read.
 _FINISH_REGISTERS = ("CONV", "PCONV", "POOL", "RELU", "RELU6", "GAP", "NEXT1.format")
+# The registers that change between CONV commands of one setup. Of these, its checks read only the
+# number of channels in NEXT0.
+_ADDRESSES = r"(NMEM_)?[RW]DMA.*|GETW.*|NEXT[02]"
 _READS = {
     records.CONV3: (BY_EIGHT, ["FM"]),
     records.CONV1: (BY_CHANNEL, ["FM"]),
@@ -65,9 +68,14 @@ class Kl520Decoder(Decoder):
         self._queue = np.zeros(0, np.uint8)
         self._replayed = False
         self._finishes: dict[Hashable, FixedFinish] = {}  # each band has the same again
+        self._inputs: dict[Setup, tuple[NmemTensor, ...]] = {}
 
     def check(self, command: Command) -> None:
-        features.check(self, command)
+        if command.name == "CONV":
+            channels = command["NEXT0.ch_end"] - command["NEXT0.ch_start"]
+            self.check_setup((command.all_but(_ADDRESSES), channels), features.check)
+        else:
+            features.check(self, command)
 
     def ends_model(self, command: Command, following: Command | None) -> bool:
         code = command.arguments["code"]
@@ -125,7 +133,8 @@ class Kl520Decoder(Decoder):
         count = command["NEXT0.ch_end"] - first + 1
         if count < 1:
             raise self.damaged("its last channel comes before its first")
-        operands = self._operands(command, mode)
+        if (operands := self._inputs.get(self.setup)) is None:
+            operands = self._inputs[self.setup] = self._operands(command, mode)
         if command["CONV.en"] or command["PCONV.en"]:
             inputs = 1 if mode == records.DEPTHWISE else operands[0].shape[0]
             taken = self._take_records(mode, count, inputs)
@@ -151,7 +160,7 @@ class Kl520Decoder(Decoder):
         )
         if step.finishes:
             step = self._with_trim_and_pool(step, command)
-        shape = self.result_shape(step)
+        shape = self.setup_result_shape(step)
         if not command["STORE.en"]:
             return step
         packing = PACKINGS[command["NEXT1.format"]]

@@ -10,7 +10,7 @@ import numpy as np
 from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Add, Conv, Dense, FixedFinish, GlobalSum, Multiplier, Pass, Resample
 from kneron_mdl.graph.arithmetic import INT16_MAX
-from kneron_mdl.npu_sim.decoder import Decoder, copy_layer, pads_of
+from kneron_mdl.npu_sim.decoder import Decoder, Setup, copy_layer, pads_of
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720 import features, records, sizes
@@ -44,6 +44,17 @@ _CROP_FIELDS = {
     for stem in ("FM", "PFM")
 }
 _ROW_STRIDES = (1, 2, 2, 3, 4)  # by TRIM.hm; compilers differ in what they write for 2
+# The registers that change between CONV commands of one setup. Of these, its checks read only the
+# number of channels in NEXT0.
+_ADDRESSES = r"(NMEM_)?[RW]DMA.*|GETW.*|NMEM_(FM|PS|ST)0|FMAP2|NEXT[01]"
+# For a byte of the records' headers: its field, its place in that, its known values, and a note.
+_HEADER_BYTES = (
+    ("reserved", 0, b"\0", "reserved bytes in a weight record"),
+    ("reserved", 1, b"\0", "reserved bytes in a weight record"),
+    ("flags", 0, bytes(range(0, 32, 4)), "unknown flags in a weight record"),
+    ("sum_shift", 0, np.arange(-16, 17, dtype="i1").tobytes(), "a sum_shift outside -16 to 16"),
+    ("fine_shift", 0, np.arange(-15, 16, dtype="i1").tobytes(), "a fine_shift outside -15 to 15"),
+)
 
 
 class Kl720Decoder(Decoder):
@@ -64,9 +75,17 @@ class Kl720Decoder(Decoder):
         self._first_line = self._first_group = 0  # of the latest CONV without `inc`
         self._copying: tuple[np.ndarray, int] | None = None  # what an RDMA has read for a WDMA
         self._finishes: dict[Hashable, FixedFinish] = {}  # bands and copies have the same again
+        self._shared: dict[Setup, Compute] = {}  # a step without its tensors and weights
+        self._inputs: dict[Hashable, tuple[NmemTensor, ...]] = {}
+        self._results: dict[Hashable, NmemTensor] = {}
 
     def check(self, command: Command) -> None:
-        features.check(self, command)
+        if command.name == "CONV":
+            channels = command["NEXT0.ch_end"] - command["NEXT0.ch_start"]
+            key = command.all_but(_ADDRESSES), channels, command.arguments.get("flag")
+            self.check_setup(key, features.check)
+        else:
+            features.check(self, command)
 
     def ends_model(self, command: Command, following: Command | None) -> bool:
         code = command.arguments["code"]
@@ -114,7 +133,7 @@ class Kl720Decoder(Decoder):
 
     def _transfer(self, command: Command) -> Transfer | DramCopy | None:
         outside, inside, block = features.transfer_registers(command)
-        start, line_pitch, plane_pitch, length = (command[f"{outside}{n}"] for n in range(4))
+        start, line_pitch, plane_pitch, length = command.read(features.dram_fields(outside))
         planes, lines = command[f"{block}0.ch"], command[f"{block}1.line"]
         plane_lines, first_line = command[f"{block}0.line_c"], command[inside]
         view, count = LineView.of(command, command.name), length // ENTRY
@@ -197,13 +216,13 @@ class Kl720Decoder(Decoder):
             raise self.damaged("its last channel comes before its first")
         if not command.arguments["inc"]:
             self._first_line, self._first_group = command["NEXT1.line"], first // 16
-        operands = self._operands(command, mode)
-        step = Compute(
-            command.offset, "CONV", mode, operands, copy_layer(count), first_channel=first
-        )
+        place = self.setup, command["NMEM_FM0"], command["FMAP2"]
+        if (operands := self._inputs.get(place)) is None:
+            operands = self._inputs[place] = self._operands(command, mode)
         if mode in records.RESIZING:
             record_bytes = self._queue.drop(mode)
-            step = replace(step, resample=self._resampling(command, operands[0].shape))
+            resample = self._resampling(command, operands[0].shape)
+            step = Compute(0, "CONV", mode, operands, copy_layer(count), resample=resample)
         else:
             per_channel = records.records_per_channel(mode, command["FMAP1.ch"])
             with self.naming_the_place():
@@ -211,13 +230,25 @@ class Kl720Decoder(Decoder):
             taken, record_bytes = records.by_channel(mode, rows, count), rows.size
             if (finish := self._checked_finish(taken[:, :, 0, :ENTRY].tobytes())) is None:
                 return None
-            step = _computing(step, command, taken, finish)
-        shape, result = self.result_shape(step), None
-        if step.finishes:
+            if self.setup not in self._shared:
+                self._shared[self.setup] = _shared_step(command)
+            step = _computing(self._shared[self.setup], command, operands, taken, finish)
+        shape = self.setup_result_shape(step)
+        return replace(
+            step,
+            offset=command.offset,
+            result=self._result(command, shape, first) if step.finishes else None,
+            first_channel=first,
+            weight_bytes=round(record_bytes * self._stored_share),
+        )
+
+    def _result(self, command: Command, shape: Shape, first: int) -> NmemTensor:
+        line = self._first_line + (first // 16 - self._first_group) * command["NEXT2.line_cg"]
+        place = self.setup, command["NMEM_ST0"], line, first % 16
+        if place not in self._results:
             packing = BY_CHANNEL_15 if command["CONV.oformat"] else BY_CHANNEL
-            line = self._first_line + (first // 16 - self._first_group) * command["NEXT2.line_cg"]
-            result = self._destination("NEXT", packing, shape, line)
-        return replace(step, result=result, weight_bytes=round(record_bytes * self._stored_share))
+            self._results[place] = self._destination("NEXT", packing, shape, line)
+        return self._results[place]
 
     def _checked_finish(self, headers: bytes) -> FixedFinish | None:
         key = (headers, *self.command.read(_FINISH_REGISTERS))
@@ -233,14 +264,9 @@ class Kl720Decoder(Decoder):
             return resampling(command, shape, _crop(command, "FM"))
 
     def _check_headers(self, headers: bytes) -> None:
-        def values(name: str) -> set[int]:
-            return set(memoryview(headers).cast("b")[records.HEADER_OFFSETS[name] :: ENTRY])
-
-        reserved = np.frombuffer(headers, records.HEADER)["reserved"]
-        self.unknown("reserved bytes in a weight record", np.count_nonzero(reserved))
-        self.unknown("unknown flags in a weight record", any(x & 0xE3 for x in values("flags")))
-        self.unknown("a sum_shift outside -16 to 16", max(map(abs, values("sum_shift"))) > 16)
-        self.unknown("a fine_shift outside -15 to 15", max(map(abs, values("fine_shift"))) > 15)
+        for field, byte, known, note in _HEADER_BYTES:
+            values = headers[records.HEADER_OFFSETS[field] + byte :: ENTRY]
+            self.unknown(note, values.translate(None, delete=known))
 
     def _pfunc(self, command: Command) -> Compute:
         mode, read = command["PFUNC.mode"], features.PACKINGS[command["PFUNC.iformat"]]
@@ -268,30 +294,40 @@ def _crop(command: Command, stem: str) -> tuple[slice, slice]:
     )
 
 
-def _computing(step: Compute, command: Command, taken: np.ndarray, finish: FixedFinish) -> Compute:
-    """The step with the arithmetic of its records and of the PCONV stages."""
-    finishes, activation = bool(command["CONV.full_ch"]), None
-    if finish.global_sum and command["PCONV.relu"]:  # this chip sums first
-        steps = {name: getattr(finish, name) for name in ("slope", "low", "high", "gain", "bits")}
-        activation = Pass("", (), (), replace(FixedFinish.neutral(len(finish.bias)), **steps))
-        finish = replace(finish, slope=None, low=None, high=None, gain=None, bits=16)
-    layer = _layer(command, step.operands[0].shape[0], taken, finish)
-    if step.mode == records.BYPASS and command["ZPAD"]:
-        layer = replace(
-            as_conv(finish, step.operands[0].packing.dtype), pads=pads_of(command, "ZPAD.")
-        )
-    strides = (1, 1)
+def _shared_step(command: Command) -> Compute:
+    finishes, strides = bool(command["CONV.full_ch"]), (1, 1)
     if finishes and command["PCONV.en"] and command["PCONV.trim"]:
         strides = _ROW_STRIDES[command["TRIM.hm"]], command["TRIM.w"] + 1
-    return replace(
-        step,
-        layer=layer,
+    return Compute(
+        command.offset,
+        "CONV",
+        command["CONV.mode"],
+        (),
+        copy_layer(1),
         crop=_crop(command, "FM"),
         resumes=bool(command["CONV.ch_resume"]),
         finishes=finishes,
         keep=(slice(None, None, strides[0]), slice(None, None, strides[1])),
-        activation=activation,
     )
+
+
+def _computing(
+    step: Compute,
+    command: Command,
+    operands: tuple[NmemTensor, ...],
+    taken: np.ndarray,
+    finish: FixedFinish,
+) -> Compute:
+    """The step with the arithmetic of its records and of the PCONV stages."""
+    activation = None
+    if finish.global_sum and command["PCONV.relu"]:  # this chip sums first
+        steps = {name: getattr(finish, name) for name in ("slope", "low", "high", "gain", "bits")}
+        activation = Pass("", (), (), replace(FixedFinish.neutral(len(finish.bias)), **steps))
+        finish = replace(finish, slope=None, low=None, high=None, gain=None, bits=16)
+    layer = _layer(command, operands[0].shape[0], taken, finish)
+    if step.mode == records.BYPASS and command["ZPAD"]:
+        layer = replace(as_conv(finish, operands[0].packing.dtype), pads=pads_of(command, "ZPAD."))
+    return replace(step, operands=operands, layer=layer, activation=activation)
 
 
 def _finish(command: Command, header_bytes: bytes, rules: Rules) -> FixedFinish:

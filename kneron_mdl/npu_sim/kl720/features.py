@@ -1,5 +1,8 @@
 """Which KL720 field values are known."""
 
+import math
+from functools import cache
+
 from kneron_mdl.npu_sim.decoder import Decoder
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl720.records import (
@@ -74,6 +77,12 @@ def transfer_registers(command: Command) -> tuple[str, str, str]:
     return f"{unit}_{outside}", f"{unit}_{inside}", f"{unit}_BLK"
 
 
+@cache
+def dram_fields(outside: str) -> tuple[str, ...]:
+    """A transfer's start, line pitch, plane pitch and line length."""
+    return tuple(f"{outside}{number}" for number in range(4))
+
+
 def _check_view(notes: Decoder, name: str) -> None:
     for field in (f"NMEM_{name}1.w", f"NMEM_{name}2.s"):
         notes.unknown(f"{field} = 0", not notes.command[field])
@@ -92,7 +101,7 @@ def _check_transfer(notes: Decoder, command: Command) -> None:
         notes.inferred("a copy within DRAM")
         return
     _check_view(notes, name)
-    uneven = any(command[f"{outside}{number}"] % ENTRY for number in range(4))
+    uneven = math.gcd(*command.read(dram_fields(outside))) % ENTRY
     notes.unknown(f"an {name} address, pitch or length that is no multiple of 16", uneven)
     notes.unconfirmed("an RDMA from the output buffer", (name, bank) == ("RDMA", 1))
     notes.unconfirmed(f"an {name} that starts at a later line", command[inside])

@@ -61,6 +61,8 @@ def tensor_entries(
 ) -> np.ndarray:
     """The entries of (channel groups, rows, entries in a row), with steps counted in lines."""
     groups, rows, count = grid
+    if groups == 1:
+        return view.entries(np.arange(line, line + rows * row_step, row_step)[None], count)
     return view.entries(consecutive(line + np.arange(groups) * group_step, rows, row_step), count)
 
 

@@ -1,22 +1,30 @@
 """Commands of the KL730 and the KL630 to steps. What differs between the two is in their `Chip`."""
 
-from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError
 from kneron_mdl.graph import Add, Conv, FixedFinish
 from kneron_mdl.graph.finishes import Finish
 from kneron_mdl.graph.shapes import Pads
-from kneron_mdl.npu_sim.decoder import DecodedStream, Decoder, LayerOutline, copy_layer, max_pool
+from kneron_mdl.npu_sim.decoder import (
+    DecodedStream,
+    Decoder,
+    LayerOutline,
+    Setup,
+    copy_layer,
+    max_pool,
+)
 from kneron_mdl.npu_sim.dram import buffer_range, check_range
 from kneron_mdl.npu_sim.isa import Command
 from kneron_mdl.npu_sim.kl730 import features, records
-from kneron_mdl.npu_sim.kl730.inputs import CoreInput, CoreInputs
+from kneron_mdl.npu_sim.kl730.inputs import CoreInput, core_input
 from kneron_mdl.npu_sim.kl730.layers import SUM_BITS, ConvSettings, average_layer, conv_layer
-from kneron_mdl.npu_sim.kl730.nmem import ByteList, RingView, no_entries, read_view
+from kneron_mdl.npu_sim.kl730.nmem import ByteList, RingTensor, RingView, no_entries, read_view
 from kneron_mdl.npu_sim.kl730.records import GROUP
 from kneron_mdl.npu_sim.rules import Rules
 from kneron_mdl.npu_sim.steps import (
@@ -44,6 +52,15 @@ _MAX_QUEUED_BYTES = 1 << 30  # refetches included; the real models queue 0.2 to 
 _PACKINGS = {features.BYTES: BY_CHANNEL, features.WORDS: BY_CHANNEL_15, features.COLUMNS: BY_COLUMN}
 _STEP_FIELDS = ("CONV.mode", "CONV.ch_resume", "CONV.full_ch", "PCONV.trim", "CONV.oformat")
 _EVEN_COLUMNS = (slice(None), slice(None, None, 2))
+# The registers that change between CONV commands of one setup. Its checks read none of them.
+_ADDRESSES = r"(NMEM_)?[RW]DMA.*|GETW.*|R\d|NMEM_FM\d_[ABC]0|NMEM_ST\d_0"
+
+
+class _CoreStep(NamedTuple):
+    """What a core's steps of one setup share, and their result wherever that starts."""
+
+    shared: Compute
+    result: RingTensor | None
 
 
 class Kl730Decoder(Decoder):
@@ -60,11 +77,12 @@ class Kl730Decoder(Decoder):
         self._chip = find_chip(model.target)
         self._ring_entries = self._chip.nmem_bytes // ENTRY
         self._ring = records.WeightRing(self._chip.weight_ring_bytes)
-        self._inputs = CoreInputs(self._ring_entries)
+        self._inputs: dict[Setup, list[CoreInput]] = {}
+        self._core_steps: dict[tuple[Setup, int], _CoreStep] = {}
         self._queues = records.RecordQueues()
         self._queued_bytes = 0
         self._from_dram = True  # whether the records in the queues were fetched, or only repeated
-        self._fetches: dict[bytes, list[records.Record]] = {}  # tiles repeat the same few
+        self._fetches: dict[bytes, list[bytes]] = {}  # tiles repeat the same few
         self._layers: dict[ConvSettings, Conv | Add] = {}
         self._padded_layers: dict[tuple[Conv, Pads], Conv] = {}
         self._damage: FormatError | None = None
@@ -83,6 +101,9 @@ class Kl730Decoder(Decoder):
             if self.decoded.missing and command.offset in self._layer_at:
                 return  # another turn of a loop shows nothing new
             self._enter_layer(command)
+        if command.name == "CONV":
+            self.check_setup(command.all_but(_ADDRESSES), features.check)
+            return
         features.check(self, command)
         has_room = self._queued_bytes <= _MAX_QUEUED_BYTES
         if command.name == "GETW" and not command["GETW.decompress"] and has_room:
@@ -163,7 +184,7 @@ class Kl730Decoder(Decoder):
             if len(self._queues) * ENTRY > 2 * len(self.model.weights):
                 raise self.damaged("it queues the weights again and again without using them")
 
-    def _is_known(self, record: records.Record) -> bool:
+    def _is_known(self, record: bytes) -> bool:
         if problem := records.record_form_problem(record, self._chip.bias_bits):
             self.unknown(problem)
         return not problem
@@ -201,21 +222,25 @@ class Kl730Decoder(Decoder):
         return Transfer(command.offset, command.name == "WDMA", bank.address + start, size, entries)
 
     def _conv(self, command: Command) -> Together:
-        mode, cores = command["CONV.mode"], features.cores_of(command)
-        inputs, outputs = command["FMAP.ch"], command["NEXT.ch"]
-        fits = inputs == outputs or mode not in (records.DEPTHWISE, records.SCALE, records.ADD)
-        if not (cores and inputs and outputs and fits):
-            raise self.damaged(f"it makes {outputs} channels of {inputs} on {len(cores)} cores")
-        with self.naming_the_place():
-            each_core = [self._inputs.of(command, core) for core in cores]
+        if (each_core := self._inputs.get(self.setup)) is None:
+            each_core = self._inputs[self.setup] = self._core_inputs(command)
         settings = self._take_records(command)
         if (layer := self._layers.get(settings)) is None:
             layer = self._layers[settings] = conv_layer(settings)
             self._note_unconfirmed(layer.finish)
         taken = chain(settings.biases, *settings.weights) if self._from_dram else ()
         fetched = sum(len(record.data) for record in taken)
-        parts = [self._core_step(own, layer, fetched * (own.core == cores[0])) for own in each_core]
+        parts = [self._core_step(own, layer, fetched * (own is each_core[0])) for own in each_core]
         return Together(command.offset, tuple(parts))
+
+    def _core_inputs(self, command: Command) -> list[CoreInput]:
+        mode, cores = command["CONV.mode"], features.cores_of(command)
+        inputs, outputs = command["FMAP.ch"], command["NEXT.ch"]
+        fits = inputs == outputs or mode not in (records.DEPTHWISE, records.SCALE, records.ADD)
+        if not (cores and inputs and outputs and fits):
+            raise self.damaged(f"it makes {outputs} channels of {inputs} on {len(cores)} cores")
+        with self.naming_the_place():
+            return [core_input(command, core, self._ring_entries) for core in cores]
 
     def _take_records(self, command: Command) -> ConvSettings:
         mode, cores, inputs = command["CONV.mode"], command["CONV.core_en"], command["FMAP.ch"]
@@ -244,31 +269,46 @@ class Kl730Decoder(Decoder):
             self.inferred("a clamp below full scale", below)
 
     def _core_step(self, source: CoreInput, layer: Conv | Add, fetched: int) -> Compute:
+        command, key = self.command, (self.setup, source.core)
+        if key not in self._core_steps:
+            self._core_steps[key] = self._first_core_step(source, layer)
+        shared, result = self._core_steps[key]
+        step = replace(
+            shared,
+            offset=command.offset,
+            operands=tuple([operand.placed(command) for operand in source.operands]),
+            layer=self._padded(layer, source.pads),
+            result=result.placed(command) if result else None,
+            weight_bytes=fetched,
+        )
+        made = self.setup_result_shape(step)
+        if result and result.shape != made:
+            raise self.damaged(f"a tensor of shape {made} does not fill a view of {result.shape}")
+        return step
+
+    def _first_core_step(self, source: CoreInput, layer: Conv | Add) -> _CoreStep:
         mode, resumes, finishes, trims, result_format = self.command.read(_STEP_FIELDS)
         result = None
         if finishes:
-            stem = f"NMEM_ST{source.core}_"
-            view = self._view((stem + "0",), stem, "1 2 3 4")
+            stem, packing = f"NMEM_ST{source.core}_", _PACKINGS[result_format]
+            view = self._view((), stem, "1 2 3 4")
             shape = (GROUP * view.groups, view.rows, view.columns)
-            result = self._filling(view, _PACKINGS[result_format], shape, self.command[stem + "5"])
+            self._check_filled(view, packing, shape)
+            lanes = self.command[stem + "5"]
+            result = RingTensor(packing, shape, ((0, view, 0),), (stem + "0",), lanes)
         step = Compute(
             self.command.offset,
             "CONV",
             mode,
-            source.operands,
-            self._padded(layer, source.pads),
+            (),
+            layer,
             crop=source.crop,
             resumes=bool(resumes),
             finishes=bool(finishes),
             keep=_EVEN_COLUMNS if finishes and trims else EVERYTHING,
-            result=result,
             core=source.core,
-            weight_bytes=fetched,
         )
-        made = self.result_shape(step)
-        if result and result.shape != made:
-            raise self.damaged(f"a tensor of shape {made} does not fill a view of {result.shape}")
-        return step
+        return _CoreStep(step, result)
 
     def _padded(self, layer: Conv | Add, pads: Pads) -> Conv | Add:
         """One object for all tiles with this padding, so that lifting need not compare weights."""
@@ -282,11 +322,14 @@ class Kl730Decoder(Decoder):
         self, view: RingView, packing: Packing, shape: Shape, lanes: int = ALL_LANES
     ) -> NmemTensor:
         """The tensor in a view, which it must fill exactly."""
+        self._check_filled(view, packing, shape)
+        return NmemTensor(packing, shape, Deferred(RingView.entries, (view,)), lanes=lanes)
+
+    def _check_filled(self, view: RingView, packing: Packing, shape: Shape) -> None:
         self._check_fit(view.entry_count)
         found = (view.groups, view.rows, view.columns * view.size)
         if found != packing.grid(shape) or view.size != packing.span:
             raise self.damaged(f"a tensor of shape {shape} does not fill a view of {found} entries")
-        return NmemTensor(packing, shape, Deferred(RingView.entries, (view,)), lanes=lanes)
 
     def _dealt_view(self, stem: str, starts: str) -> RingView:
         view = self._view(tuple(stem + letter for letter in starts), stem, "0 1 2 3")

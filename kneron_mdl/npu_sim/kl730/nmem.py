@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from kneron_mdl.npu_sim.isa import Command
-from kneron_mdl.npu_sim.steps import ENTRY, NO_ENTRY
+from kneron_mdl.npu_sim.steps import (
+    ALL_LANES,
+    ENTRY,
+    NO_ENTRY,
+    Deferred,
+    NmemTensor,
+    Packing,
+    Shape,
+)
 
 
 class RingView(NamedTuple):
@@ -61,20 +69,48 @@ def _fields(stem: str, parts: str) -> tuple[str, ...]:
     return *sizes, group_step, f"{step}.row_offset", f"{step}.col_offset"
 
 
-def padded_rows(*planes: tuple[int, RingView, int]) -> np.ndarray:
-    """The entries of (rows of zeros, view, rows of zeros) for each plane, their rows taking turns.
+Plane = tuple[int, RingView, int]  # rows of zeros, a view whose start is left open, rows of zeros
+
+
+class RingTensor(NamedTuple):
+    """A tensor of a CONV command, wherever it starts. The rows of its planes take turns.
 
     A depthwise layer has a plane for each row of its kernel; so the three rows under the kernel
     follow each other here, wherever they are stored.
     """
+
+    packing: Packing
+    shape: Shape
+    planes: tuple[Plane, ...]
+    starts: tuple[str, ...]  # the register for each plane
+    lanes: int = ALL_LANES
+
+    def placed(self, command: Command) -> NmemTensor:
+        """The tensor where a command has it."""
+        entries = Deferred(_plane_entries, (self.planes, *command.read(self.starts)))
+        return NmemTensor(self.packing, self.shape, entries, lanes=self.lanes)
+
+
+def _plane_entries(planes: tuple[Plane, ...], *starts: int) -> np.ndarray:
+    numbers = _plane_distances(planes) + (np.array(starts)[:, None] if starts[1:] else starts[0])
+    numbers &= planes[0][1].ring_entries - 1
+    for index, (top, view, bottom) in enumerate(planes):
+        if top:
+            numbers[:, :top, index] = NO_ENTRY
+        if bottom:
+            numbers[:, top + view.rows :, index] = NO_ENTRY
+    return numbers.reshape(len(numbers), -1, numbers.shape[3])
+
+
+@lru_cache(maxsize=32)
+def _plane_distances(planes: tuple[Plane, ...]) -> np.ndarray:
+    """How far each entry is from its plane's start, as (groups, rows, planes, entries in a row)."""
     top, first, bottom = planes[0]
-    if not (top or bottom or planes[1:]):
-        return first.entries()
     shape = (first.groups, top + first.rows + bottom, len(planes), first.columns * first.size)
-    numbers = np.full(shape, NO_ENTRY)
+    distances = np.zeros(shape, np.int64)
     for index, (top, view, _) in enumerate(planes):
-        numbers[:, top : top + view.rows, index] = view.entries()
-    return numbers.reshape(shape[0], -1, shape[3])
+        distances[:, top : top + view.rows, index] = _distances(1, *view[2:])
+    return distances
 
 
 def no_entries(grid: tuple[int, int, int]) -> np.ndarray:

@@ -5,7 +5,7 @@ A record is a header entry and a body, and serves one group of 16 output channel
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,10 +34,6 @@ class Record(NamedTuple):
     cores: int = 0
 
     @property
-    def kind(self) -> int:
-        return self.data[0]
-
-    @property
     def mode(self) -> int:
         return self.data[1] & ~_JOINED
 
@@ -56,14 +52,14 @@ class Record(NamedTuple):
         return self.data[ENTRY:]
 
 
-def split_records(data: bytes) -> Iterator[Record]:
+def split_records(data: bytes) -> Iterator[bytes]:
     """The records of a fetch, which may be of any kind."""
     at = 0
     while at < len(data):
         end = at + ENTRY * (1 + int.from_bytes(data[at + 2 : at + 4], "little"))
         if data[at] & 0x0F != 0x0F or end > len(data):
             raise FormatError(f"its weights have no whole record at byte {at:#x} of {len(data):#x}")
-        yield Record(data[at:end])
+        yield data[at:end]
         at = end
 
 
@@ -94,9 +90,9 @@ class RecordQueues:
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    def extend(self, records: Iterable[Record]) -> None:
+    def extend(self, records: Iterable[bytes]) -> None:
         """Queue records of the known kinds, take note of core masks, and drop fillers."""
-        for data, _ in records:
+        for data in records:
             kind = data[0]
             if kind == FILLER:
                 continue
@@ -108,7 +104,7 @@ class RecordQueues:
     def take(self, kind: int, mode: int, cores: int = 0) -> Record:
         """The next record of a kind, which must be of this mode and for these cores."""
         queue, name = self._queues[kind], KIND_NAMES[kind]
-        if not queue or queue[0].mode != mode:
+        if not queue or queue[0].data[1] & ~_JOINED != mode:
             found = f"one of mode {queue[0].mode}" if queue else "none"
             raise FormatError(f"it needs a {name} record of mode {mode}, found {found}")
         if queue[0].cores != cores:
@@ -120,13 +116,19 @@ class RecordQueues:
     def take_weights(self, mode: int, cores: int, input_groups: int) -> tuple[Record, ...]:
         """The CONV records of one output group."""
         first = self.take(CONV, mode, cores)
-        more = input_groups - 1 if mode in (CONV1, DENSE) and not first.joined else 0
-        return first, *(self.take(CONV, mode, cores) for _ in range(more))
+        if mode not in (CONV1, DENSE) or first.joined:
+            return (first,)
+        return first, *[self.take(CONV, mode, cores) for _ in range(input_groups - 1)]
 
 
 def _lists(packed: Sequence[bytes], bits: int, signed: bool = True) -> np.ndarray:
     """Lists of 16 numbers, each packed without gaps from its lowest bit, joined as int32."""
-    digits = np.unpackbits(np.frombuffer(b"".join(packed), np.uint8), bitorder="little")
+    return _numbers(b"".join(packed), bits, signed).copy()
+
+
+@lru_cache(maxsize=16)  # the passes of a layer have the same shifts
+def _numbers(packed: bytes, bits: int, signed: bool) -> np.ndarray:
+    digits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
     return np.asarray(digits.reshape(-1, bits) @ _bit_values(bits, signed), np.int32)
 
 
@@ -177,11 +179,12 @@ def sum_shifts(groups: Sequence[Sequence[Record]]) -> np.ndarray:
     """Each output channel's shift of its sums."""
     for first, *others in groups:
         _expect(not any(first.fields[10:]), "spare header bytes of a CONV record in use")
-        headers = {(record.data[1], record.data[4:ENTRY]) for record in others}
-        _expect(
-            headers <= {(first.data[1], first.fields)},
-            "record headers that differ between the input groups of a layer",
-        )
+        header = first.data[1], first.fields
+        for data, _ in others:
+            if (data[1], data[4:ENTRY]) != header:
+                raise UnknownRecord(
+                    "record headers that differ between the input groups of a layer"
+                )
     return _lists([group[0].fields[:10] for group in groups], 5)
 
 
@@ -193,11 +196,12 @@ def add_factors(records: Sequence[Record]) -> np.ndarray:
     return np.stack([128 >> _lists(packed, 3, signed=False) for packed in halves])
 
 
-def record_form_problem(record: Record, bias_bits: int) -> str | None:
+def record_form_problem(data: bytes, bias_bits: int) -> str | None:
     """What is unknown about a record, as far as that shows without its command."""
-    kind = record.kind
-    if kind == CONV and record.mode != CORE_MASK:
+    kind = data[0]
+    if kind == CONV and data[1] & ~_JOINED != CORE_MASK:
         return None  # its command has the same mode
+    record = Record(data)
     entries = len(record.data) // ENTRY - 1
     if kind == FILLER:
         return "a filler record with a body" if entries else None

@@ -63,7 +63,11 @@ def _lifting(model: Model, place: str) -> Iterator[None]:
     try:
         yield
     except NotLiftable as reason:
-        raise UnsupportedError(f"model {model.id} cannot be lifted at {place}: {reason}") from None
+        raise _refusal(model, place, reason) from None
+
+
+def _refusal(model: Model, place: str, reason: NotLiftable) -> UnsupportedError:
+    return UnsupportedError(f"model {model.id} cannot be lifted at {place}: {reason}")
 
 
 def _value(tensor: Tensor) -> Value:
@@ -115,8 +119,10 @@ def _lift(
     knots: list[_KnotRun] = []
     for step in steps:
         if not isinstance(step, Stop):
-            with _lifting(model, f"the command at {step.offset:#x}"):
+            try:
                 tracer.follow(step)
+            except NotLiftable as reason:
+                raise _refusal(model, f"the command at {step.offset:#x}", reason) from None
         else:
             knot, stem = model.cpu_knots[len(knots)], f"knot_{len(knots)}"
             operands = fetch(knot.inputs, f"the inputs of CPU knot {len(knots)}")

@@ -53,7 +53,8 @@ def joined_bytes(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 def single_bytes(tags: np.ndarray) -> np.ndarray:
     """The tags of the 8-bit values in these bytes; unknown for half of a 16-bit one."""
-    return np.where(tags & 3 * WIDE, UNKNOWN, tags)
+    is_half = tags & 3 * WIDE
+    return np.where(is_half, UNKNOWN, tags) if np.count_nonzero(is_half) else tags
 
 
 class Tagged(NamedTuple):
@@ -83,7 +84,7 @@ class TaggedMemory:
     def lanes(self, entries: np.ndarray) -> np.ndarray:
         """The tags of the entries' bytes, along a new last axis."""
         is_listed = entries < 0
-        if is_listed.all():
+        if np.count_nonzero(is_listed) == is_listed.size:
             return self._table.take(~entries, axis=0)
         tags = entries[..., None] + _LANES
         tags[is_listed] = self._table[~entries[is_listed]]

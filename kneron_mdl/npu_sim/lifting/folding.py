@@ -32,9 +32,19 @@ class Folder:
     def __init__(self, values: dict[str, Value]) -> None:
         self._values = values
         self._footprints: dict[str, _Footprint] = {}
+        self._waiting: list[Layer] = []  # only a chain with a `Resample` in it is ever joined
 
     def fold(self, layer: Layer) -> Layer:
         """The layer, or one that gives its result straight from an earlier value."""
+        if type(layer) is not Resample and not self._footprints:
+            self._waiting.append(layer)
+            return layer
+        for earlier in self._waiting:
+            self._fold(earlier)
+        self._waiting.clear()
+        return self._fold(layer)
+
+    def _fold(self, layer: Layer) -> Layer:
         source = self._values[layer.inputs[0]]
         if source.dtype != "int8" or not (own := _footprint(layer, source)):
             return layer

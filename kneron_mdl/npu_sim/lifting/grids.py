@@ -7,11 +7,12 @@ its grid, and the grids of a layer's input and result its strides and padding.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Conv, Layer, MaxPool, PadChannels, Rearrange, SummingLayer
 from kneron_mdl.npu_sim.lifting.element_tags import (
     AXIS_BITS,

@@ -1,6 +1,7 @@
 """Joins the passes of a convolution into one kernel, placed on the whole input tensor."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,8 +15,10 @@ from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, channel_count, same
 from kneron_mdl.npu_sim.steps import Compute
 
 KernelPass = tuple[Compute, Conv, Window]  # a step, its kernel and what it reads
+_Corner = tuple[int, int]  # the row and column of a first tap
 
 MAX_KERNEL_SIDE = 64
+_ONE_TAP = np.ones((1, 1), bool)
 
 
 class Sweep(NamedTuple):
@@ -98,14 +101,14 @@ def join_passes(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
             raise NotLiftable("the passes of one layer differ in their input or their shift")
         tiles.append(_known_inputs(layer, own))
         pointwise = tiles[-1].shape[2:] == (1, 1)
-        used.append(np.ones((1, 1), bool) if pointwise else _used_taps(tiles[-1]))
+        used.append(_ONE_TAP if pointwise else _used_taps(tiles[-1]))
         places.append(_place_pass(layer, step.crop, last.keep, own, used[-1]))
     joined, sweeps = replace(final, weights=tiles[0]), places[0]
     if len(passes) > 1:
-        corners = np.array([[sweep.start for sweep in place] for place in places])
+        corners = tuple((rows.start, columns.start) for rows, columns in places)
         weights, numbers, corner = _lay_out(tiles, used, corners)
         joined = replace(final, weights=weights, passes=numbers)
-        sweeps = [sweep._replace(start=int(at)) for sweep, at in zip(sweeps, corner, strict=True)]
+        sweeps = [sweep._replace(start=at) for sweep, at in zip(sweeps, corner, strict=True)]
     return replace(joined, strides=(sweeps[0].stride, sweeps[1].stride), pads=(0, 0, 0, 0)), sweeps
 
 
@@ -146,25 +149,36 @@ def _used_taps(weights: np.ndarray) -> np.ndarray:
 
 
 def _lay_out(
-    tiles: Sequence[np.ndarray], used: Sequence[np.ndarray], corners: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    tiles: Sequence[np.ndarray], used: Sequence[np.ndarray], corners: tuple[_Corner, ...]
+) -> tuple[np.ndarray, np.ndarray, _Corner]:
     """The whole kernel, each tap's pass, and where the kernel's first tap is."""
-    corner = corners.min(axis=0)
-    size = corners.max(axis=0) - corner + tiles[0].shape[2:]
-    if size.max() > MAX_KERNEL_SIDE and size.prod() > len(tiles) * used[0].size:
+    taps = np.array(used)
+    numbers, corner = _pass_numbers(taps.tobytes(), taps.shape, corners)
+    weights = np.zeros((*tiles[0].shape[:2], *numbers.shape), np.int8)
+    rows, columns = taps.shape[1:]
+    for tile, (y, x) in zip(tiles, corners, strict=True):
+        top, left = y - corner[0], x - corner[1]
+        weights[:, :, top : top + rows, left : left + columns] += tile
+    return weights, numbers.copy(), corner
+
+
+@lru_cache(maxsize=16)  # the chunks of a band have the same passes
+def _pass_numbers(
+    used_bytes: bytes, shape: tuple[int, ...], corners: tuple[_Corner, ...]
+) -> tuple[np.ndarray, _Corner]:
+    used, places = np.frombuffer(used_bytes, bool).reshape(shape), np.array(corners)
+    corner = places.min(axis=0)
+    size = places.max(axis=0) - corner + shape[1:]
+    if size.max() > MAX_KERNEL_SIDE and size.prod() > used.size:
         raise NotLiftable("the passes of one layer lie too far apart to be one kernel")
-    weights = np.zeros((*tiles[0].shape[:2], *size), np.int8)
     numbers, taken = np.zeros(size, np.int32), np.zeros(size, bool)
-    for number, (tile, taps, (y, x)) in enumerate(
-        zip(tiles, used, (corners - corner).tolist(), strict=True)
-    ):
+    for number, (taps, (y, x)) in enumerate(zip(used, (places - corner).tolist(), strict=True)):
         area = np.s_[y : y + taps.shape[0], x : x + taps.shape[1]]
         if np.count_nonzero(taken[area] & taps):
             raise NotLiftable("two passes of one layer use the same tap")
-        weights[(..., *area)] += tile
         numbers[area][~taken[area]] = number
         taken[area] |= taps
-    return weights, numbers, corner
+    return numbers, (int(corner[0]), int(corner[1]))
 
 
 def without_filling(layer: Conv) -> Conv:

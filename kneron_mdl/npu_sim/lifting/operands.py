@@ -20,7 +20,7 @@ from kneron_mdl.npu_sim.lifting.element_tags import (
 from kneron_mdl.npu_sim.lifting.grids import Source, split_offset
 
 NOWHERE = -1  # the position of padding
-_ZEROS = ZERO << TENSOR_SHIFT
+_ZEROS, _FIRST_DATA = ZERO << TENSOR_SHIFT, FIRST_TENSOR << TENSOR_SHIFT
 
 
 class Scrambled(Exception):
@@ -34,20 +34,15 @@ def find_sources(operand: Tagged, weighted: np.ndarray) -> tuple[tuple[Source, .
     """
     tags, span = operand
     is_real = tensor_numbers(tags[0]) != PADDING
-    is_padded = not is_real.all()
-    tags = tags[:, is_real] if is_padded else tags
+    is_padded = np.count_nonzero(is_real) < len(is_real)
+    tags = tags.compress(is_real, axis=1) if is_padded else tags
     if not tags.size:
         raise Scrambled
-    needed = weighted.reshape(-1, span).any(axis=1)
-    is_data = tags.min(axis=1) >= FIRST_TENSOR << TENSOR_SHIFT
-    leader = positions(tags[np.argmax(is_data * (1 + needed))])
-    corners = tags[:, :1]
-    is_data &= (tags - corners == leader - leader[0] << POSITION_SHIFT).all(axis=1)
-    if not is_data.all() and (
-        not is_data.any() or (tensor_numbers(tags[needed & ~is_data]) != ZERO).any()
-    ):
-        raise Scrambled
-    sources = _runs(corners[:, 0].tolist(), is_data.tolist(), span, int(leader[0]))
+    corners = tags[:, 0].tolist()
+    leader, is_data = _in_order(tags, corners, weighted, span) or _in_any_order(
+        tags, weighted, span
+    )
+    sources = _runs(corners, is_data, span, leader.item(0))
     if len({(s.number, s.shift) for s in sources}) > len({s.number for s in sources}):
         raise Scrambled  # the channels are pixels of one tensor
     if not is_padded:
@@ -55,6 +50,34 @@ def find_sources(operand: Tagged, weighted: np.ndarray) -> tuple[tuple[Source, .
     places = np.full(len(is_real), NOWHERE)
     places[is_real] = leader
     return sources, places
+
+
+def _in_order(
+    tags: np.ndarray, corners: list[int], weighted: np.ndarray, span: int
+) -> tuple[np.ndarray, list[bool]] | None:
+    """`_in_any_order` for the usual operand: data with weights first, and none after a gap."""
+    is_data, has_weight = [corner >= _FIRST_DATA for corner in corners], weighted.tobytes()
+    count = sum(is_data)
+    if not (count and all(is_data[:count]) and 1 in has_weight[:span]):
+        return None
+    leader = tags[0] & POSITION_MASK
+    rest = tags[:count] - leader
+    if 1 in has_weight[count * span :] or np.count_nonzero(rest != rest[:, :1]):
+        return None
+    return leader >> POSITION_SHIFT, is_data
+
+
+def _in_any_order(
+    tags: np.ndarray, weighted: np.ndarray, span: int
+) -> tuple[np.ndarray, list[bool]]:
+    """The positions in the first row that matters, and which rows hold data at those."""
+    needed = weighted.reshape(-1, span).any(axis=1)
+    is_data = tags.min(axis=1) >= _FIRST_DATA
+    leader = positions(tags[np.argmax(is_data * (1 + needed))])
+    is_data &= (tags - tags[:, :1] == leader - leader[0] << POSITION_SHIFT).all(axis=1)
+    if not is_data.any() or (tensor_numbers(tags[needed & ~is_data]) != ZERO).any():
+        raise Scrambled
+    return leader, is_data.tolist()
 
 
 def _runs(corners: list[int], is_data: list[bool], span: int, origin: int) -> tuple[Source, ...]:

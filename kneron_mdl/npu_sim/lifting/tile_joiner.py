@@ -38,7 +38,7 @@ from kneron_mdl.npu_sim.lifting.operands import (
 from kneron_mdl.npu_sim.lifting.tile_passes import (
     Passes,
     Reading,
-    find_reading,
+    Readings,
     identities,
     only_copies,
     picked,
@@ -76,6 +76,7 @@ class TileJoiner:
         self._groups: dict[Hashable, _Home] = {}  # by what makes a group of output channels
         self._commands: dict[Hashable, list[_Home]] = {}  # the same for all groups of a command
         self._passes: dict[Hashable, Passes] = {}  # by the layers of the steps
+        self._readings = Readings()
         self._rearranged: dict[Hashable, np.ndarray] = {}
 
     def settle(self) -> None:
@@ -104,7 +105,7 @@ class TileJoiner:
             for index in range(len(last.operands))
         ]
         places = found[0][1]
-        is_padded = min(own.min() for _, own in found) == NOWHERE
+        is_padded = min(own.item(own.argmin()) for _, own in found) == NOWHERE
         if is_padded and not isinstance(passes.layers[-1], Conv):
             raise Scrambled
         operands = (found[0][0], *(aligned(sources, own, places) for sources, own in found[1:]))
@@ -112,7 +113,7 @@ class TileJoiner:
         if passes.used_taps.size == 1 and not is_padded and last.keep == EVERYTHING:
             reading = Reading((Tap(0, 0, 0, 0),), places, planes, places[:0])
         else:
-            reading = find_reading(places, planes, passes, last.keep)
+            reading = self._readings.find(places, planes, passes, last.keep)
         homes = self._homes(passes, operands, reading.taps, len(last.finish.bias) // ENTRY)
         for tiled in dict.fromkeys(home.tiled for home in homes):
             tiled.computed.append(reading.places)

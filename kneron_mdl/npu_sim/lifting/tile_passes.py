@@ -1,11 +1,11 @@
 """The passes that make one tile: what their weights say, and where their kernel reads."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Conv, FixedFinish, Layer, MaxPool, Pass
 from kneron_mdl.graph.shapes import window_counts
 from kneron_mdl.npu_sim.lifting.channels import channel_arrays, outline, per_channel
@@ -42,6 +42,8 @@ def identities(layers: Sequence[Layer], groups: int) -> list[Hashable]:
     earlier = [layer.weights for layer in layers[:-1] if isinstance(layer, Conv)]
     arrays = [array.tobytes() for array in (*earlier, *channel_arrays(layers[-1]))]
     shared = outline(layers[-1]), *(getattr(layer, "block_channels", None) for layer in layers)
+    if groups == 1:
+        return [(shared, *arrays)]
     sizes = [(data, len(data) // groups) for data in arrays]
     return [(shared, *(data[g * n : (g + 1) * n] for data, n in sizes)) for g in range(groups)]
 
@@ -92,10 +94,35 @@ class Reading(NamedTuple):
     padding: np.ndarray  # the positions that were read as zeros
 
 
-def find_reading(
+class Readings:
+    """Works out each distinct reading once: most tiles are earlier ones, moved."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[int, Reading]] = {}
+
+    def find(
+        self,
+        places: np.ndarray,
+        planes: Sequence[tuple[int, ...]],
+        passes: Passes,
+        keep: tuple[slice, slice],
+    ) -> Reading:
+        """From the positions in the operands of all passes and cores, whose sizes are `planes`."""
+        origin = places.item(places.argmax())
+        pattern = np.where(places == NOWHERE, NOWHERE, origin - places).tobytes()
+        cuts = [(cut.start, cut.stop, cut.step) for cut in keep]
+        kernel = passes.kernel, passes.strides, len(passes.layers), passes.used_taps.tobytes()
+        key = pattern, kernel, *planes, *cuts
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = origin, _reading(places, planes, passes, keep)
+        first_origin, (taps, results, sizes, padding) = known
+        shift = origin - first_origin
+        return Reading(taps, results + shift, sizes, padding + shift)
+
+
+def _reading(
     places: np.ndarray, planes: Sequence[tuple[int, ...]], passes: Passes, keep: tuple[slice, slice]
 ) -> Reading:
-    """From the positions in the operands of all passes and cores, whose sizes are `planes`."""
     (rows, columns), step, count = passes.strides, places.itemsize, len(passes.layers)
     under, start = [], 0
     for height, width in planes:

@@ -194,7 +194,8 @@ class Tracer:
         """Join the chunks held back. Bands of one layer need not be cut into the same chunks."""
         chunks, self._chunks = self._chunks, []
         if chunks:
-            self._held_entries[:], self._marked = False, 0
+            if self._marked:
+                self._held_entries[:], self._marked = False, 0
             layers = [chunk.layer for chunk in chunks]
             layer = per_channel(layers, np.concatenate) if layers[1:] else layers[0]
             window = self._swept(without_filling(layer), chunks[0].sweeps, chunks[0].window)
@@ -220,9 +221,9 @@ class Tracer:
             moved = np.moveaxis(replace(resample, fill=fill).evaluate([planes]), 0, 3)
             shape = (place.shape[0], len(resample.rows), len(resample.columns))
             return self._window(moved.reshape(*moved.shape[:2], -1), replace(place, shape=shape))
-        if place not in self._windows:
-            self._windows[place] = self._window(self._nmem[place.entries()], place)
-        return self._windows[place]
+        if (window := self._windows.get(place)) is None:
+            window = self._windows[place] = self._window(self._nmem[place.entries()], place)
+        return window
 
     def _window(self, tags: np.ndarray, place: NmemTensor) -> Window:
         lane, (channels, *size) = place.first_lane, place.shape
@@ -265,9 +266,9 @@ class Tracer:
     @staticmethod
     def _changes_size(step: Compute) -> bool:
         """Whether a step without a kernel drops rows or columns, or adds padding."""
-        sizes = step.operands[0].shape[1:]
-        left = [len(range(n)[a][b]) for n, a, b in zip(sizes, step.crop, step.keep, strict=True)]
-        return tuple(left) != sizes or step.operands[0].steps != (1, 1)
+        (_, rows, columns), crop, keep = step.operands[0].shape, step.crop, step.keep
+        left = len(range(rows)[crop[0]][keep[0]]), len(range(columns)[crop[1]][keep[1]])
+        return left != (rows, columns) or step.operands[0].steps != (1, 1)
 
     def _add(self, node: TracedTensor) -> TracedTensor:
         for runs in node.operands:
