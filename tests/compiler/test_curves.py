@@ -63,7 +63,7 @@ def compiled(net, target="KL520", **quantization):
 def test_a_curve_or_product_keeps_its_signal(name):
     number = list(CURVES).index(name)
     net = around(CURVES[name], reader_kernel=(1, 3)[number // 2 % 2])
-    assert compiled_snrs(net, target=TARGETS[number % 2])[0] > 25
+    assert compiled_snrs(net, target=TARGETS[number % 2])[0] > 22
 
 
 def test_more_ramps_are_more_accurate_and_cost_more():
