@@ -186,7 +186,7 @@ class _Fuser:
         finish, channels = _fixed(layer), len(layer.weights)
         source = self.range_of(layer.inputs[0]), self.values[layer.inputs[0]].dtype
         head = WeightedSums(layer, finish.sum_shift, *source, finish.width)
-        if head.blocks_cannot_show():
+        if isinstance(layer, Conv) and head.blocks_cannot_show():
             head = replace(head, layer=replace(layer, block_channels=None, passes=None))
         if not head.narrowed:
             builder = StageBuilder(channels, -head.sum_bound, head.sum_bound)

@@ -87,9 +87,8 @@ def _may_add_copies(layer: Layer) -> bool:
         return False
     first = layer.weights[0]
     inputs = len(first) * layer.groups
-    return inputs >= _LEAST_TERMS * len(layer.weights) and (
-        np.count_nonzero(first) * len(layer.weights) <= inputs
-    )
+    is_sparse = bool(np.count_nonzero(first) * len(layer.weights) <= inputs)
+    return is_sparse and inputs >= _LEAST_TERMS * len(layer.weights)
 
 
 def _pays(layer: Layer, function: _Function, value: Value) -> bool:

@@ -7,7 +7,6 @@ from kneron_mdl.native.plan import (
     ALIGNMENT,
     SLACK_BYTES,
     BufferTensor,
-    address,
     aligned_bytes,
     aligned_copy,
 )
@@ -23,10 +22,9 @@ class Buffers:
         self._buffers: list[np.ndarray | int] = [ALIGNMENT]
         self._free: list[int] = []
 
-    def constant(self, array: np.ndarray, aligned: bool = True) -> int:
-        """Keep an array, or a copy if it must be `aligned` on a cache line and is not."""
-        usable = array.flags.c_contiguous and not (aligned and address(array) % ALIGNMENT)
-        self._buffers.append(array if usable else aligned_copy(array))
+    def constant(self, array: np.ndarray, aligned: bool = False) -> int:
+        """Keep an array. One that is read all the time should be `aligned` on a cache line."""
+        self._buffers.append(aligned_copy(array) if aligned else np.ascontiguousarray(array))
         return len(self._buffers) - 1
 
     def pixels(

@@ -159,7 +159,7 @@ def _ordinary_taps(
     within_row = np.add.outer(places * size, np.arange(columns) * source.pixel_pitch)
     within_row = within_row[:, None].repeat(rows, axis=1)
     addresses = (within_row + np.arange(rows)[:, None] * source.row_pitch).ravel()
-    within_row, block_of = within_row.ravel(), np.tile(head.block_of, joined)
+    within_row, block_of = within_row.ravel(), np.concatenate([head.block_of] * joined)
     if source.pixel_pitch % 4 and head.blocks > 1:  # a pass's taps begin where it does
         first = np.full(head.blocks, source.row_pitch)
         np.minimum.at(first, block_of, within_row)
@@ -211,7 +211,12 @@ def _spread_taps(head: WeightedSums, layer: Conv, source: BufferTensor, lanes: i
 def _numbered(block_of: np.ndarray, starts: np.ndarray, blocks: int) -> tuple[np.ndarray, ...]:
     """In the order of blocks and addresses: each tap's offset, each block's end, each one's tap."""
     keys = (block_of.astype(np.int64) << 33) + (1 << 32) + starts
-    taps, tap_of = np.unique(keys, return_inverse=True)
+    if np.count_nonzero(keys[1:] < keys[:-1]):
+        taps, tap_of = np.unique(keys, return_inverse=True)
+    else:  # as in a 1x1 kernel, which spares most layers the sorting
+        is_new = np.ones(len(keys), bool)
+        is_new[1:] = keys[1:] != keys[:-1]
+        taps, tap_of = keys[is_new], is_new.cumsum() - 1
     block_ends = np.searchsorted(taps, np.arange(1, blocks + 1, dtype=np.int64) << 33)
     return taps.astype(np.int32), block_ends.astype(np.int32), tap_of
 

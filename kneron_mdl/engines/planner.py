@@ -222,6 +222,9 @@ class Planner:
             pads, strides = (0, 0, 0, 0), (0, 0)
         padded = self._prepared(node.inputs[0], tuple(pads), reading)
         offset, steps = take_offset(head, node.steps)
+        table = 0
+        if head.narrowed:
+            table = memory.constant(packing.narrowing_table(head, kernels.lanes), aligned=True)
         packed = packing.pack_filter(head, padded, places, reading, offset, kernels)
         self._emit(
             kind,
@@ -229,9 +232,9 @@ class Planner:
             result,
             strides=strides,
             weights=memory.constant(packed.weights),
-            program=memory.constant(packed.program, aligned=False),
-            units=memory.constant(packed.units, aligned=False),
-            table=head.narrowed and memory.constant(packing.narrowing_table(head, kernels.lanes)),
+            program=memory.constant(packed.program),
+            units=memory.constant(packed.units),
+            table=table,
             form=reading.form,
             separate=head.narrowed and head.shifts[0] < 0,
             reach=packed.reach,

@@ -35,7 +35,7 @@ class AffineStage(NamedTuple):
     @property
     def peak(self) -> float:
         """A bound on the size of `x * factor + offset`."""
-        return float(self.peaks.max())
+        return float(np.maximum.reduce(self.peaks))
 
     @property
     def peaks(self) -> np.ndarray:
@@ -87,7 +87,7 @@ class StageBuilder:
         if not np.count_nonzero(shift):
             return self.saturate(bits)
         self._open()
-        right = np.maximum(shift, self._zeros)
+        right: np.ndarray = np.maximum(shift, self._zeros)
         if not np.count_nonzero(right):
             self.ends = self.ends << -shift
             self._left = right - shift if self._left is None else self._left - shift

@@ -72,7 +72,7 @@ class WeightedSums:
 
     def blocks_cannot_show(self) -> bool:
         """Whether a convolution's several blocks can neither round nor saturate."""
-        if not isinstance(self.layer, Conv) or self.blocks == 1 or self.shifts[1] > 0:
+        if self.blocks == 1 or self.shifts[1] > 0:
             return False
         room = ((1 << self.width - 1) - 1 >> -self.sum_shift) // self.largest_input
         for rows in (slice(1), slice(None)):  # most layers fail at their first channel

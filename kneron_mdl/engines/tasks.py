@@ -20,7 +20,10 @@ def divide_work(step: KernelStep, kernels: KernelSet, threads: int) -> KernelSte
         row_bytes = result.columns * result.channels * result.element_bytes
         rows = max(_divide_up(result.rows, wanted), ROW_TASK_BYTES // row_bytes)
         return step._replace(chunk=min(rows, result.rows) * result.columns, span=vectors)
-    chunk = _chunk(step, kernels.tile_pixels if step.kind == StepKind.CONV else 1, threads)
+    most = most_pixels(step.kind)
+    if vectors >= 4 and step.kind not in (StepKind.CONV, StepKind.LOOK_UP):
+        most //= 2  # four tiles, not two, must stay in the first cache
+    chunk = _chunk(step, kernels.tile_pixels if step.kind == StepKind.CONV else 1, most, threads)
     chunks = _divide_up(result.rows * result.columns, chunk)
 
     def longest_share(span: int) -> int:
@@ -32,10 +35,10 @@ def divide_work(step: KernelStep, kernels: KernelSet, threads: int) -> KernelSte
     return step._replace(chunk=chunk, span=min(in_units, evenly, key=longest_share))
 
 
-def _chunk(step: KernelStep, tile: int, threads: int) -> int:
+def _chunk(step: KernelStep, tile: int, most: int, threads: int) -> int:
     """Whole tiles, in chunks of one size, and as many for each thread if there are several."""
     tiles = _divide_up(step.result.rows * step.result.columns, tile)
-    chunks = _divide_up(tiles, most_pixels(step.kind) // tile)
+    chunks = _divide_up(tiles, most // tile)
     if chunks > threads:
         chunks = _divide_up(chunks, threads) * threads
     return _divide_up(tiles, chunks) * tile

@@ -124,8 +124,8 @@ class KernelStep(NamedTuple):
 
 
 def most_pixels(kind: StepKind) -> int:
-    """Of a task that is not whole rows. A convolution keeps two tiles, most others four."""
-    return {StepKind.CONV: MAX_CHUNK, StepKind.LOOK_UP: 3 * MAX_CHUNK}.get(kind, MAX_CHUNK // 2)
+    """Of a task that is not whole rows. A look-up keeps no tiles."""
+    return 3 * MAX_CHUNK if kind == StepKind.LOOK_UP else MAX_CHUNK
 
 
 def encode(records: Sequence[KernelStep] | Sequence[TileOp]) -> np.ndarray:

@@ -5,6 +5,12 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl import npu_sim
+from kneron_mdl.engines.checks import has_kernel
+from kneron_mdl.engines.fusion import fuse
+from kneron_mdl.engines.planner import Planner
+from kneron_mdl.engines.stages import INT32_LIMIT, AffineStage
+from kneron_mdl.native.library import instruction_set
+from kneron_mdl.native.plan import StepKind
 from kneron_mdl.npu_sim.simulator import Simulator
 from tests.engines.helpers import every_engine
 from tests.graphs import random_inputs
@@ -31,3 +37,15 @@ def test_noise_and_extreme_inputs(corpus, path, model_id):
         for sample, outputs in zip(samples, expected, strict=True):
             for got, wanted in zip(engine.run(sample), outputs, strict=True):
                 np.testing.assert_array_equal(got, wanted, name, strict=True)
+
+
+@pytest.mark.parametrize(
+    "path", ["kl730_faces/blazeface.nef", "kl730_faces/pfld.nef", "kl630_emotion/emotion.nef"]
+)
+def test_the_newer_chips_models_need_no_slow_path(corpus, path):
+    graph = km.lift(corpus / path)
+    assert all(has_kernel(layer, graph) for layer in graph.layers)
+    planner = Planner(graph, instruction_set(), threads=1)
+    assert not {step.kind for step in planner.steps} & {StepKind.WIDE_CONV, StepKind.WIDE_DENSE}
+    stages = [step for node in fuse(graph, False) for step in node.steps]
+    assert max(step.peak for step in stages if isinstance(step, AffineStage)) < INT32_LIMIT

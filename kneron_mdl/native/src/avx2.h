@@ -28,7 +28,6 @@ INLINE vec load_words(const char *p)
     return _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)p));
 }
 INLINE vec add(vec a, vec b) { return _mm256_add_epi32(a, b); }
-INLINE vec subtract(vec a, vec b) { return _mm256_sub_epi32(a, b); }
 INLINE vec multiply(vec a, vec b) { return _mm256_mullo_epi32(a, b); }
 INLINE vec shift_left(vec a, vec n) { return _mm256_sllv_epi32(a, n); }
 INLINE vec shift_right(vec a, vec n) { return _mm256_srav_epi32(a, n); }
@@ -121,7 +120,8 @@ INLINE void store_apart(char *first, char *second, vec a)
 INLINE void interleave_four(const char *a, const char *b, const char *c, vec four[4])
 {
     const vec order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
-    const vec x = _mm256_permutevar8x32_epi32(load(a), order), y = _mm256_permutevar8x32_epi32(load(b), order);
+    const vec x = _mm256_permutevar8x32_epi32(load(a), order);
+    const vec y = _mm256_permutevar8x32_epi32(load(b), order);
     const vec z = _mm256_permutevar8x32_epi32(load(c), order);
     const vec low = _mm256_unpacklo_epi8(x, y), high = _mm256_unpackhi_epi8(x, y);
     const vec low_z = _mm256_unpacklo_epi8(z, z), high_z = _mm256_unpackhi_epi8(z, z);

@@ -22,7 +22,6 @@ INLINE vec load_words(const char *p)
     return _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)p));
 }
 INLINE vec add(vec a, vec b) { return _mm512_add_epi32(a, b); }
-INLINE vec subtract(vec a, vec b) { return _mm512_sub_epi32(a, b); }
 INLINE vec multiply(vec a, vec b) { return _mm512_mullo_epi32(a, b); }
 INLINE vec shift_left(vec a, vec n) { return _mm512_sllv_epi32(a, n); }
 INLINE vec shift_right(vec a, vec n) { return _mm512_srav_epi32(a, n); }
@@ -111,7 +110,8 @@ INLINE void store_apart(char *first, char *second, vec a)
 INLINE void interleave_four(const char *a, const char *b, const char *c, vec four[4])
 {
     const vec order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    const vec x = _mm512_permutexvar_epi32(order, load(a)), y = _mm512_permutexvar_epi32(order, load(b));
+    const vec x = _mm512_permutexvar_epi32(order, load(a));
+    const vec y = _mm512_permutexvar_epi32(order, load(b));
     const vec z = _mm512_permutexvar_epi32(order, load(c));
     const vec low = _mm512_unpacklo_epi8(x, y), high = _mm512_unpackhi_epi8(x, y);
     const vec low_z = _mm512_unpacklo_epi8(z, z), high_z = _mm512_unpackhi_epi8(z, z);

@@ -1,4 +1,4 @@
-/* Convolutions and dense layers, on an input that is already padded.
+/* Convolutions, on an input that is already padded.
  *
  * The lanes are output channels. weights.c has turned each unit of one or two vectors into a
  * program of taps, in which nothing can saturate, so the loops here test nothing.
@@ -60,7 +60,8 @@ INLINE vec dot_twice(vec sum, vec x, vec w, vec y, const char *next, int form)
 {
 #if SATURATING_BYTES
     if (OF_BYTES(form)) /* two taps share the widening to 32 bits */
-        return accumulate(sum, widen_pairs(add_halves(multiply_bytes(x, w), multiply_stored(y, next))));
+        return accumulate(sum,
+                          widen_pairs(add_halves(multiply_bytes(x, w), multiply_stored(y, next))));
 #endif
     return dot(dot(sum, x, w, form), y, load(next), form);
 }
@@ -182,7 +183,8 @@ INLINE void sum_tile(const filter *f, const char *const *windows, vec *tiles, co
     }
     for (;;) {
         const int32_t *fours_end = program + program[FOURS_END];
-        const int32_t *pairs_end = program + program[PAIRS_END], *end = program + program[BLOCK_END];
+        const int32_t *pairs_end = program + program[PAIRS_END];
+        const int32_t *end = program + program[BLOCK_END];
         weights += width * VECTOR_BYTES;
         for (program += BLOCK_HEAD; SATURATING_BYTES && OF_BYTES(form) && program < fours_end;) {
             PREFETCH(ahead);
@@ -300,40 +302,5 @@ KERNEL void convolve(const km_step *step, char *const *memory, const km_task *ta
         tile_kernels[step->form][f.width - 1](&f, windows, task->count, tiles, &s);
         if (!s.result)
             finish(step, memory, task, vector, tiles, f.width);
-    }
-}
-
-/* The units of dense and wide steps are single vectors. `place` is a tap's in its block. */
-INLINE const char *tap_weights(const filter *f, int64_t place)
-{
-    return f->weights + (1 + place - BLOCK_HEAD) * VECTOR_BYTES;
-}
-
-INLINE void skip_block(filter *f)
-{
-    f->weights = tap_weights(f, f->program[BLOCK_END]);
-    f->program += f->program[BLOCK_END];
-}
-
-/* A dense layer's result has one pixel for each part, which is the sum of one block. Fetching the
- * weights takes longer than any arithmetic on them. */
-KERNEL void dense(const km_step *step, char *const *memory, const km_task *task, int64_t vector,
-                  vec *tile)
-{
-    filter f = load_filter(step, memory, vector);
-    const char *source = first_byte(&step->source, memory);
-    const int form = (int)step->form;
-    for (int64_t part = 0; part < task->first + task->count; part++, skip_block(&f)) {
-        if (part < task->first)
-            continue;
-        vec sum = load(f.weights), other = splat(0); /* two in turn, as a product takes long */
-        for (int64_t i = BLOCK_HEAD; i < f.program[BLOCK_END]; i++) {
-            const char *weights = tap_weights(&f, i);
-            PREFETCH((uintptr_t)weights + 4096);
-            const vec more = dot(other, splat(read_int32(source + f.program[i])), load(weights), form);
-            other = sum;
-            sum = more;
-        }
-        *tile++ = add(sum, other);
     }
 }

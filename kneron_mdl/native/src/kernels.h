@@ -22,6 +22,7 @@ INLINE int64_t limit_wide(int64_t x, int64_t low, int64_t high) { return MIN(MAX
 #include "finish.h"
 
 #include "convolution.h"
+#include "dense.h"
 #include "depthwise.h"
 #include "moves.h"
 #include "scalar.h"

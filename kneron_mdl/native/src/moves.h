@@ -168,7 +168,8 @@ KERNEL void gather(const km_step *step, char *const *memory)
 KERNEL void spread(const km_step *step, char *const *memory, const km_task *task)
 {
     const km_tensor in = step->source, out = step->result;
-    const int64_t pitch = in.pixel_pitch, count = task->count, vectors = task->vectors - task->vector;
+    const int64_t pitch = in.pixel_pitch, count = task->count;
+    const int64_t vectors = task->vectors - task->vector;
     const char *from = tile_address(&in, memory, task->first, task->vector);
     char *to = tile_address(&out, memory, task->first, task->vector);
     for (int64_t i = 0; i < count; i++, from += pitch, to += out.pixel_pitch) {

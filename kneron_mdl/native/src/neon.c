@@ -27,10 +27,6 @@ INLINE vec load_bytes(const char *p)
 }
 INLINE vec load_words(const char *p) { return vmovl_s16(vld1_s16((const int16_t *)p)); }
 INLINE vec add(vec a, vec b) { return vreinterpretq_s32_u32(vaddq_u32(wrapping(a), wrapping(b))); }
-INLINE vec subtract(vec a, vec b)
-{
-    return vreinterpretq_s32_u32(vsubq_u32(wrapping(a), wrapping(b)));
-}
 INLINE vec multiply(vec a, vec b)
 {
     return vreinterpretq_s32_u32(vmulq_u32(wrapping(a), wrapping(b)));

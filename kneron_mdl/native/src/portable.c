@@ -30,7 +30,6 @@ INLINE vec load(const void *p) { EACH_LANE(read_int32((const char *)p + 4 * i));
 INLINE vec load_bytes(const char *p) { EACH_LANE(((const int8_t *)p)[i]); }
 INLINE vec load_words(const char *p) { EACH_LANE(((const int16_t *)p)[i]); }
 INLINE vec add(vec a, vec b) { EACH_LANE((int32_t)(WRAP(a.lane[i]) + WRAP(b.lane[i]))); }
-INLINE vec subtract(vec a, vec b) { EACH_LANE((int32_t)(WRAP(a.lane[i]) - WRAP(b.lane[i]))); }
 INLINE vec multiply(vec a, vec b) { EACH_LANE((int32_t)(WRAP(a.lane[i]) * WRAP(b.lane[i]))); }
 INLINE vec shift_left(vec a, vec n) { EACH_LANE((int32_t)(WRAP(a.lane[i]) << n.lane[i])); }
 INLINE vec shift_right(vec a, vec n) { EACH_LANE(a.lane[i] >> n.lane[i]); }

@@ -63,7 +63,8 @@ KERNEL void wide_sums(const km_step *step, char *const *memory, const km_task *t
             for (int lane = 0; lane < LANES; lane++) {
                 const int64_t sum = wide_block(&f, windows[i], lane);
                 const int64_t total = totals[lane] + round_shift(sum, f.table[lane]);
-                totals[lane] = (int32_t)limit_wide(total, ~f.table[LANES + lane], f.table[LANES + lane]);
+                const int64_t highest = f.table[LANES + lane];
+                totals[lane] = (int32_t)limit_wide(total, ~highest, highest);
             }
             skip_block(&f);
         } while (!is_dense && *f.program);
