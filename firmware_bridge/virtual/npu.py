@@ -19,7 +19,7 @@ from kneron_mdl.parser.model import Knot, Model, Segment
 _NOISE = np.random.default_rng(0).integers(0, 256, 65521, np.uint8)  # a prime, so no row repeats
 _FILL_BYTES = 1 << 18
 _IDLE_POLLS = 2  # before any work shows
-_WORK_PER_POLL_S = 0.25  # the board must go on answering while a large model is simulated
+_WORK_PER_POLL_S = 1.0  # the board must go on answering while a large model is simulated
 _BUS_ERROR, _COMMAND_ERROR = 0x100, 0x800
 
 
