@@ -94,9 +94,9 @@ def unsupported(*arguments):
 
 
 def test_supported_operators_of_a_source_model():
-    assert unsupported(split(), "sim") == ["Tanh"]
-    assert unsupported(split(), "cpu") == []
-    assert unsupported(split(), "sim:KL720") == ["Conv", "Relu", "Tanh", "Conv"]
+    for device in ("sim", "sim:KL720"):
+        assert unsupported(split("Softmax"), device) == ["Softmax"]
+    assert unsupported(split("Softmax"), "cpu") == []
     assert unsupported(split("Mystery", domain="example"), "cpu") == ["Mystery"]
 
 
