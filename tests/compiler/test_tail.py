@@ -85,6 +85,23 @@ def test_a_window_after_a_host_operator_is_no_trained_layer(last):
     assert through_the_tail(net) == [(4, 12, 10)]
 
 
+TILE_ROWS, SHUFFLE = ("Tile", [1, 1, 2, 1]), ("Gather", [0, 2, 3, 1], {"axis": 1})
+
+
+@pytest.mark.parametrize(("last", "shape"), [
+    ([("Tile", [1, 2, 1, 1]), ("Transpose", {"perm": [0, 2, 1, 3]})], (4, 1, 1)),
+    ([TILE_ROWS, SHUFFLE], (4, 2, 1)),
+    ([TILE_ROWS, SHUFFLE, TILE_ROWS, ("Slice", [2], [4], [2], [2])], (4, 2, 1)),
+    ([("Gather", [0], {"axis": 2}), TILE_ROWS], (4, 1, 1)),
+])  # fmt: skip
+def test_moves_at_the_end_leave_the_output_that_programs_expect(last, shape):
+    """The shapes are those of the released compiler."""
+    net = Net((1, 3, 4, 6))
+    net.conv(3, 4, (4, 6), pads=[0] * 4)
+    steps(*last)(net)
+    assert through_the_tail(net) == [shape]
+
+
 def test_a_trained_convolution_after_a_softmax_is_no_tail():
     net = Net()
     net.conv(3, BINS)

@@ -109,8 +109,10 @@ class Lowering:
 
     def origin(self, name: str) -> Moved:
         """Where the elements of a tensor come from that has a view, or has been moved."""
-        if name in self.moved:
-            return self.moved[name]
+        return self.moved.get(name) or self.viewed(name)
+
+    def viewed(self, name: str) -> Moved:
+        """Where the elements of a tensor lie in the value of its view."""
         view = self.views[name]
         numbers = numbered(self.shape(view.value))
         numbers = numbers.transpose(0, 2, 3, 1) if view.channels_last else numbers

@@ -5,7 +5,7 @@ outcome is something that layers can do.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,34 +14,64 @@ from kneron_mdl.compiler.float_layers import PickChannels
 from kneron_mdl.compiler.importing.lowering import Lowering, Moved
 from kneron_mdl.compiler.importing.rearranging import direct_chain, weight_count
 from kneron_mdl.compiler.importing.tracer import is_static
-from kneron_mdl.compiler.support import MOVES, REPEATS, NotOnNpu
-from kneron_mdl.graph import Operator, Resample
+from kneron_mdl.compiler.support import LAYOUT_OPERATORS, MOVES, REPEATS, NotOnNpu
+from kneron_mdl.graph import Layer, Operator, Resample
 
 _MOST_ELEMENTS = 1 << 26
-_PICKS = ("Slice", "Gather", "Transpose")  # in the tail too, where one does it alone
+_PICKS = ("Slice", "Gather", "Transpose")
 
 
 def continues_moves(state: Lowering, node: Operator) -> bool:
-    """Whether a node reads the outcome of a chain that is being followed."""
-    return not state.moved.keys().isdisjoint(node.inputs)
+    """Whether a node reads the outcome of a chain that is being followed.
+
+    The tail has chains of its own: those from a repeat on, which may spell an upsampling.
+    """
+    if node.name not in state.tail:
+        return not state.moved.keys().isdisjoint(node.inputs)
+    if node.op_type not in (*LAYOUT_OPERATORS, *REPEATS) or node.inputs[0] not in state.moved:
+        return False
+    return state.makers[node.inputs[0]].name in state.tail
 
 
 def try_moves(state: Lowering, node: Operator) -> bool:
     """Follow a node that no other rule takes, and replace it by layers if few of them do."""
-    starts_in_tail = node.name in state.tail and not continues_moves(state, node)
-    if starts_in_tail and node.op_type not in (*REPEATS, *_PICKS):
-        return False
+    if node.name in state.tail:
+        return _try_in_tail(state, node)
     if node.outputs[0] not in state.moved and not follow(state, node):
         return False
-    try:  # only what is made of a Concat later can be a picture
-        return node.op_type != "Concat" and lower_moves(state, node)
-    finally:
-        if starts_in_tail and node.op_type in _PICKS:  # a decoder's reshaping stays on the host
-            del state.moved[node.outputs[0]]
+    # Only what is made of a Concat later can be a picture.
+    return node.op_type != "Concat" and lower_moves(state, node)
+
+
+def _try_in_tail(state: Lowering, node: Operator) -> bool:
+    """After the last weights, the chip takes a pick that one node does alone, or an upsampling.
+
+    Taking more would change the shapes of the NEF's outputs, which users' programs rely on.
+    """
+    name, result = node.inputs[0], node.outputs[0]
+    if node.op_type in _PICKS and name in state.views:
+        if node.op_type == "Gather":
+            state.channel_order(name, node.attributes.get("axis", 0))
+        elif node.op_type == "Slice" and len(state.shape(name)) == 4:
+            state.image_axes(name)
+        outcome = _outcome(state, node, state.viewed)
+        return bool(outcome) and _lower_output(state, node, 0, outcome[0], (PickChannels, Resample))
+    if node.op_type in REPEATS and result not in state.moved and name in state.views:
+        state.moved.update(zip(node.outputs, _outcome(state, node, state.viewed), strict=False))
+    if result not in state.moved or len(state.shape(result)) != 4:
+        return False
+    return _lower_output(state, node, 0, state.moved[result], (Resample,))
 
 
 def follow(state: Lowering, node: Operator) -> bool:
     """Note where each element of a node's results comes from. False unless it only moves them."""
+    outcome = _outcome(state, node, state.origin)
+    state.moved.update(zip(node.outputs, outcome, strict=False))
+    return bool(outcome)
+
+
+def _outcome(state: Lowering, node: Operator, origin_of: Callable[[str], Moved]) -> list[Moved]:
+    """One for each result; none unless the node only moves elements."""
     count = len(node.inputs) if node.op_type == "Concat" else 1
     tensors, others = node.inputs[:count], node.inputs[count:]
     results = [state.values[name] for name in node.outputs if name]
@@ -53,15 +83,14 @@ def follow(state: Lowering, node: Operator) -> bool:
         or not all(is_static(x) and 0 < math.prod(x.shape) <= _MOST_ELEMENTS for x in results)
         or (node.op_type == "Dropout" and (len(results) > 1 or state.constant(node, 2, False)))
     ):
-        return False
-    origins = [state.origin(name) for name in tensors]
+        return []
+    origins = list(map(origin_of, tensors))
     values = tuple(dict.fromkeys(value for origin in origins for value in origin.values))
     if len({state.shape(value)[2:] for value in values}) > 1:
-        return False
+        return []
     operands = [_renumbered(state, origin, values) for origin in origins]
     moved = cpu_ops.run_operator(node, [*operands, *map(state.constants.get, others)])
-    state.moved.update(zip(node.outputs, (Moved(values, x) for x in moved), strict=True))
-    return True
+    return [Moved(values, numbers) for numbers in moved]
 
 
 def _renumbered(state: Lowering, origin: Moved, values: tuple[str, ...]) -> np.ndarray:
@@ -75,11 +104,17 @@ def _renumbered(state: Lowering, origin: Moved, values: tuple[str, ...]) -> np.n
 
 def lower_moves(state: Lowering, node: Operator) -> bool:
     """Replace a node that has been followed by layers, if few of them do the same."""
-    return all(_lower_output(state, node, index) for index in range(len(node.outputs)))
+    origins = (state.moved[name] for name in node.outputs)
+    return all(_lower_output(state, node, *each) for each in enumerate(origins))
 
 
-def _lower_output(state: Lowering, node: Operator, index: int) -> bool:
-    origin = state.moved[node.outputs[index]]
+def _lower_output(
+    state: Lowering,
+    node: Operator,
+    index: int,
+    origin: Moved,
+    kinds_in_tail: tuple[type[Layer], ...] = (),
+) -> bool:
     x = state.joined(origin.values)
     source = state.shape(x)[1:]
     ways = [
@@ -90,8 +125,7 @@ def _lower_output(state: Lowering, node: Operator, index: int) -> bool:
     if not ways:
         return False
     chain, last = min(ways, key=lambda way: weight_count(source, way[0]))
-    cheap = (PickChannels, Resample) if node.op_type in _PICKS else (Resample,)
-    if not all(isinstance(layer, cheap) for layer in chain):
+    if not all(isinstance(layer, kinds_in_tail) for layer in chain):
         state.refuse_in_tail(node)
     state.finish(node, state.emit_chain(x, chain), last, index)
     return True
