@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +14,18 @@ from kneron_mdl.data.arrays import fits, same_but_for_ones
 from kneron_mdl.data.description import ModelDescription
 from kneron_mdl.dram_formats import Preprocessing, dequantize
 from kneron_mdl.dram_formats.preprocessing import input_radix
-from kneron_mdl.graph import Graph, Value
+from kneron_mdl.graph import Concat, Graph, Operator, Value
 from kneron_mdl.parser.model import Model
 from kneron_mdl.parser.storage import read_file
+from kneron_mdl.postprocess.classes import is_vector
 from kneron_mdl.runtime.session import Session
 from kneron_mdl.runtime.tensor_info import TensorInfo
+
+if TYPE_CHECKING:
+    from kneron_mdl.compiler.importing.network import Network
+    from kneron_mdl.compiler.trimming import Trimmed
+
+_LAYOUT_CHANGES = ([0, 3, 1, 2], [0, 2, 3, 1])
 
 
 @dataclass(frozen=True)
@@ -56,28 +64,57 @@ def cut_as_compiled(original: Original, compiled: Model, description: ModelDescr
     """
     from kneron_mdl.compiler.export import to_onnx
     from kneron_mdl.compiler.importing import read_for_chip
-    from kneron_mdl.compiler.trimming import trim
 
-    source, shapes, ends = (
-        original.path or original.data,
-        description.input_shapes,
-        description.end_at,
-    )
+    shapes, ends = description.input_shapes, description.end_at
     try:
-        network = read_for_chip(source, shapes, ends, compiled.target)
-        trimmed = trim(network)
+        network = read_for_chip(original.path or original.data, shapes, ends, compiled.target)
+        trimmed = _trimmed_like(compiled, network)
     except Error:
         return original
-    part, whole = _edges(trimmed.graph), _edges(network.graph)
-    if [x.shape for x in part] != [x.shape for x in (*compiled.inputs, *compiled.outputs)]:
-        return original
-    only_softmax = all(verdict.op_type.lower() == "softmax" for verdict in trimmed.cut)
-    alike = len(whole) == len(part) and len(whole[0].shape) == 4 and whole[0].dtype == "float32"
-    alike = alike and all(_same_data(a.shape, b.shape) for a, b in zip(whole, part, strict=True))
-    if alike and only_softmax and not (shapes or ends):
+    if trimmed is None or (_is_comparable(network.graph, trimmed) and not (shapes or ends)):
         return original
     data = to_onnx(trimmed.graph).SerializeToString()
     return replace(original, data=data, path=None, weights_digest="")
+
+
+def _trimmed_like(compiled: Model, network: "Network") -> "Trimmed | None":
+    """The cut that gives the compiled model's shapes.
+
+    Calibration decides which Concats at the end are left to the tail, so the shapes have to tell.
+    """
+    from kneron_mdl.compiler.trimming import trim
+
+    wanted = [x.shape for x in (*compiled.inputs, *compiled.outputs)]
+    uneven: set[str] = set()
+    while True:
+        trimmed = trim(network, uneven)
+        graph = trimmed.graph
+        if [x.shape for x in _edges(graph)] == wanted:
+            return trimmed
+        pairs = zip(graph.outputs, compiled.outputs, strict=False)
+        other = next((name for name, x in pairs if graph.values[name].shape != x.shape), None)
+        if other is None or other in uneven:
+            return None
+        if not any(isinstance(x, Concat) and other in x.outputs for x in graph.layers):
+            return None
+        uneven.add(other)
+
+
+def _is_comparable(source: Graph, trimmed: "Trimmed") -> bool:
+    """Whether the source differs by no more than scoring undoes: NHWC, and a vector's softmax."""
+    whole, part = _edges(source), _edges(trimmed.graph)
+    for graph in (trimmed.head, trimmed.tail):
+        for layer in graph.layers:
+            if isinstance(layer, Operator) and layer.op_type in ("Softmax", "Transpose"):
+                changes_layout = list(layer.attributes.get("perm", ())) in _LAYOUT_CHANGES
+                if not (changes_layout or is_vector(graph.values[layer.outputs[0]].shape)):
+                    return False
+    return (
+        all(verdict.op_type.lower() == "softmax" for verdict in trimmed.cut)
+        and (len(whole[0].shape), whole[0].dtype) == (4, "float32")
+        and len(whole) == len(part)
+        and all(_same_data(a.shape, b.shape) for a, b in zip(whole, part, strict=True))
+    )
 
 
 def _edges(graph: Graph) -> list[Value]:
