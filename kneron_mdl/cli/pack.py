@@ -8,6 +8,7 @@ from kneron_mdl import parser
 from kneron_mdl._support.files import write_atomically
 from kneron_mdl._support.notices import printable
 from kneron_mdl.cli._common import PATH, output_option
+from kneron_mdl.data.description import read_extracted, write_described
 
 
 @click.command("pack")
@@ -16,8 +17,11 @@ from kneron_mdl.cli._common import PATH, output_option
 def command(folder: Path, out: Path) -> None:
     """Rebuild a file from a FOLDER that `extract` wrote, or from fw_info.bin and all_models.bin.
 
-    With nothing changed, the result has the bytes of the original.
+    With nothing changed, the result has the bytes of the original, and its description.
     """
     data = parser.pack(folder)
-    write_atomically(out, data)
+    if descriptions := read_extracted(folder, data):
+        write_described(out, data, descriptions)
+    else:
+        write_atomically(out, data)
     click.echo(f"Wrote {printable(out)}: {len(data)} bytes")

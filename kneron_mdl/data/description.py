@@ -3,7 +3,7 @@
 import base64
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from kneron_mdl.dram_formats import Preprocessing
 
 VERSION = 1
 MAX_BYTES = 256 << 20
+IN_FOLDER = "description.json"  # its name among the parts that `extract` writes
 
 _KIND = "kneron_mdl description"
 _PREPROCESSING = ("image_format", "resize", "normalize")  # a crop suits a camera, not a model
@@ -61,11 +62,19 @@ def read_descriptions(source: object) -> dict[int, ModelDescription]:
     """Like `read_description`, for every model by its id."""
     if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
         return {}
-    path = description_path(source)
+    return _read(description_path(source), Path(source).read_bytes)
+
+
+def read_extracted(folder: PathLike, nef: bytes) -> dict[int, ModelDescription]:
+    """The descriptions in a folder of parts, if those still make the NEF that they describe."""
+    return _read(Path(folder, IN_FOLDER), lambda: nef)
+
+
+def _read(path: Path, nef: Callable[[], bytes]) -> dict[int, ModelDescription]:
     if not os.path.isfile(path):
         return {}
     try:
-        return parse_descriptions(read_text(path, MAX_BYTES), Path(source).read_bytes())
+        return parse_descriptions(read_text(path, MAX_BYTES), nef())
     except (Error, OSError) as error:
         warn(f"{path} is not used: {error}; compile the model again, or delete that file")
         return {}
@@ -115,14 +124,20 @@ def write_described(
     """Write a NEF, and beside it its description. The NEF serves alone if that cannot be done."""
     inputs = tuple(inputs)
     write_atomically(path, nef, inputs)
-    beside = description_path(path)
+    write_description(description_path(path), nef, models, inputs)
+
+
+def write_description(
+    path: Path, nef: bytes, models: Mapping[int, ModelDescription], inputs: Iterable[PathLike] = ()
+) -> None:
+    """Write the description alone, or warn. With no models, it only empties an older one."""
     try:
-        if os.path.isfile(beside) and not _is_ours(beside):
-            raise FormatError(f"{beside} exists, and is something else")
-        if models or os.path.isfile(beside):
-            write_atomically(beside, format_descriptions(models, nef).encode(), inputs)
+        if os.path.isfile(path) and not _is_ours(path):
+            raise FormatError(f"{path} exists, and is something else")
+        if models or os.path.isfile(path):
+            write_atomically(path, format_descriptions(models, nef).encode(), inputs)
     except Error as error:
-        warn(f"the description of {path} is not written: {error}")
+        warn(f"the description is not written: {error}")
 
 
 def _is_ours(path: Path) -> bool:

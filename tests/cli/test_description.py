@@ -8,6 +8,7 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl.data import read_description, write_picture
+from tests.compiler.networks import Net as Chain
 from tests.compiler.networks import classifier as small_classifier
 from tests.compiler.test_tail import detector
 from tests.runtime.networks import Net, assert_same, decibels, reference
@@ -125,6 +126,17 @@ def test_combine_hands_each_description_on(kneron, compile_, classifier):
     assert_same(km.Session("both.nef", 5).run_pictures(PICTURES[0]), wanted)
 
 
+def test_extract_and_pack_hand_it_on_unless_the_parts_are_edited(kneron, compile_, tmp_path):
+    compile_(*PIXELS)
+    kneron("extract", "model.nef", "-o", "parts")
+    assert not kneron("pack", "parts", "-o", "again.nef").stderr
+    assert read_description("again.nef").mean == MEAN
+    manifest = tmp_path / "parts/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"id": 32768', '"id": 5'))
+    assert "description.json is not used" in kneron("pack", "parts", "-o", "edited.nef").stderr
+    assert not (tmp_path / "edited.nef.json").exists()
+
+
 def test_another_programs_file_of_that_name_stays(compile_, tmp_path):
     (tmp_path / "model.nef.json").write_text('{"classes": 3}')
     assert "model.nef.json exists, and is something else" in compile_().stderr
@@ -155,6 +167,28 @@ def test_eval_leaves_out_an_activation_that_the_nef_lacks(kneron, compile_):
     compile_()
     report = kneron("eval", "model.nef", "pictures", "--against", "model.onnx", "--json").stdout
     assert json.loads(report)["float"]["outputs"][0]["snr_db"] > 25
+
+
+def uneven_concats(net):
+    small, other, large = (net.conv(3, 2, x="x", gain=gain) for gain in (1, 1, 100))
+    net.op("Concat", other, x=net.op("Concat", large, x=small, axis=1), axis=1)
+
+
+@pytest.mark.parametrize(("end", "count"), [
+    (lambda net: net.op("Softmax", x=net.conv(3, 4), axis=1), 1),
+    (lambda net: net.op("Transpose", x=net.conv(3, 4), perm=[0, 1, 3, 2]), 1),
+    (lambda net: net.conv(3, 4, x=net.op("Transpose", perm=[0, 1, 3, 2])), 1),
+    (uneven_concats, 3),
+])  # fmt: skip
+def test_eval_is_not_misled_by_what_the_host_does(kneron, compile_, end, count):
+    net = Chain((1, 3, 8, 8))
+    end(net)
+    onnx.save(net.model(), "model.onnx")
+    compile_()
+    report = kneron("eval", "model.nef", "pictures", "--against", "model.onnx", "--json").stdout
+    ratios = [output["snr_db"] for output in json.loads(report)["float"]["outputs"]]
+    assert len(ratios) == count
+    assert min(ratios) > 25
 
 
 def test_fine_tuning_takes_the_flags_and_hands_the_description_on(kneron, files):
