@@ -53,9 +53,11 @@ def measure() -> Iterator[bool]:
     usage: dict[str, list] = {name: [] for name in commands}
     jobs = {name: lambda n=name: usage[n].append(run_process(commands[n])) for name in commands}
     times = best_times(jobs, rounds=7)
-    print(f"import numpy: {times['numpy'] * 1e3:.0f} ms")
+    busy = {name: min(runs)[0] for name, runs in usage.items()}  # steadier on a shared machine
+    print(f"import numpy: {times['numpy'] * 1e3:.0f} ms, {busy['numpy'] * 1e3:.0f} ms of processor")
     for name in MODELS:
-        what = f"run {name} ({times[name] * 1e3:.0f} ms), over importing numpy"
+        cost = f"{times[name] * 1e3:.0f} ms; {busy[name] / busy['numpy']:.2f} by processor time"
+        what = f"run {name} ({cost}), over importing numpy"
         yield report(what, times[name] / times["numpy"], 4)
     yield report("run, most MB", max(size for name in MODELS for _, size in usage[name]), 150)
 

@@ -154,7 +154,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     # Imports and loading make many objects and no garbage; collecting would cost a tenth of `run`.
-    gc.set_threshold(50_000)
+    gc.set_threshold(150_000)
     try:
         cli(prog_name="kneron-mdl")
     finally:

@@ -66,8 +66,7 @@ class Deferred(NamedTuple):
         return self.function(*self.arguments)
 
 
-@dataclass(frozen=True)
-class NmemTensor:
+class NmemTensor(NamedTuple):
     """Where a (C, H, W) tensor is in on-chip memory."""
 
     packing: Packing
@@ -79,8 +78,7 @@ class NmemTensor:
     lanes: int = ALL_LANES  # the bytes of each entry that a write changes
 
 
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(NamedTuple):
     """A copy between DRAM and on-chip memory."""
 
     offset: int
@@ -91,8 +89,7 @@ class Transfer:
     entries: Callable[[], tuple[np.ndarray, np.ndarray]]
 
 
-@dataclass(frozen=True)
-class DramCopy:
+class DramCopy(NamedTuple):
     """Runs of `length` bytes, copied within DRAM."""
 
     offset: int
@@ -129,16 +126,14 @@ class Compute:
         return self.layer.finish
 
 
-@dataclass(frozen=True)
-class Together:
+class Together(NamedTuple):
     """One command on several cores. All of them read before any writes."""
 
     offset: int
     parts: tuple[Compute, ...]
 
 
-@dataclass(frozen=True)
-class Gather:
+class Gather(NamedTuple):
     """Single bytes, copied within on-chip memory."""
 
     offset: int
@@ -146,8 +141,7 @@ class Gather:
     targets: Deferred
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(NamedTuple):
     """The NPU waits while the CPU runs the next knot."""
 
     offset: int

@@ -203,7 +203,7 @@ class Kl720Decoder(Decoder):
         if mode == records.ADD:  # the operands take turns along each line
             views = (view._replace(s=2, offset_s=turn) for turn in (0, 1))
             return tuple(
-                replace(self._source(v, packing, shape, line), steps=(1, 1)) for v in views
+                self._source(v, packing, shape, line)._replace(steps=(1, 1)) for v in views
             )
         if mode == records.CONV_RGBA:
             packing, shape = RGBA, (4, *shape[1:])

@@ -1,6 +1,5 @@
 """On-chip memory of the KL730 and the KL630: a flat ring of entries, addressed through views."""
 
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -91,6 +90,7 @@ class RingTensor(NamedTuple):
         return NmemTensor(self.packing, self.shape, entries, lanes=self.lanes)
 
 
+@lru_cache(maxsize=32)  # passes and groups of outputs come back to the same places
 def _plane_entries(planes: tuple[Plane, ...], *starts: int) -> np.ndarray:
     numbers = _plane_distances(planes) + (np.array(starts)[:, None] if starts[1:] else starts[0])
     numbers &= planes[0][1].ring_entries - 1
@@ -118,8 +118,7 @@ def no_entries(grid: tuple[int, int, int]) -> np.ndarray:
     return np.full(grid, NO_ENTRY)
 
 
-@dataclass(frozen=True)
-class ByteList:
+class ByteList(NamedTuple):
     """One side of a free transfer: `lines` lines of `length` bytes, each cut into runs."""
 
     start: int

@@ -8,8 +8,8 @@ together into the layers that the vendor's compiler had cut up. Where tiles are 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kneron_mdl import cpu_ops, dram_formats
 from kneron_mdl.core.errors import UnsupportedError
@@ -34,8 +34,7 @@ if TYPE_CHECKING:
 __all__ = ["Traffic", "dram_traffic", "lift"]
 
 
-@dataclass(frozen=True)
-class _KnotRun:
+class _KnotRun(NamedTuple):
     """A knot, with the nodes made since the one before it."""
 
     after: Sequence[TracedTensor]

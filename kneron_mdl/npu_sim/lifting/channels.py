@@ -30,7 +30,9 @@ def outline(item: Any) -> Hashable:
         return None
     own: list[Hashable] = [type(item)]
     for name, part in vars(item).items():
-        if isinstance(part, np.ndarray):
+        if part is None:
+            own.append(None)
+        elif isinstance(part, np.ndarray):
             own.append(
                 part.tobytes() if name in _SHARED else part.shape[1:] * (name != _BY_OPERAND)
             )

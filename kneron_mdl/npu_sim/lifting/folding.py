@@ -4,7 +4,7 @@ A chip whose only pool is 2x2 with stride 2 makes the others from it: doubling t
 and dropping the first of each gives that pool a stride of 1, and repeating this widens its window.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,7 @@ _LOWEST = -128
 _EVERY = np.arange(-128, 128, dtype=np.int8)
 
 
-@dataclass(frozen=True)
-class _Footprint:
+class _Footprint(NamedTuple):
     """Each element of a value is the maximum of a rectangle of `source`, bordered by `fill`."""
 
     source: str

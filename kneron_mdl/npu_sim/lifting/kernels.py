@@ -117,7 +117,7 @@ def _join_terms(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
 
     def place(each: KernelPass) -> object:
         step, layer, window = each
-        return step.crop, layer.pads, layer.weights.shape, replace(window, high_byte=None)
+        return step.crop, layer.pads, layer.weights.shape, window._replace(high_byte=None)
 
     def role(each: KernelPass) -> object:
         return each[2].high_byte, each[0].finish.sum_shift.tobytes()
@@ -130,7 +130,7 @@ def _join_terms(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
     for terms in groups:
         step, layer, window = terms[-1]
         weights = np.concatenate([own.weights for _, own, _ in terms])
-        stacked.append((step, replace(layer, weights=weights), replace(window, high_byte=None)))
+        stacked.append((step, replace(layer, weights=weights), window._replace(high_byte=None)))
     joined, sweeps = join_passes(stacked)
     weights = np.stack(np.split(joined.weights, len(groups[0])), axis=1)
     layer = BytewiseConv(

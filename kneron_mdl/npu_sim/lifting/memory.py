@@ -1,6 +1,5 @@
 """Memory that holds, in place of each entry's bytes, a tag saying whose they are."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,8 +25,7 @@ class Source(NamedTuple):
     fill: int | None = None  # without runs: the value of every element
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """The part of whole tensors that a step reads or writes."""
 
     runs: Runs

@@ -1,7 +1,7 @@
 """Follows a stream's steps on tagged memory, and joins bands of rows into whole layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,8 +48,7 @@ from kneron_mdl.npu_sim.steps import (
 from kneron_mdl.parser.model import Model, Tensor
 
 
-@dataclass(frozen=True)
-class _Chunk:
+class _Chunk(NamedTuple):
     """Some output channels of a convolution, for one band."""
 
     step: Compute
@@ -152,7 +151,7 @@ class Tracer:
             known = channel_count(window.runs) // layer.weights.shape[1]
             if 0 < known < layer.groups:
                 layer = first_channels(layer, known * len(layer.weights) // layer.groups)
-                window = replace(window, runs=cut(window.runs, 0, known * layer.weights.shape[1]))
+                window = window._replace(runs=cut(window.runs, 0, known * layer.weights.shape[1]))
         self._passes = [*(self._passes if step.resumes else ()), (step, layer, window)]
         if not step.finishes:
             return
@@ -211,7 +210,7 @@ class Tracer:
             start = step.first_channel - steps[0].first_channel
             if step.result:
                 runs = cut(window.runs, start, start + step.result.shape[0])
-                self._write(step.result, replace(window, runs=runs))
+                self._write(step.result, window._replace(runs=runs))
 
     def _read(self, place: NmemTensor, resample: Resample | None = None) -> Window:
         if resample:
@@ -220,7 +219,7 @@ class Tracer:
             planes = np.moveaxis(tags.reshape(*tags.shape[:2], -1, span), 3, 0)
             moved = np.moveaxis(replace(resample, fill=fill).evaluate([planes]), 0, 3)
             shape = (place.shape[0], len(resample.rows), len(resample.columns))
-            return self._window(moved.reshape(*moved.shape[:2], -1), replace(place, shape=shape))
+            return self._window(moved.reshape(*moved.shape[:2], -1), place._replace(shape=shape))
         if (window := self._windows.get(place)) is None:
             window = self._windows[place] = self._window(self._nmem[place.entries()], place)
         return window
@@ -239,7 +238,7 @@ class Tracer:
             )
         if channel_count(window.runs) <= lane:
             raise NotLiftable("its result depends on padding channels or on stale memory")
-        return replace(window, runs=cut(window.runs, lane, lane + channels)) if lane else window
+        return window._replace(runs=cut(window.runs, lane, lane + channels)) if lane else window
 
     def _write(self, place: NmemTensor, window: Window) -> None:
         self._windows.clear()
@@ -261,7 +260,7 @@ class Tracer:
             raise NotLiftable("it fills the channels of an entry out of order")
         if before.width != window.width:
             raise NotLiftable("it stores tensors of two widths in the same entries")
-        return replace(window, runs=join(before.runs + window.runs))
+        return window._replace(runs=join(before.runs + window.runs))
 
     @staticmethod
     def _changes_size(step: Compute) -> bool:
@@ -333,7 +332,7 @@ class Tracer:
         channels = min(channel_count(own.complete(1).runs) for own in windows)
         if channels < len(_fixed(layer).bias):
             layer = first_channels(layer, channels)
-            windows = [replace(own, runs=cut(own.runs, 0, channels)) for own in windows]
+            windows = [own._replace(runs=cut(own.runs, 0, channels)) for own in windows]
         window = windows[0]
         if window.origin != windows[-1].origin:
             raise NotLiftable("it adds different rows of two tensors")

@@ -1,0 +1,57 @@
+"""Commands that share a setup decode as they would if each were checked by itself."""
+
+import struct
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kneron_mdl as km
+from kneron_mdl.npu_sim.decoder import Decoder
+from kneron_mdl.npu_sim.program import _walk
+from kneron_mdl.npu_sim.steps import computations
+from tests.npu_sim import kl520_streams, kl720_streams
+from tests.npu_sim.test_kl730 import build
+
+MODELS = {
+    "KL520": cache(lambda: kl520_streams.large_kernel_in_bands()[0]),
+    "KL720": cache(lambda: kl720_streams.every_mode()[0]),
+    "KL730": cache(lambda: build("strided").model()),
+}
+
+
+def place(tensor):
+    return tensor and (tensor._replace(entries=None), tensor.entries().tobytes())
+
+
+def outcome(model):
+    try:
+        decoded = _walk(model, None)
+    except km.Error as error:
+        return str(error)
+    parts = [
+        (part.offset, part.crop, part.keep, *map(place, (*part.operands, part.result)))
+        for step in decoded.steps
+        for part in computations(step)
+    ]
+    return decoded.missing, decoded.unconfirmed, parts
+
+
+def in_a_setup_of_its_own(decoder, key, check, check_setup=Decoder.check_setup):
+    check_setup(decoder, object(), check)
+
+
+@given(st.randoms(use_true_random=True))
+@pytest.mark.parametrize("chip", MODELS)
+def test_sharing_a_setup_changes_no_step_and_no_refusal(chip, rng):
+    model = MODELS[chip]()
+    words = list(struct.unpack(f"<{len(model.commands) // 4}I", model.commands))
+    for _ in range(rng.randrange(3)):
+        words[rng.randrange(len(words))] ^= 1 << rng.randrange(16)
+    model = replace(model, commands=memoryview(struct.pack(f"<{len(words)}I", *words)))
+    shared = outcome(model)
+    with mock.patch.object(Decoder, "check_setup", in_a_setup_of_its_own):
+        assert outcome(model) == shared
