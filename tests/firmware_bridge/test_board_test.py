@@ -26,7 +26,7 @@ def whole(chip):
     return on_usb(chip)
 
 
-@pytest.mark.parametrize(("chip", "forms"), [("KL520", 16), ("KL720", 14)])
+@pytest.mark.parametrize(("chip", "forms"), [("KL520", 16), ("KL720", 15)])
 def test_every_generated_form_holds_on_a_virtual_board(chip, forms):
     result = whole(chip)
     assert (result.chip, result.verdict) == (chip, "equal")
@@ -52,7 +52,7 @@ def test_what_a_board_makes_of_an_unknown_mode_is_recorded(monkeypatch):
             return super().run_raw(x) if self.model.id == 1 else [x]
 
     monkeypatch.setattr(board_test, "Session", Echo)
-    sigmoid = on_usb("KL720", 17).results[1]
+    sigmoid = on_usb("KL720", 18).results[1]
     assert (sigmoid.status, len(sigmoid.outputs[0])) == ("recorded", 128)
 
 
@@ -110,7 +110,7 @@ def test_the_command_needs_no_file(kneron, tmp_path):
     with BoardServer(bench.stock_board("KL720", strap="flash")) as server:
         arguments = ("certify", "--device", f"usb:virtual={server.usb_port}", "--model")
         shown = kneron(*arguments, 10, "-o", tmp_path / "report.json").stdout
-        assert "models 1 to 18" in kneron(*arguments, 99, "-o", tmp_path / "x", status=1).stderr
+        assert "models 1 to 19" in kneron(*arguments, 99, "-o", tmp_path / "x", status=1).stderr
     assert "upsampling by 2" in shown
     report = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))
     assert (report["version"], report["results"][1]["status"]) == (1, "holds")

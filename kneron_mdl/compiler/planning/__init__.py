@@ -27,7 +27,10 @@ _MEMORY_SLACK = (1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
 def plan(
     ops: Sequence[AnyOp], draft: type[ChainDraft[AnyOp]], preference: str
 ) -> tuple[list[Chain[AnyOp]], WorkBuffer]:
-    """Cut operations, in running order, into chains for the chip that `draft` describes."""
+    """Cut operations, in running order, into chains for the chip that `draft` describes.
+
+    A work buffer that the chip cannot address overrules the preference.
+    """
     cuts = find_cuts(ops, draft, _EFFORTS[preference])
     limits = [float("inf")]
     if preference == "memory":
@@ -36,9 +39,7 @@ def plan(
     for path in dict.fromkeys(tuple(cheapest(cuts, limit)) for limit in limits):
         chains = [draft.chain(ops[cut.start : cut.stop], cut.bands) for cut in path]
         plans.append((chains, plan_work_buffer(chains, draft.chip.rows_first)))
-
-    def device_bytes(plan: tuple[list[Chain[AnyOp]], WorkBuffer]) -> int:
-        copies = (len(x.output_rows) * x.op.weight_bytes for chain in plan[0] for x in chain)
-        return plan[1].size + draft.stores_weights_for_each_band * sum(copies)
-
-    return min(plans, key=device_bytes)
+    chains, work = min(plans, key=lambda each: each[1].size)
+    if work.size >= draft.max_work_bytes and preference != "memory":
+        return plan(ops, draft, "memory")
+    return chains, work

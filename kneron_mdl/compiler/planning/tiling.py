@@ -73,7 +73,7 @@ class ChainDraft(ABC, Generic[AnyOp]):
 
     chip: ClassVar[Chip]
     timing: ClassVar[Timing]
-    stores_weights_for_each_band: ClassVar[bool] = False
+    max_work_bytes: ClassVar[float] = float("inf")
 
     def __init__(self, bands: int) -> None:
         self.bands = bands

@@ -13,7 +13,7 @@ from kneron_mdl.compiler.float_layers import Curve, Product
 from kneron_mdl.compiler.planning import PREFERENCES
 from kneron_mdl.compiler.support import HostOperator, Verdict, float_finish, is_upsample, lacking
 from kneron_mdl.compiler.targets.board_tests import BoardTest
-from kneron_mdl.compiler.targets.emitting import Emitter, ModelReport
+from kneron_mdl.compiler.targets.emitting import Emitter, ModelReport, model_space
 from kneron_mdl.compiler.targets.restating import MAX_INPUT_CHANNELS
 from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import InputError
@@ -121,14 +121,14 @@ class Target(ABC):
             for key, graph in graphs.items()
         ]
         nef = parser.build_nef([replace(model, version=version) for model, _ in built])
-        setup = parser.load(nef, verify=False).models[-1].segments["setup"]
-        first, end = self.chip.dram or (0, 1 << 32)
-        needed = setup.address + setup.size - first
-        if needed > end - first:
+        models, space = parser.load(nef, verify=False).models, model_space(self.chip)
+        needed = models[-1].segments["setup"].end - min(x.segments["input"].address for x in models)
+        if needed > space:
             warn(
                 f"the file needs {needed / 2**20:.1f} MiB of device memory, and the {self.name} "
-                f"firmware's default memory map has {(end - first) // 2**20} MiB for models; it "
+                f"firmware's default memory map has {space // 2**20} MiB for models; it "
                 "runs in the simulator, but a board needs firmware with a larger model space"
+                + ("" if preference == "memory" else "; --preference memory may save enough")
             )
         for model, _ in built:
             if 0 < self.chip.max_tensors < len(model.inputs) + len(model.outputs):

@@ -10,10 +10,17 @@ from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler.planning import plan
 from kneron_mdl.compiler.planning.ops import AnyOp, PlannedTensor
 from kneron_mdl.compiler.planning.tiling import Chain, ChainDraft
+from kneron_mdl.core.chips import Chip
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Graph
 
 _MAX_SEGMENT_BYTES = 1 << 28
+
+
+def model_space(chip: Chip) -> int:
+    """The bytes of device memory that the firmware's default map has for models."""
+    first, end = chip.dram or (0, 1 << 32)
+    return end - first
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Emitter(ABC, Generic[AnyOp]):
         self.lowered = lowered
         self.weights = bytearray()
         self.read_bytes = self.written_bytes = self.fetched_bytes = 0
-        self._chains, self.work = plan(lowered.ops, self.draft, preference)
+        self.chains, self.work = plan(lowered.ops, self.draft, preference)
         self._inferred: dict[InferredUse, None] = {}
         chip = self.draft.chip.name
         self._inputs = parser.lay_out([self.described(lowered.input, "4W4C8B")], chip, "input")
@@ -100,9 +107,9 @@ class Emitter(ABC, Generic[AnyOp]):
             raise UnsupportedError(
                 f"model {model_id} needs over 256 MiB for its weights or its tensors"
             )
-        for done, chain in enumerate(self._chains, 1):
+        for done, chain in enumerate(self.chains, 1):
             self.add(chain)
-            progress("Generating code", done, len(self._chains))
+            progress("Generating code", done, len(self.chains))
         commands, knots = self.end()
         contents = (self.draft.chip.name, commands, self.weights, self._inputs, self._outputs)
         model = parser.new_model(

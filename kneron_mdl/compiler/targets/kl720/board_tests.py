@@ -72,6 +72,10 @@ def _generated_forms() -> Iterator[BoardTest]:
     net = Sketch(3, 11, 13)
     yield BoardTest("stride 3", net.graph(net.conv(net.conv("x", 32), 8, 3, 3)))
 
+    net = Sketch(3, 100, 150)
+    x = net.conv(net.conv(net.conv("x", 80), 16, 1), 2, activation=None)
+    yield BoardTest("bands that share their weights", net.graph(x), preference="memory")
+
     for side in (7, 10):
         net = Sketch(3, side, side)
         x = net.average(net.conv("x", 64))

@@ -106,13 +106,20 @@ class Stream:
         self._sync(abcd=1)
         self._opener = (len(self._words) - 1, 16)
 
-    def finished(self, weight_bytes: int) -> bytes:
-        """The whole stream, which starts by fetching all weights and ends with a barrier."""
+    def end_fetch(self, address: int, size: int) -> None:
+        """Fetch these weights before the steps since the last barrier, and put one after them."""
         self._sync()
-        body, self._words = self._words[self._fetch_at :], self._words[: self._fetch_at]
-        fetch = {"GETW0": {}, "GETW1": {"len": weight_bytes}, "GETW": {"flush": 1}}
+        steps = self._words[self._fetch_at :]
+        del self._words[self._fetch_at :]
+        flush = int("GETW" not in self._fields)
+        fetch = {"GETW0": {"sa": address}, "GETW1": {"len": size}, "GETW": {"flush": flush}}
         self._command("GETW", fetch, _GETW_QUEUE)
-        words = [*self._words, *body, self._isa.encode_command("INTR", {"code": _END})]
+        self._words += steps
+        self._opener, self._fetch_at = (len(self._words) - 1, 16), len(self._words)
+
+    def finished(self) -> bytes:
+        """The whole stream, once its last fetch has ended."""
+        words = [*self._words, self._isa.encode_command("INTR", {"code": _END})]
         return struct.pack(f"<{len(words)}I", *words)
 
     def _sync(self, **kind: int) -> None:

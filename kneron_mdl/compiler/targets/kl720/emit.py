@@ -6,26 +6,33 @@ from kneron_mdl import parser
 from kneron_mdl._support.progress import Progress
 from kneron_mdl.compiler.planning.ops import PlannedTensor, Rows
 from kneron_mdl.compiler.planning.tiling import Chain, ChainStage
-from kneron_mdl.compiler.targets.emitting import Emitter, Lowered, ModelReport
+from kneron_mdl.compiler.targets.emitting import Emitter, Lowered, ModelReport, model_space
 from kneron_mdl.compiler.targets.kl720 import commands, inferred
 from kneron_mdl.compiler.targets.kl720.commands import Band, Stream, Transfer
 from kneron_mdl.compiler.targets.kl720.geometry import Layout
 from kneron_mdl.compiler.targets.kl720.lower import plain_copy, scaled_copy
-from kneron_mdl.compiler.targets.kl720.nmem import NmemDraft, Places, allocate
+from kneron_mdl.compiler.targets.kl720.nmem import MAX_BUFFER_BYTES, NmemDraft, Places, allocate
 from kneron_mdl.compiler.targets.kl720.ops import KL720Op, Task
 from kneron_mdl.compiler.targets.kl720.weights import records_of
 from kneron_mdl.core.errors import Error, UnsupportedError
 from kneron_mdl.graph import MaxPool
 from kneron_mdl.npu_sim.kl720 import lint, records
+from kneron_mdl.npu_sim.kl720.compression import MAX_PLAIN_BYTES
 from kneron_mdl.npu_sim.lint.faults import Faults
 from kneron_mdl.npu_sim.steps import ENTRY
 from kneron_mdl.parser import PLACEHOLDERS
 
-_MAX_BUFFER_BYTES = 1 << 24  # what a transfer's address holds
-_MAX_WEIGHT_BYTES = 1 << 28  # what a fetch's length holds
+_MAX_WEIGHT_BYTES = 1 << 28  # what a fetch's address and length hold
+_COMMAND_SHARE = 0.05  # of the model space, left for commands; a 640x640 YOLOv5s takes 0.012
 
 
 class KL720Emitter(Emitter[KL720Op]):
+    """One fetch covers all weights, as in the stream that has a board result.
+
+    That takes a copy of a layer's records for each band. Where memory is short, each band has a
+    fetch of its own instead, and bands with the same records fetch the same bytes.
+    """
+
     draft = NmemDraft
 
     def __init__(self, lowered: Lowered[KL720Op], preference: str) -> None:
@@ -33,17 +40,19 @@ class KL720Emitter(Emitter[KL720Op]):
         self._stream = Stream()
         self._band_starts: dict[PlannedTensor[Layout], int] = {}
         self._records: dict[tuple[Task, tuple[tuple[int, int], ...]], bytes] = {}
+        self._unfetched = bytearray()  # the records of the steps since the last barrier
+        self._addresses: dict[bytes, int] = {}  # of the fetches of the current chain
         outputs = sum(tensor.size for tensor in lowered.outputs)
-        for name, size in (
-            ("input", lowered.input.size),
-            ("output", outputs),
-            ("work", self.work.size),
-        ):
-            if size >= _MAX_BUFFER_BYTES:
+        buffers = {"input": lowered.input.size, "output": outputs, "work": self.work.size}
+        for name, size in buffers.items():
+            if size >= MAX_BUFFER_BYTES:
                 raise UnsupportedError(
                     f"the model needs {size / 2**20:.1f} MiB for its {name} buffer, and the NPU "
-                    f"can address {_MAX_BUFFER_BYTES >> 20}; use a smaller input"
+                    f"can address {MAX_BUFFER_BYTES >> 20}; use a smaller input"
                 )
+        copies = sum(len(x.output_rows) * x.op.weight_bytes for xs in self.chains for x in xs)
+        room = (1 - _COMMAND_SHARE) * model_space(self.draft.chip) - sum(buffers.values())
+        self._shares_weights = preference == "memory" or copies > room
 
     def build(self, model_id: int, progress: Progress) -> tuple[parser.Model, ModelReport]:
         """Also checks the stream against the rules that all real ones obey."""
@@ -59,19 +68,44 @@ class KL720Emitter(Emitter[KL720Op]):
 
     def add(self, chain: Chain[KL720Op]) -> None:
         places, _ = allocate(chain)
+        bands = len(chain[0].output_rows)
+        shares = self._shares_weights and bands > 1
         self._records.clear()
+        self._addresses.clear()
         for stage in chain:
             self.note(stage.op, *inferred.forms_of(stage.op))
+            if shares:
+                self.note(stage.op, inferred.SHARED_WEIGHTS)
+        if shares:
+            self._end_fetch()
         tasks = list(map(self._tasks, chain, places))
-        for number in range(len(chain[0].output_rows)):
+        for number in range(bands):
             for stage, own_places, own_tasks in zip(chain, places, tasks, strict=True):
                 self._run(stage, own_places, own_tasks, number)
-            if len(self.weights) >= _MAX_WEIGHT_BYTES:
-                raise UnsupportedError("the model needs over 256 MiB for its weights")
+            if shares:
+                self._end_fetch()
+            stored, fetched = (
+                len(self._unfetched) + n for n in (len(self.weights), self.fetched_bytes)
+            )
+            if stored >= _MAX_WEIGHT_BYTES or fetched > MAX_PLAIN_BYTES:
+                raise UnsupportedError(
+                    f"the model's bands store over {_MAX_WEIGHT_BYTES >> 20} MiB of weights, or "
+                    f"fetch over {MAX_PLAIN_BYTES >> 20}; use a smaller input"
+                )
 
     def end(self) -> tuple[bytes, Sequence[parser.Knot]]:
-        self.fetched_bytes = len(self.weights)
-        return self._stream.finished(len(self.weights)), ()
+        self._end_fetch()
+        return self._stream.finished(), ()
+
+    def _end_fetch(self) -> None:
+        if not self._unfetched:
+            return
+        data, self._unfetched = bytes(self._unfetched), bytearray()
+        if data not in self._addresses:
+            self._addresses[data] = len(self.weights)
+            self.weights += data
+        self._stream.end_fetch(self._addresses[data], len(data))
+        self.fetched_bytes += len(data)
 
     def _tasks(self, stage: ChainStage[KL720Op], places: Places) -> Sequence[Task]:
         """An operation's tasks, given which rows of their inputs are on the chip."""
@@ -134,7 +168,7 @@ class KL720Emitter(Emitter[KL720Op]):
         key = (task, tuple(commands.spans(task, source, rows)))
         if key not in self._records:
             self._records[key] = records_of(*key, pool)
-        self.weights += self._records[key]
+        self._unfetched += self._records[key]
         self._stream.compute(
             list(commands.conv_commands(task, source, rows, result, sums_x, interleaves))
         )

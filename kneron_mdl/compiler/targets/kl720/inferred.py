@@ -8,6 +8,7 @@ from kneron_mdl.graph import Conv, MaxPool
 from kneron_mdl.npu_sim.kl720 import records, sizes
 
 PART_OF_A_BAND = "a layer that reads only some rows of what is on the chip"
+SHARED_WEIGHTS = "bands that each fetch the same stored weights"
 
 # The largest values in real streams.
 _SEEN_COLUMNS, _SEEN_INPUTS, _SEEN_OUTPUTS, _SEEN_PAD = 224, 512, 1000, 3

@@ -18,6 +18,7 @@ from kneron_mdl.core.chips import KL720
 from kneron_mdl.npu_sim.kl720.nmem import COLUMNS
 from kneron_mdl.npu_sim.kl720.timing import TIMING
 
+MAX_BUFFER_BYTES = 1 << 24  # what a transfer's address holds
 _CAPACITY_STEP = 128  # columns
 
 
@@ -35,7 +36,7 @@ class _Stay:
 
 class NmemDraft(ChainDraft[KL720Op]):
     chip, timing = KL720, TIMING
-    stores_weights_for_each_band = True  # how far a refetch can reach back is unknown
+    max_work_bytes = MAX_BUFFER_BYTES
 
     def __init__(self, bands: int, capacity: int = COLUMNS) -> None:
         super().__init__(bands)

@@ -8,6 +8,8 @@ import pytest
 from kneron_mdl import parser
 from kneron_mdl._support.notices import KneronWarning
 from kneron_mdl.compiler.targets.kl720 import TARGET
+from kneron_mdl.compiler.targets.kl720.inferred import SHARED_WEIGHTS
+from kneron_mdl.compiler.targets.kl720.nmem import NmemDraft
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import Resample
 from tests.compiler.targets.kl720.checks import checked, compile_graph, forms
@@ -115,3 +117,31 @@ def test_what_the_chip_cannot_hold_is_refused_with_the_layer():
     refused("conv1: .* every 16 input channels", with_other_blocks)
     refused("conv0: its sum_shift is 2", lambda net: net.conv("x", 1, sum_shift=np.array([2])))
     refused("MiB for its output buffer", lambda net: net.conv("x", 64), (3, 512, 512))
+
+
+def wide_layers_in_bands():
+    net = Network((3, 40, 8))
+    x = net.conv(net.conv(net.conv("x", 128), 128), 16, 1)
+    return net.graph(net.conv(net.average(x), 4, 1))
+
+
+@pytest.mark.parametrize("reason", ["preference", "model space"])
+def test_bands_share_their_weights_where_memory_is_short(monkeypatch, reason):
+    graph = wide_layers_in_bands()
+    with bands_of_at_most(12):
+        copied = checked(graph)
+        if reason == "model space":
+            first, _ = TARGET.chip.dram
+            monkeypatch.setattr(TARGET.chip, "dram", (first, first + copied.weight_bytes))
+        shared = checked(graph, "memory" if reason == "preference" else "performance")
+    assert SHARED_WEIGHTS in forms(shared) - forms(copied)
+    assert shared.weight_bytes < copied.weight_bytes / 3
+    assert copied.weight_bytes == copied.weight_traffic_bytes <= shared.weight_traffic_bytes
+
+
+def test_a_work_buffer_beyond_the_chips_addresses_is_planned_smaller(monkeypatch):
+    net = Network((3, 96, 96))
+    graph = net.graph(net.conv(net.pool(net.conv("x", 64), 3, 2, (1, 1, 1, 1)), 4, 1))
+    roomy = compile_graph(graph)[1].work_bytes
+    monkeypatch.setattr(NmemDraft, "max_work_bytes", roomy)
+    assert compile_graph(graph)[1].work_bytes < roomy / 2
