@@ -102,6 +102,31 @@ def test_moves_at_the_end_leave_the_output_that_programs_expect(last, shape):
     assert through_the_tail(net) == [shape]
 
 
+@pytest.mark.parametrize("last", [("Slice", [0], [11], [2]), ("Resize", "", [1, 1, 0.5, 0.5])])
+def test_cropping_and_shrinking_at_the_end_are_left_to_the_tail(last):
+    net = Net()
+    net.conv(3, 4)
+    steps(last)(net)
+    assert through_the_tail(net) == [(4, 12, 10)]
+
+
+def test_nothing_returns_to_the_chip_in_the_tail():
+    """There, a large mean or a pool is made of convolutions, which a NEF could not leave out."""
+    net = Net((1, 3, 24, 24))
+    x = net.conv(3, 4)
+    chances = net.op("Softmax", axis=1)
+    mean = net.op("ReduceMean", axes=[2, 3])
+    pooled = net.op("AveragePool", x=net.op("Add", chances, x=x), kernel_shape=[2, 2])
+    assert through_the_tail(net, mean, pooled) == [(4, 24, 24)]
+
+
+def test_an_expanded_mean_is_added_on_the_chip():
+    net = Net()
+    x = net.conv(3, 4)
+    net.op("Add", x, x=net.op("Expand", [1, 4, 12, 10], x=net.op("GlobalAveragePool")))
+    assert through_the_tail(net) == [(4, 12, 10)]
+
+
 def test_a_trained_convolution_after_a_softmax_is_no_tail():
     net = Net()
     net.conv(3, BINS)

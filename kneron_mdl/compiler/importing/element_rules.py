@@ -191,7 +191,7 @@ def negated(state: Lowering, x: str) -> str:
 def _operands(state: Lowering, node: Operator) -> tuple[list[str], tuple[int, ...], bool]:
     """A value for each tensor, the shape to which they broadcast, and whether channels are last."""
     result = state.shape(node.outputs[0])
-    names = _before_expanding(state, node)
+    names = node.inputs if node.name in state.tail else _before_expanding(state, node)
     like = max(names, key=lambda x: (x in state.views, math.prod(state.shape(x))))
     view = state.view(like)
     for name in names:

@@ -159,6 +159,8 @@ class Lowering:
         view = self.views.get(name)
         if view and self.shape(view.value) == shape and self.has_order(view, channels_last):
             return TensorView(view.value, channels_last)
+        if name in self.makers and self.makers[name].name in self.tail:
+            raise NotOnNpu(_FROM_HOST)
         if value := self._moved_on_chip(name, shape, channels_last):
             return TensorView(value, channels_last)
         if self.shape(name) == shape and not channels_last:

@@ -50,10 +50,7 @@ def _try_in_tail(state: Lowering, node: Operator) -> bool:
     """
     name, result = node.inputs[0], node.outputs[0]
     if node.op_type in _PICKS and name in state.views:
-        if node.op_type == "Gather":
-            state.channel_order(name, node.attributes.get("axis", 0))
-        elif node.op_type == "Slice" and len(state.shape(name)) == 4:
-            state.image_axes(name)
+        _require_simple_pick(state, node)
         outcome = _outcome(state, node, state.viewed)
         return bool(outcome) and _lower_output(state, node, 0, outcome[0], (PickChannels, Resample))
     if node.op_type in REPEATS and result not in state.moved and name in state.views:
@@ -61,6 +58,19 @@ def _try_in_tail(state: Lowering, node: Operator) -> bool:
     if result not in state.moved or len(state.shape(result)) != 4:
         return False
     return _lower_output(state, node, 0, state.moved[result], (Resample,))
+
+
+def _require_simple_pick(state: Lowering, node: Operator) -> None:
+    """Give up on a Gather of anything but channels, and on a Slice that crops."""
+    name = node.inputs[0]
+    before, after = state.shape(name), state.shape(node.outputs[0])
+    if node.op_type == "Gather":
+        state.channel_order(name, node.attributes.get("axis", 0))
+    elif node.op_type == "Slice" and len(before) == 4:
+        _, (_, *spatial) = state.image_axes(name)
+        sizes = ((before[axis], after[axis]) for axis in spatial if axis is not None)
+        if any(new not in (old, old // 2, (old + 1) // 2) for old, new in sizes):
+            state.refuse_in_tail(node)
 
 
 def follow(state: Lowering, node: Operator) -> bool:

@@ -59,7 +59,8 @@ def lower(
                     kept[operator.name] = reason
         except (InputError, IndexError, ValueError, TypeError) as error:
             raise FormatError(f"{origins[operator.name]}: {error}") from error
-        if converts_input(operator) and operator.inputs[0] in integer_inputs:
+        converts = converts_input(operator) and operator.inputs[0] in integer_inputs
+        if converts and operator.name not in tail:
             result = operator.outputs[0]
             _view_input(state, traced, result)
             if result not in state.views:

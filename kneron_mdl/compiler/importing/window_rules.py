@@ -186,6 +186,8 @@ def resize(state: Lowering, node: Operator) -> None:
     if (result[0], result[channel_axis]) != state.shape(x)[:2]:
         raise NotOnNpu("the NPU resizes rows and columns only")
     rows, columns = (np.zeros(1) if axis is None else _places(state, node, axis) for axis in axes)
+    if len(columns) < state.shape(x)[3]:
+        state.refuse_in_tail(node)
     if mode == "nearest":
         x = state.resampled(x, rows.astype(int), columns.astype(int))
     else:
