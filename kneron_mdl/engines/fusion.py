@@ -12,7 +12,7 @@ import numpy as np
 
 from kneron_mdl.engines.look_ups import LookUp
 from kneron_mdl.engines.stages import Addend, AffineStage, StageBuilder
-from kneron_mdl.engines.sums import Range, WeightedSums, scale_factors
+from kneron_mdl.engines.sums import Range, WeightedSums, scale_factors, without_idle_rows
 from kneron_mdl.graph import (
     Add,
     Concat,
@@ -109,7 +109,8 @@ def _add_pool(layer: MaxPool, fuser: "_Fuser") -> None:
 def _add_conv(layer: Conv, fuser: "_Fuser") -> None:
     source = fuser.values[layer.inputs[0]]
     if (factors := scale_factors(layer, source.shape)) is None:
-        fuser.weighted(layer, layer.result_shape([source.shape])[1:])
+        size = layer.result_shape([source.shape])[1:]
+        fuser.weighted(without_idle_rows(layer, source.shape[2], size[0]), size)
     else:
         node, builder = fuser.go_on(layer.inputs[0])
         fuser.one_block(layer, node, builder.multiply(factors))

@@ -1,6 +1,6 @@
 """What both fast engines need to know about the sums of a convolution or a dense layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -114,3 +114,13 @@ def scale_factors(layer: Conv, shape: tuple[int, ...]) -> np.ndarray | None:
     middle = weights[:, :, top, left]
     factors = middle[:, 0] if layer.is_depthwise else middle.diagonal()
     return factors if np.count_nonzero(factors) == np.count_nonzero(weights) else None
+
+
+def without_idle_rows(layer: Conv, rows: int, result_rows: int) -> Conv:
+    """The layer with zeros in the kernel rows that meet only the padding of so low an input."""
+    top, height = layer.pads[0], layer.kernel[0]
+    first, stop = top - (result_rows - 1) * layer.strides[0], top + rows
+    if first <= 0 and stop >= height:
+        return layer
+    in_use = (np.arange(height) >= first) & (np.arange(height) < stop)
+    return replace(layer, weights=layer.weights * in_use[:, None])
