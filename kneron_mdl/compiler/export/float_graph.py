@@ -194,10 +194,25 @@ def _rearrange(layer: Rearrange, writer: Writer) -> str:
 
 @FLOAT_NODES.register(Resample)
 def _resample(layer: Resample, writer: Writer) -> str:
+    _, channels, *sizes = writer.graph.values[layer.inputs[0]].shape
+    strides = list(map(_spacing, (layer.rows, layer.columns), sizes))
+    if min(strides) > 0 and max(strides) > 1:  # as such, any target can compile it again
+        ends = [(len(x) - 1) % n for x, n in zip((layer.rows, layer.columns), strides, strict=True)]
+        ones = np.ones((channels, 1, 1, 1), np.float32)
+        window = {"group": channels, "strides": strides, "output_padding": ends}
+        return writer.node("ConvTranspose", layer.inputs[0], ones, **window)
     has_zeros = int(min(layer.rows.min(), layer.columns.min()) < 0)  # Gather's -1 is the last one
     x, _ = _pad(writer, layer.inputs[0], (0, 0, has_zeros, has_zeros), False, 0)
     x = writer.node("Gather", x, layer.columns.astype(np.int64), axis=3)
     return writer.node("Gather", x, layer.rows.astype(np.int64), axis=2)
+
+
+def _spacing(picks: np.ndarray, size: int) -> int:
+    """How far apart these picks put all samples of an axis, with zeros between; else 0."""
+    stride = math.ceil(len(picks) / size)
+    sample, phase = np.divmod(np.arange(len(picks)), stride)
+    is_spaced = sample[-1] == size - 1 and np.array_equal(picks, np.where(phase, -1, sample))
+    return stride if is_spaced else 0
 
 
 @FLOAT_NODES.register(Operator)
