@@ -38,7 +38,7 @@ from kneron_mdl.compiler.quantization.noise import (
 from kneron_mdl.compiler.quantization.options import Quantization
 from kneron_mdl.compiler.quantization.outputs import uneven_concats
 from kneron_mdl.compiler.support import NodeRefused, Verdict
-from kneron_mdl.compiler.targets import DEFAULT_TARGET, PREFERENCES, Target, find_target
+from kneron_mdl.compiler.targets import DEFAULT_TARGET, Target, find_target
 from kneron_mdl.compiler.targets.base import check_preference
 from kneron_mdl.compiler.targets.emitting import ModelReport
 from kneron_mdl.compiler.trimming import Trimmed, trim
@@ -186,7 +186,7 @@ def check_model(
         graph = with_device_input(trimmed.graph, options, target)[0]
         ranges = dict.fromkeys(graph.values, (-1.0, 1.0))
         fixed = quantize(graph, target, ranges, Quantization()).graph
-        target.emitter(fixed, PREFERENCES[0]).build(DEFAULT_MODEL_ID, silent)
+        target.generate({DEFAULT_MODEL_ID: fixed})
     except UnsupportedError as error:
         problem = error.problem if isinstance(error, NodeRefused) else str(error)
         return ModelCheck(network.verdicts, (), problem)

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import kneron_mdl as km
 from firmware_bridge.virtual import DirectLink
 from firmware_bridge.virtual.usb_backend import VirtualUsbBackend
 from kneron_mdl import compiler
+from kneron_mdl.core.chips import KL720
 from tests.compiler.networks import Net, classifier, run_onnx, snr
 from tests.compiler.training import data
 from tests.firmware_bridge import bench
@@ -44,6 +46,16 @@ def test_check_follows_the_target(kneron, tmp_path):
         report = json.loads(shown)
         assert report["compiles"]
         assert [x["place"] for x in report["nodes"] if x["op_type"] == "Resize"] == [place]
+
+
+def test_check_warns_as_compile_does_of_what_no_board_takes(kneron, tmp_path):
+    net = Net()
+    net.conv(3, 64)
+    onnx.save(net.model(), tmp_path / "m.onnx")
+    with mock.patch.object(KL720, "dram", (KL720.dram[0], KL720.dram[0] + 1024)):
+        assert (
+            "of device memory" in kneron("check", tmp_path / "m.onnx", "--target", "KL720").stderr
+        )
 
 
 def test_a_compiled_file_is_flashed_to_the_virtual_board_and_runs_there(kneron, net):
@@ -85,6 +97,18 @@ def test_a_file_moves_to_the_other_chip_and_back(kneron, net):
             assert snr(session.run(net.inputs), expected) > 22
     assert "built in" in compile_(kneron, "a.nef", "KL720", "d.nef", "--mean", 1, status=1).stderr
     assert "input" in compile_(kneron, "a.nef", "KL720", "a.nef", status=1).stderr
+
+
+@pytest.mark.parametrize("strides", [(2, 2), (1, 2), (4, 2)])
+def test_a_transposed_convolution_moves_to_the_kl520(strides):
+    net = Net()
+    net.conv(3, 8)
+    weights = np.random.default_rng(0).normal(0, 0.2, (8, 4, 4, 4)).astype(np.float32)
+    net.op("ConvTranspose", weights, strides=strides, pads=[1] * 4)
+    inputs = net.samples(8)
+    first = compiler.compile_model(net.model(), inputs, target="KL720").nef
+    with km.Session(compiler.compile_model(first, inputs, target="KL520").nef) as session:
+        assert snr(session.run(inputs), run_onnx(net.model(), inputs)[0]) > 22
 
 
 def test_moved_models_keep_their_ids_and_the_meaning_of_a_pictures_bytes(kneron, tmp_path):
