@@ -120,10 +120,10 @@ def _open_board(
 
 def check_request(device: str, runs: int, seed: int) -> None:
     """Raise unless inputs can be run as asked."""
-    if not is_board(device) or runs < 1 or seed < 0:
-        raise InputError(
-            "certify needs a board (usb or uart:PORT) or saved outputs, a run and a seed from 0"
-        )
+    if not is_board(device):
+        raise InputError(f"certify needs a board (usb or uart:PORT) or saved outputs, not {device}")
+    if runs < 1 or seed < 0:
+        raise InputError(f"certify needs at least 1 run and a seed from 0, not {runs} and {seed}")
 
 
 def certify_saved(
