@@ -4,20 +4,20 @@ Each real model is lifted and compiled again; the reference engine then runs bot
 network with the layers of YOLOv5s is compiled for the KL720 in a process of its own.
 """
 
-import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from _measuring import compile_apart
 from _timing import CORPUS, best_times, report
 
 from kneron_mdl import dram_formats, npu_sim, parser
 from kneron_mdl.compiler.targets import PREFERENCES, find_target
-from kneron_mdl.compiler.targets.emitting import ModelReport
+from kneron_mdl.compiler.targets.emitting import ModelReport, model_space
+from kneron_mdl.core.chips import KL720
 from kneron_mdl.graph import Graph
 from kneron_mdl.npu_sim.estimate import estimate_model
 from kneron_mdl.npu_sim.lint import lint
@@ -31,12 +31,6 @@ from tests.compiler.targets.kl720 import networks as kl720_networks
 LIMIT = 1.1
 TRAFFIC = {"KL520": vendor_listing.traffic, "KL720": kl720_checks.traffic}
 BUILDERS = {"KL520": networks.Network, "KL720": kl720_networks.Network}
-# Runs the command line, and then prints its peak memory in KiB as Linux counts it.
-_MEASURED = (
-    "import atexit, resource, runpy;"
-    "atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss));"
-    "runpy.run_module('kneron_mdl', run_name='__main__')"
-)
 
 
 def beside_vendor(name: str, ours: ModelReport, theirs: tuple[int, ...], work: int) -> bool:
@@ -93,19 +87,16 @@ def large_detector() -> bool:
         folder = Path(name)
         for number, picture in enumerate(pictures):
             dram_formats.write_picture(folder / "pictures" / f"{number}.png", picture)
-        model, start = _networks.export(network, 640, folder / "yolov5s.onnx"), time.monotonic()
-        options = (
-            "--target",
-            "KL720",
-            "--calibration",
-            folder / "pictures",
-            "-o",
-            folder / "m.nef",
-        )
-        command = [sys.executable, "-c", _MEASURED, "compile", model, *options]
-        shown = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    what = f"\nYOLOv5s shape at 640x640, in {time.monotonic() - start:.0f} s: peak memory in GB"
-    return report(what, int(shown.split()[-1]) * 1024 / 1e9, 2)
+        model = _networks.export(network, 640, folder / "yolov5s.onnx")
+        measured = compile_apart(model, folder / "pictures", target="KL720")
+    print(f"\nYOLOv5s shape at 640x640, compiled in {measured.seconds:.0f} s:")
+    needed, space = measured.result.dram_bytes / 2**20, model_space(KL720) / 2**20
+    return all(
+        [
+            report("  peak memory in GB", measured.megabytes / 1000, 2),
+            report("  device memory in MiB", needed, space),
+        ]
+    )
 
 
 def main() -> bool:
