@@ -13,6 +13,7 @@ SHARED_WEIGHTS = "bands that each fetch the same stored weights"
 # The largest values in real streams.
 _SEEN_COLUMNS, _SEEN_INPUTS, _SEEN_OUTPUTS, _SEEN_PAD = 224, 512, 1000, 3
 _SEEN_AVERAGE = (7, 7)
+_SEEN_IN_PASSES = (records.CONV_RGBA, (5, 5), 1)  # mode, kernel and stride
 
 
 def forms_of(op: KL720Op) -> Iterator[str]:
@@ -63,8 +64,10 @@ def _task_forms(task: Task) -> Iterator[str]:
 
 def _conv_forms(task: Task, layer: Conv) -> Iterator[str]:
     in_passes, padded = len(task.passes) > 1, max(layer.pads) > 0
-    if in_passes and (task.mode != records.CONV_RGBA or task.stride > 1):
-        yield "a kernel in several passes, other than in a first layer with stride 1"
+    if in_passes and (task.mode, task.kernel, task.stride) != _SEEN_IN_PASSES:
+        yield "a kernel in several passes, other than a first 5x5 with stride 1"
+    if task.mode == records.CONV1 and task.shape[1:] == (1, 1):
+        yield "a 1x1 convolution on a single pixel, as for a dense layer"
     if task.stride > 2:
         yield f"a stride of {task.stride}"
     if max(layer.pads) > _SEEN_PAD:

@@ -68,6 +68,18 @@ def test_the_chips_own_pools_are_used_only_when_allowed_and_move_less(size, stri
     assert own.traffic_bytes < composed.traffic_bytes / 2
 
 
+@pytest.mark.parametrize(("kernel", "is_reported"), [(3, False), (5, False), (7, True)])
+def test_a_first_kernel_that_no_real_stream_has_is_reported(kernel, is_reported):
+    net = Network((3, 12, 12))
+    assert bool(compile_graph(net.graph(net.conv("x", 8, kernel)))[1].inferred) == is_reported
+
+
+def test_a_convolution_on_one_pixel_is_reported():
+    net = Network((3, 7, 7))
+    (form,) = forms(compile_graph(net.graph(net.conv(net.average(net.conv("x", 16)), 8, 1)))[1])
+    assert "single pixel" in form
+
+
 def test_tensors_that_fit_stay_on_the_chip():
     net = Network((3, 32, 32))
     x = net.conv("x", 32)
