@@ -24,6 +24,11 @@ def has_neutral_sums(finish: FixedFinish) -> bool:
     )
 
 
+def has_activation(finish: FixedFinish) -> bool:
+    """For a legal finish, which has a gain exactly when it has an activation."""
+    return finish.gain is not None
+
+
 def channels_of(finish: FixedFinish, part: slice) -> FixedFinish:
     """The finish of some of the channels."""
     return per_channel([finish], lambda arrays: arrays[0][part])

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from kneron_mdl.compiler.targets.finishes import check_among, check_within, every, has_neutral_sums
+from kneron_mdl.compiler.targets.finishes import (
+    check_among,
+    check_within,
+    every,
+    has_activation,
+    has_neutral_sums,
+)
 from kneron_mdl.core.errors import UnsupportedError
 from kneron_mdl.graph import FixedFinish, GlobalSum, Multiplier
 from kneron_mdl.graph.arithmetic import INT16_MAX, INT16_MIN
@@ -16,11 +22,6 @@ AVERAGE_SHIFT = 23  # global pooling shifts by this less `GAP.shift`
 
 def unit_scale(channels: int) -> Multiplier:
     return Multiplier(every(channels, 1 << 14), every(channels, 14))
-
-
-def has_activation(finish: FixedFinish) -> bool:
-    """For a legal finish, which has a gain exactly when it has an activation."""
-    return finish.gain is not None
 
 
 def only_stores(finish: FixedFinish) -> bool:

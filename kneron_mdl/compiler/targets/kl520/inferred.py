@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from kneron_mdl.compiler.targets.finishes import has_activation
 from kneron_mdl.compiler.targets.kl520 import geometry
 from kneron_mdl.compiler.targets.kl520.dense import DENSE_BLOCK
-from kneron_mdl.compiler.targets.kl520.finishes import has_activation
 from kneron_mdl.compiler.targets.kl520.geometry import Format, View
 from kneron_mdl.compiler.targets.kl520.ops import KL520Op
 from kneron_mdl.graph import Conv, Dense, FixedFinish, MaxPool

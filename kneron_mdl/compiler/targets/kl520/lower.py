@@ -7,10 +7,9 @@ from dataclasses import replace
 from kneron_mdl.compiler.planning.ops import PlannedTensor, nest_concats
 from kneron_mdl.compiler.planning.order import running_order
 from kneron_mdl.compiler.targets.emitting import Lowered
-from kneron_mdl.compiler.targets.finishes import is_never_negative
+from kneron_mdl.compiler.targets.finishes import has_activation, is_never_negative
 from kneron_mdl.compiler.targets.kernels import depthwise_copy, padded_to_3x3
 from kneron_mdl.compiler.targets.kl520 import kernels
-from kneron_mdl.compiler.targets.kl520.finishes import has_activation
 from kneron_mdl.compiler.targets.kl520.geometry import Format, Layout, layout_of
 from kneron_mdl.compiler.targets.kl520.ops import NO_COMMAND, KL520Op
 from kneron_mdl.compiler.targets.kl520.rewrite import restated

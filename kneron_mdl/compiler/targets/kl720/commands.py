@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kneron_mdl.compiler.planning.ops import Rows
-from kneron_mdl.compiler.targets.finishes import has_neutral_sums
-from kneron_mdl.compiler.targets.kl720.finishes import has_activation
+from kneron_mdl.compiler.targets.finishes import has_activation, has_neutral_sums
 from kneron_mdl.compiler.targets.kl720.geometry import FoldedView, Layout, Span, span
 from kneron_mdl.compiler.targets.kl720.ops import Run, Task
 from kneron_mdl.core.chips import KL720

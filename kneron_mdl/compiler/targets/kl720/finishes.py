@@ -37,11 +37,6 @@ def float_refusal(layer: Layer, source: Sequence[int]) -> str | None:
     return "a kernel in several passes has no slope" if max(window, default=1) > 3 else None
 
 
-def has_activation(finish: FixedFinish) -> bool:
-    """For a legal finish, which has a gain exactly when it has an activation."""
-    return finish.gain is not None
-
-
 def legal_finish(finish: FixedFinish, sum_shifts: Sequence[int]) -> FixedFinish:
     """A finish with the same results whose every number fits its field on the chip.
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from kneron_mdl.compiler.targets import kernels
-from kneron_mdl.compiler.targets.finishes import channels_of, has_neutral_sums
+from kneron_mdl.compiler.targets.finishes import channels_of, has_activation, has_neutral_sums
 from kneron_mdl.compiler.targets.kernels import exact_pads, result_size
 from kneron_mdl.compiler.targets.kl720 import finishes, pools, support
-from kneron_mdl.compiler.targets.kl720.finishes import has_activation, legal_finish
+from kneron_mdl.compiler.targets.kl720.finishes import legal_finish
 from kneron_mdl.compiler.targets.kl720.geometry import Layout
 from kneron_mdl.compiler.targets.kl720.resampling import padded_copy, repeated, resample
 from kneron_mdl.compiler.targets.restating import Restating, fixed_finish

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kneron_mdl.compiler.targets.kl720.finishes import SLOPE_BITS, has_activation
+from kneron_mdl.compiler.targets.finishes import has_activation
+from kneron_mdl.compiler.targets.kl720.finishes import SLOPE_BITS
 from kneron_mdl.compiler.targets.kl720.ops import Run, Task
 from kneron_mdl.compiler.targets.kl720.rewrite import WIDE_SUM_SHIFT
 from kneron_mdl.graph import Conv, Dense, MaxPool
