@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from kneron_mdl.compiler.targets.finishes import channels_of, has_neutral_sums
+from kneron_mdl.compiler.targets.finishes import channels_of, has_activation, has_neutral_sums
 from kneron_mdl.compiler.targets.kernels import depthwise_copy, pass_count, used_pads
 from kneron_mdl.compiler.targets.kl520 import dense, geometry, kernels
 from kneron_mdl.compiler.targets.kl520.finishes import (
-    has_activation,
     legal_finish,
     only_stores,
     unit_scale,
