@@ -127,7 +127,7 @@ def command(
     if len(tails) not in (0, len(models)):
         raise click.UsageError("give --tail once for each model, or not at all")
     note_output(description_path(output))
-    options = compiling.CompileOptions(**_fields(choices))
+    options = compiling.CompileOptions(**_fields(choices), split_outputs=bool(tails))
     sources = zip(ids, models, data * (len(models) // len(data)), strict=True)
     jobs = {key: (model, samples, options) for key, model, samples in sources}
     with progress_display() as progress:

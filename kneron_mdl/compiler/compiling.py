@@ -65,6 +65,7 @@ class CompileOptions:
     std: PerChannel = None
     quantization: Quantization = field(default_factory=Quantization)
     bgr: bool = False  # the model takes blue first, as do `mean`, `std` and calibration arrays
+    split_outputs: bool = False  # leave a last Concat of very uneven parts to the tail
 
 
 @dataclass(frozen=True)
@@ -252,13 +253,11 @@ def _quantized(
         if preprocessing:
             check_calibration(samples, preprocessing, strict=normalization is None)
     if uneven := uneven_concats(graph, samples):
-        outputs, trimmed = len(graph.outputs), trim(network, uneven)
-        graph = with_device_input(trimmed.graph, options, target)[0]
-        if len(graph.outputs) != outputs:
-            warn(
-                f"{max(uneven)!r} joins tensors of very different sizes, so each is an output with "
-                "a scale of its own; the tail joins them"
-            )
+        apart = trim(network, uneven)
+        if len(apart.graph.outputs) != len(graph.outputs):
+            _warn_of_uneven_parts(max(uneven), options.split_outputs)
+            if options.split_outputs:
+                trimmed, graph = apart, with_device_input(apart.graph, options, target)[0]
     radix = input_radix(preprocessing) if preprocessing and radix is None else radix
     folded = graph if radix is None else with_normalization_folded(graph, radix)
     quantized = quantize(folded, target, samples, options.quantization, radix, progress)
@@ -341,6 +340,15 @@ def _array_samples(data: Calibration, trimmed: Trimmed) -> Samples[np.ndarray]:
     if data.fits(chip.shape) and not data.fits(own.shape):
         return data.array(chip.shape)
     return data.array(own.shape, own.dtype).then(trimmed.convert)
+
+
+def _warn_of_uneven_parts(name: str, is_split: bool) -> None:
+    outcome = (
+        "each is an output with a scale of its own; the tail joins them"
+        if is_split
+        else "the smaller keeps under ten steps; --tail, or split_outputs, gives each its own scale"
+    )
+    warn(f"{name!r} joins tensors of very different sizes, so {outcome}")
 
 
 def _warn_if_poor(model: QuantizedModel) -> None:

@@ -18,7 +18,7 @@ from kneron_mdl.dram_formats.fixed_point import step_size
 from kneron_mdl.dram_formats.preprocessing import preprocess_quietly
 from kneron_mdl.evaluation.float_model import FloatModel, Original
 from kneron_mdl.postprocess import Detector, top_classes
-from kneron_mdl.postprocess.classes import is_distribution, is_vector, probabilities, softmax
+from kneron_mdl.postprocess.classes import is_distribution, is_vector, probabilities
 from kneron_mdl.runtime.session import Session
 
 Record = dict[str, Any]  # what one picture gave, as JSON
@@ -118,7 +118,7 @@ class Scorer:
         if self._float_model:
             expected = self._float_model.run(q)
             record["float"] = self._decode(expected, geometry)
-            record["noise"] = list(map(_noise, expected, outputs))
+            record["noise"] = list(map(_noise, expected, outputs, map(step_size, self._outputs)))
         return record, _as_npz(stored) if self._task.keep_outputs else None
 
     def _decode(self, outputs: list[np.ndarray], geometry: Geometry) -> list[list[float]]:
@@ -133,11 +133,11 @@ class Scorer:
         return [[index, float(chances[index])] for index, _ in top_classes(scores, 5)]
 
 
-def _noise(expected: np.ndarray, got: np.ndarray) -> list[float]:
+def _noise(expected: np.ndarray, got: np.ndarray, step: float) -> list[float]:
     """The energies of the signal and of the error, and the largest error."""
     signal = expected.astype(np.float64)
-    if is_vector(signal.shape) and is_distribution(signal) and got.min() < 0:
-        got = softmax(got.ravel()).reshape(got.shape)  # the compiler left it to the host
+    if is_vector(signal.shape) and is_distribution(signal):
+        got = probabilities(got, step=step)  # the compiler may have left the softmax to the host
     error = np.abs(signal - got)
     return [float(np.square(signal).sum()), float(np.square(error).sum()), float(error.max())]
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kneron_mdl._support.files import PathLike, write_atomically
+from kneron_mdl._support.guard import refuse_overwrite
 from kneron_mdl._support.threads import per_process
 from kneron_mdl.compiler.partitioning.cache import fingerprint
 from kneron_mdl.compiler.partitioning.feeding import Ranges, widened
@@ -60,6 +61,8 @@ class Records:
         target = self.path if path is None else path
         if target is None:
             raise InputError("give a path, or open the session with a records_file")
+        if model := self._source.path:
+            refuse_overwrite(target, [model, *(self._source.weight_files or ())])
         with self._lock():
             ranges = {name: [end.tolist() for end in ends] for name, ends in self.ranges.items()}
             head = {"kind": _KIND, "version": VERSION, "model": self.model, "count": self.count}

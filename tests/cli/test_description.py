@@ -184,7 +184,7 @@ def test_eval_is_not_misled_by_what_the_host_does(kneron, compile_, end, count):
     net = Chain((1, 3, 8, 8))
     end(net)
     onnx.save(net.model(), "model.onnx")
-    compile_()
+    compile_("--tail", "tail.onnx")
     report = kneron("eval", "model.nef", "pictures", "--against", "model.onnx", "--json").stdout
     ratios = [output["snr_db"] for output in json.loads(report)["float"]["outputs"]]
     assert len(ratios) == count

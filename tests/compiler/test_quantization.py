@@ -297,11 +297,23 @@ def test_an_output_is_judged_by_the_part_that_varies():
     assert model.output_snr(0) > 40
 
 
-def test_boxes_and_classes_of_very_different_sizes_get_their_own_steps():
+def boxes_and_classes():
     net = Net()
     net.op("Concat", net.conv(3, 6), x=net.conv(3, 4, x="x", gain=200), axis=1)
-    with pytest.warns(km.KneronWarning, match="joins tensors of very different sizes"):
+    return net
+
+
+def test_an_uneven_output_stays_whole_unless_asked_and_says_so():
+    net = boxes_and_classes()
+    with pytest.warns(km.KneronWarning, match="under ten steps; --tail"):
         result = compiler.compile_model(net.model(), net.samples(16))
+    assert [output.shape[1] for output in km.load(result.nef).model().outputs] == [10]
+
+
+def test_boxes_and_classes_of_very_different_sizes_get_their_own_steps():
+    net, options = boxes_and_classes(), compiler.CompileOptions(split_outputs=True)
+    with pytest.warns(km.KneronWarning, match="each is an output with a scale of its own"):
+        result = compiler.compile_model(net.model(), net.samples(16), options)
     inputs = net.samples(1)
     with km.Session(result.nef) as session:
         tail = onnxruntime.InferenceSession(result.models[32768].tail())

@@ -15,7 +15,7 @@ from tests.compiler.test_operators import steps
 BINS, CLASSES = 8, 5
 
 
-def detector():
+def detector(decodes=True):
     """With the head of YOLOv8, whose decoder has a convolution and the grid's size built in."""
     net = Net((1, 3, 16, 16))
     levels = []
@@ -26,8 +26,12 @@ def detector():
         net.last = x
     net.op("Concat", levels[1], x=levels[0], axis=2)
     boxes, classes = net.op("Split", [4 * BINS, CLASSES], axis=1, outputs=2)
+    if not decodes:
+        net.op("Concat", net.op("Sigmoid", x=classes), x=boxes, axis=1)
+        return net
     net.op("Transpose", x=net.op("Reshape", [1, 4, BINS, 80], x=boxes), perm=[0, 2, 1, 3])
-    net.op("Conv", np.arange(BINS, dtype=float).reshape(1, BINS, 1, 1), x=net.op("Softmax", axis=1))
+    weights = np.arange(BINS, dtype=float).reshape(1, BINS, 1, 1)
+    net.op("Conv", weights, x=net.op("Softmax", axis=1))
     boxes = net.op("Add", np.arange(80.0), x=net.op("Reshape", [1, 4, 80]))
     net.op("Concat", net.op("Sigmoid", x=classes), x=boxes, axis=1)
     return net
@@ -52,6 +56,10 @@ def through_the_tail(net, *outputs):
 
 def test_box_decoding_is_in_the_tail_and_boxes_and_classes_are_apart():
     assert through_the_tail(detector()) == [(32, 8, 8), (5, 8, 8), (32, 4, 4), (5, 4, 4)]
+
+
+def test_without_such_decoding_they_stay_together():
+    assert through_the_tail(detector(decodes=False)) == [(37, 8, 8), (37, 4, 4)]
 
 
 def test_a_tail_gives_the_sources_shapes_even_if_nothing_is_cut():

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import kneron_mdl as km
@@ -94,6 +95,13 @@ def test_foreign_records_are_refused_and_kept(tmp_path, x, change, message):
     with pytest.raises(km.Error, match=message):
         km.Session(split(), auto_compile=8, records_file=path)
     assert path.read_text() == text
+
+
+def test_records_never_replace_the_model(tmp_path):
+    onnx.save(split(), path := tmp_path / "model.onnx")
+    with km.Session(path, auto_compile=8) as session, pytest.raises(km.Error, match="an input"):
+        session.records.save(path)
+    assert onnx.load(path) == split()
 
 
 def test_a_session_outlives_its_file_and_the_working_directory(tmp_path, monkeypatch):

@@ -42,6 +42,13 @@ def is_trained(layer: Layer, constants: Mapping[str, np.ndarray]) -> bool:
     )
 
 
+def decodes_by_bins(traced: Graph) -> bool:
+    """Whether the model has a box decoder like YOLOv8's."""
+    weighted = (x for x in traced.layers if x.kind in (*_WEIGHTED, *_WEIGHTED_IF_CONSTANT))
+    constants = (traced.constants.get(name) for layer in weighted for name in layer.inputs)
+    return any(x is not None and _are_bins(x) for x in constants)
+
+
 def joined_for_decoding(traced: Graph, tail: Container[str]) -> Iterator[str]:
     """The Concats of the tail whose result is reshaped and then taken apart again.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kneron_mdl.compiler.fusion import fused
-from kneron_mdl.compiler.importing.cut import joined_for_decoding, tail_of
+from kneron_mdl.compiler.importing.cut import decodes_by_bins, joined_for_decoding, tail_of
 from kneron_mdl.compiler.importing.layouts import channels_last
 from kneron_mdl.compiler.importing.lowering import REARRANGES_ON_HOST
 from kneron_mdl.compiler.importing.rules import BY_REQUEST, lower
@@ -52,7 +52,9 @@ def place(
     """
     traced, origins = pruned(tracer.graph(outputs)), tracer.origins
     tail = tail_of(traced)
-    on_host = dict.fromkeys(joined_for_decoding(traced, tail), _TAKEN_APART)
+    # Other models keep their Concats on the chip, since users' programs rely on those outputs.
+    splits = decodes_by_bins(traced) or tracer.untraced
+    on_host = dict.fromkeys(joined_for_decoding(traced, tail) if splits else (), _TAKEN_APART)
     for operator in traced.layers if keep_on_host else ():
         node = origins[operator.name]
         if keep_on_host and any(keep_on_host(node.name, x) for x in (node.op_type, operator.kind)):
