@@ -7,6 +7,7 @@ import pytest
 import kneron_mdl as km
 from kneron_mdl import compiler
 from kneron_mdl.compiler.targets import TARGETS
+from kneron_mdl.graph import multiply_accumulates
 from tests.compiler.networks import Net, classifier, compiled_snrs, run_onnx, snr
 
 # A KL720 record for 16 weights of a 1x1 convolution has a header of 16 bytes.
@@ -21,6 +22,8 @@ def test_a_vector_input_takes_little_room(count, target):
     model, inputs = net.model(), net.samples(4)
     result = compiler.compile_model(model, net.samples(16), target=target)
     assert len(result.nef) < BYTES_A_WEIGHT[target] * count * 128 + 32768
+    graph = km.lift(km.load(result.nef).model())
+    assert sum(multiply_accumulates(graph, x) for x in graph.layers) <= count * (128 + 9)
     with km.Session(result.nef, threads=1) as session:
         (got,) = session.run(inputs.reshape(-1, *session.inputs[0].shape[1:]))
     assert snr(got, run_onnx(model, inputs)[0]) > 30

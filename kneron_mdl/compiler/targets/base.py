@@ -91,8 +91,8 @@ class Target(ABC):
         """
 
     @abstractmethod
-    def dense_bytes(self, shape: Shape) -> int:
-        """The weight bytes for each output of a large dense layer on a picture of this shape."""
+    def dense_cost(self, shape: Shape) -> tuple[int, ...]:
+        """What a large dense layer on a picture of this shape costs, as a key to sort by."""
 
     @abstractmethod
     def emitter(self, graph: Graph, preference: str) -> Emitter[Any]:
@@ -152,7 +152,7 @@ class Target(ABC):
             for rows in range(1, count // channels + 1)
             if count % (channels * rows) == 0
         )
-        return min(shapes, key=lambda shape: (self.dense_bytes(shape), max(shape), shape[1]))
+        return min(shapes, key=lambda shape: (self.dense_cost(shape), max(shape), shape[1]))
 
     def average_refusal(self, layer: Layer, sources: Sequence[tuple[int, ...]]) -> str | None:
         """Why a source model's global average must go in stages.

@@ -66,6 +66,8 @@ def _conv_forms(op: KL520Op, layer: Conv) -> Iterator[str]:
 def _dense_forms(op: KL520Op, layer: Dense) -> Iterator[str]:
     if op.reads_column:
         yield "a dense layer on a tensor that is read back as one column"
+    if op.dense_input.format == Format.SEQ8:
+        yield "a dense layer whose entries are runs of columns, not of channels"
     if layer.part_count % DENSE_BLOCK:
         yield f"a dense layer on a part of a block of {DENSE_BLOCK} entries"
     if op.input_view(op.inputs[0].rows).lines > geometry.SEEN_DENSE_LINES:

@@ -10,6 +10,7 @@ from kneron_mdl.compiler.targets.emitting import Lowered
 from kneron_mdl.compiler.targets.finishes import has_activation, is_never_negative
 from kneron_mdl.compiler.targets.kernels import depthwise_copy, padded_to_3x3
 from kneron_mdl.compiler.targets.kl520 import kernels
+from kneron_mdl.compiler.targets.kl520.dense import DenseInput
 from kneron_mdl.compiler.targets.kl520.geometry import Format, Layout, layout_of
 from kneron_mdl.compiler.targets.kl520.ops import NO_COMMAND, KL520Op
 from kneron_mdl.compiler.targets.kl520.rewrite import restated
@@ -42,7 +43,6 @@ _MODES = {Dense: DENSE, Add: ADD, Operator: NO_COMMAND, Concat: NO_COMMAND, Slic
 _READS = {
     CONV3: Format.COL8,
     CONV1: Format.CHNL8,
-    DENSE: Format.CHNL8,
     CONV_RGBA: Format.RGBA8,
     PASS16: Format.SEQ16,
 }
@@ -110,13 +110,19 @@ class _Lowering:
             return PASS16 if self.values[layer.inputs[0]].dtype == "int16" else PASS8
         return _MODES[type(layer)]
 
+    def _reads(self, layer: Layer) -> Format:
+        if isinstance(layer, Dense):
+            _, channels, rows, columns = self.values[layer.inputs[0]].shape
+            return DenseInput.of(layer, (channels, rows, columns)).format
+        return _READS.get(self._mode(layer), Format.SEQ8)
+
     def _wanted(self, name: str) -> set[Format]:
-        formats = {_READS.get(self._mode(layer), Format.SEQ8) for layer in self.readers[name]}
+        formats = set(map(self._reads, self.readers[name]))
         return formats | {Format.SEQ8} if name in self._outputs else formats
 
     def _lower(self, layer: Layer) -> None:
         mode, result = self._mode(layer), layer.outputs[0]
-        inputs = tuple(self._tensor(name, _READS.get(mode, Format.SEQ8)) for name in layer.inputs)
+        inputs = tuple(self._tensor(name, self._reads(layer)) for name in layer.inputs)
         layer = replace(layer, inputs=tuple(tensor.name for tensor in inputs))
         pool = layer if isinstance(layer, MaxPool) else None
         if mode == PASS8 and _only_activates(layer) and self._wanted(result) != {Format.CHNL8}:

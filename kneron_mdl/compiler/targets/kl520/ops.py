@@ -8,7 +8,7 @@ from kneron_mdl.compiler.planning.ops import Op, PlannedTensor, Rows
 from kneron_mdl.compiler.planning.tiling import ChainDraft, ChainStage
 from kneron_mdl.compiler.targets.kernels import pass_count
 from kneron_mdl.compiler.targets.kl520 import geometry
-from kneron_mdl.compiler.targets.kl520.dense import dense_entries, dense_needs_column
+from kneron_mdl.compiler.targets.kl520.dense import DenseInput
 from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, Layout, View
 from kneron_mdl.core.chips import KL520
 from kneron_mdl.graph import Conv, FixedFinish, Layer, Pass
@@ -27,9 +27,13 @@ class KL520Op(Op[Layout]):
     mode: int
 
     @cached_property
+    def dense_input(self) -> DenseInput:
+        return DenseInput(self.inputs[0].shape, self.inputs[0].layout.format)
+
+    @cached_property
     def reads_column(self) -> bool:
         """Whether it loads its input from DRAM as a single column of entries."""
-        return self.mode == DENSE and dense_needs_column(self.inputs[0].shape)
+        return self.mode == DENSE and self.dense_input.is_column
 
     @cached_property
     def passes(self) -> tuple[int, int]:
@@ -43,10 +47,9 @@ class KL520Op(Op[Layout]):
     @cached_property
     def record_inputs(self) -> int:
         """The input channels of a record, or its bytes in a dense layer."""
-        shape = self.inputs[0].shape
         if self.mode == DENSE:
-            return geometry.ENTRY_BYTES * dense_entries(shape)
-        return 1 if self.mode == DEPTHWISE else shape[0]
+            return geometry.ENTRY_BYTES * self.dense_input.entries
+        return 1 if self.mode == DEPTHWISE else self.inputs[0].shape[0]
 
     @cached_property
     def weight_bytes(self) -> int:

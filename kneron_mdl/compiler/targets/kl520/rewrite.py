@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from kneron_mdl.compiler.targets.finishes import channels_of, has_activation, has_neutral_sums
 from kneron_mdl.compiler.targets.kernels import depthwise_copy, pass_count, used_pads
-from kneron_mdl.compiler.targets.kl520 import dense, geometry, kernels
+from kneron_mdl.compiler.targets.kl520 import geometry, kernels
+from kneron_mdl.compiler.targets.kl520.dense import DenseInput
 from kneron_mdl.compiler.targets.kl520.finishes import (
     legal_finish,
     only_stores,
     unit_scale,
 )
-from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, BANK_ROWS
+from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, BANK_ROWS, Format
 from kneron_mdl.compiler.targets.kl520.support import as_knot, knot_number, unsupported_reason
 from kneron_mdl.compiler.targets.restating import Restating, fixed_finish
 from kneron_mdl.compiler.walker import in_place_of
@@ -82,15 +83,15 @@ def _conv(layer: Conv, walk: Restating) -> Layer | str:
 @_RESTATE.register(Dense)
 def _dense(layer: Dense, walk: Restating) -> str:
     finish, source = legal_finish(fixed_finish(layer)), layer.inputs[0]
-    layer, folds = dense.as_read(layer, walk.chw(source))
+    read = DenseInput.of(layer, walk.chw(source))
     if finish.scale or finish.gain is not None or not finish.global_sum:
         raise UnsupportedError(
             "a dense layer on the chip ends in a global sum and has no scale or activation; "
             "store 16 bits and give those to a following Pass"
         )
-    for shape in folds:
-        source = walk.insert(dense.fold(shape), f"{layer.name}/folded", source)
-    return walk.add(replace(layer, inputs=(walk.planar(source),), finish=finish))
+    if read.format == Format.SEQ8 and isinstance(walk.maker(source), Concat | Slice):
+        source = walk.copy(source)  # its rows may lie apart, within a larger tensor
+    return walk.add(replace(read.dealt(layer), inputs=(walk.planar(source),), finish=finish))
 
 
 @_RESTATE.register(Add)

@@ -12,13 +12,7 @@ from kneron_mdl.compiler.targets.kernels import (
     ungrouped,
 )
 from kneron_mdl.compiler.targets.kl520 import geometry
-from kneron_mdl.compiler.targets.kl520.dense import (
-    DENSE_BLOCK,
-    dense_entries,
-    dense_needs_column,
-    read_shape,
-    with_parts,
-)
+from kneron_mdl.compiler.targets.kl520.dense import DENSE_BLOCK, DenseInput
 from kneron_mdl.compiler.targets.kl520.geometry import Format, layout_of
 from kneron_mdl.core import kl520_knots
 from kneron_mdl.core.errors import UnsupportedError
@@ -54,10 +48,10 @@ def fit_layer(layer: Layer, input_shape: Sequence[int]) -> Layer:
     """
     if isinstance(layer, Dense):
         _, channels, rows, columns = input_shape
-        shape = (channels, rows, columns)
-        proven = dense_entries(shape) % DENSE_BLOCK == 0 and not dense_needs_column(shape)
+        usual = DenseInput((channels, rows, columns))
+        proven = usual.entries % DENSE_BLOCK == 0 and not usual.is_column
         if proven or max(rows, columns) > 3 or not isinstance(layer.finish, FloatFinish):
-            return with_parts(layer, shape)
+            return DenseInput.cheapest(usual.shape, len(layer.weights)).dealt(layer)
         weights = layer.weights.reshape(-1, channels, rows, columns)
         layer = Conv(layer.name, layer.inputs, layer.outputs, weights, layer.finish)
     if not isinstance(layer, Conv):
@@ -140,14 +134,13 @@ def _conv_reason(layer: Conv, shape: Shape) -> str | None:
 
 @_REASONS.register(Dense)
 def _dense_reason(layer: Dense, shape: Shape) -> str | None:
-    inputs, shape = math.prod(shape), read_shape(shape, len(layer.weights))
-    entries = dense_entries(shape)
-    if entries > geometry.MAX_SIDE:
+    source = DenseInput.cheapest(shape, len(layer.weights))
+    if source.entries > geometry.MAX_SIDE:
         return (
-            f"its {inputs} inputs take {entries} entries of on-chip memory; "
+            f"its {math.prod(shape)} inputs take {source.entries} entries of on-chip memory; "
             f"a dense layer can read {geometry.MAX_SIDE}"
         )
-    row = layout_of(Format.CHNL8, shape, uncut=True).compute_view(1)
+    row = layout_of(source.format, shape, uncut=True).compute_view(1)
     if row.columns >= geometry.BANK_COLUMNS:
         return f"one row of its input of {shape} does not fit on the chip"
     return _size_reason((len(layer.weights), 1, 1))

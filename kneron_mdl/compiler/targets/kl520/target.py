@@ -6,8 +6,9 @@ import numpy as np
 
 from kneron_mdl.compiler.support import float_finish
 from kneron_mdl.compiler.targets.base import NumberFormat, Target
-from kneron_mdl.compiler.targets.kl520 import dense, finishes, geometry, support
+from kneron_mdl.compiler.targets.kl520 import finishes, geometry, support
 from kneron_mdl.compiler.targets.kl520.board_tests import board_tests
+from kneron_mdl.compiler.targets.kl520.dense import DenseInput
 from kneron_mdl.compiler.targets.kl520.emit import KL520Emitter
 from kneron_mdl.compiler.targets.kl520.lower import lower
 from kneron_mdl.compiler.targets.methods import describe
@@ -18,6 +19,7 @@ from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SLOPE_SHIFT
 from kneron_mdl.npu_sim.steps import Shape
 
 MAX_SLOPE = 32767 / 2**SLOPE_SHIFT
+_WIDEST_COPY = 2048  # columns of a picture; a row's sums and results must share a bank
 
 
 class KL520Target(Target):
@@ -54,8 +56,10 @@ class KL520Target(Target):
         reason = support.unsupported_reason(layer, sources)
         return reason or (_finish_refusal(finish) if finish else None)
 
-    def dense_bytes(self, shape: Shape) -> int:
-        return geometry.ENTRY_BYTES * dense.dense_entries(dense.fold_shapes(shape)[-1])
+    def dense_cost(self, shape: Shape) -> tuple[int, ...]:
+        """The picture is copied first, at a cost that grows with the square of its channels."""
+        too_large = shape[1] > geometry.MAX_SIDE or shape[2] > _WIDEST_COPY
+        return too_large, DenseInput(shape, geometry.Format.SEQ8).entries, shape[0]
 
     def method(self, layer: Layer) -> tuple[str, str]:
         if isinstance(layer, Operator | Resample):

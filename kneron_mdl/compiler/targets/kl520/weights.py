@@ -4,12 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kneron_mdl.compiler.targets.kl520.dense import dense_parts
-from kneron_mdl.compiler.targets.kl520.geometry import ENTRY_BYTES
 from kneron_mdl.compiler.targets.kl520.ops import KL520Op
 from kneron_mdl.graph import Conv, Dense, FixedFinish
 from kneron_mdl.npu_sim.kl520.records import BN_SHIFTS, SUM_SHIFTS, pack_records
-from kneron_mdl.npu_sim.steps import Shape
 
 
 def records_of(op: KL520Op, group: int) -> bytes:
@@ -17,7 +14,9 @@ def records_of(op: KL520Op, group: int) -> bytes:
     count = op.output.shape[0]
     headers = _header_fields(op.finish) if op.finish else {}
     if isinstance(op.layer, Dense):
-        return pack_records(op.mode, count, _dense_weights(op.layer, op.inputs[0].shape), **headers)
+        by_byte = np.zeros((count, op.record_inputs), np.int8)
+        by_byte[:, op.dense_input.places()] = op.layer.weights
+        return pack_records(op.mode, count, by_byte, **headers)
     if not isinstance(op.layer, Conv):
         return pack_records(op.mode, count, **headers)
     if not op.in_passes:
@@ -56,12 +55,3 @@ def _header_fields(finish: FixedFinish) -> dict[str, Any]:
 
 def _codes(shifts: np.ndarray, table: dict[int, int]) -> np.ndarray:
     return np.select([shifts == shift for shift in table.values()], list(table))
-
-
-def _dense_weights(layer: Dense, shape: Shape) -> np.ndarray:
-    """The weights by entry of the input, and within an entry by channel."""
-    entries, count = dense_parts(shape)
-    lanes = np.repeat(np.arange(shape[0]) % ENTRY_BYTES, shape[1] * shape[2])
-    weights = np.zeros((len(layer.weights), count * ENTRY_BYTES), np.int8)
-    weights[:, entries * ENTRY_BYTES + lanes] = layer.weights
-    return weights

@@ -13,8 +13,8 @@ from kneron_mdl.compiler.targets.kl720.lower import lower
 from kneron_mdl.compiler.targets.methods import describe
 from kneron_mdl.core.chips import KL720
 from kneron_mdl.graph import Conv, Dense, Graph, Layer, MaxPool, Operator, Resample
-from kneron_mdl.npu_sim.kl720 import records, sizes
-from kneron_mdl.npu_sim.steps import ENTRY, Shape
+from kneron_mdl.npu_sim.kl720 import sizes
+from kneron_mdl.npu_sim.steps import Shape
 
 
 class KL720Target(Target):
@@ -64,9 +64,9 @@ class KL720Target(Target):
             layer = ungrouped(layer)
         return replace(layer, block_channels=sizes.GROUP, passes=kernel_passes(layer.kernel))
 
-    def dense_bytes(self, shape: Shape) -> int:
-        record = ENTRY * (1 + records.BODY_ENTRIES[records.CONV_RGBA])
-        return record * pass_count(shape[1]) * pass_count(shape[2])
+    def dense_cost(self, shape: Shape) -> tuple[int, ...]:
+        """Each pass has a record of the same size, whatever the picture's channels."""
+        return (pass_count(shape[1]) * pass_count(shape[2]),)
 
     def emitter(self, graph: Graph, preference: str) -> KL720Emitter:
         return KL720Emitter(lower(graph, own_pools=self.inferred_modes), preference)

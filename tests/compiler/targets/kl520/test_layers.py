@@ -10,6 +10,7 @@ from kneron_mdl._support.notices import KneronWarning
 from kneron_mdl.compiler.targets import kl520 as codegen
 from kneron_mdl.core.chips import KL520
 from kneron_mdl.graph import (
+    Concat,
     Conv,
     Dense,
     FloatFinish,
@@ -17,6 +18,7 @@ from kneron_mdl.graph import (
     Multiplier,
     Operator,
     Resample,
+    Slice,
     Value,
     evaluate_layer,
 )
@@ -256,11 +258,20 @@ def test_what_the_file_cannot_describe_is_refused():
         codegen.generate({1: net.graph("x")}, "speed")
 
 
-@pytest.mark.parametrize("shape", [(4, 16, 12), (1, 301, 1), (3, 15, 11), (1, 128, 24)])
-def test_a_dense_layer_on_few_channels_reads_them_folded(shape):
+@pytest.mark.parametrize("shape", [(4, 16, 12), (1, 1, 2047), (3, 15, 11), (1, 128, 24)])
+def test_a_dense_layer_on_few_channels_reads_runs_of_columns(shape):
     net = Network(shape)
     graph = net.graph(net.dense("x", 200))
-    assert _checked(graph).weight_bytes < 2 * 200 * np.prod(shape) + 30000
+    assert _checked(graph).weight_bytes < 2 * 200 * np.prod(shape)
+
+
+def test_a_dense_layer_reads_runs_of_columns_from_within_a_larger_tensor():
+    net = Network((3, 9, 20))
+    a, b, c = (net.conv("x", channels) for channels in (1, 2, 3))
+    inner, outer = net.put(Concat, [a, b]), net.put(Concat, [a, b, c])
+    sources = inner, net.put(Slice, [outer], 2, 5), b
+    graph = net.graph(*(net.dense(x, 40) for x in sources), net.conv(outer, 4))
+    assert _checked(graph).weight_bytes < 2 * 40 * (3 + 3 + 2) * 9 * 20 + 8000
 
 
 @pytest.mark.parametrize(
