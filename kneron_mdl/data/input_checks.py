@@ -50,14 +50,18 @@ def check_clipping(real: np.ndarray, tensor: Scaled, bits: int, what: str) -> bo
     return True
 
 
-def check_values(real: np.ndarray, stored: np.ndarray, tensor: Tensor, what: str) -> bool:
+def check_values(
+    real: np.ndarray, stored: np.ndarray, tensor: Tensor, what: str, may_be_small: bool = False
+) -> bool:
     """Warn if quantising `real` to `stored` has clipped it, or left next to nothing. True if so."""
     if stored.dtype.kind == "f" or not stored.size:
         return False
     peak, bits = max(int(stored.max()), -int(stored.min())), 8 * stored.itemsize
     if peak >= 2 ** (bits - 1) - 2:  # some layouts store only even numbers
         return check_clipping(real, tensor, bits, what)
-    if peak >= _FEWEST_STEPS or np.array_equal(dram_formats.dequantize(stored, tensor), real):
+    if may_be_small or peak >= _FEWEST_STEPS:
+        return False
+    if np.array_equal(dram_formats.dequantize(stored, tensor), real):
         return False
     limit = 2 ** (bits - 1) / np.abs(dram_formats.factor(tensor)).min()
     warn(

@@ -3,7 +3,7 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl.dram_formats import Preprocessing
-from tests.runtime.networks import samples, split
+from tests.runtime.networks import Net, samples, split
 
 pytestmark = pytest.mark.filterwarnings("error::kneron_mdl.KneronWarning")
 PICTURE = np.zeros((8, 12, 3), np.uint8)
@@ -44,6 +44,19 @@ def test_a_source_model_names_the_input_that_exceeds_its_calibration(x):
         with pytest.warns(km.KneronWarning) as caught:
             session.run(x * 4)
     assert "of the values in 'x' lie" in str(caught[0].message)
+
+
+def test_an_inner_tensor_may_be_small_but_an_input_may_not(x):
+    net = Net()
+    gate = net.node("Exp", "gate", net.conv("first", "x", 3, 8))
+    model = net.model(net.conv("y", gate, 8, 4))
+    calibration = samples()
+    calibration[0] *= 12  # opens the gate a thousand times wider than `x` does
+    with km.Session(model, calibration=calibration) as session:
+        assert [each.device for each in session.plan][1] == "cpu"
+        session.run(x)
+        with pytest.warns(km.KneronWarning, match="in 'x' .* leaves next to nothing"):
+            session.run(x / 255)
 
 
 def test_preprocessing_that_contradicts_the_radix(session):

@@ -37,11 +37,15 @@ class OpenBuild:
         self.build = build
         if build.warning:
             warn(build.warning)
+        # These show how the caller has scaled the inputs. Later tensors, such as a gate that is
+        # shut, may rightly be next to nothing.
+        first = next((x.graph.inputs for x in build.stages if x.device != CPU), ())
+        entering = {*build.edges.inputs, *first}
         with ExitStack() as stack:
             self._stages: list[_HostStage | _NpuStage] = [
                 _HostStage(stage.graph, options)
                 if stage.device == CPU
-                else _NpuStage(stage, options, stack)
+                else _NpuStage(stage, options, stack, entering)
                 for stage in build.stages
             ]
             self._stack = stack.pop_all()
@@ -115,7 +119,10 @@ class _NpuStage:
     _outputs: Sequence[parser.Tensor]
     _run: Callable[[Arrays, Job, Probe], Arrays]
 
-    def __init__(self, stage: Stage, options: Options, stack: ExitStack) -> None:
+    def __init__(
+        self, stage: Stage, options: Options, stack: ExitStack, entering: set[str]
+    ) -> None:
+        self._entering = entering
         self._form = "fixed-point layers" if stage.nef is None else "NEF"
         self._names, self._warned = stage.graph.inputs, set[str]()
         if stage.nef is None:
@@ -129,7 +136,8 @@ class _NpuStage:
         except InputError as error:
             raise InputError(f"on the way from the host to the NPU: {error}") from error
         for name, x, q, tensor in zip(self._names, inputs, stored, self._inputs, strict=True):
-            if name not in self._warned and check_values(x, q, tensor, repr(name)):
+            is_inner = name not in self._entering
+            if name not in self._warned and check_values(x, q, tensor, repr(name), is_inner):
                 self._warned.add(name)
         return list(map(dram_formats.dequantize, self._run(stored, job, probe), self._outputs))
 
