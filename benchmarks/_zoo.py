@@ -129,7 +129,7 @@ NETWORKS = {
             "text_direction.onnx", (192, 48), 127.5, 127.5, subject="text", shape=(1, 3, 48, 192)
         ),
         ZooNetwork("keyword_spotting.tflite"),
-        ZooNetwork("anomaly_detection.tflite", released_products=5_430_912),
+        ZooNetwork("anomaly_detection.tflite", released_products=269_952),
         ZooNetwork("wake_words.tflite", (96, 96), 0, 255, released_products=7_489_664),
         ZooNetwork("mobilenet_v1.tflite", (160, 160), 128, 128, released_products=76_525_312),
         ZooNetwork(
