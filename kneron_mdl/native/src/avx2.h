@@ -53,6 +53,7 @@ INLINE vec multiply_words(vec x, vec w) { return _mm256_madd_epi16(x, w); }
 #define DOT_BYTES _mm256_dpbusd_avx_epi32
 #define DOT_WORDS _mm256_dpwssd_avx_epi32
 #define ENCODING "%{vex%} "
+#define REGISTER "x" /* that encoding reaches only 16, also where -march offers 32 */
 
 #include "x86.h"
 

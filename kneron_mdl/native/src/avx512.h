@@ -47,6 +47,7 @@ INLINE vec multiply_words(vec x, vec w) { return _mm512_madd_epi16(x, w); }
 #define DOT_BYTES _mm512_dpbusd_epi32
 #define DOT_WORDS _mm512_dpwssd_epi32
 #define ENCODING ""
+#define REGISTER "v"
 
 #include "x86.h"
 

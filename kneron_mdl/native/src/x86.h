@@ -58,13 +58,13 @@ INLINE vec dot_bytes(vec sum, vec x, vec w)
 #elif SPELLED_OUT
 INLINE vec dot_words(vec sum, vec x, vec w)
 {
-    __asm__(ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    __asm__(ENCODING "vpdpwssd %2, %1, %0" : "+" REGISTER(sum) : REGISTER(x), REGISTER(w));
     return sum;
 }
 
 INLINE vec dot_bytes(vec sum, vec x, vec w)
 {
-    __asm__(ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    __asm__(ENCODING "vpdpbusd %2, %1, %0" : "+" REGISTER(sum) : REGISTER(x), REGISTER(w));
     return sum;
 }
 #else
