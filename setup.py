@@ -5,6 +5,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCES = Path("kneron_mdl/native/src")
 
@@ -21,7 +22,11 @@ class BuildLibrary(build_ext):
             extension.extra_compile_args = flags
             extension.extra_link_args = ["-pthread"]
             self._compile_side_by_side()
-        super().build_extension(extension)
+        try:
+            super().build_extension(extension)
+        except CompileError:  # a compiler can know VNNI while its assembler does not
+            extension.define_macros = [("KM_NO_VNNI", None)]
+            super().build_extension(extension)
 
     def _compile_side_by_side(self) -> None:
         """Each instruction set takes some seconds, and setuptools compiles one file at a time."""

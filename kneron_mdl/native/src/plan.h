@@ -23,7 +23,9 @@
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define KM_X86 1
 #if (defined(__clang__) ? __clang_major__ >= 13 : __GNUC__ >= 11) || _MSC_VER >= 1930
+#ifndef KM_NO_VNNI /* setup.py's second attempt */
 #define KM_VNNI 1
+#endif
 #endif
 #elif defined(__aarch64__)
 #define KM_NEON 1
