@@ -5,13 +5,17 @@ blocks, and no rescales, which an ordinary export folds into the weights. The in
 activations and symmetric int8 weights, which select ONNX Runtime's fastest x86 kernels.
 """
 
+import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import QuantType, quantize_static
 
 from kneron_mdl import cpu_ops
 from kneron_mdl.engines.sums import scale_factors
@@ -138,12 +142,23 @@ def open_peer(graph: Graph, quantized: bool, threads: int = 1) -> Callable[[], o
     return lambda: session.run(None, feeds)
 
 
-def open_source(path: Path, shape: tuple[int, ...] | None) -> Callable[[], object]:
-    """One inference of a float ONNX file on noise. `shape` is for a file that leaves it open."""
+def open_source(
+    path: Path, shape: tuple[int, ...] | None, quantized: bool = False
+) -> Callable[[], object]:
+    """One inference of a float ONNX file on noise, or of what ONNX Runtime's quantiser makes of it.
+
+    `shape` is for a file that leaves it open.
+    """
     session, rng = _session(path.read_bytes(), 1), np.random.default_rng(0)
     feeds = {
         each.name: rng.random(shape or each.shape, np.float32) for each in session.get_inputs()
     }
+    if quantized:
+        samples = SimpleNamespace(get_next=partial(next, iter([feeds]), None))
+        with tempfile.TemporaryDirectory() as folder:
+            result = Path(folder, "int8.onnx")
+            quantize_static(path, result, samples, activation_type=QuantType.QUInt8)
+            session = _session(result.read_bytes(), 1)
     return lambda: session.run(None, feeds)
 
 

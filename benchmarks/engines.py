@@ -9,6 +9,7 @@ a change to the compiler. The two-core rates need an otherwise idle machine.
 """
 
 import argparse
+import logging
 import os
 import statistics
 import subprocess
@@ -56,7 +57,7 @@ Job = Callable[[], object]
 class Network(NamedTuple):
     name: str
     model: Model
-    sources: tuple[Callable[[], Job], ...] = ()  # each opens a float form of the source network
+    sources: tuple[Callable[..., Job], ...] = ()  # each opens a form of the source network
     is_composed: bool = False
 
 
@@ -116,6 +117,11 @@ def warm_times(jobs: Mapping[str, Job]) -> dict[str, float]:
     return best_times(twice, min(max(int(rounds), 3), 200), time.thread_time)
 
 
+def quickest(jobs: list[Job]) -> Job:
+    trial = best_times(dict(enumerate(jobs)), 3, time.thread_time)
+    return jobs[min(trial, key=trial.get)]
+
+
 def one_thread(network: Network, sets: list[str], cache: Path) -> dict[str, float]:
     """Print a network's row. The peer of composed curves is the source, and else the quickest."""
     graph = km.lift(network.model)
@@ -130,9 +136,10 @@ def one_thread(network: Network, sets: list[str], cache: Path) -> dict[str, floa
     floats = [open_one() for open_one in network.sources]
     if not network.is_composed:
         floats.append(open_peer(graph, quantized=False))
-        jobs["int8"] = open_peer(graph, quantized=True)
-    trial = best_times(dict(enumerate(floats)), 3, time.thread_time)
-    times = warm_times({**jobs, "float": floats[min(trial, key=trial.get)]})
+        # The source has none of the layers that only the chip needs.
+        from_source = [open_one(quantized=True) for open_one in network.sources[:1]]
+        jobs["int8"] = quickest([open_peer(graph, quantized=True), *from_source])
+    times = warm_times({**jobs, "float": quickest(floats)})
     times["peer"] = min(times["float"], times.get("int8", np.inf))
     products = sum(multiply_accumulates(graph, layer) for layer in graph.layers)
     cells = [network.name, f"{products / 1e6:.0f}"]
@@ -237,6 +244,7 @@ def main() -> int:
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore", km.KneronWarning)
+    logging.disable(logging.WARNING)  # the advice of ONNX Runtime's quantiser
     best, *others = instruction_sets()
     sets = [best, *(name for name in others if name in ("avx512", "avx2"))]
 
