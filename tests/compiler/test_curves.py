@@ -5,6 +5,7 @@ import pytest
 
 import kneron_mdl as km
 from kneron_mdl import compiler
+from kneron_mdl.compiler.quantization.curves import dithering
 from kneron_mdl.compiler.quantization.curves.fitting import PolylineFitter
 from kneron_mdl.compiler.quantization.gradients import gradients
 from kneron_mdl.compiler.quantization.statistics import scattered
@@ -83,6 +84,18 @@ def test_the_curve_that_matters_gets_the_ramps():
     net.op("Add", branches[0])
     strong, weak = compiled(net).models[32768].approximations
     assert strong.ramps >= weak.ramps + 1
+
+
+def test_a_sensitive_channel_gets_more_than_eight_bits(monkeypatch):
+    net = Net()
+    weights = net.weights(1, 3, 3, 3) + 0.1 * net.weights(2, 3, 3, 3)
+    net.op("Conv", weights)
+    net.op("Conv", np.array([20.0, -20]).reshape(1, 2, 1, 1))  # leaves mostly their rounding
+    silu(net)
+    net.conv(1, 4)
+    dithered = compiled_snrs(net)[0]
+    monkeypatch.setattr(dithering, "_MAX_COPIES", 1)
+    assert dithered > compiled_snrs(net)[0] + 3
 
 
 def test_the_report_gives_the_error_and_the_cost_that_the_file_has(tmp_path):

@@ -32,6 +32,7 @@ from kneron_mdl.graph import Add, Conv, Dense, Graph, Layer
 
 _AVERAGE_MARGIN = 1.4  # an average has only one number a sample to go by; tuned on ResNets
 _MAX_STEP_RATIO = 32  # output steps for one input step; the chips' weights reach further still
+# These two were chosen with the networks of benchmarks/zoo.py.
 _COARSE = 3  # times the step that a channel would have if no Add tied it to another
 _HARMFUL_STEPS = 6  # of a reader's result, for one such step
 _MAX_ROUNDS = 16  # of widening; ranges settle in two or three

@@ -10,7 +10,9 @@ NARROWEST = 1e-9
 MARGIN = 1.08
 INACTIVE_SHARE = 1 / 2  # of the median range, for a channel that calibration hardly activates
 _OUTPUT_MARGIN = 1.3  # a clipped output cannot tell the best class from the second best
-_OUTPUT_DEVIATIONS = 6  # a range of so many may exceed that margin, as its steps are still fine
+# A range of so many may exceed that margin, as its steps are still fine. Chosen
+# with the networks of benchmarks/zoo.py.
+_OUTPUT_DEVIATIONS = 6
 _SETTLED_PEAK_RATIO = 0.68  # from here on, the calibration data has shown how far a channel goes
 # Factors on the distances from a channel's mean to its ends. Tuned on MobileNetV3-Small.
 _LEAST_GROWTH, _MOST_GROWTH = 1.3, 4
@@ -24,20 +26,20 @@ def likely_ends(seen: Statistics) -> Ends:
     mean = np.clip(seen.mean, seen.low, seen.high)
 
     def greatest(mean: np.ndarray, high: np.ndarray) -> np.ndarray:
-        least, most = (mean + growth * (high - mean) for growth in (_growth(seen), _MOST_GROWTH))
+        least, most = (mean + x * (high - mean) for x in (_least_growth(seen), _MOST_GROWTH))
         wanted = with_margin(np.maximum(high, 0), seen.peak_ratio, INACTIVE_SHARE)
         return np.maximum(least, np.minimum(wanted, most))
 
     return -greatest(-mean, -seen.low), greatest(mean, seen.high)
 
 
-def _growth(seen: Statistics) -> float:
+def _least_growth(seen: Statistics) -> float:
     return _LEAST_GROWTH + _FEW_VALUES / max(seen.count, _FEW_VALUES / 2)
 
 
 def output_limit(seen: Statistics) -> float:
     """The margin is for what varies. An autoencoder's outputs are mostly a constant."""
-    ends = seen.mean + _growth(seen) * (np.stack([seen.low, seen.high]) - seen.mean)
+    ends = seen.mean + _least_growth(seen) * (np.stack([seen.low, seen.high]) - seen.mean)
     peak = seen.peak.max()
     deviation = np.median(seen.deviation) if seen.count else 0
     most = max(_OUTPUT_MARGIN * peak, _OUTPUT_DEVIATIONS * deviation)

@@ -24,12 +24,17 @@ from kneron_mdl.compiler.quantization.statistics import Sample, Statistics, floa
 from kneron_mdl.compiler.rewrites import EXACT_REWRITES, Fitting
 from kneron_mdl.graph import Conv, Graph, Layer
 
+# The constants were chosen with the networks of benchmarks/zoo.py.
 # Samples differ a thousandfold in how sensitive they are, so as many are taken as time allows.
 _GRADIENT_SAMPLES, _GRADIENT_VALUES = (8, 32), 1.5e8
 _VALUES_OF_A_STEP = 15_000  # that take as long as a layer's calls do
 # Decibels. In between, ramps may add a tenth of the noise of rounding. Tuned on the selfie network.
 _USUAL_SNR, _SHARE_OF_ROUNDING = (23, 36), 0.1
-_UNSEEN_EFFECT = 0.3  # of a curve's own noise over their number, for one without effect so far
+# A curve may matter for other inputs than the samples. So this much of its own noise, divided by
+# the number of curves, is taken to reach the outputs in any case.
+_UNSEEN_EFFECT = 0.3
+_NEGLIGIBLE = 1 / 4  # of a curve's even share of the budget; more ramps are then not tried
+_NEAR_LEAST = 1.25  # times the least noise that ramps can reach; the last ones would buy nothing
 _USUAL_STEPS = 110  # from 0 to a channel's peak, once it has its margin
 _SHARE_OF_A_CHANNEL = 1 / 16  # of the noise budget, for its rounding; tuned on YOLOX-nano
 
@@ -39,7 +44,7 @@ class Approximation:
     """A curve or a product that the chip builds from ramps. Ratios leave out all rounding."""
 
     name: str
-    kind: str  # such as "SiLU" or "Product"
+    kind: str  # such as "SiLU" or "product"
     ramps: int  # for each channel
     snr: float  # of its own result, in decibels
     output_snr: float  # predicted for the model's outputs, if this alone were approximated
@@ -98,7 +103,7 @@ def approximate(
             ramps=max(lines[x].segments for x in names) * len(layer.inputs),
             snr=decibels(variance, own),
             output_snr=decibels(1, sum(profile.noise(error) for profile, error in errors)),
-            multiply_accumulates=sum(known.added_products[name] for name in charged),
+            multiply_accumulates=sum(known.added_cost[name] for name in charged),
         )
 
     graph = fused(Fitting(graph, known.target, EXACT_REWRITES).run(), known.target)
@@ -162,7 +167,7 @@ def _fit(
             error = line(profile.x) - profile.y
             unseen = _UNSEEN_EFFECT * profile.own_noise(error) / len(profiles)
             noises[row, column] = max(profile.noise(error), unseen)
-            if noises[row, column] < budget / len(profiles) / 4:
+            if noises[row, column] < _NEGLIGIBLE * budget / len(profiles):
                 break
     progress("Fitting ramps", len(profiles), len(profiles))
     choices, rate = _cheapest(noises, np.outer(seconds, RAMP_COUNTS), budget)
@@ -177,7 +182,7 @@ def _fit(
 def _cheapest(noises: np.ndarray, costs: np.ndarray, budget: float) -> tuple[np.ndarray, float]:
     """One column for each row. Takes the step that saves most for its cost, until all is within."""
     rows, choices = np.arange(len(noises)), np.zeros(len(noises), int)
-    budget = max(budget, 1.25 * noises.min(axis=1).sum())  # the last ramps would buy nothing
+    budget = max(budget, _NEAR_LEAST * noises.min(axis=1).sum())
     rate = math.inf
     while noises[rows, choices].sum() > budget:
         extra = costs - costs[rows, choices, None]

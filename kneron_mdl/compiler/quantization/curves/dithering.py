@@ -36,12 +36,14 @@ class DitheringWalk(CalibratedWalk):
         counts = np.ceil(np.sqrt(self.known.rounding_noise(name) / self._enough))
         counts = counts.clip(1, _MAX_COPIES).astype(int)
         if counts.max() > 1 and self._pays(layer, counts):
-            self.charged, channel = name, np.repeat(np.arange(len(counts)), counts)
+            self.charged = name
             self.refund(layer)
             copies = self.names.fresh(f"{name}/copies")
-            self.add(replace(_making_copies(layer, channel), outputs=(copies,)))
+            self.add(replace(_making_copies(layer, counts), outputs=(copies,)))
             self._copies[name] = copies, counts
-            self.known.statistics[copies] = self.known.statistics[name].of_channels(channel)
+            self.known.statistics[copies] = self.known.statistics[name].of_channels(
+                _originals(counts)
+            )
             self.known.dither[copies] = np.hstack([(np.arange(n) + 0.5) / n - 0.5 for n in counts])
         return name
 
@@ -51,14 +53,19 @@ class DitheringWalk(CalibratedWalk):
         if len(readers) < len(self.readers(name)) or name in self.source.outputs:
             return False
         shape = (1, int(counts.sum()), *self.shape(name)[2:])
-        extra = self.seconds(_making_copies(layer, np.repeat(np.arange(len(counts)), counts)))
+        extra = self.seconds(_making_copies(layer, counts))
         extra += sum(self.seconds(_reading_copies(x, counts), shape) for x in readers)
         extra -= sum(map(self.seconds, (layer, *readers)))
         return self.known.pays(extra, self.known.rounding_noise(name) @ (1 - 1 / counts**2))
 
 
-def _making_copies(layer: Conv, channel: np.ndarray) -> Conv:
-    layer = ungrouped(layer)
+def _originals(counts: np.ndarray) -> np.ndarray:
+    """For each copy, its channel."""
+    return np.repeat(np.arange(len(counts)), counts)
+
+
+def _making_copies(layer: Conv, counts: np.ndarray) -> Conv:
+    layer, channel = ungrouped(layer), _originals(counts)
     steps = {key: x[channel] for key, x in vars(layer.finish).items() if isinstance(x, np.ndarray)}
     finish = replace(own_finish(layer), **steps)
     return replace(layer, weights=layer.weights[channel], finish=finish)

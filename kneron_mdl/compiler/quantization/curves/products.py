@@ -20,6 +20,7 @@ from kneron_mdl.compiler.quantization.margins import Ends, likely_ends
 from kneron_mdl.compiler.quantization.statistics import Statistics
 from kneron_mdl.graph import FloatFinish, Graph, Layer, Operator, Pass, Resample
 
+# Chosen with the networks of benchmarks/zoo.py.
 _LEAST_DEVIATION = 1 / 16  # of the mean or the range; less would make huge squares that cancel
 _CANCELLING_DEVIATIONS = 4  # from here on, a sum and its difference often lie on one segment
 _SLOPE = "slope"

@@ -13,7 +13,7 @@ POINTS = 129
 # Tuned on YOLOX-nano and the text direction network of benchmarks/zoo.py.
 _PRIOR_COUNT = 16  # values drawn from a guessed distribution, which a vector's few samples need
 _FLOOR = 1e-3  # the share of the weight that is spread evenly, for values not yet seen
-_MOST_GROWTH = 4  # of the curve's largest result, where its input goes beyond what was seen
+_MOST_OVERSHOOT = 4  # of the curve's largest result, where its input goes beyond what was seen
 
 
 class Profile:
@@ -118,7 +118,7 @@ class Profile:
         y = self._evaluate(starts[0] + (starts[1] - starts[0]) * steps)
 
         def is_tame(x: np.ndarray) -> np.ndarray:
-            return np.abs(self._evaluate(x, np.inf)) <= _MOST_GROWTH * np.abs(y).max() + 1
+            return np.abs(self._evaluate(x, np.inf)) <= _MOST_OVERSHOOT * np.abs(y).max() + 1
 
         found = []
         for start, end in zip(starts, (ends[0][:, None], ends[1][:, None]), strict=True):

@@ -6,6 +6,7 @@ Either may be folded into the convolution next to it.
 import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,6 +83,15 @@ class _Ramps:
         return Statistics(0 * ones, ones, *moments, count=x.shape[1], excerpt=excerpt)
 
 
+class _Unsummed(NamedTuple):
+    """A curve's result that is never stored, since its readers add up the ramps themselves."""
+
+    ramps: str
+    channel: np.ndarray  # of the result, for each ramp
+    weights: np.ndarray  # for each ramp
+    base: np.ndarray  # for each channel
+
+
 class RampWalk(CalibratedWalk):
     """Replaces each curve with the ramps of its polyline, given by the name of its result.
 
@@ -98,8 +108,7 @@ class RampWalk(CalibratedWalk):
     ) -> None:
         super().__init__(source, known)
         self._fits, self._squares = fits, squares
-        # For a result that its readers add up themselves: the ramps, each one's channel, and more.
-        self._unsummed: dict[str, tuple[str, np.ndarray, np.ndarray, np.ndarray]] = {}
+        self._unsummed: dict[str, _Unsummed] = {}
 
     def visit(self, layer: Layer) -> str:
         if isinstance(layer, Curve):
@@ -127,7 +136,9 @@ class RampWalk(CalibratedWalk):
                 seen = self.known.statistics[curve.inputs[0]]
                 each = [ramps.statistics(seen, part, True) for part in parts]
                 self.known.statistics[source] = Statistics.joined(each)
-            self._unsummed[result] = source, channel, weights.astype(np.float32), ramps.base
+            self._unsummed[result] = _Unsummed(
+                source, channel, weights.astype(np.float32), ramps.base
+            )
             return result
         sums = [
             pointwise(

@@ -27,7 +27,7 @@ class Knowledge:
     noises: dict[str, np.ndarray] = field(default_factory=dict)  # of rounding, for each channel
     noise_per_second: float = math.inf  # what the last ramp that was worth its time has saved
     dither: dict[str, np.ndarray] = field(default_factory=dict)  # steps to add before rounding
-    added_products: Counter[str] = field(default_factory=Counter)  # multiply-accumulates
+    added_cost: Counter[str] = field(default_factory=Counter)  # multiply-accumulates
 
     def rounding_noise(self, name: str) -> np.ndarray:
         """For each channel; 0 where it was not measured."""
@@ -39,7 +39,7 @@ class Knowledge:
 
 
 class CalibratedWalk(Walk):
-    """Counts the products of each new layer for the value that `charged` names."""
+    """Counts the multiply-accumulates of each new layer for the value that `charged` names."""
 
     def __init__(self, source: Graph, known: Knowledge) -> None:
         super().__init__(source)
@@ -49,12 +49,12 @@ class CalibratedWalk(Walk):
 
     def add(self, layer: Layer, value: Value | None = None, free: bool = False) -> str:
         if not free and layer not in self._originals:
-            self.known.added_products[self.charged] += self._products(layer)
+            self.known.added_cost[self.charged] += self._cost(layer)
         return super().add(layer, value)
 
     def refund(self, layer: Layer) -> None:
-        """Take off the products of a layer that the new ones replace."""
-        self.known.added_products[self.charged] -= self._products(layer)
+        """Take off the cost of a layer that the new ones replace."""
+        self.known.added_cost[self.charged] -= self._cost(layer)
 
     def seconds(self, layer: Conv, shape: Sequence[int] | None = None) -> float:
         """Time on the chip, or infinity if it cannot run the layer."""
@@ -113,7 +113,7 @@ class CalibratedWalk(Walk):
         busy = self.timing.arithmetic_seconds(layer, (channels, rows, columns))
         return busy + self.timing.dram_seconds(size)
 
-    def _products(self, layer: Layer) -> int:
+    def _cost(self, layer: Layer) -> int:
         return layer.multiply_accumulates([self.values[name] for name in layer.inputs])
 
 
