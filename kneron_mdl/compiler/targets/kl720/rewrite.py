@@ -12,7 +12,7 @@ import numpy as np
 from kneron_mdl.compiler.targets import kernels
 from kneron_mdl.compiler.targets.finishes import channels_of, has_activation, has_neutral_sums
 from kneron_mdl.compiler.targets.kernels import exact_pads, result_size
-from kneron_mdl.compiler.targets.kl720 import finishes, pools, support
+from kneron_mdl.compiler.targets.kl720 import finishes, pools, resizing, support
 from kneron_mdl.compiler.targets.kl720.finishes import legal_finish
 from kneron_mdl.compiler.targets.kl720.geometry import Layout
 from kneron_mdl.compiler.targets.kl720.resampling import padded_copy, repeated, resample
@@ -48,8 +48,8 @@ _RESTATE.register(Resample)(resample)
 
 def restated(graph: Graph, own_pools: bool) -> Graph:
     """The graph in the chip's layers, with or without those pools that no real stream has."""
-    rules = (_check, pools.own_pool, _RESTATE) if own_pools else (_check, _RESTATE)
-    return Restating(graph, KL720.name, *rules).run()
+    optional = [pools.own_pool] if own_pools else []
+    return Restating(graph, KL720.name, _check, *optional, resizing.in_stretches, _RESTATE).run()
 
 
 def only_leaves(name: str, graph: Graph, readers: Sequence[Layer]) -> bool:

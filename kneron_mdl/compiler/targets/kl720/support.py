@@ -75,7 +75,7 @@ def repetition(picks: np.ndarray, size: int) -> Repetition:
         first, gap = int(places[0]), int(np.diff(places).max(initial=1))
         runs = np.unique(picks[places], return_counts=True)[1]
         factor = gap if gap > 1 else int(runs.max())
-        while size == 1 and max(prime_factors(factor), default=1) > MAX_INTERLEAVING:
+        while size == 1 and not is_repetition(factor):
             factor += 1  # all copies are alike, so more may be made and cropped
         missing = factor - int(runs[0]) if gap == 1 and len(runs) > 1 else 0
         before = first - factor * int(picks[first]) - missing
@@ -84,6 +84,11 @@ def repetition(picks: np.ndarray, size: int) -> Repetition:
         if np.array_equal(picks, np.where(real, source, -1)):
             return Repetition(factor, gap > 1, before, len(picks) - before - factor * size)
     raise UnsupportedError("the NPU repeats or spaces rows and columns by whole ratios only")
+
+
+def is_repetition(factor: int) -> bool:
+    """Whether interleavings, one after another, can repeat a column this often."""
+    return max(prime_factors(factor), default=1) <= MAX_INTERLEAVING
 
 
 def is_stride(step: int) -> bool:
@@ -135,6 +140,15 @@ def _window_reason(layer: Conv | MaxPool, shape: Shape) -> str | None:
 
 @_REASONS.register(Resample)
 def _resample_reason(layer: Resample, shape: Shape) -> str | None:
+    """Nearest resizing as the KL520's firmware does it runs at any ratio, in stretches."""
+    nearest = upsampling(NEAREST, shape, (len(layer.rows), len(layer.columns)))
+    if np.array_equal(layer.rows, nearest.rows) and np.array_equal(layer.columns, nearest.columns):
+        return None
+    return whole_ratio_refusal(layer, shape)
+
+
+def whole_ratio_refusal(layer: Resample, shape: Shape) -> str | None:
+    """Why one repetition or one stride along each axis cannot make these picks."""
     axes = layer.rows, layer.columns
     if not all(is_stride(skipping(picks)) for picks in axes):
         return "the NPU skips rows and columns in steps that are products of 2 and 3"
@@ -145,7 +159,7 @@ def _resample_reason(layer: Resample, shape: Shape) -> str | None:
         )
     except UnsupportedError as error:
         return str(error)
-    if max(prime_factors(columns.factor), default=1) > MAX_INTERLEAVING:
+    if not is_repetition(columns.factor):
         return f"the NPU cannot repeat columns {columns.factor} times"
     if layer.fill and min(layer.rows.min(), layer.columns.min()) < 0:
         return "the NPU fills with zeros only"

@@ -11,6 +11,7 @@ from kneron_mdl.compiler.targets.kl720 import TARGET
 from kneron_mdl.compiler.targets.kl720.inferred import SHARED_WEIGHTS
 from kneron_mdl.compiler.targets.kl720.nmem import NmemDraft
 from kneron_mdl.core.errors import UnsupportedError
+from kneron_mdl.cpu_ops.upsampling import NEAREST, upsampling
 from kneron_mdl.graph import Resample
 from tests.compiler.targets.kl720.checks import checked, compile_graph, forms
 from tests.compiler.targets.kl720.networks import Network
@@ -38,6 +39,21 @@ def test_a_1x1_convolution_skips_rows_as_real_streams_do(tallest_band):
 def test_rows_and_columns_are_skipped_or_repeated(rows, columns):
     net = Network((3, 13, 20))
     checked(net.graph(net.put(Resample, [net.conv("x", 20)], rows, columns)))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ((43, 43), (57, 57)),
+        ((5, 60), (6, 67)),  # many stretches, and halves that take several pads
+        ((23, 3), (4, 51)),  # fewer rows, and more copies of a column than a view interleaves
+        ((3, 7), (40, 7)),
+    ],
+)
+def test_nearest_resizing_takes_any_ratio_and_is_reported(before, after):
+    net, picks = Network((3, *before)), upsampling(NEAREST, before, after)
+    x = net.conv("x", 20, activation=None)
+    assert forms(checked(net.graph(net.put(Resample, [x], picks.rows, picks.columns))))
 
 
 def test_one_value_for_each_channel_spreads_over_a_plane_that_is_cut_into_bands():

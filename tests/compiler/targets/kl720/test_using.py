@@ -111,6 +111,19 @@ def test_a_transposed_convolution_moves_to_the_kl520(strides):
         assert snr(session.run(inputs), run_onnx(net.model(), inputs)[0]) > 22
 
 
+@pytest.mark.parametrize("stride", [3, 5])
+def test_the_kl520s_upsampling_for_an_odd_stride_moves_to_the_kl720(stride):
+    net = Net()
+    net.conv(3, 8)
+    weights = np.random.default_rng(0).normal(0, 0.2, (4, 8, 3, 3)).astype(np.float32)
+    net.op("Conv", weights, strides=[stride] * 2)
+    inputs = net.samples(8)
+    first = compiler.compile_model(net.model(), inputs, target="KL520").nef
+    for source in (first, net.model()):
+        with km.Session(compiler.compile_model(source, inputs, target="KL720").nef) as session:
+            assert snr(session.run(inputs), run_onnx(net.model(), inputs)[0]) > 22
+
+
 def test_moved_models_keep_their_ids_and_the_meaning_of_a_pictures_bytes(kneron, tmp_path):
     data.write_folder(tmp_path / "pictures", 12)
     jobs = {key: (data.network(key), key * data.inputs(12)[0], None) for key in (3, 8)}
