@@ -14,6 +14,9 @@ from kneron_mdl.postprocess.heads import FAMILIES, Anchors, Cells, Parts
 
 DETECTORS = tuple(FAMILIES)
 MAX_CANDIDATES = 30_000  # the best this many boxes go into suppression
+# A table has a box for every cell, so in pixels its centres reach across the input. Those of
+# TFLite exports are fractions of the input, and an empty cell's may lie somewhat outside it.
+_MAX_FRACTION = 4
 
 _Grid = tuple[tuple[int, int], np.ndarray, Parts]  # (columns, rows), anchor sizes, its numbers
 
@@ -76,7 +79,7 @@ class Detector:
     def __call__(self, outputs: Sequence[np.ndarray], geometry: Geometry) -> Detections:
         """The boxes in picture pixels, after suppression. `geometry` is that of the input."""
         if _is_decoded(outputs):
-            found = [self._decode_table(outputs[0])]
+            found = [self._decode_table(outputs[0], geometry.input_size)]
         else:
             grids = list(self._grids(outputs))
             activated = self.activated
@@ -172,10 +175,14 @@ class Detector:
             return table[:, :4], table[:, 4:5], table[:, 5:]
         raise InputError(f"{self.kind} cannot decode one output of shape {output.shape}")
 
-    def _decode_table(self, output: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _decode_table(
+        self, output: np.ndarray, input_size: tuple[int, int]
+    ) -> tuple[np.ndarray, ...]:
         numbers, objectness, scores = self._decoded_parts(output)
         _, cell, classes, chosen = self._choose(objectness, scores, activated=True)
         boxes = numbers[0][:, cell].T.astype(np.float64)
+        if numbers[0, :2].max(initial=0) < _MAX_FRACTION:
+            boxes *= np.tile(input_size, 2)
         return boxes[:, :2], boxes[:, 2:], chosen, classes
 
 

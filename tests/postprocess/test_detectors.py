@@ -79,9 +79,10 @@ def test_ssd_with_variances():
     assert_found(Detector("ssd", anchors, variances=(0.1, 0.2)), boxes + scores)
 
 
-def test_exports_that_decode_their_own_boxes():
+@pytest.mark.parametrize("unit", [(1, 1), (128, 64)], ids=["pixels", "fractions"])
+def test_exports_that_decode_their_own_boxes(unit):
     table = np.zeros((1, 20, 8), np.float32)
-    table[0, 7] = [*CENTRE, *SIZE, 0.9, 0.1, 0.2, 0.8]
+    table[0, 7] = [*CENTRE / unit, *SIZE / unit, 0.9, 0.1, 0.2, 0.8]
     assert_found(Detector("yolov5"), [table])
     assert_found(Detector("yolov8"), [np.delete(table, 4, axis=2).transpose(0, 2, 1)], score=0.8)
 
