@@ -24,7 +24,7 @@ PICTURE_SUFFIXES = frozenset(
 
 # Pillow knows more, but some of its readers start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-_BAND_PIXELS = 1 << 18
+_BAND_PIXELS = 1 << 15  # so few that each band's copies stay in the processor's cache
 
 
 def has_picture_suffix(name: PathLike) -> bool:

@@ -66,6 +66,7 @@ class InstructionSet:
                 self.locations[f"{fields.owner}.{name}"] = (number, *span)
         self.locate = cache(lambda names: [self.locations[name] for name in names])
         self.all_but = cache(self._all_but)
+        self._write_target = cache(self._find_write_target)
 
     def _all_but(self, pattern: str) -> "itemgetter[Any]":
         names = re.compile(pattern)
@@ -80,12 +81,18 @@ class InstructionSet:
 
     def decode_write(self, word: int) -> dict[str, int] | None:
         """The fields of a register write, or None if it has a bit or register of no known use."""
+        low, mask = self.write.spans["value"]
+        value, target = word >> low & mask, self._write_target(word & ~(mask << low))
+        return None if target is None or value & target[1] else {**target[0], "value": value}
+
+    def _find_write_target(self, word: int) -> tuple[dict[str, int], int] | None:
+        """For a write without its value: its fields, and the bits that the value may not have."""
         fields = self.write.unpack(word)
         half = fields["half"] = fields["half"] + fields.pop("page", 0) * self._page_halves
         register = self.registers.get(half >> 1)
         if register is None or word & ~(self.write.mask | self.write_mask):
             return None
-        return None if fields["value"] << 16 * (half & 1) & ~register.mask else fields
+        return fields, ~register.mask >> 16 * (half & 1)
 
     def describe_unknown(self, bits: int) -> str:
         """Bits of no known meaning, in words that are the same for each write to one register."""
@@ -179,10 +186,10 @@ def execution_order(target: str, stream: Buffer) -> Iterator[Command]:
         for _ in range(count):
             for offset, name, fields in body:
                 if name == "CONF":
-                    for number, half, bits, adds in fields:
-                        old = registers[number]
-                        new = (old & half) + bits & half if adds else bits
-                        registers[number] = old & ~half | new
+                    for number, kept, bits, adds in fields:
+                        if adds:
+                            bits = registers[number] + bits & (0xFFFFFFFF ^ kept)
+                        registers[number] = registers[number] & kept | bits
                 elif name == "ADD_R1":
                     total = registers[fields["register"]] + registers[isa.numbers["R1"]]
                     registers[fields["register"]] = total & 0xFFFFFFFF
@@ -190,7 +197,7 @@ def execution_order(target: str, stream: Buffer) -> Iterator[Command]:
                     yield Command(offset, name, fields, tuple(registers), isa)
 
 
-# A register's number, the mask of one half, the bits for it, and whether they are added to it.
+# A register's number, the mask of the half that stays, the other's bits, and whether they add up.
 _Write = tuple[int, int, int, int]
 # An offset, a name and the arguments. A "CONF" has a list of all the writes in a row.
 _Item = tuple[int, str, Any]
@@ -220,7 +227,7 @@ def _write(isa: InstructionSet, word: int) -> _Write | None:
     if not (isa.is_write(word) and (fields := isa.decode_write(word))):
         return None
     number, shift = fields["half"] >> 1, 16 * (fields["half"] & 1)
-    return number, 0xFFFF << shift, fields["value"] << shift, fields.get("inc", 0)
+    return number, 0xFFFF0000 >> shift, fields["value"] << shift, fields.get("inc", 0)
 
 
 def _word_items(isa: InstructionSet, word: int) -> list[_Item]:

@@ -55,11 +55,19 @@ def _view_fields(name: str) -> tuple[str, ...]:
     return tuple(f"NMEM_{name}{field}" for field in fields)
 
 
-@lru_cache(maxsize=128)  # the groups of a convolution take turns in a few places
+@lru_cache(maxsize=16)  # the groups of a convolution take turns in a few places
 def tensor_entries(
     view: LineView, grid: Shape, line: int, group_step: int, row_step: int
 ) -> np.ndarray:
     """The entries of (channel groups, rows, entries in a row), with steps counted in lines."""
+    numbers = _from_first_column(LineView(0, *view[1:]), grid, line, group_step, row_step)
+    return np.asarray(numbers + view.offset_x & COLUMNS - 1 | numbers & -COLUMNS)
+
+
+@lru_cache(maxsize=64)  # the layers of a stage differ only in the column where they start
+def _from_first_column(
+    view: LineView, grid: Shape, line: int, group_step: int, row_step: int
+) -> np.ndarray:
     groups, rows, count = grid
     if groups == 1:
         return view.entries(np.arange(line, line + rows * row_step, row_step)[None], count)

@@ -1,7 +1,6 @@
 """Joins layers that a stream runs a few channels at a time, and drops padding channels."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -9,19 +8,21 @@ import numpy as np
 
 from kneron_mdl._support.copying import replace
 from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, PadChannels, Pass
-from kneron_mdl.npu_sim.lifting.nodes import Run, Runs, TracedTensor, channel_count, cut, join
+from kneron_mdl.npu_sim.lifting.nodes import (
+    Run,
+    Runs,
+    TracedTensor,
+    channel_count,
+    cut,
+    has_parts,
+    join,
+)
 
 # The arrays of a layer that do not run along its output channels.
 _SHARED = ("passes", "parts")
 _BY_OPERAND = "factors"  # it has a row of channels for each operand
-_PLAIN = (type(None), int, str, tuple, np.ndarray)
 
 AnyLayer = TypeVar("AnyLayer")
-
-
-def _has_parts(item: Any) -> bool:
-    """Whether it is a dataclass. Asked very often, and `is_dataclass` is slow at saying no."""
-    return not isinstance(item, _PLAIN) and is_dataclass(item)
 
 
 def outline(item: Any) -> Hashable:
@@ -33,11 +34,12 @@ def outline(item: Any) -> Hashable:
         if part is None:
             own.append(None)
         elif isinstance(part, np.ndarray):
-            own.append(
-                part.tobytes() if name in _SHARED else part.shape[1:] * (name != _BY_OPERAND)
-            )
+            if name in _SHARED:
+                own.append(part.tobytes())
+            else:
+                own.append(() if name == _BY_OPERAND else part.shape[1:])
         elif name != "groups":
-            own.append(outline(part) if _has_parts(part) else part)
+            own.append(outline(part) if has_parts(part) else part)
     return tuple(own)
 
 
@@ -48,7 +50,7 @@ def per_channel(items: Sequence[Any], combine: Callable[[Sequence[np.ndarray]], 
         if isinstance(part, np.ndarray) and name not in _SHARED:
             own = [getattr(item, name) for item in items]
             parts[name] = combine([x.T for x in own]).T if name == _BY_OPERAND else combine(own)
-        elif _has_parts(part):
+        elif has_parts(part):
             parts[name] = per_channel([getattr(item, name) for item in items], combine)
     return type(items[0])(**parts)
 
@@ -58,7 +60,7 @@ def channel_arrays(item: Any) -> Iterator[np.ndarray]:
     for name, part in vars(item).items():
         if isinstance(part, np.ndarray) and name not in _SHARED:
             yield part.T if name == _BY_OPERAND else part
-        elif _has_parts(part):
+        elif has_parts(part):
             yield from channel_arrays(part)
 
 
@@ -75,8 +77,11 @@ class ChunkJoiner:
 
     def moved(self, runs: Runs) -> Runs:
         """Where these channels are now."""
-        homes = ((run, *self._home(run.node)) for run in runs)
-        return join(tuple(Run(home, at + run.start, at + run.stop) for run, home, at in homes))
+        pieces = []
+        for node, start, stop in runs:
+            home, first = self._home(node)
+            pieces.append(Run(home, first + start, first + stop))
+        return join(tuple(pieces))
 
     def join(self, nodes: Sequence[TracedTensor]) -> list[TracedTensor]:
         """The nodes of one NPU segment, each joined layer standing where its first chunk stood."""

@@ -87,7 +87,7 @@ class TaggedMemory:
         if np.count_nonzero(is_listed) == is_listed.size:
             return self._table.take(~entries, axis=0)
         tags = entries[..., None] + _LANES
-        tags[is_listed] = self._table[~entries[is_listed]]
+        tags[is_listed] = self._table.take(~entries[is_listed], axis=0)
         return tags
 
     def entries(self, lanes: np.ndarray) -> np.ndarray:
@@ -108,22 +108,26 @@ class TaggedMemory:
 
     def write_bytes(self, memory: np.ndarray, addresses: np.ndarray, tags: np.ndarray) -> None:
         """Change single bytes of `nmem` or `dram`."""
-        numbers, lane = np.divmod(addresses.ravel(), ENTRY)
-        first = numbers.min()
-        is_touched = np.bincount(numbers - first) > 0
+        addresses = addresses.ravel()
+        first = addresses.min() // ENTRY
+        numbers = addresses // ENTRY - first
+        is_touched = np.bincount(numbers) > 0
         touched = np.flatnonzero(is_touched) + first
         lanes = self.lanes(memory[touched])
-        lanes[np.cumsum(is_touched)[numbers - first] - 1, lane] = tags.ravel()
+        skipped = (np.cumsum(~is_touched) + first) * ENTRY  # the bytes that `lanes` leaves out
+        np.put(lanes, addresses - skipped[numbers], tags)
         memory[touched] = self.entries(lanes)
 
     def read(self, place: NmemTensor) -> Tagged:
         """The elements of a tensor in on-chip memory."""
         packing, (channels, rows, columns) = place.packing, place.shape
         tags = self.nmem[place.entries()]
-        bits_in_use = int(np.bitwise_or.reduce(tags, axis=None))
-        is_whole = packing.channels == ENTRY and channels % ENTRY == 0 and bits_in_use >= 0
-        if is_whole and packing.span == 1 and not bits_in_use & 3 * WIDE:
-            return Tagged(tags, ENTRY)
+        is_whole = packing.channels == ENTRY and channels % ENTRY == 0
+        if is_whole:
+            bits_in_use = int(np.bitwise_or.reduce(tags, axis=None))
+            is_whole = bits_in_use >= 0
+            if is_whole and packing.span == 1 and not bits_in_use & 3 * WIDE:
+                return Tagged(tags, ENTRY)
         if not is_whole:
             tags = self.lanes(tags)
         tags = (

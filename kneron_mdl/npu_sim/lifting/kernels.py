@@ -15,10 +15,10 @@ from kneron_mdl.npu_sim.lifting.nodes import NotLiftable, channel_count, same
 from kneron_mdl.npu_sim.steps import Compute
 
 KernelPass = tuple[Compute, Conv, Window]  # a step, its kernel and what it reads
+_Taps = bytes  # row by row, 1 for each tap of a kernel that has a weight
 _Corner = tuple[int, int]  # the row and column of a first tap
 
 MAX_KERNEL_SIDE = 64
-_ONE_TAP = np.ones((1, 1), bool)
 
 
 class Sweep(NamedTuple):
@@ -48,10 +48,13 @@ def check_edges(window: Window, axis: int, sweep: Sweep, taps: range, present: r
             raise NotLiftable("it pads inside a tensor")
 
 
-def _span(taps: np.ndarray, axis: int) -> range:
-    """From the first to the last row or column that has a tap in use."""
-    where = taps.nonzero()[axis].tolist()
-    return range(min(where), max(where) + 1) if where else range(0)
+@lru_cache(maxsize=64)
+def _spans(taps: _Taps, columns: int) -> tuple[range, ...]:
+    """From the first to the last row that has a tap in use, and the same for the columns."""
+    places = [divmod(index, columns) for index, is_used in enumerate(taps) if is_used]
+    if not places:
+        return range(0), range(0)
+    return tuple(range(min(along), max(along) + 1) for along in zip(*places, strict=True))
 
 
 def _place_pass(
@@ -59,18 +62,19 @@ def _place_pass(
     crop: tuple[slice, slice],
     keep: tuple[slice, slice],
     window: Window,
-    taps: np.ndarray,
+    taps: _Taps,
 ) -> list[Sweep]:
-    sweeps = []
+    size = layer.kernel
+    sweeps, spans = [], _spans(taps, size[1])
     for axis in (0, 1):
         step, origin = window.steps[axis], window.origin[axis]
         present = range(origin, origin + window.size[axis] * step, step)[crop[axis]]
-        kernel, before, after = taps.shape[axis], layer.pads[axis], layer.pads[axis + 2]
+        kernel, before, after = size[axis], layer.pads[axis], layer.pads[axis + 2]
         if step > 1 and (kernel, before, after) != (1, 0, 0):
             raise NotLiftable("it applies a kernel to a view that skips rows or columns")
         kept = range(window_count(len(present), kernel, 1, before, after))[keep[axis]]
         sweep = Sweep(present.start - before + kept.start * step, kept.step * step, len(kept))
-        check_edges(window, axis, sweep, _span(taps, axis), present)
+        check_edges(window, axis, sweep, spans[axis], present)
         sweeps.append(sweep)
     return sweeps
 
@@ -101,15 +105,16 @@ def join_passes(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
             raise NotLiftable("the passes of one layer differ in their input or their shift")
         tiles.append(_known_inputs(layer, own))
         pointwise = tiles[-1].shape[2:] == (1, 1)
-        used.append(_ONE_TAP if pointwise else _used_taps(tiles[-1]))
+        used.append(b"\1" if pointwise else _used_taps(tiles[-1]))
         places.append(_place_pass(layer, step.crop, last.keep, own, used[-1]))
-    joined, sweeps = replace(final, weights=tiles[0]), places[0]
+    weights, numbers, sweeps = tiles[0], final.passes, places[0]
     if len(passes) > 1:
         corners = tuple((rows.start, columns.start) for rows, columns in places)
         weights, numbers, corner = _lay_out(tiles, used, corners)
-        joined = replace(final, weights=weights, passes=numbers)
         sweeps = [sweep._replace(start=at) for sweep, at in zip(sweeps, corner, strict=True)]
-    return replace(joined, strides=(sweeps[0].stride, sweeps[1].stride), pads=(0, 0, 0, 0)), sweeps
+    strides = sweeps[0].stride, sweeps[1].stride
+    joined = replace(final, weights=weights, passes=numbers, strides=strides, pads=(0, 0, 0, 0))
+    return joined, sweeps
 
 
 def _join_terms(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
@@ -142,20 +147,22 @@ def _join_terms(passes: Sequence[KernelPass]) -> tuple[Conv, list[Sweep]]:
     return layer, sweeps
 
 
-def _used_taps(weights: np.ndarray) -> np.ndarray:
+def _used_taps(weights: np.ndarray) -> _Taps:
+    first = weights[0].any(axis=0).tobytes()
+    if 0 not in first:  # the first output mostly uses them all
+        return first
     if weights.size > 256:  # numpy is slow at reducing to a short last axis
         weights = weights.reshape(len(weights), -1).any(axis=0).reshape(1, *weights.shape[1:])
-    return np.asarray(np.logical_or.reduce(weights, axis=(0, 1)))
+    return np.asarray(weights.any(axis=(0, 1))).tobytes()
 
 
 def _lay_out(
-    tiles: Sequence[np.ndarray], used: Sequence[np.ndarray], corners: tuple[_Corner, ...]
+    tiles: Sequence[np.ndarray], used: Sequence[_Taps], corners: tuple[_Corner, ...]
 ) -> tuple[np.ndarray, np.ndarray, _Corner]:
     """The whole kernel, each tap's pass, and where the kernel's first tap is."""
-    taps = np.array(used)
-    numbers, corner = _pass_numbers(taps.tobytes(), taps.shape, corners)
+    rows, columns = tiles[0].shape[2:]
+    numbers, corner = _pass_numbers(b"".join(used), (len(used), rows, columns), corners)
     weights = np.zeros((*tiles[0].shape[:2], *numbers.shape), np.int8)
-    rows, columns = taps.shape[1:]
     for tile, (y, x) in zip(tiles, corners, strict=True):
         top, left = y - corner[0], x - corner[1]
         weights[:, :, top : top + rows, left : left + columns] += tile
@@ -185,8 +192,8 @@ def without_filling(layer: Conv) -> Conv:
     """A kernel without the last rows and columns of zeros that filled it up to whole passes."""
     if layer.passes is None or isinstance(layer, BytewiseConv):
         return layer
-    taps = _used_taps(layer.weights)
-    rows, columns = (max(_span(taps, axis).stop, taps.shape[axis] - 2) for axis in (0, 1))
+    spans = _spans(_used_taps(layer.weights), layer.kernel[1])
+    rows, columns = (max(spans[axis].stop, layer.kernel[axis] - 2) for axis in (0, 1))
     numbers = layer.passes[:rows, :columns]
     in_use = np.cumsum(np.bincount(numbers.ravel()) > 0) - 1
     passes = in_use[numbers].astype(np.int32)

@@ -1,6 +1,6 @@
 """Whole tensors in the making: what the bands and channel chunks of a stream belong to."""
 
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,9 +40,11 @@ class Height:
             raise NotLiftable(f"a tensor of {root._seen} rows is taken to end at {root._final}")
 
     def close(self, rows: int) -> None:
-        self.extend_to(rows)
-        self._root()._final = rows
-        self.extend_to(rows)
+        root = self._root()
+        if not root._final == root._seen == rows:
+            root.extend_to(rows)
+            root._final = rows
+            root.extend_to(rows)
 
     def settle(self, natural: int) -> int:
         """The final height: `natural`, unless the stream says otherwise."""
@@ -134,6 +136,8 @@ def channel_count(runs: Runs) -> int:
 
 def cut(runs: Runs, start: int, stop: int) -> Runs:
     """Channels `start` to `stop - 1` of the runs laid end to end."""
+    if not start and len(runs) == 1 and stop >= runs[0].stop - runs[0].start > 0:
+        return runs
     pieces = []
     for node, first, last in runs:
         if start < last - first and stop > 0:
@@ -154,12 +158,17 @@ def join(runs: Runs) -> Runs:
     return tuple(joined)
 
 
+def has_parts(item: object) -> bool:
+    """Whether it is a dataclass. Asked very often, and `is_dataclass` is slow at saying no."""
+    return hasattr(item, "__dataclass_fields__")
+
+
 def same(a: Any, b: Any) -> bool:
     """Equality by content, through dataclasses and arrays."""
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, np.ndarray):
         return a.shape == b.shape and not np.count_nonzero(a != b)
-    if isinstance(a, int | str | tuple) or not is_dataclass(a):
+    if not has_parts(a):
         return bool(a == b)
     return all(map(same, vars(a).values(), vars(b).values()))

@@ -73,8 +73,9 @@ class TileJoiner:
     def __init__(self, tensors: Tensors) -> None:
         self.fetched = Traffic()
         self._tensors = tensors
-        self._groups: dict[Hashable, _Home] = {}  # by what makes a group of output channels
-        self._commands: dict[Hashable, list[_Home]] = {}  # the same for all groups of a command
+        # By what the channels of a layer have in common, then by what makes one group of them.
+        self._groups: dict[Hashable, dict[Hashable, _Home]] = {}
+        self._commands: dict[Hashable, list[_Home]] = {}  # the homes of all groups of a command
         self._passes: dict[Hashable, Passes] = {}  # by the layers of the steps
         self._readings = Readings()
         self._rearranged: dict[Hashable, np.ndarray] = {}
@@ -140,20 +141,21 @@ class TileJoiner:
     ) -> list[_Home]:
         """Where each group of a tile's channels belongs. Tiles may cut a layer's differently."""
         command = (passes, operands, taps)
-        if command in self._commands:
-            return self._commands[command]
+        if known := self._commands.get(command):
+            return known
 
         def inputs(first: int, stop: int) -> _Operands:
-            cuts = (cut_sources(each, ENTRY * first, ENTRY * stop) for each in operands)
-            return tuple(cuts) if passes.keeps_channels else operands
+            if not passes.keeps_channels:
+                return operands
+            return tuple([cut_sources(each, ENTRY * first, ENTRY * stop) for each in operands])
 
-        keys = [
-            (own, inputs(g, g + 1), taps) for g, own in enumerate(identities(passes.layers, groups))
-        ]
+        shared, by_group = identities(passes.layers, groups)
+        alike = self._groups.setdefault((shared, taps), {})
+        keys = [(own, inputs(g, g + 1)) for g, own in enumerate(by_group)]
         homes: list[_Home] = []
-        for is_new, run in groupby(keys, lambda key: key not in self._groups):
+        for is_new, run in groupby(keys, lambda key: key not in alike):
             if not is_new:
-                homes += map(self._groups.__getitem__, run)
+                homes += map(alike.__getitem__, run)
                 continue
             first, count = len(homes), len(list(run))
             channels, layers = np.arange(ENTRY * first, ENTRY * (first + count)), passes.layers
@@ -161,7 +163,7 @@ class TileJoiner:
             tiled = TiledLayer(own, inputs(first, first + count), taps)
             number = self._tensors.new(ENTRY * count, tiled)
             homes += [_Home(number, ENTRY * g, tiled) for g in range(count)]
-        self._groups.update(zip(keys, homes, strict=True))
+        alike.update(zip(keys, homes, strict=True))
         self._commands[command] = homes
         return homes
 
@@ -221,10 +223,11 @@ class TileJoiner:
             )
             sources = tuple(Source(source, int(run[0]), int(run[-1]) + 1) for run in runs)
             tiled = TiledLayer([picked(layer, like[is_own])], (sources,), (Tap(0, 0, 0, 0),))
-            key = (*identities(tiled.passes, 1), sources)
-            if key not in self._groups:
-                self._groups[key] = _Home(self._tensors.new(len(channels), tiled), 0, tiled)
-            number, _, tiled = self._groups[key]
+            shared, (own,) = identities(tiled.passes, 1)
+            alike = self._groups.setdefault((shared, None), {})
+            if (own, sources) not in alike:
+                alike[own, sources] = _Home(self._tensors.new(len(channels), tiled), 0, tiled)
+            number, _, tiled = alike[own, sources]
             tiled.computed.append(positions(tags[numbers == source]))
             made[is_own] = _stem(number, step) + np.arange(len(channels))
         tags[is_data] = made[which] | tags[is_data] & POSITION_MASK

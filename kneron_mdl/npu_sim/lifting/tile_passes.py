@@ -37,15 +37,15 @@ class Passes:
             self.used_taps = np.asarray(is_used.any(axis=1))
 
 
-def identities(layers: Sequence[Layer], groups: int) -> list[Hashable]:
-    """For each of that many equal groups of channels, a key for all that the passes do to it."""
+def identities(layers: Sequence[Layer], groups: int) -> tuple[Hashable, list[Hashable]]:
+    """Keys for what the passes do: one for all channels, and one for each of that many groups."""
     earlier = [layer.weights for layer in layers[:-1] if isinstance(layer, Conv)]
     arrays = [array.tobytes() for array in (*earlier, *channel_arrays(layers[-1]))]
     shared = outline(layers[-1]), *(getattr(layer, "block_channels", None) for layer in layers)
-    if groups == 1:
-        return [(shared, *arrays)]
-    sizes = [(data, len(data) // groups) for data in arrays]
-    return [(shared, *(data[g * n : (g + 1) * n] for data, n in sizes)) for g in range(groups)]
+    if groups == 1 or not arrays:  # a pool has none
+        return shared, [tuple(arrays)] * groups
+    pieces = (np.frombuffer(data, (np.void, len(data) // groups)).tolist() for data in arrays)
+    return shared, list(zip(*pieces, strict=True))
 
 
 def only_copies(step: Compute) -> bool:
@@ -117,6 +117,8 @@ class Readings:
             known = self._known[key] = origin, _reading(places, planes, passes, keep)
         first_origin, (taps, results, sizes, padding) = known
         shift = origin - first_origin
+        if shift < 0 and results.min() + shift + min(tap.offset for tap in taps) < 0:
+            return _reading(places, planes, passes, keep)  # which checks the results' positions
         return Reading(taps, results + shift, sizes, padding + shift)
 
 

@@ -3,7 +3,6 @@
 Copies, fills and transposes only move tags; `tile_joiner` makes layers of the rest.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -28,10 +27,7 @@ from kneron_mdl.npu_sim.lifting.element_tags import (
 )
 from kneron_mdl.npu_sim.lifting.grids import Tensors
 from kneron_mdl.npu_sim.lifting.nodes import Height, NotLiftable, Runs, TracedTensor
-from kneron_mdl.npu_sim.lifting.operands import (
-    Scrambled,
-    find_sources,
-)
+from kneron_mdl.npu_sim.lifting.operands import Scrambled, find_sources
 from kneron_mdl.npu_sim.lifting.tile_joiner import Read, Series, TileJoiner
 from kneron_mdl.npu_sim.steps import ENTRY, Compute, Gather, Step, Transfer, computations
 from kneron_mdl.parser.model import Model, Tensor
@@ -78,17 +74,16 @@ class TileTracer:
         else:
             # Any other shape gets a layer that makes it (1, C, H, W).
             axis = 1 if is_plain else _lane_axis(slots)
-            order = np.moveaxis(np.arange(math.prod(tensor.shape)).reshape(tensor.shape), axis, 0)
-            order = order.reshape(len(order), -1, order.shape[-1] if order.ndim > 1 else 1)
-            number = self._tensors.new(len(order))
-            tags = self._tensors.whole_tags(number, order.shape[1:], slots.layout.split)
+            addresses = _planar(self._addresses(tensor, slots), axis)
+            number = self._tensors.new(len(addresses))
+            tags = self._tensors.whole_tags(number, addresses.shape[1:], slots.layout.split)
             planar = self._tensors.nodes[number]
             if is_plain:
                 node, planar.name = planar, name
             else:
+                order = _planar(np.arange(addresses.size).reshape(tensor.shape), axis)
                 planar.layer, planar.operands = Rearrange("", (), (), order[None]), (node.whole,)
                 self._tensors.made.append(planar)
-            addresses = self._addresses(tensor, slots).ravel()[order]
             if slots.layout.split:
                 addresses, tags = (
                     np.stack([addresses, addresses + ENTRY]),
@@ -200,6 +195,12 @@ def _widened(tags: np.ndarray, left: int, right: int) -> np.ndarray:
     wider.fill(PADDING << TENSOR_SHIFT)
     wider[:, :, left : left + tags.shape[2]] = tags
     return wider
+
+
+def _planar(elements: np.ndarray, channel_axis: int) -> np.ndarray:
+    """As (C, H, W)."""
+    moved = np.moveaxis(elements, channel_axis, 0)
+    return moved.reshape(len(moved), -1, moved.shape[-1] if moved.ndim > 1 else 1)
 
 
 def _identity(tensor: Tensor) -> Hashable:
