@@ -87,6 +87,11 @@ def _open_described(
 ) -> Backend:
     description = read_description(source, model.id)
     tail = description and description.tail
+    if options.source_outputs and description and not tail:
+        raise InputError(
+            "the NEF's description has no tail to give the source model's outputs, as when the "
+            "tail did not fit --input-shape; export the model at that size, or use the NEF's own"
+        )
     if options.source_outputs and not tail:
         raise InputError(
             "the source model's outputs need the NEF as a file, with the description that compile "

@@ -143,7 +143,7 @@ def test_a_trained_convolution_after_a_softmax_is_no_tail():
         compiler.compile_model(net.model(), net.samples(2))
 
 
-def test_another_input_shape_leaves_out_a_tail_that_objects():
+def test_another_input_shape_leaves_out_a_tail_that_objects(tmp_path):
     model, options = detector().model(), compiler.CompileOptions(input_shapes=(1, 3, 24, 16))
     assert compiler.check_model(model, options).problem is None
     with pytest.warns(UserWarning, match="tail does not fit"):
@@ -152,6 +152,9 @@ def test_another_input_shape_leaves_out_a_tail_that_objects():
     assert shapes == [(32, 12, 8), (5, 12, 8), (32, 6, 4), (5, 6, 4)]
     with pytest.raises(km.InputError, match=r"reshape\d+.*--end-at"):
         result.models[32768].tail()
+    result.save(tmp_path / "m.nef")
+    with pytest.raises(km.InputError, match="description has no tail"):
+        km.Session(tmp_path / "m.nef", source_outputs=True)
 
 
 def test_the_commands_write_the_tail_and_end_at_nodes(kneron, tmp_path, monkeypatch):
