@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kneron_mdl.compiler.targets.kernels import exact_pads, result_size
 from kneron_mdl.compiler.targets.kl720.resampling import padded_copy, repeated
+from kneron_mdl.compiler.targets.kl720.support import MAX_PAD
 from kneron_mdl.compiler.targets.restating import Restating
 from kneron_mdl.compiler.walker import in_place_of
 from kneron_mdl.graph import Layer, MaxPool
@@ -79,6 +80,10 @@ def composed_pool(layer: MaxPool, walk: Restating) -> Layer | str:
 
 def _padded_for_pool(layer: MaxPool, walk: Restating, source: str, pads: Pads) -> str:
     """The source with its padding, and cropped at the top and on the left."""
+    while max(pads) > MAX_PAD:
+        top, left, bottom, right = (min(pad, MAX_PAD) for pad in pads)
+        source = _padded_for_pool(layer, walk, source, (top, left, bottom, right))
+        pads = (pads[0] - top, pads[1] - left, pads[2] - bottom, pads[3] - right)
     top, left, bottom, right = (max(pad, 0) for pad in pads)
     outer = (top, left, bottom, right)
     if any(outer) and not layer.zero_padding and source not in walk.never_negative:

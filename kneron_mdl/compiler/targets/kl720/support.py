@@ -125,16 +125,16 @@ def _average_reason(layer: Add | Pass | Conv, shape: Shape) -> str | None:
 def _conv_reason(layer: Conv, shape: Shape) -> str | None:
     if max(layer.kernel) > _MAX_KERNEL and layer.kernel != shape[1:]:
         return f"its kernel is over {_MAX_KERNEL} rows or columns"
-    return _window_reason(layer, shape) or _average_reason(layer, shape)
+    if max(layer.pads) > MAX_PAD:
+        return f"it pads by {max(layer.pads)}; the limit is {MAX_PAD}"
+    return _stride_reason(layer, shape) or _average_reason(layer, shape)
 
 
 @_REASONS.register(MaxPool)
-def _window_reason(layer: Conv | MaxPool, shape: Shape) -> str | None:
+def _stride_reason(layer: Conv | MaxPool, shape: Shape) -> str | None:
     steps = zip(layer.strides, result_size(layer, shape), strict=True)
     if any(count > 1 and not is_stride(stride) for stride, count in steps):
         return f"its strides are {tuple(layer.strides)}; the NPU can do products of 2 and 3"
-    if max(layer.pads) > MAX_PAD:
-        return f"it pads by {max(layer.pads)}; the limit is {MAX_PAD}"
     return None
 
 

@@ -56,6 +56,12 @@ def test_nearest_resizing_takes_any_ratio_and_is_reported(before, after):
     assert forms(checked(net.graph(net.put(Resample, [x], picks.rows, picks.columns))))
 
 
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_pool_pads_further_than_one_layer_can(activation):
+    net = Network((3, 40, 36))
+    checked(net.graph(net.pool(net.conv("x", 4, activation=activation), 64, 32, (32, 30, 24, 30))))
+
+
 def test_one_value_for_each_channel_spreads_over_a_plane_that_is_cut_into_bands():
     net = Network((3, 44, 34))
     x = net.conv("x", 20)
