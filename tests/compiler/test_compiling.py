@@ -15,7 +15,7 @@ BYTES_A_WEIGHT = {"KL520": 1.05, "KL720": 2.1}
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("count", [640, 3072])
+@pytest.mark.parametrize("count", [784, 3072])
 def test_a_vector_input_takes_little_room(count, target):
     net = Net((1, count))
     net.dense(count, 128)
@@ -27,6 +27,15 @@ def test_a_vector_input_takes_little_room(count, target):
     with km.Session(result.nef, threads=1) as session:
         (got,) = session.run(inputs.reshape(-1, *session.inputs[0].shape[1:]))
     assert snr(got, run_onnx(model, inputs)[0]) > 30
+
+
+@pytest.mark.parametrize(("count", "picture"), [(49, (7, 7)), (640, (32, 20)), (784, (28, 28))])
+def test_a_vector_keeps_its_released_shape_on_the_kl520(count, picture):
+    net = Net((1, count))
+    net.dense(count, 64)
+    result = compiler.compile_model(net.model(), net.samples(4))
+    assert km.load(result.nef).model().inputs[0].shape == (1, 1, *picture)
+    assert len(result.nef) < 2 * count * 64 + 16384
 
 
 @pytest.mark.parametrize("target", TARGETS)

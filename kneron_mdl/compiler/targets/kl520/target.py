@@ -20,6 +20,7 @@ from kneron_mdl.npu_sim.steps import Shape
 
 MAX_SLOPE = 32767 / 2**SLOPE_SHIFT
 _WIDEST_COPY = 2048  # columns of a picture; a row's sums and results must share a bank
+_WIDEST_GREY, _LONGEST_GREY = 28, 2047  # columns; values
 
 
 class KL520Target(Target):
@@ -55,6 +56,13 @@ class KL520Target(Target):
         finish = float_finish(layer)
         reason = support.unsupported_reason(layer, sources)
         return reason or (_finish_refusal(finish) if finish else None)
+
+    def picture_shape(self, count: int) -> Shape:
+        """A short vector is a grey picture, as 784 is 28x28. Users' programs rely on that shape."""
+        columns = max(n for n in range(1, _WIDEST_GREY + 1) if count % n == 0)
+        if count > _LONGEST_GREY:
+            return super().picture_shape(count)
+        return 1, count // columns, columns
 
     def dense_cost(self, shape: Shape) -> tuple[int, ...]:
         """The picture is copied first, at a cost that grows with the square of its channels."""
