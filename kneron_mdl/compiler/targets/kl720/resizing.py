@@ -23,9 +23,9 @@ _OTHER_WEIGHT_SHIFT = 4  # a copy with a weight of 1, not 16; the chip shifts it
 
 
 class Stretch(NamedTuple):
-    """Picks that are `first + (phase + stride * i) // factor`, for `count` values of i."""
+    """Picks that are `first + (phase + stride * i) // factor`, for `length` values of i."""
 
-    count: int
+    length: int
     first: int
     factor: int
     stride: int
@@ -34,7 +34,7 @@ class Stretch(NamedTuple):
     @property
     def stop(self) -> int:
         """The sample after the last that it reads."""
-        return self.first + (self.phase + self.stride * (self.count - 1)) // self.factor + 1
+        return self.first + (self.phase + self.stride * (self.length - 1)) // self.factor + 1
 
 
 def in_stretches(layer: Layer, walk: Restating) -> Layer | None:
@@ -62,9 +62,9 @@ def stretches(picks: np.ndarray) -> Iterator[Stretch]:
     ]
     while len(picks):
         found = (_longest(picks[: room // stride], factor, stride) for factor, stride in ratios)
-        stretch = max(found, key=lambda each: each.count)
+        stretch = max(found, key=lambda each: each.length)
         yield stretch
-        picks = picks[stretch.count :]
+        picks = picks[stretch.length :]
 
 
 def _factors_around(number: float) -> list[int]:
@@ -96,7 +96,7 @@ class _Axis:
         if len(parts) == 1:
             (part,) = parts
             source = self._picked(source, np.arange(part.first, part.stop).repeat(part.factor))
-            return self._picked(source, part.phase + part.stride * np.arange(part.count))
+            return self._picked(source, part.phase + part.stride * np.arange(part.length))
         middle = len(parts) // 2
         first = self._half(source, parts[:middle], weight_shift=_OTHER_WEIGHT_SHIFT)
         last = self._half(source, parts[middle:], weight_shift=0)
@@ -127,7 +127,9 @@ class _Axis:
             return source
         both = [np.arange(size) for size in self._walk.chw(source)[1:]]
         both[self._axis] = picks
-        return self._walk.insert(Resample("", (), (), *both), f"{self._name}/picked", source)
+        return self._walk.insert(
+            Resample("", (), (), both[0], both[1]), f"{self._name}/picked", source
+        )
 
     def _padded(self, source: str, before: int, after: int) -> str:
         while before or after:
