@@ -8,6 +8,7 @@ from kneron_mdl.engines.base import Engine
 from kneron_mdl.engines.look_ups import with_look_ups
 from kneron_mdl.engines.moves import with_plain_moves
 from kneron_mdl.engines.planner import Planner
+from kneron_mdl.engines.strides import with_early_strides
 from kneron_mdl.graph import Graph, multiply_accumulates
 from kneron_mdl.native.library import instruction_set
 from kneron_mdl.native.plan import BufferTensor, NativePlan
@@ -34,7 +35,9 @@ class NativeEngine(Engine):
         super().__init__(graph, threads)
         kernels = instruction_set()
         self.threads = min(threads or default_threads(graph), MAX_THREADS)
-        planned, origins = with_plain_moves(graph)
+        planned, origins = with_early_strides(graph)
+        planned, kept = with_plain_moves(planned)
+        origins = [origins[index] for index in kept]
         if tabulates:
             planned, kept = with_look_ups(planned, _run_layer_by_layer)
             origins = [origins[index] for index in kept]

@@ -22,6 +22,7 @@ MOST_SPLIT_TAPS = 0.2  # beyond this share, widening a signed input is quicker t
 SPARSE_SHARE = 0.13  # of weights that are not 0; above it, nearly every tap has some
 SAMPLED_OUTPUTS = 32  # the rest of a sparse matrix has the same pattern
 SPREAD_COLUMNS = 3
+VNNI_SPREAD_READERS = 3  # with VNNI, spreading costs about what it saves one or two kernels
 DIAGONAL_COST = 1.5  # in ordinary taps; between the figures with VNNI and without
 
 
@@ -49,16 +50,21 @@ def channel_table(rows: tuple[np.ndarray, ...], lanes: int, dtype: type) -> np.n
 
 
 def choose_reading(
-    head: WeightedSums, element_bytes: int, places: np.ndarray | None, kernels: KernelSet
+    head: WeightedSums,
+    element_bytes: int,
+    places: np.ndarray | None,
+    kernels: KernelSet,
+    readers: int,
 ) -> Reading:
-    """For an input whose channels are at `places`, if they have gaps."""
+    """For an input of so many filters, whose channels are at `places` if they have gaps."""
     layer, (low, high) = head.layer, head.input_range
     widest = 2 if isinstance(layer, Conv) and head.fits_int32 else 1
     if element_bytes == 2 or not head.fits_int32:
         return Reading(Form.WORDS, 0, widest)
     if isinstance(layer, Conv) and layer.is_depthwise:
-        has_vnni = kernels.unsigned_bytes and not kernels.saturating_bytes  # quick enough as it is
-        if layer.kernel[1] < SPREAD_COLUMNS or layer.strides[1] > 1 or has_vnni:
+        has_vnni = kernels.unsigned_bytes and not kernels.saturating_bytes
+        pays = not has_vnni or readers >= VNNI_SPREAD_READERS
+        if layer.kernel[1] < SPREAD_COLUMNS or layer.strides[1] > 1 or not pays:
             return Reading(Form.DIAGONALS)
         return Reading(Form.OWN_BYTES, max(-low, 0) * kernels.unsigned_bytes)
     if isinstance(layer, Conv) and layer.groups == 1 and _is_sparse(head.weights):
@@ -96,7 +102,8 @@ def _sparse_costs(
         sizes = keys.max(axis=1, initial=0) + 1
         return len(set(np.ravel_multi_index(tuple(keys), sizes).tolist())) * unit
 
-    diagonal = DIAGONAL_COST * taps(2 * lanes, place - outputs)
+    unit = lanes if len(head.weights) <= lanes else 2 * lanes
+    diagonal = DIAGONAL_COST * taps(unit, place - outputs)
     return diagonal, 1.2 * taps(lanes, place // 4), taps(2 * lanes, place // 4)
 
 

@@ -56,11 +56,12 @@ class Planner:
         self._tensors = self._placement.tensors
         self._finish = FinishWriter(self.memory, self._tensors, kernels.lanes)
         self._copies: dict[str, dict[Hashable, BufferTensor]] = {}
-        self._filters_to_come = Counter(
+        self._filters = Counter(
             node.inputs[0]
             for node in nodes
             if isinstance(node.head, WeightedSums) and not packing.is_depthwise(node.head)
         )
+        self._filters_to_come = self._filters.copy()
 
         self.inputs = {
             name: self._import(graph, name) for name in (*graph.inputs, *graph.constants)
@@ -213,7 +214,8 @@ class Planner:
     ) -> None:
         layer, kernels, memory = head.layer, self._kernels, self.memory
         places = self._placement.places.get(node.inputs[0])
-        reading = packing.choose_reading(head, source.element_bytes, places, kernels)
+        readers = self._filters[node.inputs[0]]
+        reading = packing.choose_reading(head, source.element_bytes, places, kernels, readers)
         if isinstance(layer, Conv):
             kind = StepKind.CONV if head.fits_int32 else StepKind.WIDE_CONV
             pads, strides = layer.pads, tuple(layer.strides)

@@ -260,12 +260,7 @@ typedef void tile_kernel(const filter *, const char *const *, int64_t, vec *, co
 TILE_KERNELS(BYTES)
 TILE_KERNELS(WORDS)
 TILE_KERNELS(DIAGONALS)
-#if UNSIGNED_BYTES && !SATURATING_BYTES /* packing.py spreads nothing for VNNI */
-#define sum_OWN_BYTES_1 NULL
-#define sum_OWN_BYTES_2 NULL
-#else
 TILE_KERNELS(OWN_BYTES)
-#endif
 static tile_kernel *const tile_kernels[4][2] = {
     {sum_BYTES_1, sum_BYTES_2}, {sum_WORDS_1, sum_WORDS_2}, {sum_DIAGONALS_1, sum_DIAGONALS_2},
     {sum_OWN_BYTES_1, sum_OWN_BYTES_2}};
