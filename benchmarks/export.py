@@ -18,9 +18,10 @@ def flat(outputs: list[np.ndarray]) -> np.ndarray:
 def cosines(model: km.Model, mode: str, photos: list[np.ndarray]) -> list[float]:
     tensor, session = model.inputs[0], km.Session(model)
     exported, found = open_session(compiler.export_onnx(model, mode)), []
+    name = exported.get_inputs()[0].name
     for photo in photos:
         x = dram_formats.dequantize(dram_formats.preprocess(photo, tensor, model.target), tensor)
-        a, b = flat(session.run(x)), flat(exported.run(None, {"input_0": x}))
+        a, b = flat(session.run(x)), flat(exported.run(None, {name: x}))
         found.append(float(a @ b / np.linalg.norm(a) / np.linalg.norm(b)))
     return found
 
