@@ -58,7 +58,7 @@ def _sections() -> Iterator[str]:
     yield "## ONNX\n\nOperators that are not listed run on the host."
     yield _table(("Operators", "On the chip"), ((_code(x), how) for how, x in by_rule.items()))
 
-    yield "## What one layer may have"
+    yield "## What rewrites aim for\n\nA target may take more, as the examples below show."
     limits = (
         (label, *(str(getattr(find_target(name), key)).strip("()") for name in TARGETS))
         for key, label in _LIMITS.items()

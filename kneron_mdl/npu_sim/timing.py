@@ -61,8 +61,8 @@ def find_timing(target: str) -> Timing:
     module = chip_module(target, "timing")
     if module is None:
         raise UnsupportedError(
-            f"the speed of the {target} is not modelled, for want of a file with a published time "
-            "to check a model against"
+            f"the speed of the {target} is not modelled, since no file with a published time is "
+            "at hand to check it against"
         )
     timing: Timing = module.TIMING
     return timing

@@ -26,7 +26,7 @@ def whole(chip):
     return on_usb(chip)
 
 
-@pytest.mark.parametrize(("chip", "forms"), [("KL520", 16), ("KL720", 16)])
+@pytest.mark.parametrize(("chip", "forms"), [("KL520", 17), ("KL720", 16)])
 def test_every_generated_form_holds_on_a_virtual_board(chip, forms):
     result = whole(chip)
     assert (result.chip, result.verdict) == (chip, "equal")

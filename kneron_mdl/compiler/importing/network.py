@@ -52,8 +52,9 @@ def place(
     """
     traced, origins = pruned(tracer.graph(outputs)), tracer.origins
     tail = tail_of(traced)
-    # Other models keep their Concats on the chip, since users' programs rely on those outputs.
-    splits = decodes_by_bins(traced) or tracer.untraced
+    # A tail that could not be traced may hold such a decoder. Other models keep their Concats on
+    # the chip, since users' programs rely on those outputs.
+    splits = decodes_by_bins(traced) or bool(tracer.untraced)
     on_host = dict.fromkeys(joined_for_decoding(traced, tail) if splits else (), _TAKEN_APART)
     for operator in traced.layers if keep_on_host else ():
         node = origins[operator.name]

@@ -42,7 +42,7 @@ def board_tests() -> Iterator[BoardTest]:
     net = Sketch(3, 14, 14)
     x = net.conv("x", 16)
     outputs = [net.dense(x, 24), net.dense(net.conv(x, 5, stride=(2, 4)), 24)]
-    yield BoardTest("dense layers on feature maps", net.graph(*outputs))
+    yield BoardTest("dense layers on feature maps", net.graph(*outputs, net.dense("x", 24)))
 
     net = Sketch(3, 2, 300)
     yield BoardTest("300 columns", net.graph(net.conv(net.conv("x", 8), 4)))

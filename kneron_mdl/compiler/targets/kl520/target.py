@@ -20,7 +20,8 @@ from kneron_mdl.npu_sim.steps import Shape
 
 MAX_SLOPE = 32767 / 2**SLOPE_SHIFT
 _WIDEST_COPY = 2048  # columns of a picture; a row's sums and results must share a bank
-_WIDEST_GREY, _LONGEST_GREY = 28, 2047  # columns; values
+_WIDEST_GREY = 28  # columns
+_LONGEST_GREY = geometry.MAX_SIDE // 4  # values; in chnl8 each takes four entries
 
 
 class KL520Target(Target):
@@ -59,9 +60,9 @@ class KL520Target(Target):
 
     def picture_shape(self, count: int) -> Shape:
         """A short vector is a grey picture, as 784 is 28x28. Users' programs rely on that shape."""
-        columns = max(n for n in range(1, _WIDEST_GREY + 1) if count % n == 0)
         if count > _LONGEST_GREY:
             return super().picture_shape(count)
+        columns = max(n for n in range(1, _WIDEST_GREY + 1) if count % n == 0)
         return 1, count // columns, columns
 
     def dense_cost(self, shape: Shape) -> tuple[int, ...]:
