@@ -37,8 +37,10 @@ def pooled(step: Compute, command: Command) -> Compute:
     operation, pads = command["POOL.op"], pads_of(command, "PZPAD.")
     dtype = step.operands[0].packing.dtype
     limits, stored = np.iinfo(dtype), command["NZPAD.v"]
-    fill = min(max(stored - (stored >> 15 << 16), limits.min), limits.max) if any(pads) else 0
+    fill = min(max(stored - (stored >> 15 << 16), limits.min), limits.max)
     never_wins = {features.MAXIMUM: limits.min, features.MINIMUM: limits.max}.get(operation)
+    if not any(pads) and fill != never_wins:  # a band without padding is otherwise like the rest
+        fill = 0
     if fill not in (0, never_wins):
         rows, columns = _cropped(step.operands[0].shape, step.crop)
         rows, columns = (

@@ -76,12 +76,19 @@ class Stream:
             last = number == len(commands) - 1
             self._command("CONV", registers, _CONV_QUEUE, inc=int(number > 0), last=int(last))
 
-    def pfunc(self, source: Band, result: Band, pool: MaxPool | None) -> None:
-        """Pool the layer's result, or else convert it to 16W1C8B."""
+    def pfunc(self, source: Band, result: Band, pool: MaxPool | None, is_padded: bool) -> None:
+        """Pool the layer's result, or else convert it to 16W1C8B.
+
+        `is_padded` is about the whole layer, whose bands all name one value for the padding.
+        """
         channels = GROUP * source.layout.planes if pool else source.layout.channels
         size = (source.height, source.layout.columns)
         registers: Registers = {name: {} for name in _PFUNC_ZEROS} | {
-            **(_pool(pool) if pool else {"PFUNC": {"mode": CONVERT, "oformat": sizes.BY_COLUMN}}),
+            **(
+                _pool(pool, is_padded)
+                if pool
+                else {"PFUNC": {"mode": CONVERT, "oformat": sizes.BY_COLUMN}}
+            ),
             "PFMAP0": {"row": size[0], "col": size[1]},
             "PFMAP1": {"ch": channels},
             "PFMOUT": {"row_out": size[0], "col_out": size[1]},
@@ -149,13 +156,13 @@ class Stream:
                     self._words.append(self._isa.encode_write(half, value, {"queue": queue}))
 
 
-def _pool(pool: MaxPool) -> Registers:
+def _pool(pool: MaxPool, is_padded: bool) -> Registers:
     mode, window = sizes.POOL_MODES[pool.kernel[0], pool.strides[0]]
     return {
         "PFUNC": {"mode": mode},
         "POOL": {"mode": window},
         "PZPAD": dict(zip("tlbr", pool.pads, strict=True)),
-        "NZPAD": {"v": _LOWEST} if any(pool.pads) and not pool.zero_padding else {},
+        "NZPAD": {"v": _LOWEST} if is_padded and not pool.zero_padding else {},
     }
 
 

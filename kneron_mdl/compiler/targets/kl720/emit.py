@@ -150,7 +150,8 @@ class KL720Emitter(Emitter[KL720Op]):
             sums_x = at.get("sums", 0)
             self._compute(task, source, rows, destination, sums_x, len(tasks) > 1, op.pool)
         if op.pfunc_layout:
-            self._stream.pfunc(computed, result, op.band_pool(made))
+            is_padded = op.pool is not None and any(op.pool.pads)
+            self._stream.pfunc(computed, result, op.band_pool(made), is_padded)
         self._band_starts[op.output] = made[0]
         self._store(stage, result, made[0])
         self._stream.end_step()

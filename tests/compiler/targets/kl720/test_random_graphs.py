@@ -1,6 +1,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -40,3 +41,10 @@ def test_the_stream_equals_the_graph_and_lifts_back_to_it(graph, inferred_modes)
 def test_no_choice_of_bands_changes_a_value(graph, preference, tallest_band, inferred_modes):
     with bands_of_at_most(tallest_band):
         checked(graph, preference, inferred_modes)
+
+
+@pytest.mark.parametrize(("rows", "pads"), [(11, (0, 0, 1, 0)), (23, (1, 0, 0, 0))])
+def test_a_pool_lifts_when_only_one_of_its_bands_is_padded(rows, pads):
+    net = Network((1, rows, 8))
+    with bands_of_at_most(10):
+        checked(net.graph(net.conv(net.pool("x", 2, 2, pads), 1, 1)), "memory", True)
