@@ -27,6 +27,9 @@ class Scaled(Protocol):
     def radix(self) -> tuple[int, ...]: ...
 
 
+POOR_SNR = 10.0  # decibels; under two bits of an output are left
+
+
 def stored_dtype(tensor: Tensor) -> np.dtype:
     """The type of the tensor's stored values: int8, int16, or float32 for RAW_FLOAT."""
     return np.dtype(find_layout(tensor.layout).dtype[-2:])

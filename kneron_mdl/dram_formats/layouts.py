@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from kneron_mdl._support.alignment import round_up
 from kneron_mdl.core.chips import find_chip
 from kneron_mdl.core.errors import FormatError, UnsupportedError
 from kneron_mdl.parser.model import Tensor
@@ -69,7 +70,7 @@ class SlotMap(NamedTuple):
     def size_bytes(self) -> int:
         """The size of the whole tensor, padding included."""
         size = self.slots * self.layout.slot_bytes
-        return _round_up(size, 2 * ENTRY_BYTES) if self.layout.split else size
+        return round_up(size, 2 * ENTRY_BYTES) if self.layout.split else size
 
 
 def find_layout(name: str) -> Layout:
@@ -128,7 +129,7 @@ def _place_in_groups(
     if len(shape) != 4:
         raise FormatError(f"this layout needs a shape (N, C, H, W), not {shape}")
     batch, channels, height, width = shape
-    line = _round_up(width, columns) * layout.channels
+    line = round_up(width, columns) * layout.channels
     groups = -(-channels // layout.channels)
     image = groups * height * line
     row_stride, group_stride = (groups * line, line) if rows_first else (line, height * line)
@@ -141,10 +142,10 @@ def _place_in_groups(
 
 def _natural_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
     _, channels, height, width = shape
-    width = _round_up(width, layout.columns)
+    width = round_up(width, layout.columns)
     if layout.channels == 1:
         return channels * height * width, height * width, width, 1
-    pixel = _round_up(channels, layout.channels) if layout.compact else layout.channels
+    pixel = round_up(channels, layout.channels) if layout.compact else layout.channels
     return height * width * pixel, 1, width * pixel, pixel
 
 
@@ -174,7 +175,3 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
             raise FormatError(f"with the strides {strides}, elements of the shape {shape} overlap")
         extent += (length - 1) * stride
     return max(extent, *(stride * length for stride, length in zip(strides, shape, strict=True)))
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.alignment import round_up
 from kneron_mdl.engines.sums import LANE_BITS, WeightedSums
 from kneron_mdl.graph import Conv
 from kneron_mdl.native.library import KernelSet
@@ -36,10 +37,6 @@ class Reading(NamedTuple):
     @property
     def element_bytes(self) -> int:
         return 2 if self.form == Form.WORDS else 1
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def channel_table(rows: tuple[np.ndarray, ...], lanes: int, dtype: type) -> np.ndarray:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kneron_mdl._support.alignment import round_up
 from kneron_mdl.engines.checks import stored_shape
 from kneron_mdl.engines.fusion import FusedNode
 from kneron_mdl.engines.memory import CHANNEL_MULTIPLE, Buffers
-from kneron_mdl.engines.packing import round_up
 from kneron_mdl.engines.sums import WeightedSums
 from kneron_mdl.graph import Concat, Conv, Graph, Slice, Value
 from kneron_mdl.native.plan import BufferTensor

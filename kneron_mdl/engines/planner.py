@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kneron_mdl._support.alignment import round_up
 from kneron_mdl.engines import packing
 from kneron_mdl.engines.checks import stored_shape
 from kneron_mdl.engines.fusion import FusedNode, fuse, last_uses
@@ -157,7 +158,7 @@ class Planner:
         self, node: FusedNode, layer: PadChannels, source: BufferTensor, result: BufferTensor
     ) -> None:
         first = source.channels - source.channels % CHANNEL_MULTIPLE
-        if count := packing.round_up(result.channels, CHANNEL_MULTIPLE) - first:
+        if count := round_up(result.channels, CHANNEL_MULTIPLE) - first:
             target = channels_of(result, first, count)
             self._emit(StepKind.COPY, self._zeros(target), target)
         self._emit(StepKind.COPY, source, channels_of(result, 0, source.channels))
@@ -268,7 +269,7 @@ class Planner:
         if not any(pads) and not reading.raised_by and size == source.element_bytes:
             return source
         top, left, bottom, right = pads
-        whole_vectors = packing.round_up(source.channels, CHANNEL_MULTIPLE)
+        whole_vectors = round_up(source.channels, CHANNEL_MULTIPLE)
         stored = min(source.pixel_pitch // source.element_bytes, whole_vectors)
         shape = stored, top + source.rows + bottom, left + source.columns + right
         padded = self.memory.pixels(shape, size, tight=True)

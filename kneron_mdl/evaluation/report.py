@@ -17,6 +17,7 @@ from kneron_mdl.data.class_numbers import (
     warn_if_names_differ,
 )
 from kneron_mdl.data.samples import Dataset, Sample
+from kneron_mdl.dram_formats.fixed_point import POOR_SNR
 from kneron_mdl.evaluation.ground_truth import frame_conflict, note_odd_boxes
 from kneron_mdl.evaluation.scorer import CAVEAT, Record, Task
 from kneron_mdl.evaluation.tallies import AgreementTally, BoxTally, ClassTally, Tally
@@ -24,7 +25,6 @@ from kneron_mdl.parser.model import Model
 
 REPORT_VERSION = 1
 MAX_LISTED = 1000  # unreadable pictures that a report names
-POOR_SNR = 10.0  # decibels; under two bits of the output are left
 
 _FLOAT_KEYS = {
     "classification": ("top1", "top5"),

@@ -7,8 +7,8 @@ may have a module `timing` with its constants as `TIMING`.
 import math
 from dataclasses import dataclass
 
+from kneron_mdl._support.alignment import round_up
 from kneron_mdl.core.errors import UnsupportedError
-from kneron_mdl.engines.packing import round_up
 from kneron_mdl.graph import Add, Conv, Dense, Layer, MaxPool, Pass
 from kneron_mdl.graph.dispatch import LayerTable
 from kneron_mdl.npu_sim.lifting import Traffic

@@ -11,11 +11,11 @@ from kneron_mdl._support.progress import Progress, silent
 from kneron_mdl.compiler.quantization.factors import rectified_operands
 from kneron_mdl.compiler.quantization.statistics import Sample, float_runs, scattered
 from kneron_mdl.dram_formats import factor
+from kneron_mdl.dram_formats.fixed_point import POOR_SNR
 from kneron_mdl.engines import open_engine
 from kneron_mdl.graph import Graph, Value
 
 MAX_DECIBELS = 99.0  # stands for no noise at all
-POOR_SNR = 10.0  # under two bits of the output are left
 POOR_VARYING_SNR = 6.0  # a correlation under 0.9 with the float model
 _NOISE_SAMPLES = 4
 

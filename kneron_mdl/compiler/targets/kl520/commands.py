@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from itertools import product
 
+from kneron_mdl._support.alignment import round_up
 from kneron_mdl.compiler.planning.ops import Rows
 from kneron_mdl.compiler.targets.finishes import has_activation
 from kneron_mdl.compiler.targets.kl520.finishes import AVERAGE_SHIFT, clamp_of
 from kneron_mdl.compiler.targets.kl520.geometry import BANK_COLUMNS, ENTRY_BYTES, View
 from kneron_mdl.compiler.targets.kl520.ops import KL520Op
-from kneron_mdl.engines.packing import round_up
 from kneron_mdl.graph import Conv, FixedFinish
 from kneron_mdl.graph.layers import Pads
 from kneron_mdl.npu_sim.isa import StreamBuilder

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
-from kneron_mdl.engines.packing import round_up
+from kneron_mdl._support.alignment import round_up
 from kneron_mdl.npu_sim.steps import Shape, ceil_div
 
 ENTRY_BYTES = 16
